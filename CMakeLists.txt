@@ -1,0 +1,20 @@
+cmake_minimum_required(VERSION 3.22)
+project(softhca VERSION 0.1.0 LANGUAGES C CXX)
+
+option(BUILD_TESTING "Build the tests and examples" ${PROJECT_IS_TOP_LEVEL})
+option(SOFTHCA_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+find_package(fmt REQUIRED)
+find_package(tl-expected REQUIRED)
+
+include(cmake/conventions.cmake)
+add_subdirectory(src)
+
+if(BUILD_TESTING AND EXISTS ${PROJECT_SOURCE_DIR}/tests/CMakeLists.txt)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

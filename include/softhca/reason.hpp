@@ -1,0 +1,363 @@
+// Why something was refused, failed or dropped: typed values with the numbers involved.
+#pragma once
+
+#include <array>
+#include <cerrno>
+#include <cstddef>
+#include <cstring>
+#include <optional>
+#include <string>
+#include <tl/expected.hpp>
+#include <type_traits>
+
+#include "softhca/types.hpp"
+
+namespace softhca {
+
+enum class ObjectKind : std::uint8_t {
+  protection_domain,
+  xrc_domain,
+  region,
+  window,
+  completion_channel,
+  completion_queue,
+  shared_receive_queue,
+  queue_pair,
+  multicast_group,
+  multicast_member,
+  flow,
+  mac_entry,
+  vlan_entry,
+  process,
+};
+
+/// The argument or attribute that a refusal is about.
+enum class Quantity : std::uint8_t {
+  adapters,
+  model,
+  port,
+  send_requests,
+  receive_requests,
+  send_segments,
+  receive_segments,
+  inline_bytes,
+  send_stride,
+  cq_entries,
+  completion_vector,
+  srq_limit,
+  qp_type,
+  qp_state,
+  qp_number,
+  qp_flags,
+  attribute_mask,
+  pkey_index,
+  gid_index,
+  gid_family,
+  mtu,
+  migration_state,
+  initiator_depth,
+  responder_depth,
+  access_flags,
+  region_address,
+  region_length,
+  window_type,
+  multicast_gid,
+  multicast_lid,
+  flow_rule,
+  queue_address,
+  opcode,
+  command,
+  flags,
+};
+
+/// What a key was presented for. It decides the status at both ends.
+enum class KeyUse : std::uint8_t { request, receive, remote };
+
+enum class KeyFault : std::uint8_t { unknown, other_domain, other_qp, out_of_range, no_access };
+
+enum class WindowFault : std::uint8_t {
+  unknown_window,
+  wrong_type,
+  other_domain,
+  other_qp,
+  already_bound,
+  unknown_region,
+  region_forbids,
+  out_of_range,
+};
+
+/// Each reason is a plain struct. `error`, where present, is its errno; the rest give EINVAL.
+namespace reasons {
+
+struct None {};
+
+// Verbs.
+struct AboveLimit {
+  Quantity what;
+  std::uint64_t asked, limit;
+};
+struct InvalidValue {
+  Quantity what;
+  std::uint64_t value;
+};
+struct Unsupported {
+  static constexpr int error = EOPNOTSUPP;
+  Quantity what;
+  std::uint64_t value;
+};
+struct PrivilegedOnly {
+  Quantity what;
+  std::uint64_t value;
+};
+struct Exhausted {
+  static constexpr int error = ENOMEM;
+  ObjectKind what;
+  std::uint64_t limit;
+};
+struct NoSuchObject {
+  ObjectKind what;
+  std::uint32_t number;
+};
+struct InUse {
+  static constexpr int error = EBUSY;
+  ObjectKind what;
+  std::uint32_t users;
+};
+struct BadTransition {
+  QpType type;
+  QpState from, to;
+};
+struct WrongAttributes {
+  QpType type;
+  QpState from, to;
+  std::uint32_t missing, surplus;  ///< Bits of ibv_qp_attr_mask.
+};
+struct WrongCurrentState {
+  QpState stated, actual;
+};
+struct StillDraining {};
+struct PortsDiffer {
+  PortNumber of_address, of_qp;
+};
+struct GrhRequired {
+  PortNumber port;
+};
+struct EmptyGidEntry {
+  PortNumber port;
+  std::uint8_t index;
+};
+struct WrongLinkLayer {
+  PortNumber port;
+  LinkLayer needed;
+};
+struct BadMemory {
+  static constexpr int error = EFAULT;
+  std::uint64_t address;
+  bool mapped;  ///< If so, it lacks the protection that the access needs.
+};
+struct NoXrcDomain {
+  static constexpr int error = EAGAIN;
+};
+struct XrcDomainExists {};
+struct QueueFull {
+  static constexpr int error = ENOMEM;
+  std::uint32_t depth;
+};
+struct ShortCommand {
+  static constexpr int error = ENOSPC;
+  std::uint32_t given, needed;
+};
+struct DeviceFailed {
+  static constexpr int error = EIO;
+};
+struct SystemError {
+  int number;
+};
+/// Somebody is using the object this instant. Nothing is lost by asking again.
+struct Busy {
+  static constexpr int error = EAGAIN;
+};
+
+// Requests that complete with an error.
+struct KeyRefused {
+  KeyUse use;
+  KeyFault fault;
+  Access wanted;
+  std::uint32_t key;
+  std::uint64_t address, length;
+};
+struct MemoryUnreachable {
+  KeyUse use;
+  std::uint64_t address;
+};
+struct MalformedEntry {
+  std::uint32_t index;
+};
+struct OpcodeNotAllowed {
+  Opcode opcode;
+  QpType type;
+};
+struct BadMessageLength {
+  std::uint64_t length, limit;
+};
+struct WindowRefused {
+  Opcode opcode;
+  WindowFault fault;
+  std::uint32_t key;
+};
+struct ReceiveTooSmall {
+  std::uint64_t needed, posted;
+};
+struct OperationDisabled {
+  Access needed, enabled;
+};
+struct OpcodeOutOfSequence {
+  std::uint32_t psn;
+};
+struct MtuMismatch {
+  std::uint32_t theirs, ours;
+};
+struct LengthMismatch {
+  std::uint64_t announced, carried;
+};
+struct MisalignedAtomic {
+  std::uint64_t address;
+};
+struct BadXrcSrq {
+  Srqn srq;
+};
+struct RefusedByPeer {
+  Status status;
+};
+struct BadResponse {
+  std::uint32_t psn;
+};
+struct RetriesExceeded {
+  std::uint8_t retries;
+};
+struct RnrRetriesExceeded {
+  std::uint8_t retries;
+};
+struct CqOverrun {
+  std::uint32_t capacity;
+};
+
+// Packets that go unanswered or are dropped.
+struct PortDown {
+  PortNumber port;
+};
+struct NoRoute {
+  Lid lid;
+  Gid gid;
+};
+struct NoSuchQp {
+  Qpn qp;
+};
+struct PeerNotReady {
+  QpState state;
+};
+struct PeerOnOtherPort {
+  PortNumber arrived, expected;
+};
+struct ServiceMismatch {
+  QpType sender, receiver;
+};
+struct PkeyMismatch {
+  Pkey sent, expected;
+};
+struct QkeyMismatch {
+  Qkey sent, expected;
+};
+struct OutOfSequence {
+  std::uint32_t psn, expected;
+};
+struct NoReceive {};
+struct AnswerMisdirected {
+  Qpn sent_to;
+};
+
+template <class... Kinds>
+struct List {};
+
+using All =
+    List<None, AboveLimit, InvalidValue, Unsupported, PrivilegedOnly, Exhausted, NoSuchObject,
+         InUse, BadTransition, WrongAttributes, WrongCurrentState, StillDraining, PortsDiffer,
+         GrhRequired, EmptyGidEntry, WrongLinkLayer, BadMemory, NoXrcDomain, XrcDomainExists,
+         QueueFull, ShortCommand, DeviceFailed, SystemError, Busy, KeyRefused, MemoryUnreachable,
+         MalformedEntry, OpcodeNotAllowed, BadMessageLength, WindowRefused, ReceiveTooSmall,
+         OperationDisabled, OpcodeOutOfSequence, MtuMismatch, LengthMismatch, MisalignedAtomic,
+         BadXrcSrq, RefusedByPeer, BadResponse, RetriesExceeded, RnrRetriesExceeded, CqOverrun,
+         PortDown, NoRoute, NoSuchQp, PeerNotReady, PeerOnOtherPort, ServiceMismatch, PkeyMismatch,
+         QkeyMismatch, OutOfSequence, NoReceive, AnswerMisdirected>;
+
+template <class Kind, class... Kinds>
+constexpr int index_in(List<Kinds...> /*list*/) {
+  int index = 0;
+  const bool found = ((std::is_same_v<Kind, Kinds> || (++index, false)) || ...);
+  return found ? index : -1;
+}
+
+template <class Kind>
+concept Known = index_in<Kind>(All{})
+>= 0;
+
+}  // namespace reasons
+
+/// Any one of `reasons`. Plain bytes, so that it can lie in shared memory; all zero is `None`.
+class Reason {
+ public:
+  Reason() = default;
+
+  template <reasons::Known Kind>
+  Reason(const Kind& kind) : index_(index_of<Kind>) {  // NOLINT(google-explicit-constructor)
+    static_assert(sizeof(Kind) <= sizeof(bytes_) && std::is_trivially_copyable_v<Kind>);
+    if constexpr (!std::is_empty_v<Kind>) std::memcpy(bytes_.data(), &kind, sizeof(Kind));
+  }
+
+  template <reasons::Known Kind>
+  [[nodiscard]] bool is() const {
+    return index_ == index_of<Kind>;
+  }
+
+  template <reasons::Known Kind>
+  [[nodiscard]] std::optional<Kind> as() const {
+    if (!is<Kind>()) return std::nullopt;
+    return get<Kind>();
+  }
+
+  /// Calls `visitor` with the struct inside.
+  template <class Visitor>
+  void visit(Visitor visitor) const {
+    [&]<class... Kinds>(reasons::List<Kinds...>) {
+      ((is<Kinds>() ? visitor(get<Kinds>()) : void()), ...);
+    }(reasons::All{});
+  }
+
+  /// The errno that a verb gives for it.
+  [[nodiscard]] int error_number() const;
+
+ private:
+  template <class Kind>
+  static constexpr auto index_of =
+      static_cast<std::uint8_t>(reasons::index_in<Kind>(reasons::All{}));
+
+  template <class Kind>
+  [[nodiscard]] Kind get() const {
+    Kind kind{};
+    std::memcpy(static_cast<void*>(&kind), bytes_.data(), sizeof(Kind));
+    return kind;
+  }
+
+  alignas(8) std::array<std::byte, 24> bytes_{};
+  std::uint8_t index_ = 0;
+};
+
+/// One line of English.
+std::string describe(const Reason& reason);
+
+template <class Value = void>
+using Result = tl::expected<Value, Reason>;
+
+inline tl::unexpected<Reason> refuse(const Reason& reason) { return tl::unexpected(reason); }
+
+}  // namespace softhca

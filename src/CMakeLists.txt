@@ -1,0 +1,21 @@
+# One library per folder. Each depends only on those above it.
+
+softhca_folder(base base tl::expected fmt::fmt-header-only)
+target_include_directories(softhca_base PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_features(softhca_base PUBLIC cxx_std_20)
+
+softhca_folder(wire wire softhca_base)
+softhca_folder(memory memory softhca_base)
+softhca_folder(transport transport softhca_memory softhca_wire)
+softhca_folder(adapter adapter softhca_transport)
+softhca_folder(model model softhca_adapter)
+softhca_folder(fabric fabric softhca_adapter)
+softhca_folder(engine engine softhca_fabric softhca_model)
+softhca_folder(driver driver softhca_engine)
+softhca_folder(management management softhca_driver)
+softhca_folder(explain explain softhca_base)
+softhca_folder(control abi/control softhca_base)
+softhca_folder(sysfs abi/sysfs softhca_base)
+softhca_folder(uverbs abi/uverbs softhca_control softhca_engine)
+softhca_folder(ucma abi/ucma softhca_control softhca_management)
+softhca_folder(daemon daemon softhca_uverbs softhca_ucma softhca_sysfs softhca_explain)

@@ -1,0 +1,49 @@
+// What the daemon's event loop serves: the fabric itself, apart from sockets and lifetime.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "abi/control/protocol.hpp"
+#include "softhca/reason.hpp"
+
+namespace softhca::daemon {
+
+/// Never reused.
+enum class ConnectionId : std::uint64_t {};
+
+/// The sender of a request.
+struct Caller {
+  ConnectionId connection{};
+  /// As the daemon's PID namespace sees it; 0 if it cannot.
+  int pid = 0;
+};
+
+class Service {
+ public:
+  virtual ~Service() = default;
+
+  /// Any request but `join` and `down`, less its pidfd. No reply means that an object is busy:
+  /// present the same request again shortly.
+  virtual std::optional<control::Message> handle(const Caller& caller,
+                                                 control::Message& request) = 0;
+  /// The connection has closed, or its process has ended.
+  virtual void disconnected(ConnectionId connection) = 0;
+  /// Does what is due; call it before each wait. Returns when to call it again at the latest.
+  virtual Instant step(Instant now) = 0;
+  /// An eventfd that asks for a step. The event loop drains it.
+  [[nodiscard]] virtual int wake_descriptor() const = 0;
+  /// The GIDs of the machine's addresses, at the start and whenever they change.
+  virtual void set_host_gids(const std::vector<GidEntry>& gids) = 0;
+  /// Fails every adapter, so that programs that are still there see an end.
+  virtual void shut_down() = 0;
+};
+
+/// Builds the adapters, and their sysfs tree under `directory`/root.
+Result<std::unique_ptr<Service>> start_service(const std::string& directory,
+                                               const std::vector<AdapterSpec>& adapters,
+                                               const std::vector<GidEntry>& host_gids);
+
+}  // namespace softhca::daemon

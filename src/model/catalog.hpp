@@ -1,0 +1,28 @@
+// The adapter models that exist.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "softhca/reason.hpp"
+
+namespace softhca::adapter {
+class Model;
+enum class ModelId : std::uint8_t;
+}  // namespace softhca::adapter
+
+namespace softhca::model {
+
+inline constexpr std::size_t max_adapters = 256;
+
+/// The first is the default.
+std::vector<std::string_view> names();
+
+/// `spec` with the model's own spelling and its default ports filled in, or why it cannot be built.
+Result<AdapterSpec> complete(const AdapterSpec& spec);
+
+Result<adapter::ModelId> find(std::string_view name);
+const adapter::Model& get(adapter::ModelId id);
+
+}  // namespace softhca::model
