@@ -1,0 +1,35 @@
+# One GoogleTest executable per folder of C++ tests. tools/test runs them, and the tests in stock/.
+
+find_package(GTest REQUIRED)
+
+# softhca_tests(NAME FOLDER [LIBRARY...]): the executable NAME, of all of FOLDER, if that has sources.
+function(softhca_tests name folder)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  if(NOT sources)
+    return()
+  endif()
+  add_executable(${name} ${sources})
+  target_include_directories(${name} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  target_link_libraries(${name} PRIVATE GTest::gmock GTest::gtest_main ${ARGN})
+  # Test bodies take far longer to optimise than to run.
+  target_compile_options(${name} PRIVATE -O0)
+  list(LENGTH sources source_count)
+  if(source_count GREATER 2)
+    target_precompile_headers(${name} PRIVATE <gtest/gtest.h>)
+  endif()
+endfunction()
+
+softhca_tests(unit_tests unit softhca_daemon)
+softhca_tests(simulation_tests simulation softhca_management softhca_explain)
+# These know nothing of softhca's code: they are ordinary RDMA programs.
+softhca_tests(program_tests programs ibverbs rdmacm)
+
+foreach(name unit_tests simulation_tests)
+  if(TARGET ${name})
+    add_test(NAME ${name} COMMAND ${name})
+  endif()
+endforeach()
+if(TARGET program_tests AND TARGET softhca_cli)
+  add_dependencies(program_tests softhca_cli)
+  add_test(NAME program_tests COMMAND softhca_cli run --private -- $<TARGET_FILE:program_tests>)
+endif()
