@@ -1,0 +1,16 @@
+// The made-up names that the sysfs tree and the preload library's redirection agree on.
+#pragma once
+
+#include <string_view>
+
+namespace softhca::control {
+
+/// Below a fabric's directory: what stands in for "/".
+inline constexpr std::string_view tree_root = "/root";
+
+/// How the PCI address of every adapter starts: a domain that real machines do not use.
+inline constexpr std::string_view pci_domain_prefix = "50f7:";
+/// The entry of /sys/devices that holds the adapters.
+inline constexpr std::string_view pci_host_bridge = "pci50f7:00";
+
+}  // namespace softhca::control

@@ -1,0 +1,201 @@
+#include "abi/sysfs/attributes.hpp"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "abi/control/device_nodes.hpp"
+#include "abi/control/tree_layout.hpp"
+
+namespace softhca::sysfs {
+namespace {
+
+constexpr std::uint32_t network_controller_class = 0x028000;
+
+std::string guid_text(Guid guid) {
+  const auto word = [&](int shift) { return (raw(guid) >> shift) & 0xffff; };
+  return fmt::format("{:04x}:{:04x}:{:04x}:{:04x}\n", word(48), word(32), word(16), word(0));
+}
+
+std::string gid_text(const Gid& gid) {
+  std::string text;
+  for (std::size_t at = 0; at < gid.bytes.size(); at += 2) {
+    text += fmt::format("{:02x}{:02x}:", gid.bytes[at], gid.bytes[at + 1]);
+  }
+  text.back() = '\n';
+  return text;
+}
+
+std::string interface_of(const GidEntry& entry) {
+  if (entry.gid.empty()) return {};
+  return {entry.interface.data(), ::strnlen(entry.interface.data(), entry.interface.size())};
+}
+
+const char* name_of(PortState state) {
+  switch (state) {
+    case PortState::down: return "DOWN";
+    case PortState::init: return "INIT";
+    case PortState::armed: return "ARMED";
+    case PortState::active: return "ACTIVE";
+  }
+  return "UNKNOWN";
+}
+
+const char* name_of(PhysicalState state) {
+  switch (state) {
+    case PhysicalState::sleep: return "Sleep";
+    case PhysicalState::polling: return "Polling";
+    case PhysicalState::disabled: return "Disabled";
+    case PhysicalState::training: return "PortConfigurationTraining";
+    case PhysicalState::link_up: return "LinkUp";
+  }
+  return "<unknown>";
+}
+
+std::string rate_text(const Port& port) {
+  const auto rate = [&](double per_lane, const char* name) {
+    return fmt::format("{} Gb/sec ({}X {})\n", per_lane * port.lanes, port.lanes, name);
+  };
+  switch (port.speed) {
+    case LaneSpeed::sdr: break;
+    case LaneSpeed::ddr: return rate(5, "DDR");
+    case LaneSpeed::qdr: return rate(10, "QDR");
+    case LaneSpeed::fdr10: return rate(10, "FDR10");
+    case LaneSpeed::fdr: return rate(14, "FDR");
+    case LaneSpeed::edr: return rate(25, "EDR");
+  }
+  return rate(2.5, "SDR");
+}
+
+/// The lowest `count` bits, in hexadecimal words of 32 with commas between them.
+std::string cpu_mask(long count) {
+  const long leading = (count - 1) % 32 + 1;
+  std::string mask = fmt::format("{:x}", (std::uint64_t{1} << leading) - 1);
+  for (long done = leading; done < count; done += 32) mask += ",ffffffff";
+  return mask + "\n";
+}
+
+Attributes device_node_attributes(std::string_view node, dev_t number) {
+  return {{"dev", fmt::format("{}:{}\n", major(number), minor(number))},
+          {"uevent", fmt::format("MAJOR={}\nMINOR={}\nDEVNAME=infiniband/{}\nDEVMODE=0666\n",
+                                 major(number), minor(number), node)}};
+}
+
+}  // namespace
+
+std::string pci_address(const Device& device) {
+  return fmt::format("{}{:02x}:{:02x}.0", control::pci_domain_prefix, device.index % 256,
+                     device.index / 256);
+}
+
+std::string uverbs_name(const Device& device) {
+  return fmt::format("{}{}", control::uverbs_node_prefix, device.index);
+}
+
+Attributes pci_attributes(const Device& device) {
+  const long cpus = std::max(::sysconf(_SC_NPROCESSORS_CONF), 1L);
+  const std::string vendor = fmt::format("0x{:04x}\n", device.pci_vendor);
+  const std::string part = fmt::format("0x{:04x}\n", device.pci_device);
+  const std::string modalias = fmt::format(
+      "pci:v{0:08X}d{1:08X}sv{0:08X}sd{1:08X}bc{2:02X}sc{3:02X}i00\n", device.pci_vendor,
+      device.pci_device, network_controller_class >> 16, (network_controller_class >> 8) & 0xff);
+  return {
+      {"vendor", vendor},
+      {"device", part},
+      {"subsystem_vendor", vendor},
+      {"subsystem_device", part},
+      {"class", fmt::format("0x{:06x}\n", network_controller_class)},
+      {"revision", fmt::format("0x{:02x}\n", device.hardware_revision & 0xff)},
+      {"modalias", modalias},
+      {"numa_node", "-1\n"},
+      {"local_cpus", cpu_mask(cpus)},
+      {"local_cpulist", cpus == 1 ? "0\n" : fmt::format("0-{}\n", cpus - 1)},
+      {"current_link_speed", "8.0 GT/s PCIe\n"},
+      {"current_link_width", "8\n"},
+      {"max_link_speed", "8.0 GT/s PCIe\n"},
+      {"max_link_width", "8\n"},
+      {"uevent", fmt::format("DRIVER={0}\nPCI_CLASS={1:X}\nPCI_ID={2:04X}:{3:04X}\n"
+                             "PCI_SUBSYS_ID={2:04X}:{3:04X}\nPCI_SLOT_NAME={4}\nMODALIAS={5}",
+                             device.driver, network_controller_class, device.pci_vendor,
+                             device.pci_device, pci_address(device), modalias)},
+  };
+}
+
+Attributes uverbs_attributes(const Device& device) {
+  Attributes attributes =
+      device_node_attributes(uverbs_name(device), control::uverbs_device_number(device.index));
+  attributes.push_back({"ibdev", device.name + "\n"});
+  attributes.push_back({"abi_version", fmt::format("{}\n", device.abi_version)});
+  return attributes;
+}
+
+Attributes rdma_cm_attributes(std::uint32_t abi_version) {
+  Attributes attributes =
+      device_node_attributes(control::rdma_cm_node, control::rdma_cm_device_number());
+  attributes.push_back({"abi_version", fmt::format("{}\n", abi_version)});
+  return attributes;
+}
+
+Attributes node_attributes(const Device& device) {
+  return {
+      {"node_type", "1: CA\n"},
+      {"node_guid", guid_text(device.node_guid)},
+      {"sys_image_guid", guid_text(device.system_image_guid)},
+      {"node_desc", device.node_description + "\n"},
+      {"fw_ver", device.firmware_version + "\n"},
+      {"board_id", device.board_id + "\n"},
+      {"hca_type", device.hca_type + "\n"},
+      {"hw_rev", fmt::format("{:x}\n", device.hardware_revision)},
+      {"uevent", "NAME=" + device.name + "\n"},
+  };
+}
+
+Attributes port_attributes(const Port& port) {
+  return {
+      {"link_layer", port.link_layer == LinkLayer::ethernet ? "Ethernet\n" : "InfiniBand\n"},
+      {"lid", fmt::format("0x{:x}\n", raw(port.lid))},
+      {"lid_mask_count", fmt::format("{}\n", port.lid_mask_count)},
+      {"sm_lid", fmt::format("0x{:x}\n", raw(port.sm_lid))},
+      {"sm_sl", fmt::format("{}\n", port.sm_service_level)},
+      {"cap_mask", fmt::format("0x{:08x}\n", port.capabilities)},
+      {"rate", rate_text(port)},
+      {"phys_state",
+       fmt::format("{}: {}\n", raw(port.physical_state), name_of(port.physical_state))},
+      {"state", fmt::format("{}: {}\n", raw(port.state), name_of(port.state))},
+  };
+}
+
+std::vector<Table> port_tables(const Port& port) {
+  Table gids{"gids"};
+  Table types{"gid_attrs/types"};
+  Table interfaces{"gid_attrs/ndevs"};
+  Table pkeys{"pkeys"};
+  for (const GidEntry& entry : port.gids) {
+    gids.rows.push_back(gid_text(entry.gid));
+    // Linux fails a read of an empty row's attributes with EINVAL, which a real file cannot do.
+    // These are the texts that libibverbs takes to mean the same.
+    const bool routable = !entry.gid.empty() && entry.type == GidType::roce_v2;
+    types.rows.emplace_back(routable ? "RoCE v2\n" : "IB/RoCE v1\n");
+    const std::string interface = interface_of(entry);
+    interfaces.rows.push_back(interface.empty() ? "" : interface + "\n");
+  }
+  for (const Pkey pkey : port.pkeys) pkeys.rows.push_back(fmt::format("0x{:04x}\n", raw(pkey)));
+  return {std::move(gids), std::move(types), std::move(interfaces), std::move(pkeys)};
+}
+
+std::vector<std::string> network_interfaces(const Device& device) {
+  std::vector<std::string> names;
+  for (const Port& port : device.ports) {
+    const auto first = std::find_if(port.gids.begin(), port.gids.end(), [](const GidEntry& entry) {
+      return !interface_of(entry).empty();
+    });
+    if (first == port.gids.end()) continue;
+    const std::string name = interface_of(*first);
+    if (std::find(names.begin(), names.end(), name) == names.end()) names.push_back(name);
+  }
+  return names;
+}
+
+}  // namespace softhca::sysfs

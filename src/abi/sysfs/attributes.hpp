@@ -1,0 +1,36 @@
+// The text of each sysfs file, in Linux's formats.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "abi/sysfs/tree.hpp"
+
+namespace softhca::sysfs {
+
+struct Attribute {
+  std::string name;
+  std::string text;
+};
+using Attributes = std::vector<Attribute>;
+
+/// A directory whose files are named by their row's number.
+struct Table {
+  const char* name;
+  std::vector<std::string> rows;
+};
+
+std::string pci_address(const Device& device);
+std::string uverbs_name(const Device& device);
+
+Attributes pci_attributes(const Device& device);
+Attributes uverbs_attributes(const Device& device);
+Attributes node_attributes(const Device& device);
+Attributes port_attributes(const Port& port);
+Attributes rdma_cm_attributes(std::uint32_t abi_version);
+std::vector<Table> port_tables(const Port& port);
+
+/// The interface of the first GID of each Ethernet port.
+std::vector<std::string> network_interfaces(const Device& device);
+
+}  // namespace softhca::sysfs

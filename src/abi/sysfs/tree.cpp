@@ -1,0 +1,187 @@
+#include "abi/sysfs/tree.hpp"
+
+#include <map>
+
+#include "abi/control/device_nodes.hpp"
+#include "abi/control/tree_layout.hpp"
+#include "abi/sysfs/attributes.hpp"
+#include "abi/sysfs/folder.hpp"
+#include "base/result.hpp"
+
+namespace softhca::sysfs {
+namespace {
+
+using CounterValues = std::map<std::string, std::uint64_t, std::less<>>;
+
+struct WrittenCounters {
+  CounterValues standard;
+  CounterValues hardware;
+};
+
+struct WrittenDevice {
+  Device device;
+  std::vector<WrittenCounters> counters;
+};
+
+// Paths below sys/.
+std::string pci_path(const Device& device) {
+  return "devices/" + std::string(control::pci_host_bridge) + "/" + pci_address(device);
+}
+std::string node_path(const Device& device) {
+  return pci_path(device) + "/infiniband/" + device.name;
+}
+std::string uverbs_path(const Device& device) {
+  return pci_path(device) + "/infiniband_verbs/" + uverbs_name(device);
+}
+std::string port_path(const Device& device, std::size_t number) {
+  return node_path(device) + "/ports/" + std::to_string(number);
+}
+
+Result<> add_link(const Folder& parent, const std::string& path, const std::string& name,
+                  const std::string& target) {
+  SOFTHCA_LET(folder, parent.enter(path));
+  return folder.add_link(name, target);
+}
+
+Result<> write_port(const Folder& folder, const Port* before, const Port& port) {
+  const std::vector<Table> tables = port_tables(port);
+  const auto old_tables =
+      before != nullptr ? port_tables(*before) : std::vector<Table>(tables.size());
+  for (std::size_t i = 0; i < tables.size(); ++i) {
+    SOFTHCA_LET(table, folder.enter(tables[i].name));
+    SOFTHCA_TRY(table.write(old_tables[i], tables[i]));
+  }
+  return folder.write(before != nullptr ? port_attributes(*before) : Attributes{},
+                      port_attributes(port));
+}
+
+/// What may change during a device's life. `before` is null the first time.
+Result<> write_state(const Folder& sys, const Device* before, const Device& device) {
+  SOFTHCA_LET(node, sys.enter(node_path(device)));
+  SOFTHCA_TRY(node.write(before != nullptr ? node_attributes(*before) : Attributes{},
+                         node_attributes(device)));
+  for (std::size_t i = 0; i < device.ports.size(); ++i) {
+    const Port* old_port = before != nullptr ? &before->ports[i] : nullptr;
+    if (old_port != nullptr && *old_port == device.ports[i]) continue;
+    SOFTHCA_LET(port, sys.enter(port_path(device, i + 1)));
+    SOFTHCA_TRY(write_port(port, old_port, device.ports[i]));
+  }
+
+  const auto interfaces = network_interfaces(device);
+  if (before != nullptr && network_interfaces(*before) == interfaces) return {};
+  SOFTHCA_LET(net, sys.enter(pci_path(device) + "/net"));
+  if (before != nullptr) {
+    for (const std::string& name : network_interfaces(*before)) net.remove(name);
+  }
+  for (const std::string& name : interfaces) {
+    SOFTHCA_TRY(net.add_link(name, "/sys/class/net/" + name));
+  }
+  return {};
+}
+
+Result<> add_pci_function(const Folder& sys, const Device& device) {
+  const std::string driver = "bus/pci/drivers/" + device.driver;
+  SOFTHCA_LET(pci, sys.enter(pci_path(device)));
+  SOFTHCA_TRY(pci.write({}, pci_attributes(device)));
+  SOFTHCA_TRY(pci.add_link("driver", "../../../" + driver));
+  SOFTHCA_TRY(pci.add_link("subsystem", "../../../bus/pci"));
+  SOFTHCA_TRY(add_link(sys, driver, pci_address(device), "../../../../" + pci_path(device)));
+  return add_link(sys, "bus/pci/devices", pci_address(device), "../../../" + pci_path(device));
+}
+
+/// Links the directory at `path` with its PCI function and its class.
+Result<> add_to_class(const Folder& sys, const Device& device, const std::string& path,
+                      const std::string& class_name) {
+  SOFTHCA_TRY(add_link(sys, path, "device", "../../../" + pci_address(device)));
+  SOFTHCA_TRY(add_link(sys, path, "subsystem", "../../../../../class/" + class_name));
+  return add_link(sys, "class/" + class_name, path.substr(path.rfind('/') + 1), "../../" + path);
+}
+
+Result<> write_counters(const Folder& sys, const std::string& path, CounterValues& written,
+                        std::span<const Counter> counters) {
+  std::optional<Folder> folder;
+  for (const auto& [name, value] : counters) {
+    const auto known = written.find(name);
+    if (known != written.end() && known->second == value) continue;
+    if (!folder) {
+      SOFTHCA_LET(entered, sys.enter(path));
+      folder = std::move(entered);
+    }
+    const std::string file(name);
+    const std::string text = std::to_string(value) + "\n";
+    SOFTHCA_TRY(known == written.end() ? folder->add_file(file, text, 0644)
+                                       : folder->overwrite(file, text));
+    written[file] = value;
+  }
+  return {};
+}
+
+}  // namespace
+
+struct Tree::State {
+  Folder sys;
+  Folder nodes;
+  std::map<std::uint32_t, WrittenDevice> devices;
+};
+
+Tree::Tree(std::unique_ptr<State> state) : state_(std::move(state)) {}
+Tree::Tree(Tree&&) noexcept = default;
+Tree& Tree::operator=(Tree&&) noexcept = default;
+Tree::~Tree() = default;
+
+Result<Tree> Tree::create(const std::string& directory) {
+  SOFTHCA_LET(fabric, Folder::open(directory));
+  SOFTHCA_LET(root, fabric.enter(std::string(control::tree_root.substr(1))));
+  SOFTHCA_LET(sys, root.enter("sys"));
+  SOFTHCA_LET(nodes, root.enter("dev/infiniband"));
+  SOFTHCA_TRY(sys.enter("class/infiniband"));
+  SOFTHCA_LET(verbs, sys.enter("class/infiniband_verbs"));
+  SOFTHCA_TRY(verbs.add_file("abi_version", "6\n"));
+  return Tree(std::make_unique<State>(State{std::move(sys), std::move(nodes)}));
+}
+
+Result<> Tree::update(const Device& device) {
+  const Folder& sys = state_->sys;
+  if (const auto known = state_->devices.find(device.index); known != state_->devices.end()) {
+    Device& written = known->second.device;
+    if (written == device) return {};
+    if (device.ports.size() != written.ports.size()) {
+      return refuse(reasons::InvalidValue{Quantity::port, device.ports.size()});
+    }
+    SOFTHCA_TRY(write_state(sys, &written, device));
+    written = device;
+    return {};
+  }
+
+  SOFTHCA_TRY(add_pci_function(sys, device));
+  SOFTHCA_TRY(write_state(sys, nullptr, device));
+  SOFTHCA_LET(uverbs, sys.enter(uverbs_path(device)));
+  SOFTHCA_TRY(uverbs.write({}, uverbs_attributes(device)));
+  SOFTHCA_TRY(state_->nodes.add_file(uverbs_name(device), "", 0666));
+  SOFTHCA_TRY(add_to_class(sys, device, node_path(device), "infiniband"));
+  SOFTHCA_TRY(add_to_class(sys, device, uverbs_path(device), "infiniband_verbs"));
+  state_->devices[device.index] = {device, std::vector<WrittenCounters>(device.ports.size())};
+  return {};
+}
+
+Result<> Tree::update_counters(std::uint32_t device_index, PortNumber port,
+                               std::span<const Counter> counters,
+                               std::span<const Counter> hw_counters) {
+  const auto known = state_->devices.find(device_index);
+  if (known == state_->devices.end() || port == 0 || port > known->second.counters.size()) {
+    return refuse(reasons::InvalidValue{Quantity::port, port});
+  }
+  WrittenCounters& written = known->second.counters[port - 1];
+  const std::string path = port_path(known->second.device, port);
+  SOFTHCA_TRY(write_counters(state_->sys, path + "/counters", written.standard, counters));
+  return write_counters(state_->sys, path + "/hw_counters", written.hardware, hw_counters);
+}
+
+Result<> Tree::add_rdma_cm(std::uint32_t abi_version) {
+  const std::string name(control::rdma_cm_node);
+  SOFTHCA_LET(folder, state_->sys.enter("class/misc/" + name));
+  SOFTHCA_TRY(folder.write({}, rdma_cm_attributes(abi_version)));
+  return state_->nodes.add_file(name, "", 0666);
+}
+
+}  // namespace softhca::sysfs
