@@ -1,0 +1,72 @@
+#include "preload/environment.hpp"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+
+#include <array>
+#include <atomic>
+#include <climits>
+#include <string_view>
+
+#include "abi/control/protocol.hpp"
+
+namespace softhca::preload {
+namespace {
+
+// Threads that race to fill these in write the same values.
+std::array<char, PATH_MAX> directory;
+bool remap_payload = true;
+std::atomic<bool> captured;
+
+/// Not getenv, which some programs replace with one that is not ready this early.
+std::string_view variable(std::string_view name) {
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    if (text.starts_with(name) && text.substr(name.size()).starts_with('=')) {
+      return text.substr(name.size() + 1);
+    }
+  }
+  return {};
+}
+
+void capture() {
+  // A sanitizer may call a hook before libc has set `environ`.
+  if (captured.load(std::memory_order_acquire) || environ == nullptr) return;
+  const std::string_view path = variable(control::directory_variable);
+  if (path.starts_with('/') && path.size() < directory.size()) {
+    path.copy(directory.data(), path.size());
+  }
+  remap_payload = variable(control::memory_variable) != "copy";
+  captured.store(true, std::memory_order_release);
+}
+
+/// Keeps the fabric alive while this process or a fork of it lives. The mapping holds the lock, so
+/// the program sees no descriptor and cannot close it.
+void take_lease() {
+  const UniqueFd fabric = open_file(directory.data(), O_PATH | O_DIRECTORY);
+  const UniqueFd lease(::syscall(SYS_openat, fabric.get(), "lease", O_RDONLY | O_CLOEXEC));
+  if (lease && ::syscall(SYS_flock, lease.get(), LOCK_SH) == 0) {
+    ::syscall(SYS_mmap, 0L, 1L, PROT_NONE, MAP_SHARED, lease.get(), 0L);
+  }
+}
+
+[[gnu::constructor]] void start() {
+  const int saved = errno;
+  if (fabric_directory() != nullptr) take_lease();
+  errno = saved;
+}
+
+}  // namespace
+
+const char* fabric_directory() {
+  capture();
+  return directory[0] != '\0' ? directory.data() : nullptr;
+}
+
+bool may_remap_payload() {
+  capture();
+  return remap_payload;
+}
+
+}  // namespace softhca::preload

@@ -1,0 +1,12 @@
+// What `softhca run` tells the preload library. It is read once, so a program may clear it.
+#pragma once
+
+namespace softhca::preload {
+
+/// Null outside a fabric.
+const char* fabric_directory();
+
+/// False under `--memory copy`.
+bool may_remap_payload();
+
+}  // namespace softhca::preload

@@ -1,0 +1,53 @@
+// Defining a hook, and calling the definition that it hides.
+//
+// Rules for hooks: keep errno; allocate nothing for calls that are not ours; and hold no object
+// with a destructor across a cancellation point, since the program's unwinder cannot run the
+// clean-up code of this library's private C++ runtime. exports.map lists every hook.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstddef>
+
+#define SOFTHCA_HOOK extern "C" __attribute__((visibility("default")))
+
+/// A pointer to the next definition of a declared function, as in `SOFTHCA_NEXT(close)(fd)`.
+#define SOFTHCA_NEXT(function) \
+  (reinterpret_cast<decltype(&::function)>(::softhca::preload::Next<#function>::address()))
+
+namespace softhca::preload {
+
+/// Null if there is none. Keeps errno.
+void* find_next_definition(const char* name);
+
+template <std::size_t Size>
+struct SymbolName {
+  // NOLINTNEXTLINE(google-explicit-constructor,modernize-avoid-c-arrays)
+  constexpr SymbolName(const char (&literal)[Size]) { std::copy_n(literal, Size, text.data()); }
+  std::array<char, Size> text{};
+};
+
+/// Looked up when the library starts, because dlsym is not safe in a signal handler and clears
+/// dlerror; or on first use, because other libraries' constructors may come earlier.
+template <SymbolName Name>
+class Next {
+ public:
+  static void* address() {
+    static_cast<void>(&found_at_start);
+    void* known = cache.load(std::memory_order_relaxed);
+    return known != nullptr ? known : look_up();
+  }
+
+ private:
+  static void* look_up() {
+    void* found = find_next_definition(Name.text.data());
+    cache.store(found, std::memory_order_relaxed);
+    return found;
+  }
+
+  static inline constinit std::atomic<void*> cache{nullptr};
+  static inline void* const found_at_start = look_up();
+};
+
+}  // namespace softhca::preload

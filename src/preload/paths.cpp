@@ -1,0 +1,188 @@
+#include "preload/paths.hpp"
+
+#include <algorithm>
+#include <cerrno>
+#include <charconv>
+#include <cstring>
+
+#include "abi/control/device_nodes.hpp"
+#include "abi/control/tree_layout.hpp"
+#include "base/system.hpp"
+#include "preload/environment.hpp"
+
+namespace softhca::preload {
+namespace {
+
+constexpr std::string_view pci_links = "/sys/bus/pci/devices";
+constexpr std::array<Junction, 6> junctions{{
+    {"/sys/class", "infiniband"},
+    {"/sys/class/misc", control::rdma_cm_node},
+    {"/dev", "infiniband"},
+    {"/sys/devices", control::pci_host_bridge},
+    {pci_links.data(), control::pci_domain_prefix},
+    {"/sys/bus/pci/drivers", ""},
+}};
+
+/// Every path that needs our attention has one of these in it.
+constexpr std::array<const char*, 5> telltales{"infiniband", control::uverbs_node_prefix.data(),
+                                               control::rdma_cm_node.data(),
+                                               control::pci_domain_prefix.data(), "pci/drivers/"};
+
+bool is_within(std::string_view path, std::string_view directory) {
+  return path.starts_with(directory) &&
+         (path.size() == directory.size() || path[directory.size()] == '/');
+}
+
+/// The length of the tree's location if `path` starts with it, or 0.
+std::size_t tree_prefix_of(std::string_view path) {
+  const char* fabric = fabric_directory();
+  if (fabric == nullptr || !path.starts_with(fabric)) return 0;
+  const std::size_t size = std::strlen(fabric);
+  return is_within(path.substr(size), control::tree_root) ? size + control::tree_root.size() : 0;
+}
+
+/// The length of the start of `path` that names an entry of the fabric in a junction, or 0.
+std::size_t fabric_entry_in(std::string_view path) {
+  for (const Junction& junction : junctions) {
+    const std::string_view directory = junction.directory;
+    if (path.size() > directory.size() + 1 && is_within(path, directory) &&
+        path.substr(directory.size() + 1).starts_with(junction.prefix)) {
+      return std::min(path.find('/', directory.size() + 1), path.size());
+    }
+  }
+  return 0;
+}
+
+/// Whether `path` is known to be no symbolic link, so that ".." after it can be taken literally.
+bool is_plain_directory(std::string_view path) {
+  if (const std::size_t entry = fabric_entry_in(path); entry != 0) {
+    return entry == path.size() && !is_within(path, pci_links);
+  }
+  return std::any_of(junctions.begin(), junctions.end(),
+                     [&](const Junction& junction) { return is_within(junction.directory, path); });
+}
+
+bool is_claimed_only_if_present(std::string_view path) {
+  return std::any_of(junctions.begin(), junctions.end(), [&](const Junction& junction) {
+    return junction.prefix.empty() && is_within(path, junction.directory);
+  });
+}
+
+std::string_view parent_of(std::string_view path) { return path.substr(0, path.rfind('/')); }
+
+}  // namespace
+
+std::span<const Junction> listed_junctions() {
+  return std::span(junctions).first(listed_junction_count);
+}
+
+void PathBuffer::append(std::string_view part) {
+  valid_ = valid_ && size_ + part.size() < text_.size();
+  if (!valid_) return;
+  part.copy(text_.data() + size_, part.size());
+  shorten_to(size_ + part.size());
+}
+
+void PathBuffer::shorten_to(std::size_t size) {
+  size_ = size;
+  text_[size] = '\0';
+}
+
+std::size_t PathBuffer::move_into_tree() {
+  const std::string_view fabric = fabric_directory();
+  const std::size_t added = fabric.size() + control::tree_root.size();
+  valid_ = valid_ && size_ + added < text_.size();
+  if (!valid_) return 0;
+  std::memmove(text_.data() + added, text_.data(), size_);
+  fabric.copy(text_.data(), fabric.size());
+  control::tree_root.copy(text_.data() + fabric.size(), control::tree_root.size());
+  shorten_to(size_ + added);
+  return added;
+}
+
+void PathBuffer::assign_directory(int directory) {
+  long size = 0;
+  if (directory == AT_FDCWD) {
+    size = ::syscall(SYS_getcwd, text_.data(), text_.size()) - 1;
+  } else {
+    constexpr std::string_view descriptors = "/proc/thread-self/fd/";
+    std::array<char, descriptors.size() + 12> link{};
+    descriptors.copy(link.data(), descriptors.size());
+    std::to_chars(link.data() + descriptors.size(), &link.back(), directory);
+    size = ::syscall(SYS_readlinkat, AT_FDCWD, link.data(), text_.data(), text_.size() - 1);
+  }
+  valid_ = size > 0 && text_[0] == '/';
+  shorten_to(valid_ && size > 1 ? hide_tree(text_.data(), size) : 0);
+}
+
+Place::Place(int directory, const char* path) : original_(path) {
+  const int saved = errno;
+  std::string_view rest = path;
+  if (rest.starts_with('/')) {
+    rest.remove_prefix(tree_prefix_of(rest));
+  } else {
+    real_.assign_directory(directory);
+  }
+  const bool passed_through_fabric = follow(rest);
+  if (fabric_entry_in(real_.view()) != 0) {
+    const bool must_exist = is_claimed_only_if_present(real_.view());
+    root_size_ = real_.move_into_tree();
+    in_fabric_ = real_.valid() &&
+                 (!must_exist || ::syscall(SYS_faccessat, AT_FDCWD, real_.c_str(), F_OK) == 0);
+    rewritten_ = in_fabric_;
+  } else {
+    rewritten_ = passed_through_fabric && real_.valid();
+  }
+  errno = saved;
+}
+
+bool Place::follow(std::string_view rest) {
+  const bool wants_directory = rest.ends_with('/') || rest.ends_with("/.") || rest == ".";
+  bool passed_through_fabric = false;
+  while (!rest.empty()) {
+    const std::string_view part = rest.substr(0, rest.find('/'));
+    rest.remove_prefix(std::min(part.size() + 1, rest.size()));
+    if (part.empty() || part == ".") continue;
+    if (part == ".." && is_plain_directory(real_.view())) {
+      passed_through_fabric = passed_through_fabric || fabric_entry_in(real_.view()) != 0;
+      real_.shorten_to(parent_of(real_.view()).size());
+    } else {
+      real_.append("/");
+      real_.append(part);
+    }
+  }
+  if (wants_directory || real_.view().empty()) real_.append("/");
+  return passed_through_fabric;
+}
+
+std::string_view Place::device_node() const {
+  if (!in_fabric_ || parent_of(shown()) != "/dev/infiniband") return {};
+  return shown().substr(shown().rfind('/') + 1);
+}
+
+bool Place::is_counter() const {
+  const std::string_view parent = parent_of(shown());
+  return in_fabric_ && (parent.ends_with("/counters") || parent.ends_with("/hw_counters"));
+}
+
+bool may_lead_to_fabric(const char* path) {
+  return path != nullptr && fabric_directory() != nullptr &&
+         std::any_of(telltales.begin(), telltales.end(),
+                     [&](const char* word) { return std::strstr(path, word) != nullptr; });
+}
+
+bool may_name_counter(const char* path) {
+  if (path == nullptr || path[0] == '/' || fabric_directory() == nullptr) return false;
+  const char* slash = std::strrchr(path, '/');
+  const char* name = slash != nullptr ? slash + 1 : path;
+  return std::strchr(name, '_') != nullptr && std::strchr(name, '.') == nullptr;
+}
+
+std::size_t hide_tree(char* path, std::size_t length) {
+  const std::size_t prefix = tree_prefix_of({path, length});
+  if (prefix == 0 || prefix == length) return length;
+  std::memmove(path, path + prefix, length - prefix);
+  return length - prefix;
+}
+
+}  // namespace softhca::preload
