@@ -1,0 +1,58 @@
+#include "cli/client.hpp"
+
+#include <poll.h>
+
+#include <cstdlib>
+
+#include "abi/control/lifetime.hpp"
+#include "abi/control/socket.hpp"
+
+namespace softhca::cli {
+
+using control::FabricDirectory;
+using control::RuntimeLock;
+
+Outcome<FabricDirectory> choose_fabric(const FabricName& name) {
+  if (name) return FabricDirectory::named(*name);
+  const char* enclosing = std::getenv(control::directory_variable);
+  if (enclosing != nullptr && enclosing[0] != '\0') return FabricDirectory::at(enclosing);
+  return FabricDirectory::named("default");
+}
+
+std::string mention(const FabricDirectory& fabric) { return "fabric " + in_quotes(fabric.name()); }
+
+Outcome<UniqueFd> connect_if_running(const FabricDirectory& fabric) {
+  SOFTHCA_LET(lock, RuntimeLock::acquire(fabric, RuntimeLock::IfMissing::give_up, patience));
+  if (!lock) return UniqueFd();
+  SOFTHCA_LET(daemon, lock->connect());
+  if (!daemon) lock->sweep();
+  return std::move(daemon);
+}
+
+Outcome<std::optional<control::Message>> ask(const FabricDirectory& fabric, const UniqueFd& daemon,
+                                             const control::Message& request) {
+  const Result<> sent = control::send(daemon.get(), request);
+  pollfd answer{.fd = daemon.get(), .events = POLLIN};
+  if (sent && ::poll(&answer, 1, std::chrono::milliseconds(patience).count()) == 0) {
+    return complain("the daemon of " + mention(fabric) + " does not answer; is it stopped?");
+  }
+  auto reply = sent ? control::receive(daemon.get()) : refuse(sent.error());
+  if (!reply) {
+    if (reply.error().is<reasons::DeviceFailed>()) return std::nullopt;
+    return cannot("talk to the daemon in", fabric.path(), reply.error().error_number());
+  }
+  if (reply->header.version != control::protocol_version) {
+    return complain(mention(fabric) + " belongs to another version of softhca (protocol " +
+                    std::to_string(reply->header.version) + ", not " +
+                    std::to_string(control::protocol_version) +
+                    "); let its programs end, or choose another with --fabric or --private");
+  }
+  return std::move(*reply);
+}
+
+Complaint complaint_in(const control::Message& reply) {
+  if (reply.body.empty()) return {std::strerror(reply.header.error)};
+  return {printable(control::text_in(reply.body))};
+}
+
+}  // namespace softhca::cli

@@ -1,0 +1,29 @@
+// The command line's side of a conversation with a fabric's daemon.
+#pragma once
+
+#include "abi/control/fabric_directory.hpp"
+#include "abi/control/protocol.hpp"
+#include "cli/commands.hpp"
+
+namespace softhca::cli {
+
+/// How long a command waits for the runtime directory's lock, and for each reply.
+inline constexpr std::chrono::seconds patience{20};
+
+Outcome<control::FabricDirectory> choose_fabric(const FabricName& name);
+
+/// "fabric 'NAME'".
+std::string mention(const control::FabricDirectory& fabric);
+
+/// No descriptor if the fabric is not running.
+Outcome<UniqueFd> connect_if_running(const control::FabricDirectory& fabric);
+
+/// The reply, which may hold an error; nothing if the daemon has ended instead.
+Outcome<std::optional<control::Message>> ask(const control::FabricDirectory& fabric,
+                                             const UniqueFd& daemon,
+                                             const control::Message& request);
+
+/// The daemon's explanation of the error in `reply`.
+Complaint complaint_in(const control::Message& reply);
+
+}  // namespace softhca::cli

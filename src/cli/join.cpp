@@ -1,0 +1,118 @@
+#include "cli/join.hpp"
+
+#include <fcntl.h>
+#include <sys/wait.h>
+
+#include <cstdlib>
+
+#include "abi/control/lifetime.hpp"
+#include "cli/adapter_option.hpp"
+#include "cli/client.hpp"
+#include "daemon/daemon.hpp"
+
+namespace softhca::cli {
+namespace {
+
+using control::RuntimeLock;
+
+/// A daemon may end, or make way for another, just as we arrive.
+constexpr int max_attempts = 8;
+
+void close_from(int first) {
+  if (::syscall(SYS_close_range, first, ~0U, 0) == 0) return;
+  const long limit = std::min(::sysconf(_SC_OPEN_MAX), 1L << 20);
+  for (int fd = first; fd < limit; ++fd) ::close(fd);
+}
+
+[[noreturn]] void become_daemon(const std::vector<std::string>& command, const std::string& log,
+                                int listener) {
+  // Out of the way first: if the caller had closed its standard streams, it is one of them.
+  ::dup2(::fcntl(listener, F_DUPFD, daemon::listener_descriptor + 1), daemon::listener_descriptor);
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) ::close(stream);
+  close_from(daemon::listener_descriptor + 1);
+  // Each takes the lowest free number. The log outlives only a daemon that crashed.
+  ::open("/dev/null", O_RDONLY);
+  ::open(log.c_str(), O_WRONLY | O_CREAT | O_APPEND, 0600);
+  ::dup(STDOUT_FILENO);
+  for (const char* name : {"LD_PRELOAD", "LD_AUDIT", control::directory_variable}) ::unsetenv(name);
+  ::execv(command.front().c_str(), exec_arguments(command).data());
+  ::_exit(exit_not_found);
+}
+
+Outcome<> spawn_daemon(const Wish& wish, const std::string& executable, int listener) {
+  std::vector<std::string> command{executable, "daemon", "--directory", wish.fabric.path()};
+  if (wish.is_private) command.emplace_back("--private");
+  for (const AdapterSpec& adapter : wish.adapters) {
+    command.push_back("--adapter=" + option_text(adapter));
+  }
+  // Twice, so that the program never finds the daemon among its children.
+  const pid_t child = ::fork();
+  if (child == 0) {
+    ::setsid();
+    const pid_t grandchild = ::fork();
+    if (grandchild == 0) become_daemon(command, wish.fabric.path() + "/daemon.log", listener);
+    ::_exit(grandchild < 0 ? errno : 0);
+  }
+  if (child < 0) return cannot("start the daemon", executable);
+  int status = 0;
+  ::waitpid(child, &status, 0);
+  if (WEXITSTATUS(status) != 0) return cannot("start the daemon", executable, WEXITSTATUS(status));
+  return {};
+}
+
+Outcome<UniqueFd> connect_or_start(const Wish& wish, const std::string& executable) {
+  SOFTHCA_LET(lock, RuntimeLock::acquire(wish.fabric, RuntimeLock::IfMissing::create, patience));
+  SOFTHCA_LET(running, lock->connect());
+  if (running) return std::move(running);
+  lock->sweep();
+  SOFTHCA_LET(listener, lock->create_fabric());
+  // The connection waits in the socket's queue while the daemon starts.
+  auto connection = lock->connect();
+  if (connection) {
+    const Outcome<> spawned = spawn_daemon(wish, executable, listener.get());
+    if (!spawned) connection = refuse(spawned.error());
+  }
+  if (!connection) lock->remove_fabric();
+  return connection;
+}
+
+control::Message join_request(const Wish& wish) {
+  control::Message request{.header = {.request = control::Request::join},
+                           .body = to_bytes(control::JoinTerms{.exact = wish.exact ? 1U : 0U})};
+  control::append_text(request.body, option_text(wish.adapters));
+  if (UniqueFd self{::syscall(SYS_pidfd_open, ::getpid(), 0)}) {
+    request.header.has_pidfd = 1;
+    request.descriptors.push_back(std::move(self));
+  }
+  return request;
+}
+
+}  // namespace
+
+Outcome<int> join(const Wish& wish, const std::string& executable) {
+  for (int attempt = 0; attempt < max_attempts; ++attempt) {
+    SOFTHCA_LET(daemon, connect_or_start(wish, executable));
+    SOFTHCA_LET(reply, ask(wish.fabric, daemon, join_request(wish)));
+    if (!reply) continue;
+    if (reply->header.error == 0) return load_prefix<control::DaemonIdentity>(reply->body).pid;
+    if (reply->header.error != EEXIST) return refuse(complaint_in(*reply));
+    return complain(mention(wish.fabric) + " is in use with other adapters (" +
+                    complaint_in(*reply).text +
+                    "); leave out --adapter to join it, use --private or another --fabric, or end "
+                    "it with 'softhca down --fabric " +
+                    wish.fabric.name() + "'");
+  }
+  return complain("the daemon of " + mention(wish.fabric) +
+                  " keeps closing the connection: it has crashed or has no descriptors left; see " +
+                  in_quotes(wish.fabric.path() + "/daemon.log"));
+}
+
+std::vector<char*> exec_arguments(const std::vector<std::string>& words) {
+  std::vector<char*> arguments;
+  arguments.reserve(words.size() + 1);
+  for (const std::string& word : words) arguments.push_back(const_cast<char*>(word.c_str()));
+  arguments.push_back(nullptr);
+  return arguments;
+}
+
+}  // namespace softhca::cli

@@ -1,0 +1,25 @@
+// Making this process a user of a fabric, whose daemon is started if there is none.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "abi/control/fabric_directory.hpp"
+
+namespace softhca::cli {
+
+struct Wish {
+  control::FabricDirectory fabric;
+  std::vector<AdapterSpec> adapters;
+  /// Whether the user named the adapters, so that a fabric with others will not do.
+  bool exact = false;
+  bool is_private = false;
+};
+
+/// `executable` is softhca itself. Returns the daemon's pid.
+Outcome<int> join(const Wish& wish, const std::string& executable);
+
+/// A null-terminated array for `exec`, pointing into `words`.
+std::vector<char*> exec_arguments(const std::vector<std::string>& words);
+
+}  // namespace softhca::cli

@@ -1,0 +1,162 @@
+// The grammar of the command line. CLI11 is slow to compile, so only this file sees it.
+#include <CLI/App.hpp>
+#include <CLI/Config.hpp>
+#include <CLI/Formatter.hpp>
+#include <cstdio>
+
+#include "cli/adapter_option.hpp"
+#include "cli/commands.hpp"
+
+namespace softhca::cli {
+
+int fail(const Complaint& complaint, int exit_status) {
+  std::fprintf(stderr, "softhca: %s\n", complaint.text.c_str());
+  return exit_status;
+}
+
+void warn(const std::string& text) { std::fprintf(stderr, "softhca: warning: %s\n", text.c_str()); }
+
+namespace {
+
+using Words = std::vector<std::string>;
+
+CLI::Option* add_text(CLI::App& command, const char* name, std::optional<std::string>& value,
+                      const char* help) {
+  return command.add_option_function<std::string>(
+      name, [&value](const std::string& given) { value = given; }, help);
+}
+
+CLI::Option* add_fabric(CLI::App& command, FabricName& name) {
+  return add_text(command, "--fabric", name,
+                  "Which fabric (default: that of the enclosing run, or 'default')")
+      ->type_name("NAME");
+}
+
+CLI::Option* add_adapters(CLI::App& command, Words& adapters) {
+  const std::string help = "Add an adapter; repeatable. Models: " + model_list();
+  return command.add_option("--adapter", adapters, help)
+      ->type_name("MODEL[,ports=ib+eth]")
+      ->allow_extra_args(false);
+}
+
+/// Takes the program and its arguments off `words`, so that CLI11 never interprets them.
+Words split_off_command(const CLI::App& run, Words& words) {
+  if (words.empty() || words.front() != run.get_name()) return {};
+  auto word = words.begin() + 1;
+  while (word != words.end() && *word != "--" && word->starts_with('-')) {
+    const CLI::Option* option = run.get_option_no_throw(*word++);
+    if (option != nullptr && option->get_items_expected_min() > 0 && word != words.end() &&
+        *word != "--") {
+      ++word;
+    }
+  }
+  Words command(word != words.end() && *word == "--" ? word + 1 : word, words.end());
+  words.erase(word, words.end());
+  return command;
+}
+
+int fail_usage(const CLI::App& app, const std::string& text) {
+  const auto chosen = app.get_subcommands();
+  const std::string command = chosen.empty() ? "" : chosen.front()->get_name() + " ";
+  return fail({text + "; see 'softhca " + command + "--help'"}, exit_usage);
+}
+
+std::string name_surplus(const CLI::App& app, const std::string& word) {
+  if (word.starts_with('-')) return "unknown option " + in_quotes(word);
+  return (app.get_subcommands().empty() ? "unknown command " : "unexpected argument ") +
+         in_quotes(word);
+}
+
+int parse_and_execute(Words words) {
+  CLI::App app("An RDMA adapter made of software: no hardware, no kernel module, no root.",
+               "softhca");
+  app.set_version_flag("--version", "softhca " SOFTHCA_VERSION);
+  app.require_subcommand(0, 1);
+  app.allow_extras();
+  app.footer(
+      "Example, in two terminals:\n  softhca run -- ib_write_bw\n"
+      "  softhca run -- ib_write_bw 127.0.0.1");
+
+  RunOptions run_options;
+  CLI::App& run_command = *app.add_subcommand("run", "Run a program with RDMA adapters");
+  run_command.footer(
+      "After the options: -- PROGRAM [ARGUMENT...]\n"
+      "The program's exit status and signals pass through.");
+  CLI::Option* named = add_fabric(run_command, run_options.fabric);
+  run_command
+      .add_flag("--private", run_options.is_private,
+                "Start a fabric for this program and its children alone")
+      ->excludes(named);
+  add_adapters(run_command, run_options.adapters);
+  add_text(run_command, "--memory", run_options.memory,
+           "copy: never remap registered memory, at a cost in speed")
+      ->type_name("auto|copy");
+
+  FabricName fabric;
+  bool as_json = false;
+  CLI::App& status_command =
+      *app.add_subcommand("status", "Show a fabric's adapters, ports and processes")->footer("");
+  add_fabric(status_command, fabric);
+  status_command.add_flag("--json", as_json, "Print JSON");
+
+  std::string port;
+  std::string state;
+  CLI::App& port_command = *app.add_subcommand("port", "Pull or plug a port's cable")->footer("");
+  add_fabric(port_command, fabric);
+  port_command.add_option("port", port, "As in mlx4_0:1")->type_name("DEVICE:PORT")->required();
+  port_command.add_option("state", state, "What the port becomes")
+      ->type_name("down|up")
+      ->required();
+
+  CLI::App& down_command =
+      *app.add_subcommand("down", "End a fabric, even while programs use it")->footer("");
+  add_fabric(down_command, fabric);
+
+  DaemonOptions daemon_options;
+  CLI::App& daemon_command = *app.add_subcommand("daemon")->group("");
+  daemon_command.add_option("--directory", daemon_options.directory)->required();
+  daemon_command.add_flag("--private", daemon_options.is_private);
+  add_adapters(daemon_command, daemon_options.adapters);
+
+  run_options.command = split_off_command(run_command, words);
+  try {
+    app.parse(Words(words.rbegin(), words.rend()));
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    return fail_usage(app, printable(error.what()));
+  }
+  if (const Words surplus = app.remaining(true); !surplus.empty()) {
+    return fail_usage(app, name_surplus(app, surplus.front()));
+  }
+
+  if (run_command.parsed()) {
+    if (run_options.command.empty()) return fail_usage(app, "no program to run");
+    const std::string memory = run_options.memory.value_or("auto");
+    if (memory != "auto" && memory != "copy") {
+      return fail_usage(app, "--memory takes 'auto' or 'copy', not " + in_quotes(memory));
+    }
+    return run(run_options);
+  }
+  if (port_command.parsed()) {
+    if (state != "down" && state != "up") {
+      return fail_usage(app, "a port goes 'down' or 'up', not " + in_quotes(state));
+    }
+    return switch_port(fabric, port, state == "up");
+  }
+  if (status_command.parsed()) return status(fabric, as_json);
+  if (down_command.parsed()) return down(fabric);
+  if (daemon_command.parsed()) return serve(daemon_options);
+  return fail_usage(app, "no command given");
+}
+
+}  // namespace
+}  // namespace softhca::cli
+
+int main(int count, char** arguments) {
+  try {
+    return softhca::cli::parse_and_execute({arguments + std::min(count, 1), arguments + count});
+  } catch (const std::exception& error) {
+    return softhca::cli::fail({softhca::printable(error.what())});
+  }
+}

@@ -1,0 +1,88 @@
+// `softhca down` and `softhca port`, and the hidden command that is the daemon.
+#include <poll.h>
+
+#include <charconv>
+
+#include "cli/adapter_option.hpp"
+#include "cli/client.hpp"
+#include "cli/commands.hpp"
+#include "daemon/daemon.hpp"
+
+namespace softhca::cli {
+namespace {
+
+using control::FabricDirectory;
+using control::Request;
+using namespace std::chrono_literals;
+
+Outcome<> end_fabric(const FabricDirectory& fabric) {
+  SOFTHCA_LET(daemon, connect_if_running(fabric));
+  if (!daemon) return {};
+  SOFTHCA_LET(reply, ask(fabric, daemon, {.header = {.request = Request::down}}));
+  if (!reply) {
+    SOFTHCA_LET(again, connect_if_running(fabric));
+    if (again) return complain("the daemon of " + mention(fabric) + " refuses connections");
+    return {};
+  }
+  if (reply->header.error != 0) return refuse(complaint_in(*reply));
+  pollfd hang_up{.fd = daemon.get(), .events = POLLIN};
+  if (::poll(&hang_up, 1, std::chrono::milliseconds(patience).count()) == 0) {
+    return complain("the daemon of " + mention(fabric) + " does not end");
+  }
+  return {};
+}
+
+Outcome<control::PortSwitch> parse_port(const std::string& text) {
+  control::PortSwitch port;
+  const std::size_t colon = text.rfind(':');
+  if (colon != 0 && colon < port.device.size()) {
+    const char* end = text.data() + text.size();
+    const auto parsed = std::from_chars(text.data() + colon + 1, end, port.port);
+    text.copy(port.device.data(), colon);
+    if (parsed.ec == std::errc{} && parsed.ptr == end) return port;
+  }
+  return complain("bad port " + in_quotes(text) +
+                  ": write DEVICE:PORT, as 'softhca status' shows them");
+}
+
+Outcome<> send_switch(const FabricDirectory& fabric, const control::PortSwitch& port) {
+  SOFTHCA_LET(daemon, connect_if_running(fabric));
+  if (!daemon) return complain(mention(fabric) + " is not running");
+  SOFTHCA_LET(reply, ask(fabric, daemon,
+                         {.header = {.request = Request::set_port}, .body = to_bytes(port)}));
+  if (!reply) return complain(mention(fabric) + " is not running");
+  if (reply->header.error != 0) return refuse(complaint_in(*reply));
+  return {};
+}
+
+Outcome<> be_daemon(const DaemonOptions& options) {
+  SOFTHCA_LET(fabric, FabricDirectory::at(options.directory));
+  SOFTHCA_LET(adapters, parse_adapters(options.adapters));
+  // A shared fabric waits for the user's next command; nobody will look for a private one.
+  return daemon::serve({.fabric = fabric,
+                        .adapters = adapters,
+                        .description = option_text(adapters),
+                        .linger = options.is_private ? 200ms : 2s});
+}
+
+int exit_status_of(const Outcome<>& outcome) { return outcome ? 0 : fail(outcome.error()); }
+
+}  // namespace
+
+int down(const FabricName& name) {
+  const auto fabric = choose_fabric(name);
+  return fabric ? exit_status_of(end_fabric(*fabric)) : fail(fabric.error(), exit_usage);
+}
+
+int switch_port(const FabricName& name, const std::string& port, bool up) {
+  const auto fabric = choose_fabric(name);
+  if (!fabric) return fail(fabric.error(), exit_usage);
+  auto request = parse_port(port);
+  if (!request) return fail(request.error(), exit_usage);
+  request->up = up ? 1 : 0;
+  return exit_status_of(send_switch(*fabric, *request));
+}
+
+int serve(const DaemonOptions& options) { return exit_status_of(be_daemon(options)); }
+
+}  // namespace softhca::cli

@@ -1,0 +1,122 @@
+// `softhca run`: joins a fabric, and becomes the program with the preload library in it.
+#include <sys/stat.h>
+
+#include <cstdlib>
+#include <filesystem>
+
+#include "cli/adapter_option.hpp"
+#include "cli/client.hpp"
+#include "cli/commands.hpp"
+#include "cli/join.hpp"
+#include "cli/program.hpp"
+
+namespace softhca::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* library_name = "libsofthca-preload.so";
+
+struct Installation {
+  std::string executable;
+  std::string library;
+};
+
+Outcome<Installation> find_installation() {
+  std::error_code error;
+  const fs::path executable = fs::read_symlink("/proc/self/exe", error);
+  if (error) return cannot("read", "/proc/self/exe", error.value());
+  const std::string library = executable.parent_path().parent_path() / "lib/softhca" / library_name;
+  if (::access(library.c_str(), R_OK) != 0) return cannot("read the preload library", library);
+  return Installation{executable, library};
+}
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+/// The loader splits LD_PRELOAD at spaces and colons, expands `$`, and knows no escape.
+Outcome<std::string> loadable_path(const std::string& library, const std::string& directory,
+                                   int daemon_pid) {
+  const auto is_plain = [](const std::string& path) {
+    return path.find_first_of(" :$") == std::string::npos;
+  };
+  if (is_plain(library)) return library;
+  const std::string link = directory + "/" + library_name;
+  if (::symlink(library.c_str(), link.c_str()) != 0 && errno != EEXIST)
+    return cannot("create", link);
+  if (is_plain(link)) return link;
+  // The daemon works in its fabric's directory.
+  return "/proc/" + std::to_string(daemon_pid) + "/cwd/" + library_name;
+}
+
+/// Ours goes last: a library that hooks the same calls then reaches ours as if it were libc.
+std::string preload_list(const std::string& library) {
+  const std::string existing = variable("LD_PRELOAD");
+  std::string list;
+  for (std::size_t start = 0, end = 0; end != std::string::npos; start = end + 1) {
+    end = existing.find_first_of(" :", start);
+    const std::string entry = existing.substr(start, end - start);
+    if (!entry.empty() && fs::path(entry).filename() != library_name) list += entry + ":";
+  }
+  return list + library;
+}
+
+/// AddressSanitizer otherwise insists on being the first library.
+std::string sanitizer_options() {
+  std::string ours = "verify_asan_link_order=0";
+  std::string existing = variable("ASAN_OPTIONS");
+  if (existing.empty()) return ours;
+  return existing.find(ours) != std::string::npos ? existing : existing + ":" + ours;
+}
+
+Outcome<> enter_fabric(const Wish& wish, const RunOptions& options) {
+  SOFTHCA_LET(installation, find_installation());
+  const mode_t users_mask = ::umask(077);
+  const Outcome<int> daemon_pid = join(wish, installation.executable);
+  ::umask(users_mask);
+  SOFTHCA_TRY(daemon_pid);
+  SOFTHCA_LET(library, loadable_path(installation.library, wish.fabric.path(), *daemon_pid));
+  ::setenv("LD_PRELOAD", preload_list(library).c_str(), 1);
+  ::setenv("ASAN_OPTIONS", sanitizer_options().c_str(), 1);
+  ::setenv(control::directory_variable, wish.fabric.path().c_str(), 1);
+  if (options.memory) ::setenv(control::memory_variable, options.memory->c_str(), 1);
+  return {};
+}
+
+int fail_to_execute(const std::string& name, int error) {
+  if (error == ENOENT && name.find('/') == std::string::npos) {
+    return fail({"cannot run " + in_quotes(name) + ": command not found"}, exit_not_found);
+  }
+  return fail(cannot("run", name, error).value(),
+              error == ENOENT || error == ENOTDIR ? exit_not_found : exit_not_executable);
+}
+
+}  // namespace
+
+int run(const RunOptions& options) {
+  const auto adapters = parse_adapters(options.adapters);
+  if (!adapters) return fail(adapters.error(), exit_usage);
+  const auto fabric =
+      options.is_private ? control::FabricDirectory::unique() : choose_fabric(options.fabric);
+  if (!fabric) return fail(fabric.error(), exit_usage);
+  const std::string& name = options.command.front();
+  const auto program = find_program(name);
+  if (!program) return fail_to_execute(name, program.error().error_number());
+
+  const Wish wish{*fabric, *adapters, !options.adapters.empty(), options.is_private};
+  if (const Outcome<> entered = enter_fabric(wish, options); !entered) return fail(entered.error());
+  if (const auto obstacle = obstacle_to_preloading(*program)) warn(*obstacle);
+
+  // Unlike execv, this gives a script without "#!" to the shell.
+  ::execvp(program->c_str(), exec_arguments(options.command).data());
+  if (errno != ENOENT) return fail_to_execute(name, errno);
+  const auto interpreter = interpreter_of(*program);
+  return fail({"cannot run " + in_quotes(name) + ": its " +
+               (interpreter ? "interpreter " + in_quotes(*interpreter) : "dynamic loader") +
+               " was not found"},
+              exit_not_found);
+}
+
+}  // namespace softhca::cli

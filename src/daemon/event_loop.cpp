@@ -1,0 +1,268 @@
+#include "daemon/event_loop.hpp"
+
+#include <fcntl.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+
+#include <cstring>
+
+#include "abi/control/lifetime.hpp"
+#include "abi/control/socket.hpp"
+#include "base/result.hpp"
+
+namespace softhca::daemon {
+namespace {
+
+using control::Message;
+using control::Request;
+
+constexpr Duration first_pause = std::chrono::microseconds(100);
+constexpr Duration longest_pause = std::chrono::milliseconds(10);
+constexpr int source_bits = 8;
+
+Bytes identity() { return to_bytes(control::DaemonIdentity{::getpid()}); }
+
+}  // namespace
+
+EventLoop::EventLoop(Service& service, Poller poller, IdleWatch idle_watch, std::string description)
+    : service_(service),
+      poller_(std::move(poller)),
+      idle_watch_(std::move(idle_watch)),
+      description_(std::move(description)) {}
+
+std::uint64_t EventLoop::token(Source source, std::uint64_t number) {
+  static_assert(raw(Source::timer) == Poller::timer_token);
+  return number << source_bits | raw(source);
+}
+
+Result<> EventLoop::start(int listener) {
+  listener_ = listener;
+  spare_ = duplicate(listener);
+  // Edge-triggered, so that a connection that cannot be accepted does not make the loop spin.
+  SOFTHCA_TRY(poller_.watch(listener, token(Source::listener, 0), EPOLLIN | EPOLLET));
+  const int wake = service_.wake_descriptor();
+  return add_source(wake, [wake] {
+    eventfd_t unused = 0;
+    ::eventfd_read(wake, &unused);
+  });
+}
+
+Result<> EventLoop::add_source(int fd, std::function<void()> on_ready) {
+  SOFTHCA_TRY(poller_.watch(fd, token(Source::other, other_sources_.size())));
+  other_sources_.push_back(std::move(on_ready));
+  return {};
+}
+
+EventLoop::Ending EventLoop::run() {
+  while (true) {
+    const Instant now = monotonic_now();
+    present_deferred(now);
+    // Replies go out after the step, so that a verb's consequences have happened when it returns.
+    Instant deadline = service_.step(now);
+    if (send_replies()) deadline = now;
+    if (stopping_) return Ending::ordered;
+
+    for (const auto& [id, deferred] : deferred_) deadline = std::min(deadline, deferred.due);
+    if (has_known_users()) {
+      idle_watch_.note_users();
+    } else {
+      deadline = std::min(deadline, idle_watch_.note_no_known_users(now));
+      if (idle_watch_.expired() && connections_.empty()) return Ending::idle;
+    }
+    dispatch(poller_.wait(now, deadline));
+  }
+}
+
+void EventLoop::dispatch(std::span<const epoll_event> events) {
+  const auto source_of = [](const epoll_event& event) {
+    return static_cast<Source>(event.data.u64 & ((1U << source_bits) - 1));
+  };
+  // Endings first: whoever saw a process end must find that the daemon has seen it too.
+  for (const epoll_event& event : events) {
+    const ConnectionId id{event.data.u64 >> source_bits};
+    const Source source = source_of(event);
+    if (source == Source::owner || (source == Source::socket && (event.events & EPOLLHUP) != 0)) {
+      drop(id);
+    } else if (source == Source::joined) {
+      poller_.forget(joined_[id].get());
+      joined_.erase(id);
+    }
+  }
+  for (const epoll_event& event : events) {
+    const std::uint64_t number = event.data.u64 >> source_bits;
+    switch (source_of(event)) {
+      case Source::listener: accept_connections(); break;
+      case Source::other: other_sources_[number](); break;
+      case Source::socket: read_request(ConnectionId{number}); break;
+      default: break;
+    }
+  }
+}
+
+bool EventLoop::accept_connections() {
+  bool any = false;
+  while (true) {
+    UniqueFd socket(::accept4(listener_, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+    if (!socket) {
+      if ((errno == EMFILE || errno == ENFILE) && turn_one_away()) continue;
+      return any;
+    }
+    ucred peer{};
+    socklen_t size = sizeof peer;
+    const ConnectionId id{++last_connection_};
+    if (::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+        peer.uid == ::geteuid() && poller_.watch(socket.get(), token(Source::socket, raw(id)))) {
+      connections_[id] = {.socket = std::move(socket), .pid = peer.pid};
+      any = true;
+    }
+  }
+}
+
+bool EventLoop::turn_one_away() {
+  spare_ = {};
+  const bool found = static_cast<bool>(UniqueFd(::accept(listener_, nullptr, nullptr)));
+  spare_ = duplicate(listener_);
+  return found;
+}
+
+void EventLoop::read_request(ConnectionId id) {
+  const auto found = connections_.find(id);
+  if (found == connections_.end() || stopping_) return;
+  Connection& connection = found->second;
+  // A connection carries one request at a time.
+  if (deferred_.contains(id)) return drop(id);
+
+  auto request = control::receive(connection.socket.get());
+  if (!request) {
+    const int error = request.error().error_number();
+    if (error == EMFILE) return reply_with_error(id, error, "the daemon has no descriptors left");
+    if (error != EAGAIN) drop(id);
+    return;
+  }
+  if (request->header.version != control::protocol_version) {
+    return reply_with_error(id, EPROTONOSUPPORT,
+                            "the daemon belongs to another version of softhca");
+  }
+  if (const auto adopted = adopt_owner(id, connection, *request); !adopted) {
+    return reply_with_error(id, adopted.error().error_number(), "cannot watch the process");
+  }
+
+  switch (request->header.request) {
+    case Request::join: return join(id, connection, *request);
+    case Request::down:
+      connection.awaits_end = true;
+      replies_.emplace_back(id, Message{});
+      return stop();
+    case Request::status:
+    case Request::set_port: break;
+    default:
+      if (!std::exchange(connection.is_user, true)) ++users_;
+  }
+  connection.known_to_service = true;
+  if (!present(id, *request)) {
+    deferred_[id] = {std::move(*request), first_pause, monotonic_now() + first_pause};
+  }
+}
+
+Result<> EventLoop::adopt_owner(ConnectionId id, Connection& connection, Message& request) {
+  if (request.header.has_pidfd == 0) return {};
+  if (request.descriptors.empty()) return refuse(reasons::SystemError{EBADF});
+  UniqueFd pidfd = std::move(request.descriptors.front());
+  request.descriptors.erase(request.descriptors.begin());
+  request.header.has_pidfd = 0;
+  if (connection.owner) return {};
+  SOFTHCA_TRY(poller_.watch(pidfd.get(), token(Source::owner, raw(id))));
+  connection.owner = std::move(pidfd);
+  return {};
+}
+
+void EventLoop::join(ConnectionId id, Connection& connection, const Message& request) {
+  if (request.body.size() < sizeof(control::JoinTerms) || joined_.contains(id)) {
+    return reply_with_error(id, EINVAL, "malformed request");
+  }
+  const auto terms = load<control::JoinTerms>(request.body.data());
+  if (control::text_in(request.body).substr(sizeof terms) != description_) {
+    if (ever_joined_ && !has_known_users() && !idle_watch_.has_unseen_users()) return stop();
+    if (terms.exact != 0) return reply_with_error(id, EEXIST, description_);
+  }
+
+  // The connection closes when `run` becomes the program, so the process is watched by itself.
+  UniqueFd pidfd = std::move(connection.owner);
+  if (pidfd) poller_.forget(pidfd.get());
+  if (pidfd && poller_.watch(pidfd.get(), token(Source::joined, raw(id)))) {
+    joined_[id] = std::move(pidfd);
+  } else if (connection.pid > 0) {
+    idle_watch_.add_unwatched_process(connection.pid);
+  }
+  idle_watch_.note_users();
+  ever_joined_ = true;
+  replies_.emplace_back(id, Message{.body = identity()});
+}
+
+bool EventLoop::present(ConnectionId id, Message& request) {
+  const Request kind = request.header.request;
+  auto reply = service_.handle({id, connections_.at(id).pid}, request);
+  if (!reply) return false;
+  if (kind == Request::status && reply->header.error == 0) reply->body = identity();
+  replies_.emplace_back(id, std::move(*reply));
+  return true;
+}
+
+void EventLoop::present_deferred(Instant now) {
+  for (auto it = deferred_.begin(); it != deferred_.end();) {
+    Deferred& deferred = it->second;
+    if (deferred.due <= now) {
+      if (present(it->first, deferred.request)) {
+        it = deferred_.erase(it);
+        continue;
+      }
+      deferred.pause = std::min(deferred.pause * 2, longest_pause);
+      deferred.due = now + deferred.pause;
+    }
+    ++it;
+  }
+}
+
+void EventLoop::reply_with_error(ConnectionId id, int error, std::string_view text) {
+  Message reply{.header = {.error = error}};
+  control::append_text(reply.body, text);
+  replies_.emplace_back(id, std::move(reply));
+}
+
+bool EventLoop::send_replies() {
+  bool dropped = false;
+  for (const auto& [id, reply] : replies_) {
+    const auto found = connections_.find(id);
+    // A full socket belongs to a client that does not read its replies.
+    if (found != connections_.end() && !control::send(found->second.socket.get(), reply)) {
+      drop(id);
+      dropped = true;
+    }
+  }
+  replies_.clear();
+  return dropped;
+}
+
+void EventLoop::drop(ConnectionId id) {
+  const auto node = connections_.extract(id);
+  if (node.empty()) return;
+  const Connection& connection = node.mapped();
+  poller_.forget(connection.socket.get());
+  if (connection.owner) poller_.forget(connection.owner.get());
+  deferred_.erase(id);
+  if (connection.is_user) --users_;
+  if (connection.known_to_service) service_.disconnected(id);
+}
+
+std::vector<UniqueFd> EventLoop::close_connections() {
+  std::vector<UniqueFd> waiting;
+  for (auto& [id, connection] : connections_) {
+    if (connection.awaits_end) waiting.push_back(std::move(connection.socket));
+  }
+  connections_.clear();
+  joined_.clear();
+  deferred_.clear();
+  return waiting;
+}
+
+}  // namespace softhca::daemon

@@ -1,0 +1,96 @@
+// The daemon's one thread: it takes connections and requests to the service, and never waits for a
+// client.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "daemon/idle_watch.hpp"
+#include "daemon/poller.hpp"
+#include "daemon/service.hpp"
+
+namespace softhca::daemon {
+
+class EventLoop {
+ public:
+  enum class Ending : std::uint8_t {
+    /// Nobody needs the fabric. It may be run again, if somebody has come meanwhile.
+    idle,
+    /// By `down`, by a signal, or to make way for a fabric with other adapters.
+    ordered,
+  };
+
+  /// `description` is what a `join` has to match.
+  EventLoop(Service& service, Poller poller, IdleWatch idle_watch, std::string description);
+
+  /// The listener stays the caller's.
+  Result<> start(int listener);
+  /// Calls `on_ready` whenever `fd` is readable.
+  Result<> add_source(int fd, std::function<void()> on_ready);
+
+  Ending run();
+  void stop() { stopping_ = true; }
+  /// Takes the connections that wait, and returns whether there were any.
+  bool accept_connections();
+  /// Closes all connections but those that wait for the fabric's end, which are returned.
+  std::vector<UniqueFd> close_connections();
+
+ private:
+  struct Connection {
+    UniqueFd socket;
+    int pid = 0;
+    /// A pidfd, whose process's end ends the connection.
+    UniqueFd owner;
+    bool known_to_service = false;
+    /// Looking at a fabric, as `status` does, is no use of it.
+    bool is_user = false;
+    bool awaits_end = false;
+  };
+
+  struct Deferred {
+    control::Message request;
+    Duration pause{};
+    Instant due;
+  };
+
+  enum class Source : std::uint8_t { timer, listener, other, socket, owner, joined };
+  static std::uint64_t token(Source source, std::uint64_t number);
+
+  void dispatch(std::span<const epoll_event> events);
+  bool turn_one_away();
+  void read_request(ConnectionId id);
+  Result<> adopt_owner(ConnectionId id, Connection& connection, control::Message& request);
+  void join(ConnectionId id, Connection& connection, const control::Message& request);
+  bool present(ConnectionId id, control::Message& request);
+  void present_deferred(Instant now);
+  void reply_with_error(ConnectionId id, int error, std::string_view text);
+  /// Returns whether a connection had to be dropped.
+  bool send_replies();
+  void drop(ConnectionId id);
+  [[nodiscard]] bool has_known_users() const { return users_ > 0 || !joined_.empty(); }
+
+  Service& service_;
+  Poller poller_;
+  IdleWatch idle_watch_;
+  std::string description_;
+  int listener_ = -1;
+  /// Given up to turn a connection away when there are no descriptors left.
+  UniqueFd spare_;
+  std::vector<std::function<void()>> other_sources_;
+
+  std::uint64_t last_connection_ = 0;
+  std::unordered_map<ConnectionId, Connection> connections_;
+  /// The pidfds of the programs that `run` launched, by the connection that they came on.
+  std::map<ConnectionId, UniqueFd> joined_;
+  std::map<ConnectionId, Deferred> deferred_;
+  std::vector<std::pair<ConnectionId, control::Message>> replies_;
+  std::size_t users_ = 0;
+  bool ever_joined_ = false;
+  bool stopping_ = false;
+};
+
+}  // namespace softhca::daemon
