@@ -1,0 +1,50 @@
+# shellcheck shell=bash
+# What the scripts in tools/ share. They work from the root of the checkout.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
+
+# install_packages PACKAGE...: installs those that are missing, where there is apt.
+install_packages() {
+  command -v apt-get >/dev/null || return 0
+  local missing=() as_root=() package
+  for package in "$@"; do
+    [[ $(dpkg-query --show --showformat='${db:Status-Status}\n' "$package" 2>/dev/null) =~ \
+      (^|$'\n')installed ]] || missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+  if ((EUID != 0)); then
+    if ! command -v sudo >/dev/null; then
+      echo "Missing packages, and no sudo. As root: apt-get install ${missing[*]}" >&2
+      return 1
+    fi
+    as_root=(sudo)
+  fi
+  echo "Installing ${missing[*]}"
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -qq --yes --no-install-recommends "${missing[@]}"
+}
+
+install_project_packages() {
+  local packages
+  mapfile -t packages < <(grep -Ev '^(#|$)' tools/packages.txt)
+  install_packages "${packages[@]}"
+}
+
+# configure DIRECTORY [CMAKE_OPTION...]
+configure() {
+  local directory=$1 options=()
+  shift
+  if [[ ! -e $directory/CMakeCache.txt ]]; then
+    options+=(-G Ninja)
+    if command -v ccache >/dev/null; then options+=(-DCMAKE_CXX_COMPILER_LAUNCHER=ccache); fi
+  fi
+  cmake -S . -B "$directory" --log-level=WARNING "${options[@]}" "$@"
+}
+
+# compile DIRECTORY [TARGET...]
+compile() {
+  local directory=$1
+  shift
+  cmake --build "$directory" --parallel "$(nproc)" --target "${@:-all}"
+}
