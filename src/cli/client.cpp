@@ -12,14 +12,7 @@ namespace softhca::cli {
 using control::FabricDirectory;
 using control::RuntimeLock;
 
-Outcome<FabricDirectory> choose_fabric(const FabricName& name) {
-  if (name) return FabricDirectory::named(*name);
-  const char* enclosing = std::getenv(control::directory_variable);
-  if (enclosing != nullptr && enclosing[0] != '\0') return FabricDirectory::at(enclosing);
-  return FabricDirectory::named("default");
-}
-
-std::string mention(const FabricDirectory& fabric) { return "fabric " + in_quotes(fabric.name()); }
+namespace {
 
 Outcome<UniqueFd> connect_if_running(const FabricDirectory& fabric) {
   SOFTHCA_LET(lock, RuntimeLock::acquire(fabric, RuntimeLock::IfMissing::give_up, patience));
@@ -28,6 +21,17 @@ Outcome<UniqueFd> connect_if_running(const FabricDirectory& fabric) {
   if (!daemon) lock->sweep();
   return std::move(daemon);
 }
+
+}  // namespace
+
+Outcome<FabricDirectory> choose_fabric(const FabricName& name) {
+  if (name) return FabricDirectory::named(*name);
+  const char* enclosing = std::getenv(control::directory_variable);
+  if (enclosing != nullptr && enclosing[0] != '\0') return FabricDirectory::at(enclosing);
+  return FabricDirectory::named("default");
+}
+
+std::string mention(const FabricDirectory& fabric) { return "fabric " + in_quotes(fabric.name()); }
 
 Outcome<std::optional<control::Message>> ask(const FabricDirectory& fabric, const UniqueFd& daemon,
                                              const control::Message& request) {
@@ -48,6 +52,25 @@ Outcome<std::optional<control::Message>> ask(const FabricDirectory& fabric, cons
                     "); let its programs end, or choose another with --fabric or --private");
   }
   return std::move(*reply);
+}
+
+Outcome<std::optional<Answer>> ask_if_running(const FabricDirectory& fabric,
+                                              const control::Message& request) {
+  for (int attempt = 0; attempt < max_attempts; ++attempt) {
+    SOFTHCA_LET(daemon, connect_if_running(fabric));
+    if (!daemon) return std::nullopt;
+    SOFTHCA_LET(reply, ask(fabric, daemon, request));
+    if (!reply) continue;
+    if (reply->header.error != 0) return refuse(complaint_in(*reply));
+    return Answer{std::move(daemon), std::move(*reply)};
+  }
+  return refuse(complaint_about_hang_ups(fabric));
+}
+
+Complaint complaint_about_hang_ups(const FabricDirectory& fabric) {
+  return {"the daemon of " + mention(fabric) +
+          " keeps hanging up: it has no descriptors left, or it crashes and says why in " +
+          in_quotes(fabric.path() + "/daemon.log")};
 }
 
 Complaint complaint_in(const control::Message& reply) {

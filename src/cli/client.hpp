@@ -9,19 +9,30 @@ namespace softhca::cli {
 
 /// How long a command waits for the runtime directory's lock, and for each reply.
 inline constexpr std::chrono::seconds patience{20};
+/// A daemon may end, or make way for another, just as we arrive.
+inline constexpr int max_attempts = 8;
 
 Outcome<control::FabricDirectory> choose_fabric(const FabricName& name);
 
 /// "fabric 'NAME'".
 std::string mention(const control::FabricDirectory& fabric);
 
-/// No descriptor if the fabric is not running.
-Outcome<UniqueFd> connect_if_running(const control::FabricDirectory& fabric);
-
 /// The reply, which may hold an error; nothing if the daemon has ended instead.
 Outcome<std::optional<control::Message>> ask(const control::FabricDirectory& fabric,
                                              const UniqueFd& daemon,
                                              const control::Message& request);
+
+struct Answer {
+  UniqueFd connection;
+  control::Message reply;
+};
+
+/// A successful reply; nothing if the fabric is not running.
+Outcome<std::optional<Answer>> ask_if_running(const control::FabricDirectory& fabric,
+                                              const control::Message& request);
+
+/// For a daemon that has hung up `max_attempts` times.
+Complaint complaint_about_hang_ups(const control::FabricDirectory& fabric);
 
 /// The daemon's explanation of the error in `reply`.
 Complaint complaint_in(const control::Message& reply);

@@ -15,9 +15,6 @@ namespace {
 
 using control::RuntimeLock;
 
-/// A daemon may end, or make way for another, just as we arrive.
-constexpr int max_attempts = 8;
-
 void close_from(int first) {
   if (::syscall(SYS_close_range, first, ~0U, 0) == 0) return;
   const long limit = std::min(::sysconf(_SC_OPEN_MAX), 1L << 20);
@@ -102,9 +99,7 @@ Outcome<int> join(const Wish& wish, const std::string& executable) {
                     "it with 'softhca down --fabric " +
                     wish.fabric.name() + "'");
   }
-  return complain("the daemon of " + mention(wish.fabric) +
-                  " keeps closing the connection: it has crashed or has no descriptors left; see " +
-                  in_quotes(wish.fabric.path() + "/daemon.log"));
+  return refuse(complaint_about_hang_ups(wish.fabric));
 }
 
 std::vector<char*> exec_arguments(const std::vector<std::string>& words) {

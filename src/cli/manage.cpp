@@ -16,16 +16,9 @@ using control::Request;
 using namespace std::chrono_literals;
 
 Outcome<> end_fabric(const FabricDirectory& fabric) {
-  SOFTHCA_LET(daemon, connect_if_running(fabric));
-  if (!daemon) return {};
-  SOFTHCA_LET(reply, ask(fabric, daemon, {.header = {.request = Request::down}}));
-  if (!reply) {
-    SOFTHCA_LET(again, connect_if_running(fabric));
-    if (again) return complain("the daemon of " + mention(fabric) + " refuses connections");
-    return {};
-  }
-  if (reply->header.error != 0) return refuse(complaint_in(*reply));
-  pollfd hang_up{.fd = daemon.get(), .events = POLLIN};
+  SOFTHCA_LET(answer, ask_if_running(fabric, {.header = {.request = Request::down}}));
+  if (!answer) return {};
+  pollfd hang_up{.fd = answer->connection.get(), .events = POLLIN};
   if (::poll(&hang_up, 1, std::chrono::milliseconds(patience).count()) == 0) {
     return complain("the daemon of " + mention(fabric) + " does not end");
   }
@@ -46,12 +39,9 @@ Outcome<control::PortSwitch> parse_port(const std::string& text) {
 }
 
 Outcome<> send_switch(const FabricDirectory& fabric, const control::PortSwitch& port) {
-  SOFTHCA_LET(daemon, connect_if_running(fabric));
-  if (!daemon) return complain(mention(fabric) + " is not running");
-  SOFTHCA_LET(reply, ask(fabric, daemon,
-                         {.header = {.request = Request::set_port}, .body = to_bytes(port)}));
-  if (!reply) return complain(mention(fabric) + " is not running");
-  if (reply->header.error != 0) return refuse(complaint_in(*reply));
+  const control::Message request{.header = {.request = Request::set_port}, .body = to_bytes(port)};
+  SOFTHCA_LET(answer, ask_if_running(fabric, request));
+  if (!answer) return complain(mention(fabric) + " is not running");
   return {};
 }
 

@@ -26,16 +26,14 @@ std::string contents_of(const UniqueFd& file) {
 Outcome<Json> fetch_status(const control::FabricDirectory& fabric) {
   Json status{{"fabric", fabric.name()}, {"running", false},          {"directory", fabric.path()},
               {"daemon_pid", nullptr},   {"adapters", Json::array()}, {"processes", Json::array()}};
-  SOFTHCA_LET(daemon, connect_if_running(fabric));
-  if (!daemon) return status;
-  SOFTHCA_LET(reply, ask(fabric, daemon, {.header = {.request = control::Request::status}}));
-  if (!reply) return status;
-  if (reply->header.error != 0) return refuse(complaint_in(*reply));
-  const std::string text = reply->descriptors.empty() ? "" : contents_of(reply->descriptors[0]);
+  SOFTHCA_LET(answer, ask_if_running(fabric, {.header = {.request = control::Request::status}}));
+  if (!answer) return status;
+  const control::Message& reply = answer->reply;
+  const std::string text = reply.descriptors.empty() ? "" : contents_of(reply.descriptors[0]);
   const Json account = Json::parse(text, nullptr, false);
   if (!account.is_object()) return complain("the daemon's status is not valid JSON");
   status["running"] = true;
-  status["daemon_pid"] = load_prefix<control::DaemonIdentity>(reply->body).pid;
+  status["daemon_pid"] = load_prefix<control::DaemonIdentity>(reply.body).pid;
   status.update(account);
   return status;
 }

@@ -57,7 +57,7 @@ UniqueFd take_over_signals() {
 }
 
 std::optional<RuntimeLock> try_to_lock(const Settings& settings) {
-  auto lock = RuntimeLock::acquire(settings.fabric, RuntimeLock::IfMissing::give_up, 2s);
+  auto lock = RuntimeLock::acquire(settings.fabric, RuntimeLock::IfMissing::give_up, 10s);
   return lock ? std::move(*lock) : std::nullopt;
 }
 

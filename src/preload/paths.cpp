@@ -23,10 +23,20 @@ constexpr std::array<Junction, 6> junctions{{
     {"/sys/bus/pci/drivers", ""},
 }};
 
-/// Every path that needs our attention has one of these in it.
-constexpr std::array<const char*, 5> telltales{"infiniband", control::uverbs_node_prefix.data(),
-                                               control::rdma_cm_node.data(),
-                                               control::pci_domain_prefix.data(), "pci/drivers/"};
+/// Every path that needs our attention has a part that starts with one of these.
+constexpr std::array<std::string_view, 6> telltales{"infiniband",
+                                                    control::uverbs_node_prefix,
+                                                    control::rdma_cm_node,
+                                                    control::pci_domain_prefix,
+                                                    control::pci_host_bridge,
+                                                    "pci/drivers/"};
+
+bool starts_with_telltale(const char* part) {
+  return std::any_of(telltales.begin(), telltales.end(), [&](std::string_view word) {
+    return part[0] == word[0] && part[1] == word[1] &&
+           std::strncmp(part, word.data(), word.size()) == 0;
+  });
+}
 
 bool is_within(std::string_view path, std::string_view directory) {
   return path.starts_with(directory) &&
@@ -166,9 +176,11 @@ bool Place::is_counter() const {
 }
 
 bool may_lead_to_fabric(const char* path) {
-  return path != nullptr && fabric_directory() != nullptr &&
-         std::any_of(telltales.begin(), telltales.end(),
-                     [&](const char* word) { return std::strstr(path, word) != nullptr; });
+  for (const char* part = path; part != nullptr; part = std::strchr(part, '/')) {
+    while (*part == '/') ++part;
+    if (starts_with_telltale(part)) return fabric_directory() != nullptr;
+  }
+  return false;
 }
 
 bool may_name_counter(const char* path) {
