@@ -1,0 +1,214 @@
+"""The fabric's files in /sys and /dev, through each way in which a program can name them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SOFTHCA = Path(__file__).resolve().parents[2] / "build/bin/softhca"
+DEVICE = "/sys/class/infiniband/mlx4_0"
+PRELUDE = f"""
+import ctypes, errno, os, socket, stat
+from ctypes import POINTER, byref, c_char_p, c_size_t, c_void_p, create_string_buffer
+libc = ctypes.CDLL(None, use_errno=True)
+DEVICE = {DEVICE.encode()!r}
+NODE = b"/dev/infiniband/uverbs0"
+AT_FDCWD = -100
+"""
+
+
+@pytest.fixture(scope="module")
+def inside(tmp_path_factory):
+    """Runs a command in a fabric, and gives the lines that it printed."""
+    environment = dict(os.environ, LC_ALL="C")
+    environment["SOFTHCA_RUNTIME_DIR"] = str(tmp_path_factory.mktemp("runtime"))
+
+    def run(*command):
+        done = subprocess.run([SOFTHCA, "run", "--fabric", "paths", "--", *command], timeout=30,
+                              env=environment, capture_output=True, text=True)
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout.splitlines()
+
+    yield run
+    subprocess.run([SOFTHCA, "down", "--fabric", "paths"], env=environment, check=True, timeout=30)
+
+
+@pytest.mark.parametrize("command", [
+    f"cat {DEVICE}/node_type",
+    "cat //sys/./class//infiniband/./mlx4_0/node_type",
+    "cat /sys/class/misc/../infiniband/mlx4_0/node_type",
+    "cat /sys/class/infiniband_verbs/uverbs0/device/infiniband/mlx4_0/node_type",
+    "cd /sys/class && cat infiniband/mlx4_0/node_type",
+    "cd / && cat sys/class/infiniband/mlx4_0/node_type",
+    f"cd {DEVICE}/ports && cat ../node_type",
+    f"cat $(realpath {DEVICE})/node_type",
+    f"cat /sys/bus/pci/devices/$(basename $(realpath {DEVICE}/device))/infiniband/*/node_type",
+    "cat /sys/class/infini*/mlx4_?/node_type",
+    f"env -i LD_PRELOAD=$LD_PRELOAD SOFTHCA_FABRIC_DIR=$SOFTHCA_FABRIC_DIR cat {DEVICE}/node_type",
+])
+def test_a_file_is_found_however_its_path_is_spelled(inside, command):
+    assert inside("bash", "-c", command) == ["1: CA"]
+
+
+@pytest.mark.parametrize("directory, added", [
+    ("/sys/class", {"infiniband", "infiniband_verbs"}),
+    ("/dev", {"infiniband"}),
+])
+def test_listings_show_the_machines_entries_and_the_fabrics(inside, directory, added):
+    machine = {name for name in os.listdir(directory) if not name.startswith("infiniband")}
+    expected = sorted(machine | added)
+    assert inside("ls", "-A", directory) == expected
+    assert inside("sh", "-c", f"cd {directory} && ls -A") == expected
+    assert sorted(inside("find", directory, "-mindepth", "1", "-maxdepth", "1",
+                         "-printf", "%f\n")) == expected
+    assert len(inside("ls", "-lA", directory)) == len(expected) + 1
+
+
+def test_a_path_can_leave_the_fabrics_entries_again(inside):
+    assert inside("ls", "/sys/class/infiniband/../net") == sorted(os.listdir("/sys/class/net"))
+
+
+def test_a_device_node_is_a_character_device_with_the_number_in_sysfs(inside):
+    assert inside("cat", "/sys/class/infiniband_verbs/uverbs0/dev") == ["231:192"]
+    assert inside("stat", "-c", "%F %t:%T", "/dev/infiniband/uverbs0") == [
+        "character special file e7:c0"]
+    assert "/dev/infiniband/uverbs0" in inside("find", "/dev/infiniband", "-type", "c")
+
+
+def test_resolved_paths_lie_in_sys(inside):
+    [resolved] = inside("realpath", DEVICE)
+    assert resolved.startswith("/sys/devices/pci")
+    assert inside("sh", "-c", f"cd {DEVICE} && /bin/pwd -P") == [resolved]
+    assert inside("realpath", "-e", f"{DEVICE}/device/driver") == ["/sys/bus/pci/drivers/mlx4_core"]
+
+
+def test_files_that_only_share_a_name_with_the_fabrics_are_left_alone(inside, tmp_path):
+    script = "mkdir -p dev/infiniband && echo mine > dev/infiniband/uverbs0 && cat dev/*/uverbs0"
+    assert inside("sh", "-c", f"cd {tmp_path} && {script} && find . -type f") == [
+        "mine", "./dev/infiniband/uverbs0"]
+
+
+CALLS = {
+    "open": """
+for name in "open", "open64", "__open_2", "__open64_2":
+    assert os.read(getattr(libc, name)(DEVICE + b"/node_type", 0), 99) == b"1: CA\\n"
+for name in "openat", "openat64", "__openat_2", "__openat64_2":
+    fd = getattr(libc, name)(os.open("/sys/class", 0), b"infiniband/mlx4_0/node_type", 0)
+    assert os.read(fd, 99) == b"1: CA\\n"
+for function in libc.fopen, libc.fopen64:
+    function.restype = c_void_p
+    assert libc.fgetc(c_void_p(function(DEVICE + b"/node_type", b"r"))) == ord("1")
+""",
+    "stat": """
+def same(call):
+    status, expected = create_string_buffer(256), create_string_buffer(256)
+    assert call(status) == 0 == libc.stat(NODE, expected) and status.raw == expected.raw
+assert stat.S_ISCHR(os.stat(NODE).st_mode)
+for bits in "", "64":
+    for name in "stat", "lstat":
+        same(lambda status: getattr(libc, name + bits)(NODE, status))
+    for name in "__xstat", "__lxstat":
+        same(lambda status: getattr(libc, name + bits)(1, NODE, status))
+    same(lambda status: getattr(libc, "fstatat" + bits)(AT_FDCWD, NODE, status, 0))
+    same(lambda status: getattr(libc, "__fxstatat" + bits)(1, AT_FDCWD, NODE, status, 0))
+""",
+    "fstat": """
+status = os.fstat(os.open(NODE, os.O_RDWR))
+assert stat.S_ISCHR(status.st_mode) and status.st_rdev == os.makedev(231, 192)
+""",
+    "access": """
+for function in libc.access, libc.eaccess, libc.euidaccess:
+    assert function(NODE, os.R_OK | os.W_OK) == 0
+    assert function(NODE + b"7", os.F_OK) == -1 and ctypes.get_errno() == errno.ENOENT
+assert libc.faccessat(os.open("/dev", 0), b"infiniband", os.X_OK, 0) == 0
+""",
+    "realpath": """
+expected = os.path.realpath(DEVICE)
+buffer = create_string_buffer(4096)
+for name, rest in (("realpath", [None]), ("realpath", [buffer]), ("canonicalize_file_name", []),
+                   ("__realpath_chk", [buffer, c_size_t(4096)])):
+    getattr(libc, name).restype = c_char_p
+    assert getattr(libc, name)(DEVICE, *rest) == expected
+""",
+    "scandir": """
+for function in libc.scandir, libc.scandir64:
+    for directory in b"/sys/class", DEVICE:
+        entries = POINTER(c_void_p)()
+        count = function(directory, byref(entries), None, libc.alphasort)
+        names = [ctypes.string_at(entries[i] + 19) for i in range(count)]
+        assert names == sorted(os.listdir(directory) + [b".", b".."])
+""",
+    "glob": """
+class Matches(ctypes.Structure):
+    _fields_ = [("count", c_size_t), ("paths", POINTER(c_char_p)), ("rest", c_void_p * 7)]
+for function in libc.glob, libc.glob64:
+    matches = Matches()
+    assert function(b"/sys/class/infini*/mlx4_*/ports/?", 0, None, byref(matches)) == 0
+    assert matches.paths[:matches.count] == [DEVICE + b"/ports/1", DEVICE + b"/ports/2"]
+""",
+    "a write to sysfs": """
+assert libc.open(DEVICE + b"/ports/1/gids/9", os.O_WRONLY) == -1
+assert ctypes.get_errno() == errno.EACCES
+""",
+    "errno after success": """
+for path in DEVICE + b"/ports/1/counters/port_xmit_data", b"/dev/null":
+    ctypes.set_errno(1234)
+    assert libc.open(path, 0) >= 0 and ctypes.get_errno() == 1234
+""",
+    "bad paths": """
+assert libc.open(None, 0) == -1 and ctypes.get_errno() == errno.EFAULT
+assert libc.open(DEVICE + b"/x" * 3000, 0) == -1 and ctypes.get_errno() == errno.ENAMETOOLONG
+assert libc.open(DEVICE + b"/node_type/", 0) == -1 and ctypes.get_errno() == errno.ENOTDIR
+""",
+    "clearenv": """
+assert libc.clearenv() == 0 and os.path.isdir(DEVICE)
+""",
+    "rdma netlink": """
+assert libc.socket(socket.AF_NETLINK, socket.SOCK_RAW, 20) == -1
+assert ctypes.get_errno() == errno.EPROTONOSUPPORT
+assert libc.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) >= 0
+""",
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_libc_calls_behave_as_with_a_real_adapter(inside, name):
+    assert inside(sys.executable, "-c", PRELUDE + CALLS[name] + "print('done')") == ["done"]
+
+
+CANCELLED_OPEN = r"""
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdio.h>
+static void* wait_for_writer(void* fifo) { return (void*)(long)open(fifo, O_RDONLY); }
+int main(int count, char** fifos) {
+  for (int i = 1; i < count; ++i) {
+    pthread_t thread;
+    void* result;
+    pthread_create(&thread, NULL, wait_for_writer, fifos[i]);
+    pthread_cancel(thread);
+    pthread_join(thread, &result);
+    puts(result == PTHREAD_CANCELED ? "cancelled" : "returned");
+  }
+}
+"""
+
+
+def test_a_thread_can_be_cancelled_inside_a_hook(inside, tmp_path):
+    program = tmp_path / "program"
+    subprocess.run(["cc", "-pthread", "-xc", "-", "-o", program], check=True, text=True,
+                   input=CANCELLED_OPEN)
+    fifos = [tmp_path / "plain", tmp_path / "infiniband"]
+    for fifo in fifos:
+        os.mkfifo(fifo)
+    assert inside(program, *fifos) == ["cancelled", "cancelled"]
+
+
+def test_a_program_built_with_address_sanitizer_sees_the_adapter(inside, tmp_path):
+    program = tmp_path / "program"
+    source = f'#include <unistd.h>\nint main(void) {{ return access("{DEVICE}", F_OK); }}'
+    subprocess.run(["cc", "-fsanitize=address", "-xc", "-", "-o", program], check=True, text=True,
+                   input=source)
+    assert inside(program) == []

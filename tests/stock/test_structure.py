@@ -1,0 +1,68 @@
+"""The shape of the project: which folder may include which, and what the preload library shows."""
+
+import re
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+SOURCE = ROOT / "src"
+LIBRARY = ROOT / "build/lib/softhca/libsofthca-preload.so"
+
+# Each folder may include itself and those before it.
+FOLDERS = [
+    "base", "wire", "memory", "transport", "adapter", "model", "fabric", "engine", "driver",
+    "management", "explain", "abi", "daemon", "preload", "cli",
+]
+
+
+def includes(directory):
+    for file in sorted(directory.rglob("*.[ch]pp")):
+        for name in re.findall(r'^\s*#\s*include "([^"]+)"', file.read_text(), re.MULTILINE):
+            yield file.relative_to(directory), Path(name)
+
+
+def output_of(*command):
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def exports_of(library):
+    symbols = output_of("nm", "--dynamic", "--defined-only", "--just-symbols", library)
+    return {symbol.split("@")[0] for symbol in symbols.split()}
+
+
+def test_each_folder_includes_only_those_above_it():
+    wrong = []
+    for file, included in includes(SOURCE):
+        allowed = ["softhca", *FOLDERS[:FOLDERS.index(file.parts[0]) + 1]]
+        if included.parts[0] not in allowed or ".." in included.parts:
+            wrong.append(f"{file} includes {included}")
+    assert wrong == []
+
+
+def test_public_headers_include_nothing_private():
+    found = list(includes(ROOT / "include"))
+    assert found
+    assert [pair for pair in found if pair[1].parts[0] != "softhca"] == []
+
+
+def test_only_the_model_folder_includes_a_particular_model():
+    assert [
+        (file, included) for file, included in includes(SOURCE)
+        if included.parts[0] == "model" and len(included.parts) > 2 and file.parts[0] != "model"
+    ] == []
+
+
+def test_the_preload_library_exports_its_hooks_and_nothing_else():
+    script = re.sub(r"/\*.*?\*/", "", (SOURCE / "preload/exports.map").read_text())
+    listed = set(re.findall(r"(\w+);", script))
+    assert exports_of(LIBRARY) == listed
+
+
+def test_every_hook_hides_a_function_of_libc():
+    libc = re.search(r"libc\.so\.6 => (\S+)", output_of("ldd", LIBRARY))[1]
+    assert exports_of(LIBRARY) - exports_of(libc) == set()
+
+
+def test_the_preload_library_needs_only_libc():
+    needed = re.findall(r"\(NEEDED\).*\[(.*)\]", output_of("readelf", "--dynamic", LIBRARY))
+    assert [name for name in needed if not name.startswith("ld-linux")] == ["libc.so.6"]
