@@ -1,0 +1,60 @@
+// A lock between processes that survives its holder's death and never waits for long.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "base/process_table.hpp"
+
+namespace softhca {
+
+inline void spin_pause() {
+#if defined(__x86_64__) || defined(__i386__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+/// Who takes a lock, and how long it may wait for a holder that is slow or stopped.
+struct Locker {
+  const ProcessTable* processes = nullptr;
+  ProcessId self{};
+  Duration patience{};
+};
+
+/// It names the holder by fabric process, since thread ids repeat across PID namespaces.
+/// All zero is unlocked.
+class SharedLock {
+  friend class Locked;
+  std::atomic<ProcessId> holder_;
+};
+
+/// One attempt at a lock. Whoever fails leaves the work to the fabric's owner.
+class Locked {
+ public:
+  Locked(SharedLock& lock, const Locker& locker) : lock_(lock) {
+    ProcessId holder = ProcessId::none;
+    if (!lock.holder_.compare_exchange_strong(holder, locker.self)) [[unlikely]] {
+      outcome_ = contend(lock, locker);
+    }
+  }
+  Locked(const Locked&) = delete;
+  Locked& operator=(const Locked&) = delete;
+  ~Locked() {
+    if (*this) lock_.holder_.store(ProcessId::none, std::memory_order_release);
+  }
+
+  explicit operator bool() const { return outcome_ != Outcome::failed; }
+  /// The last holder died with it, so what it guards may be half changed.
+  [[nodiscard]] bool inherited() const { return outcome_ == Outcome::inherited; }
+
+ private:
+  enum class Outcome : std::uint8_t { taken, inherited, failed };
+  static Outcome contend(SharedLock& lock, const Locker& locker);
+
+  SharedLock& lock_;
+  Outcome outcome_ = Outcome::taken;
+};
+
+}  // namespace softhca

@@ -1,0 +1,104 @@
+// Publishing which keys are in use, so that deregistration can wait until nobody uses its key.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <vector>
+
+#include "base/process_table.hpp"
+
+namespace softhca::memory {
+
+/// Names a key, or another object that is reached without a lock, in the whole fabric.
+enum class Claim : std::uint32_t {};
+
+struct alignas(64) LeaseSlot {
+  /// Odd while a thread holds the slot.
+  std::atomic<std::uint32_t> turn;
+  /// More than `claims` holds means that everything is claimed.
+  std::atomic<std::uint32_t> count;
+  std::array<std::atomic<Claim>, 14> claims;
+};
+
+struct ProcessLeases {
+  std::atomic<std::uint32_t> slots_used;
+  std::array<LeaseSlot, 63> slots;
+};
+
+using LeaseTable = std::array<ProcessLeases, ProcessTable::capacity>;
+
+/// Held while a thread executes requests. Claims stay in the slot between leases, so a key that
+/// is used again and again costs no fence.
+class Lease {
+ public:
+  explicit Lease(ProcessLeases& leases) : slot_(&leases.slots[preferred_slot]) {
+    if (leases.slots_used.load(std::memory_order_relaxed) <= preferred_slot || !try_slot())
+        [[unlikely]] {
+      find_slot(leases);
+    }
+    forget_if_crowded();
+  }
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+  ~Lease() { slot_->turn.store(turn_ + 1, std::memory_order_release); }
+
+  /// Call it before checking that the object is alive.
+  void claim(Claim claim) {
+    const std::uint32_t count = slot_->count.load(std::memory_order_relaxed);
+    if (count > slot_->claims.size()) return;
+    for (std::uint32_t i = 0; i < count; ++i) {
+      if (slot_->claims[i].load(std::memory_order_relaxed) == claim) return;
+    }
+    if (count < slot_->claims.size()) slot_->claims[count].store(claim, std::memory_order_relaxed);
+    slot_->count.store(count + 1);
+  }
+
+  /// Lets waiters go on. Whatever was resolved before must be resolved again.
+  void renew() {
+    turn_ += 2;
+    slot_->turn.store(turn_);
+    forget_if_crowded();
+  }
+
+  [[nodiscard]] const LeaseSlot* slot() const { return slot_; }
+
+ private:
+  bool try_slot() {
+    std::uint32_t free_turn = slot_->turn.load(std::memory_order_relaxed) & ~1U;
+    turn_ = free_turn + 1;
+    return slot_->turn.compare_exchange_strong(free_turn, turn_);
+  }
+  void find_slot(ProcessLeases& leases);
+  void forget_if_crowded() {
+    if (slot_->count.load(std::memory_order_relaxed) > slot_->claims.size() / 2) {
+      slot_->count.store(0, std::memory_order_relaxed);
+    }
+  }
+
+  [[gnu::tls_model("initial-exec")]] static inline thread_local std::uint32_t preferred_slot = 0;
+
+  LeaseSlot* slot_;
+  std::uint32_t turn_ = 0;
+};
+
+/// The leases that may still use an object that has just been marked dead.
+class Grace {
+ public:
+  Grace(const ProcessTable& processes, const LeaseTable& leases, Claim claim,
+        const LeaseSlot* except = nullptr);
+
+  [[nodiscard]] bool over() const;
+
+ private:
+  struct User {
+    ProcessId process;
+    const LeaseSlot* slot;
+    std::uint32_t turn;
+  };
+
+  const ProcessTable* processes_;
+  std::vector<User> users_;
+};
+
+}  // namespace softhca::memory

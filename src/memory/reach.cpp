@@ -1,0 +1,155 @@
+// The rarer uses of keys: refusals, windows and atomics.
+#include "memory/reach.hpp"
+
+namespace softhca::memory {
+namespace {
+
+bool is_window(const KeyEntry& entry) {
+  return entry.kind == KeyKind::window_one || entry.kind == KeyKind::window_two;
+}
+
+std::optional<KeyFault> fault_in(const KeyEntry* entry, const Bearer& bearer, Access wanted,
+                                 std::uint64_t address, std::uint32_t length) {
+  if (entry == nullptr || (is_window(*entry) && bearer.use != KeyUse::remote)) {
+    return KeyFault::unknown;
+  }
+  if (entry->domain != bearer.domain) return KeyFault::other_domain;
+  if (entry->kind == KeyKind::window_two && entry->qp != bearer.qp) return KeyFault::other_qp;
+  if (!allows(entry->access, wanted)) return KeyFault::no_access;
+  if (!entry->covers(address, length)) return KeyFault::out_of_range;
+  return std::nullopt;
+}
+
+std::optional<WindowFault> fault_in(const KeyEntry& window, const Bearer& bearer,
+                                    const WindowBind& bind) {
+  if (!is_window(window) || raw(bind.window) >> 8 >= key_capacity) {
+    return WindowFault::unknown_window;
+  }
+  if ((window.kind == KeyKind::window_two) != (bind.type == WindowType::two)) {
+    return WindowFault::wrong_type;
+  }
+  if (window.domain != bearer.domain) return WindowFault::other_domain;
+  if (bind.type == WindowType::two && window.key.load() != 0) return WindowFault::already_bound;
+  if (bind.type == WindowType::two && bind.length == 0) return WindowFault::out_of_range;
+  if (bind.type == WindowType::one && allows(bind.access, Access::zero_based)) {
+    return WindowFault::wrong_type;
+  }
+  return std::nullopt;
+}
+
+std::optional<WindowFault> fault_in_region(const KeyEntry* region, const Bearer& bearer,
+                                           const WindowBind& bind) {
+  if (region == nullptr || region->kind != KeyKind::region) return WindowFault::unknown_region;
+  if (region->domain != bearer.domain) return WindowFault::other_domain;
+  const bool writes =
+      (bind.access & (Access::remote_write | Access::remote_atomic)) != Access::none;
+  if (!allows(region->access, Access::bind_window) ||
+      (writes && !allows(region->access, Access::local_write))) {
+    return WindowFault::region_forbids;
+  }
+  if (!region->covers(bind.address, bind.length)) return WindowFault::out_of_range;
+  return std::nullopt;
+}
+
+}  // namespace
+
+Result<> Reach::resolve_window_or_refuse(const Bearer& bearer, std::uint32_t key, Access wanted,
+                                         std::uint64_t address, std::uint32_t length,
+                                         Extent& extent) {
+  const KeyEntry* entry = find(key);
+  const auto fault = fault_in(entry, bearer, wanted, address, length);
+  if (!fault && is_window(*entry)) {
+    const std::uint64_t iova = entry->address + (address - entry->iova);
+    const KeyEntry* region = find(entry->link.load());
+    // The window may have been bound anew while we read it.
+    if (region != nullptr && region->covers(iova, length) && entry->key.load() == key) {
+      return locate(bearer, *region, iova, length, extent);
+    }
+  }
+  return refuse(reasons::KeyRefused{bearer.use, fault.value_or(KeyFault::unknown), wanted, key,
+                                    address, length});
+}
+
+Result<std::uint64_t> Reach::apply(const Extent& word, const AtomicOperation& operation) {
+  auto& stripes = executor_.commons.atomic_stripes;
+  const Locked stripe(stripes[word.address / 8 % stripes.size()].lock, executor_.locker);
+  if (!stripe) return refuse(reasons::Busy{});
+
+  if (word.direct != nullptr && word.address % 8 == 0) {
+    std::atomic_ref value(*reinterpret_cast<std::uint64_t*>(word.direct));
+    if (!operation.compares) return value.fetch_add(operation.swap_or_add);
+    std::uint64_t original = operation.compare;
+    value.compare_exchange_strong(original, operation.swap_or_add);
+    return original;
+  }
+
+  const Reason unreachable = reasons::MemoryUnreachable{KeyUse::remote, word.address};
+  std::uint64_t value = 0;
+  const Extent local = extent_of(&value, sizeof value);
+  if (copy(payload_of(local), payload_of(word)) != Copied::yes) return refuse(unreachable);
+  const std::uint64_t original = value;
+  if (operation.compares && original != operation.compare) return original;
+  value = operation.compares ? operation.swap_or_add : original + operation.swap_or_add;
+  if (copy(payload_of(word), payload_of(local)) != Copied::yes) return refuse(unreachable);
+  return original;
+}
+
+void unbind(KeyTable& keys, KeyEntry& window) {
+  window.key.store(0);
+  if (const std::uint32_t region = window.link.exchange(0)) --keys[index_of_key(region)].link;
+}
+
+/// Also waits for accesses that are under way, unless their process has been stopped.
+void Reach::revoke(KeyEntry& window) {
+  const std::uint32_t key = window.key.load();
+  unbind(keys_, window);
+  if (key == 0) return;
+  const Grace grace(executor_.commons.processes, executor_.commons.leases,
+                    claim_on_key(adapter_, key), executor_.lease.slot());
+  if (grace.over()) return;
+  const Instant give_up = monotonic_now() + executor_.locker.patience;
+  while (!grace.over() && monotonic_now() < give_up) spin_pause();
+}
+
+Result<> Reach::bind_window(const Bearer& bearer, const WindowBind& bind) {
+  const auto refuse_bind = [&](WindowFault fault) {
+    return refuse(reasons::WindowRefused{Opcode::bind_window, fault, raw(bind.window)});
+  };
+  executor_.lease.claim(claim_on_key(adapter_, raw(bind.window)));
+  KeyEntry& window = keys_[index_of_key(raw(bind.window))];
+  if (const auto fault = fault_in(window, bearer, bind)) return refuse_bind(*fault);
+  if (bind.length == 0) {
+    revoke(window);
+    return {};
+  }
+  KeyEntry* region = find(raw(bind.region));
+  if (const auto fault = fault_in_region(region, bearer, bind)) return refuse_bind(*fault);
+
+  revoke(window);
+  ++region->link;
+  window.link.store(raw(bind.region));
+  window.access = bind.access & remote_access;
+  window.iova = allows(bind.access, Access::zero_based) ? 0 : bind.address;
+  window.length = bind.length;
+  window.address = bind.address;
+  window.qp = bearer.qp;
+  window.key.store(raw(bind.window));
+  return {};
+}
+
+Result<> Reach::invalidate_window(const Bearer& bearer, Rkey key) {
+  const bool remote = bearer.use == KeyUse::remote;
+  const auto refuse_invalidate = [&](WindowFault fault) {
+    return refuse(reasons::WindowRefused{
+        remote ? Opcode::send_with_invalidate : Opcode::local_invalidate, fault, raw(key)});
+  };
+  KeyEntry* window = find(raw(key));
+  if (window == nullptr) return refuse_invalidate(WindowFault::unknown_window);
+  if (window->kind != KeyKind::window_two) return refuse_invalidate(WindowFault::wrong_type);
+  if (window->domain != bearer.domain) return refuse_invalidate(WindowFault::other_domain);
+  if (remote && window->qp != bearer.qp) return refuse_invalidate(WindowFault::other_qp);
+  revoke(*window);
+  return {};
+}
+
+}  // namespace softhca::memory

@@ -1,0 +1,142 @@
+// What a key grants: the checks between a request and the memory that it names.
+#pragma once
+
+#include <span>
+
+#include "base/result.hpp"
+#include "base/shared_lock.hpp"
+#include "memory/lease.hpp"
+#include "memory/payload.hpp"
+#include "memory/spaces.hpp"
+
+namespace softhca::memory {
+
+/// The part of a fabric's shared state that belongs to no adapter. All zero is empty.
+struct Commons {
+  struct alignas(64) Stripe {
+    SharedLock lock;
+  };
+
+  ProcessTable processes;
+  /// By offset in the page, which is the same however a word is mapped.
+  std::array<Stripe, 512> atomic_stripes;
+  LeaseTable leases;
+};
+
+constexpr Claim claim_on_key(std::uint32_t adapter, std::uint32_t key) {
+  return Claim{adapter << 24 | index_of_key(key)};
+}
+
+/// An entry of a gather or scatter list.
+struct Segment {
+  std::uint64_t address;
+  std::uint32_t length;
+  Lkey key;
+};
+
+/// Who presents a key.
+struct Bearer {
+  KeyUse use;
+  Domain domain;
+  Qpn qp;
+};
+
+struct WindowBind {
+  WindowType type;
+  /// Its index names the window; its tag is the new one.
+  Rkey window;
+  Lkey region;
+  Access access;
+  std::uint64_t address;
+  std::uint64_t length;
+};
+
+struct AtomicOperation {
+  bool compares;
+  std::uint64_t compare;
+  std::uint64_t swap_or_add;
+};
+
+/// One thread's means of executing requests, for as long as it holds the lease.
+struct Executor {
+  Commons& commons;
+  Spaces& spaces;
+  const Locker& locker;
+  Lease& lease;
+};
+
+/// One adapter's keys in an executor's hands. Extents are good until the lease is renewed.
+class Reach {
+ public:
+  Reach(Executor& executor, KeyTable& keys, std::uint32_t adapter)
+      : executor_(executor), keys_(keys), adapter_(adapter) {}
+
+  Result<> resolve(const Bearer& bearer, std::uint32_t key, Access wanted, std::uint64_t address,
+                   std::uint32_t length, Extent& extent) {
+    const KeyEntry* entry = find(key);
+    if (entry == nullptr || entry->kind != KeyKind::region || entry->domain != bearer.domain ||
+        !allows(entry->access, wanted) || !entry->covers(address, length)) [[unlikely]] {
+      return resolve_window_or_refuse(bearer, key, wanted, address, length, extent);
+    }
+    return locate(bearer, *entry, address, length, extent);
+  }
+
+  /// Resolves `length` bytes of a list, from `offset` on, into as many `extents` as it has entries.
+  Result<> resolve(const Bearer& bearer, std::span<const Segment> list, Access wanted,
+                   std::uint64_t offset, std::uint32_t length, Extent* extents) {
+    for (const Segment& segment : list) {
+      if (length == 0) break;
+      if (offset >= segment.length) {
+        offset -= segment.length;
+        continue;
+      }
+      const auto size =
+          static_cast<std::uint32_t>(std::min<std::uint64_t>(length, segment.length - offset));
+      SOFTHCA_TRY(
+          resolve(bearer, raw(segment.key), wanted, segment.address + offset, size, *extents++));
+      length -= size;
+      offset = 0;
+    }
+    return {};
+  }
+
+  /// The word's former value. Refuses with Busy or MemoryUnreachable.
+  Result<std::uint64_t> apply(const Extent& word, const AtomicOperation& operation);
+
+  Result<> bind_window(const Bearer& bearer, const WindowBind& bind);
+  Result<> invalidate_window(const Bearer& bearer, Rkey key);
+
+ private:
+  KeyEntry* find(std::uint32_t key) {
+    executor_.lease.claim(claim_on_key(adapter_, key));
+    KeyEntry& entry = keys_[index_of_key(key)];
+    return key != 0 && entry.key.load() == key ? &entry : nullptr;
+  }
+
+  Result<> locate(const Bearer& bearer, const KeyEntry& region, std::uint64_t iova,
+                  std::uint32_t length, Extent& extent) {
+    const std::uint64_t address = region.address + (iova - region.iova);
+    Space* space = executor_.spaces.find(region.owner);
+    if (space == nullptr) [[unlikely]] {
+      return refuse(reasons::MemoryUnreachable{bearer.use, iova});
+    }
+    const bool direct =
+        region.shared.load(std::memory_order_relaxed) && address >= region.shared_pages.begin &&
+        address + length <= region.shared_pages.end && length <= Space::contiguous_bytes;
+    extent = {direct ? space->shared(address) : nullptr, length, space, address, &region};
+    return {};
+  }
+
+  Result<> resolve_window_or_refuse(const Bearer& bearer, std::uint32_t key, Access wanted,
+                                    std::uint64_t address, std::uint32_t length, Extent& extent);
+  void revoke(KeyEntry& window);
+
+  Executor& executor_;
+  KeyTable& keys_;
+  std::uint32_t adapter_;
+};
+
+/// Makes a window unusable and lets go of its region.
+void unbind(KeyTable& keys, KeyEntry& window);
+
+}  // namespace softhca::memory

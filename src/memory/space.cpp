@@ -1,0 +1,89 @@
+#include "memory/space.hpp"
+
+#include <sys/uio.h>
+
+#include <array>
+
+#include "base/result.hpp"
+
+namespace softhca::memory {
+namespace {
+
+/// Below this size, touching the canary costs more than process_vm_writev saves.
+constexpr std::size_t bulk_size = 16 * std::size_t{1024};
+
+/// `call` is preadv or pwritev.
+Reached move_by_file(long call, const UniqueFd& file, std::uint64_t address, LocalBytes local) {
+  const std::size_t head = local.size > local.tail ? local.size - local.tail : local.size;
+  const std::array<iovec, 2> parts{{{local.data, head}, {local.data + head, local.size - head}}};
+  const long moved =
+      ::syscall(call, file.get(), parts.data(), head == local.size ? 1L : 2L, address, 0L);
+  if (moved == static_cast<long>(local.size)) return Reached::yes;
+  return moved == 0 ? Reached::process_gone : Reached::fault;
+}
+
+}  // namespace
+
+Space::Space(Kind kind, SpaceHandles handles, Mapping window_table)
+    : kind_(kind),
+      window_table_(std::move(window_table)),
+      handles_(std::move(handles)),
+      pid_works_(handles_.pid != 0 && handles_.canary != 0) {}
+
+Result<std::unique_ptr<Space>> Space::open(Kind kind, SpaceHandles handles) {
+  SOFTHCA_LET(table, Mapping::anonymous(window_count * sizeof(std::byte*)));
+  return std::make_unique<Space>(kind, std::move(handles), std::move(table));
+}
+
+std::byte* Space::map_window(std::uint64_t address) {
+  const std::lock_guard lock(mapping_);
+  if (std::byte* window = window_of(address).load()) return window;
+  auto mapping =
+      Mapping::of_file(handles_.shared_file.get(), address >> window_shift << window_shift,
+                       (1ULL << window_shift) + contiguous_bytes);
+  if (!mapping) return nullptr;
+  std::byte* window = windows_.emplace_back(std::move(*mapping)).data();
+  window_of(address).store(window);
+  return window;
+}
+
+/// A pid may come to name another address space, by exec or reuse. The call holds on to one
+/// address space and stops at its first fault, so a byte to the canary goes first.
+bool Space::move_by_pid(long call, std::uint64_t address, LocalBytes local) {
+  if (local.size < bulk_size || !pid_works_.load(std::memory_order_relaxed)) return false;
+  std::byte probe{};
+  const std::size_t head = local.size - local.tail;
+  const std::array<iovec, 3> here{
+      {{&probe, 1}, {local.data, head}, {local.data + head, local.tail}}};
+  const std::array<iovec, 2> there{
+      {{pointer_to(handles_.canary), 1}, {pointer_to(address), local.size}}};
+  const long moved =
+      ::syscall(call, handles_.pid, here.data(), here.size(), there.data(), there.size(), 0L);
+  if (moved <= 0) pid_works_.store(false, std::memory_order_relaxed);
+  return moved == static_cast<long>(local.size + 1);
+}
+
+Reached Space::read(std::uint64_t address, LocalBytes local) {
+  if (move_by_pid(SYS_process_vm_readv, address, local)) return Reached::yes;
+  return move_by_file(SYS_preadv, handles_.memory_file, address, local);
+}
+
+Reached Space::write(std::uint64_t address, LocalBytes local) {
+  if (move_by_pid(SYS_process_vm_writev, address, local)) return Reached::yes;
+  return move_by_file(SYS_pwritev, handles_.memory_file, address, local);
+}
+
+bool Space::read_shared(std::uint64_t address, LocalBytes local) const {
+  return move_by_file(SYS_preadv, handles_.shared_file, address, local) == Reached::yes;
+}
+
+bool Space::write_shared(std::uint64_t address, LocalBytes local) const {
+  return move_by_file(SYS_pwritev, handles_.shared_file, address, local) == Reached::yes;
+}
+
+bool Space::process_gone() const {
+  std::byte probe{};
+  return move_by_file(SYS_preadv, handles_.memory_file, 0, {&probe, 1}) == Reached::process_gone;
+}
+
+}  // namespace softhca::memory
