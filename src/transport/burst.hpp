@@ -1,0 +1,110 @@
+// The transport's unit: consecutive packets of one message. A wire packet is a burst of one.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+
+#include "memory/reach.hpp"
+#include "softhca/types.hpp"
+
+namespace softhca::transport {
+
+/// An empty message still takes a packet. `mtu` is a power of two.
+constexpr std::uint32_t packets_for(std::uint64_t length, std::uint32_t mtu) {
+  return length == 0 ? 1 : static_cast<std::uint32_t>((length - 1) >> std::countr_zero(mtu)) + 1;
+}
+
+/// One table of what each opcode does.
+struct OpcodeTraits {
+  bool sends = false;    ///< Its payload goes to a receive.
+  bool writes = false;   ///< Its payload goes to an rkey.
+  bool fetches = false;  ///< Its answer carries data.
+  bool consumes_receive = false;
+  bool on_uc = false;
+  bool on_datagram = false;
+  Access needs = Access::none;
+
+  [[nodiscard]] constexpr bool local() const { return !sends && !writes && !fetches; }
+};
+
+inline constexpr auto opcode_traits = [] {
+  std::array<OpcodeTraits, raw(Opcode::no_op) + 1> table{};
+  const OpcodeTraits send{
+      .sends = true, .consumes_receive = true, .on_uc = true, .on_datagram = true};
+  const OpcodeTraits atomic{.fetches = true, .needs = Access::remote_atomic};
+  table[raw(Opcode::write)] = {.writes = true, .on_uc = true, .needs = Access::remote_write};
+  table[raw(Opcode::write_with_immediate)] = {
+      .writes = true, .consumes_receive = true, .on_uc = true, .needs = Access::remote_write};
+  table[raw(Opcode::send)] = send;
+  table[raw(Opcode::send_with_immediate)] = send;
+  table[raw(Opcode::read)] = {.fetches = true, .needs = Access::remote_read};
+  table[raw(Opcode::compare_and_swap)] = atomic;
+  table[raw(Opcode::fetch_and_add)] = atomic;
+  table[raw(Opcode::local_invalidate)] = {.on_uc = true};
+  table[raw(Opcode::bind_window)] = {.on_uc = true};
+  table[raw(Opcode::send_with_invalidate)] = {.sends = true, .consumes_receive = true};
+  table[raw(Opcode::large_send)] = {.sends = true, .consumes_receive = true, .on_datagram = true};
+  table[raw(Opcode::no_op)] = {.on_uc = true, .on_datagram = true};
+  return table;
+}();
+
+constexpr const OpcodeTraits& traits(Opcode opcode) { return opcode_traits[raw(opcode)]; }
+constexpr bool is_atomic(Opcode opcode) { return traits(opcode).needs == Access::remote_atomic; }
+
+struct Burst {
+  /// As on the wire, only the last packet tells of an immediate or an invalidation.
+  Opcode opcode;
+  bool first;
+  bool last;
+  bool solicited;
+  bool wants_ack;
+  /// The MigReq bit.
+  bool migrated;
+  Psn psn;
+  /// A read request is one packet, however many PSNs it takes.
+  std::uint32_t packets;
+  std::uint32_t mtu;
+  std::uint32_t immediate;
+  /// With `first`: the range of a whole write or read, or the word of an atomic.
+  RemoteAddress address;
+  Rkey rkey;
+  std::uint32_t total_length;
+  memory::AtomicOperation atomic;
+  Srqn srq;
+  Qkey qkey;
+  memory::Payload payload;
+
+  /// `count` of its packets, after skipping `skipped`.
+  [[nodiscard]] Burst slice(std::uint32_t skipped, std::uint32_t count) const;
+};
+
+struct Answer {
+  enum class Kind : std::uint8_t {
+    none,
+    ack,
+    read_data,
+    atomic_data,
+    receiver_not_ready,
+    sequence_error,
+    invalid_request,
+    access_error,
+    operation_error,
+  };
+
+  Kind kind = Kind::none;
+  bool migrated;
+  /// Whether read data begins and ends its response.
+  bool first;
+  bool last;
+  std::uint8_t rnr_timer;
+  Psn psn;
+  std::uint32_t packets;
+  std::uint32_t mtu;
+  std::uint32_t message_count;
+  std::uint64_t original;
+  memory::Payload payload;
+
+  [[nodiscard]] Answer slice(std::uint32_t skipped, std::uint32_t count) const;
+};
+
+}  // namespace softhca::transport

@@ -1,0 +1,54 @@
+#include "transport/verdict.hpp"
+
+namespace softhca::transport {
+
+Status requester_status(const Reason& reason) {
+  using namespace reasons;
+  if (const auto refused = reason.as<RefusedByPeer>()) return refused->status;
+  if (reason.is<KeyRefused>() || reason.is<MemoryUnreachable>()) {
+    return Status::local_protection_error;
+  }
+  if (reason.is<BadMessageLength>()) return Status::local_length_error;
+  if (reason.is<WindowRefused>()) return Status::window_bind_error;
+  if (reason.is<BadResponse>() || reason.is<MtuMismatch>()) return Status::bad_response;
+  if (reason.is<RetriesExceeded>()) return Status::retries_exceeded;
+  if (reason.is<RnrRetriesExceeded>()) return Status::rnr_retries_exceeded;
+  return Status::local_qp_operation_error;
+}
+
+Status requester_status(Answer::Kind nak) {
+  if (nak == Answer::Kind::invalid_request) return Status::remote_invalid_request;
+  return nak == Answer::Kind::access_error ? Status::remote_access_error
+                                           : Status::remote_operation_error;
+}
+
+ResponderVerdict responder_verdict(const Reason& reason) {
+  using namespace reasons;
+  std::optional<KeyUse> use;
+  if (const auto refused = reason.as<KeyRefused>()) use = refused->use;
+  if (const auto unreachable = reason.as<MemoryUnreachable>()) use = unreachable->use;
+
+  if (use == KeyUse::receive) {
+    return {Answer::Kind::operation_error, Status::local_protection_error, EventType::qp_fatal};
+  }
+  if (use == KeyUse::remote || reason.is<WindowRefused>()) {
+    return {Answer::Kind::access_error, Status::local_access_error, EventType::qp_access_error};
+  }
+  if (reason.is<ReceiveTooSmall>()) {
+    return {Answer::Kind::invalid_request, Status::local_length_error,
+            EventType::qp_invalid_request};
+  }
+  return {Answer::Kind::invalid_request, Status::remote_invalid_request,
+          EventType::qp_invalid_request};
+}
+
+Duration acknowledgement_timeout(std::uint8_t code) { return Duration(4096LL << (code % 32)); }
+
+Duration rnr_delay(std::uint8_t code) {
+  // In 10 µs: 1, 2, 3, 4, 6, 8, 12, 16 and so on; code 0 is the longest.
+  const unsigned step = code % 32 == 0 ? 32 : code % 32;
+  const std::int64_t units = step == 1 ? 1 : (2LL + step % 2) << (step / 2 - 1);
+  return units * std::chrono::microseconds(10);
+}
+
+}  // namespace softhca::transport

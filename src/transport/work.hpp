@@ -1,0 +1,128 @@
+// Requests and completions in no adapter's format, and the queues that the transport sees.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "memory/reach.hpp"
+#include "softhca/types.hpp"
+
+namespace softhca::transport {
+
+inline constexpr std::uint32_t max_segments = 64;
+
+/// Only the first `count` entries are ever initialised.
+struct SegmentList {
+  std::uint32_t count;
+  std::uint64_t length;
+  std::array<memory::Segment, max_segments> entries;
+
+  void clear() {
+    count = 0;
+    length = 0;
+  }
+  void add(const memory::Segment& segment) {
+    entries[count++] = segment;
+    length += segment.length;
+  }
+  [[nodiscard]] std::span<const memory::Segment> view() const { return {entries.data(), count}; }
+};
+
+struct DatagramTarget {
+  Address address;
+  Qpn qp;
+  Qkey qkey;
+};
+
+/// A checked copy of a send queue entry. A codec sets the fields that its opcode uses.
+struct SendRequest {
+  Opcode opcode;
+  bool malformed;
+  bool signaled;
+  bool solicited;
+  bool fenced;
+  /// The segments are this process's addresses inside the queue, and have no keys.
+  bool inlined;
+  /// The queue positions that it takes.
+  std::uint32_t span;
+  /// For models whose completions carry the consumer's id.
+  std::uint64_t id;
+  /// In host order; or the key to invalidate.
+  std::uint32_t immediate;
+  Srqn srq;
+  RemoteAddress remote_address;
+  Rkey rkey;
+  memory::AtomicOperation atomic;
+  memory::WindowBind bind;
+  /// A large send repeats this header before each `large_send_size` bytes.
+  const std::byte* large_send_header;
+  std::uint32_t large_send_header_size;
+  std::uint32_t large_send_size;
+  /// Left uninitialised until a datagram needs it.
+  union Target {
+    Target() {}  // NOLINT(modernize-use-equals-default): that would be deleted
+    DatagramTarget datagram;
+  } target;
+  SegmentList segments;
+};
+
+struct ReceiveRequest {
+  std::uint64_t id;
+  memory::Domain domain;
+  SegmentList segments;
+};
+
+/// What the link knows about an arrival, and a receive completion reports.
+struct Origin {
+  Qpn qp{};
+  Lid lid{};
+  std::uint8_t service_level = 0;
+  std::uint8_t path_bits = 0;
+  std::uint16_t pkey_index = 0;
+  bool global = false;
+  bool ethernet = false;
+};
+
+struct Completion {
+  Status status = Status::success;
+  /// For a receive: the sender's.
+  Opcode opcode = Opcode::send;
+  bool solicited = false;
+  /// The request's position in its queue.
+  std::uint32_t index = 0;
+  std::uint64_t id = 0;
+  std::uint32_t length = 0;
+  std::uint32_t immediate = 0;
+  Origin origin;
+};
+
+class SendQueue {
+ public:
+  /// False if nothing has been posted there.
+  virtual bool fetch(std::uint32_t index, SendRequest& request) = 0;
+  /// False if the completion queue is busy, and has not taken it.
+  virtual bool complete(const Completion& completion) = 0;
+
+ protected:
+  ~SendQueue() = default;
+};
+
+class ReceiveQueue {
+ public:
+  enum class Found : std::uint8_t { yes, empty, busy, bad_srq };
+
+  /// The protection domain of an XRC SRQ that this QP may use.
+  virtual std::optional<memory::Domain> domain_of(Srqn srq) = 0;
+  /// The receive that an earlier call took, or else the next one. `srq` matters for XRC only.
+  virtual Found take(Srqn srq, ReceiveRequest& request) = 0;
+  /// The same for a flush, which leaves a shared queue's other receives alone.
+  virtual Found take_own(ReceiveRequest& request) = 0;
+  /// Ends the receive that was taken.
+  virtual void complete(const Completion& completion) = 0;
+
+ protected:
+  ~ReceiveQueue() = default;
+};
+
+}  // namespace softhca::transport
