@@ -1,0 +1,111 @@
+#include "adapter/adapter.hpp"
+
+#include "adapter/qp_core.hpp"
+#include "adapter/queues.hpp"
+
+namespace softhca::adapter {
+namespace {
+
+// The low numbers of each table belong to the firmware.
+constexpr std::uint32_t first_domain = 4;
+constexpr std::uint32_t domain_capacity = 1U << 15;
+constexpr std::uint32_t first_key = 256;
+constexpr std::uint32_t first_cq = 128;
+constexpr std::uint32_t first_srq = 64;
+
+// Reserved regions lie at the top of the QP numbers, largest first.
+constexpr std::uint32_t first_steering_qp = qp_capacity - 512;
+constexpr std::uint32_t first_port_address_qp = first_steering_qp - 256;
+
+}  // namespace
+
+Adapter::Adapter(const Site& site, AdapterState& state, const Model& model, std::string name,
+                 std::span<const LinkLayer> ports, Lid& next_lid)
+    : domain_numbers(ObjectKind::protection_domain, first_domain, domain_capacity, gate),
+      xrc_domain_numbers(ObjectKind::xrc_domain, 1, domain_capacity, gate),
+      key_numbers(ObjectKind::region, first_key, memory::key_capacity, gate),
+      cq_numbers(ObjectKind::completion_queue, first_cq, cq_capacity, gate),
+      srq_numbers(ObjectKind::shared_receive_queue, first_srq, srq_capacity, gate),
+      qp_numbers(ObjectKind::queue_pair, first_special_qp + special_qp_block, first_port_address_qp,
+                 gate),
+      steering_qp_numbers(ObjectKind::queue_pair, first_steering_qp, qp_capacity, gate),
+      key_memory(site.fabric, state.keys, gate),
+      cq_memory(site.fabric, state.cqs, gate),
+      srq_memory(site.fabric, state.srqs, gate),
+      qp_memory(site.fabric, state.qps, gate),
+      multicast(state.multicast, model.limits(), gate),
+      site_(site),
+      state_(state),
+      model_(model),
+      name_(std::move(name)) {
+  state.guid = Guid{std::uint64_t{model.identity().vendor_id} << 40 | 0x0300500000ULL |
+                    (state.index + 1ULL) << 8};
+  state.port_count = static_cast<std::uint8_t>(ports.size());
+  for (const LinkLayer link_layer : ports) {
+    ports_.emplace_back(*this, ports_.size() + 1, link_layer, next_lid);
+    if (link_layer == LinkLayer::infiniband) next_lid = static_cast<Lid>(raw(next_lid) + 1);
+  }
+}
+
+Result<Port*> Adapter::port(std::uint32_t number) {
+  if (number == 0) return refuse(reasons::InvalidValue{Quantity::port, number});
+  SOFTHCA_TRY(at_most(Quantity::port, number, ports_.size()));
+  return &ports_[number - 1];
+}
+
+Result<> Adapter::check(const Address& address) {
+  SOFTHCA_LET(from, port(address.port));
+  if (!address.global) {
+    return from->ethernet() ? refuse(reasons::GrhRequired{address.port}) : Result<>{};
+  }
+  const std::uint8_t index = address.global->source_gid_index;
+  SOFTHCA_TRY(at_most(Quantity::gid_index, index, from->gids().size() - 1));
+  const GidEntry& source = from->gids()[index];
+  if (source.gid.empty()) return refuse(reasons::EmptyGidEntry{address.port, index});
+  const Gid& destination = address.global->destination;
+  if (from->ethernet() &&
+      (destination.empty() || (source.type == GidType::roce_v2 && !destination.multicast() &&
+                               source.gid.ipv4() != destination.ipv4()))) {
+    return refuse(reasons::InvalidValue{Quantity::gid_family, index});
+  }
+  return {};
+}
+
+Result<> Adapter::check_alive() const {
+  if (failed_) return refuse(reasons::DeviceFailed{});
+  return {};
+}
+
+void Adapter::fail() {
+  if (std::exchange(failed_, true)) return;
+  for (const auto& [index, qp] : qps) qp->fail();
+  broadcast(EventType::device_fatal);
+}
+
+void Adapter::broadcast(EventType type, PortNumber port) {
+  for (Context* context : contexts) context->post({.type = type, .port = port});
+}
+
+void Adapter::report_qp_events(std::uint32_t index) {
+  if (const auto found = qps.find(index); found != qps.end()) found->second->report_events();
+}
+
+void Adapter::report_overrun(Cqn number) {
+  const auto found = cqs.find(number);
+  if (found == cqs.end()) return;
+  ++cq_overruns;
+  found->second->post(EventType::cq_error);
+  for (const auto& [index, qp] : qps) {
+    if (qp->completes_into(number) && qp->fail()) {
+      qp->record().connection.raise(EventType::qp_fatal);
+    }
+  }
+}
+
+void Adapter::report_limit_reached(Srqn number) {
+  if (const auto found = srqs.find(number); found != srqs.end()) {
+    found->second->post(EventType::srq_limit_reached);
+  }
+}
+
+}  // namespace softhca::adapter

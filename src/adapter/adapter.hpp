@@ -1,0 +1,79 @@
+// An adapter as its driver manages it. It lives in the fabric's owner, on one thread.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <unordered_map>
+
+#include "adapter/multicast_groups.hpp"
+#include "adapter/port.hpp"
+
+namespace softhca::adapter {
+
+class CompletionQueue;
+class Context;
+class QpCore;
+class SharedReceiveQueue;
+struct XrcDomainCore;
+
+/// A file's device and inode.
+using FileIdentity = std::pair<std::uint64_t, std::uint64_t>;
+
+class Adapter {
+ public:
+  /// Its InfiniBand ports take their LIDs from `next_lid` on.
+  Adapter(const Site& site, AdapterState& state, const Model& model, std::string name,
+          std::span<const LinkLayer> ports, Lid& next_lid);
+  Adapter(const Adapter&) = delete;
+  Adapter& operator=(const Adapter&) = delete;
+
+  [[nodiscard]] const Site& site() const { return site_; }
+  [[nodiscard]] AdapterState& state() const { return state_; }
+  [[nodiscard]] const Model& model() const { return model_; }
+  [[nodiscard]] const Limits& limits() const { return model_.limits(); }
+  [[nodiscard]] const std::string& name() const { return name_; }
+
+  std::deque<Port>& ports() { return ports_; }
+  Result<Port*> port(std::uint32_t number);
+  /// Checks an address vector against the port that it names.
+  Result<> check(const Address& address);
+
+  /// Refuses once the adapter has failed.
+  [[nodiscard]] Result<> check_alive() const;
+  /// A fatal error: every QP is flushed, and only destroying still works.
+  void fail();
+  void broadcast(EventType type, PortNumber port = 0);
+
+  // What the engine has flagged. Numbers that name nothing are ignored.
+  void report_qp_events(std::uint32_t index);
+  void report_overrun(Cqn number);
+  void report_limit_reached(Srqn number);
+
+  AllocationGate gate;
+  NumberPool domain_numbers, xrc_domain_numbers, key_numbers, cq_numbers, srq_numbers;
+  NumberPool qp_numbers, steering_qp_numbers;
+  RecordMemory key_memory, cq_memory, srq_memory, qp_memory;
+  MulticastGroups multicast;
+  std::uint64_t cq_overruns = 0;
+
+  // Objects enter and leave these themselves.
+  std::set<Context*> contexts;
+  /// By index.
+  std::unordered_map<std::uint32_t, QpCore*> qps;
+  std::unordered_map<Cqn, CompletionQueue*> cqs;
+  std::unordered_map<Srqn, SharedReceiveQueue*> srqs;
+  std::map<FileIdentity, std::weak_ptr<XrcDomainCore>> xrc_domains;
+
+ private:
+  const Site& site_;
+  AdapterState& state_;
+  const Model& model_;
+  std::string name_;
+  std::deque<Port> ports_;
+  bool failed_ = false;
+};
+
+}  // namespace softhca::adapter

@@ -1,0 +1,82 @@
+#include "adapter/completion_ring.hpp"
+
+namespace softhca::adapter {
+
+bool CompletionRing::find_room() {
+  if (!ring_ || cq_.overrun.load()) return false;
+  cq_.room = cq_.capacity - std::min(model_.completions_unread(ring_, cq_.produced), cq_.capacity);
+  return cq_.room != 0;
+}
+
+/// The dead holder's entry counts if its last store was made.
+void CompletionRing::recover() {
+  const bool written = ring_ && model_.completion_written(ring_, cq_.produced);
+  const std::uint32_t receiver = cq_.intent.qp.load();
+  if (written && receiver != 0 && cq_.intent.before == cq_.produced) {
+    adapter_.qp(receiver).receiving.hold.store(cq_.intent.hold);
+  }
+  cq_.intent.qp.store(0);
+  if (written) ++cq_.produced;
+  cq_.room = 0;
+}
+
+CqNews CompletionRing::fire() {
+  cq_.armed = Notify::none;
+  cq_.notified_until = cq_.produced;
+  ++cq_.events_fired;
+  if (cq_.channel.load() == ChannelId::none) return CqNews::none;
+  CqEvents events = cq_.events.load();
+  if (events.waiting == 0) cq_.ticket.store(++adapter_.event_tickets);
+  while (!cq_.events.compare_exchange_weak(events, {events.waiting + 1, events.delivered})) {
+  }
+  return CqNews::event;
+}
+
+CqNews CompletionRing::arm(Notify notify) {
+  if (!ring_ || notify == Notify::none) return CqNews::none;
+  cq_.armed = std::max(cq_.armed, notify);
+  const std::uint32_t unannounced =
+      std::min(model_.completions_unread(ring_, cq_.produced), cq_.produced - cq_.notified_until);
+  const std::uint32_t since_cause = notify == Notify::any ? 0 : cq_.produced - cq_.solicited_until;
+  return since_cause < unannounced ? fire() : CqNews::none;
+}
+
+CqNews CompletionRing::arm_as_asked() {
+  return ring_ ? arm(model_.armed_for(ring_, cq_.events_fired)) : CqNews::none;
+}
+
+Result<> CompletionRing::resize(const CqLayout& layout, const RingView& to) {
+  if (!ring_ || !to) return refuse(reasons::SystemError{ENOMEM});
+  SOFTHCA_TRY(at_most(Quantity::cq_entries, model_.completions_unread(ring_, cq_.produced),
+                      layout.capacity));
+  const std::uint32_t produced = model_.switch_completions(ring_, to, cq_.produced);
+  cq_.solicited_until += produced - cq_.produced;
+  cq_.notified_until += produced - cq_.produced;
+  cq_.produced = produced;
+  cq_.ring = layout.ring;
+  cq_.capacity = layout.capacity;
+  cq_.room = 0;
+  return {};
+}
+
+CqRecord* take_cq_event(AdapterState& adapter, ChannelId channel, std::vector<Cqn>& cqs) {
+  std::erase_if(cqs, [&](Cqn number) { return adapter.cq(number).channel.load() != channel; });
+  for (;;) {
+    CqRecord* oldest = nullptr;
+    for (const Cqn number : cqs) {
+      CqRecord& cq = adapter.cq(number);
+      if (cq.events.load().waiting != 0 && (oldest == nullptr || cq.ticket < oldest->ticket)) {
+        oldest = &cq;
+      }
+    }
+    if (oldest == nullptr) return nullptr;
+    CqEvents events = oldest->events.load();
+    if (events.waiting != 0 && oldest->events.compare_exchange_strong(
+                                   events, {events.waiting - 1, events.delivered + 1})) {
+      if (events.waiting > 1) oldest->ticket.store(++adapter.event_tickets);
+      return oldest;
+    }
+  }
+}
+
+}  // namespace softhca::adapter

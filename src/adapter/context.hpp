@@ -1,0 +1,155 @@
+// One consumer's use of an adapter: the objects that it owns, and its asynchronous events.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "adapter/adapter.hpp"
+
+namespace softhca::adapter {
+
+/// Never 0, and slow to be reused in the whole fabric.
+enum class Handle : std::uint32_t {};
+
+class Context;
+
+class Object {
+ public:
+  Object(Context& context, ObjectKind kind) : context_(context), kind_(kind) {}
+  Object(const Object&) = delete;
+  Object& operator=(const Object&) = delete;
+  virtual ~Object() = default;
+
+  [[nodiscard]] Context& context() const { return context_; }
+  [[nodiscard]] Adapter& adapter() const;
+  [[nodiscard]] ObjectKind kind() const { return kind_; }
+  [[nodiscard]] Handle handle() const { return handle_; }
+  void post(EventType type);
+
+  /// What the consumer knows it by in events.
+  std::uint64_t user_handle = 0;
+
+ private:
+  friend class Context;
+  template <class Used>
+  friend class Use;
+
+  /// Makes it safe to destroy. Busy: an executor still uses it, so call again.
+  virtual Result<> retire() { return {}; }
+  [[nodiscard]] virtual std::uint32_t completion_events_delivered() const { return 0; }
+
+  Context& context_;
+  ObjectKind kind_;
+  Handle handle_{};
+  std::uint32_t users_ = 0;
+  std::uint32_t events_delivered_ = 0;
+  std::vector<std::uint64_t> queued_events_;
+};
+
+/// A reference that keeps its object from being destroyed. It may be null.
+template <class Used>
+class Use {
+ public:
+  explicit Use(Used* used = nullptr) : used_(used) {
+    if (used_ != nullptr) ++used_->users_;
+  }
+  Use(Use&& other) noexcept : used_(std::exchange(other.used_, nullptr)) {}
+  Use& operator=(Use other) noexcept {
+    std::swap(used_, other.used_);
+    return *this;
+  }
+  ~Use() {
+    if (used_ != nullptr) --used_->users_;
+  }
+
+  [[nodiscard]] Used* get() const { return used_; }
+  Used* operator->() const { return used_; }
+
+ private:
+  Used* used_;
+};
+
+struct Event {
+  EventType type{};
+  /// Null for an event of a port or of the adapter.
+  Object* object = nullptr;
+  PortNumber port = 0;
+};
+
+/// The events that were delivered for an object, which its consumer must have acknowledged.
+struct EventsDelivered {
+  std::uint32_t asynchronous = 0;
+  std::uint32_t completion = 0;
+};
+
+enum class Privilege : std::uint8_t { user, privileged };
+
+class Context {
+ public:
+  Context(Adapter& adapter, ProcessId owner, Privilege privilege);
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+  /// Objects that `close` has not given back go regardless of executors.
+  ~Context();
+
+  [[nodiscard]] Adapter& adapter() const { return adapter_; }
+  [[nodiscard]] ProcessId owner() const { return owner_; }
+  [[nodiscard]] bool privileged() const { return privilege_ == Privilege::privileged; }
+
+  template <class Kind, class... Arguments>
+  Result<Kind*> create(Arguments&&... arguments) {
+    SOFTHCA_TRY(adapter_.check_alive());
+    SOFTHCA_TRY(adapter_.gate.pass());
+    auto object = std::make_unique<Kind>(*this);
+    SOFTHCA_TRY(object->create(std::forward<Arguments>(arguments)...));
+    return static_cast<Kind*>(adopt(std::move(object)));
+  }
+
+  template <class Kind>
+  Result<Kind*> find(Handle handle) const {
+    SOFTHCA_LET(object, find(handle, Kind::object_kind));
+    return static_cast<Kind*>(object);
+  }
+  [[nodiscard]] Result<Object*> find(Handle handle, ObjectKind kind) const;
+
+  template <class Kind, class Visitor>
+  void for_each(Visitor visit) const {
+    for (const auto& [handle, object] : objects_[raw(Kind::object_kind)]) {
+      visit(static_cast<Kind&>(*object));
+    }
+  }
+  [[nodiscard]] std::size_t count(ObjectKind kind) const { return objects_[raw(kind)].size(); }
+
+  /// After Busy the object is unusable, and the call must be repeated.
+  Result<EventsDelivered> destroy(Object& object);
+  /// Destroys everything. False: something is busy, so call again.
+  bool close();
+  [[nodiscard]] bool closing() const { return closing_; }
+
+  void post(const Event& event);
+  std::optional<Event> take_event();
+  [[nodiscard]] std::size_t events_queued() const { return events_.size(); }
+
+  std::function<void()> on_event_added;
+  std::function<void()> on_events_removed;
+
+ private:
+  Object* adopt(std::unique_ptr<Object> object);
+
+  Adapter& adapter_;
+  ProcessId owner_;
+  Privilege privilege_;
+  bool closing_ = false;
+  std::array<std::unordered_map<Handle, std::unique_ptr<Object>>, raw(ObjectKind::process)>
+      objects_;
+  std::map<std::uint64_t, Event> events_;
+  std::uint64_t events_posted_ = 0;
+};
+
+inline Adapter& Object::adapter() const { return context_.adapter(); }
+inline void Object::post(EventType type) { context_.post({.type = type, .object = this}); }
+
+}  // namespace softhca::adapter

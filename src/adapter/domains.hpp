@@ -1,0 +1,40 @@
+// Protection domains and XRC domains.
+#pragma once
+
+#include "adapter/context.hpp"
+
+namespace softhca::adapter {
+
+class ProtectionDomain : public Object {
+ public:
+  static constexpr ObjectKind object_kind = ObjectKind::protection_domain;
+  explicit ProtectionDomain(Context& context) : Object(context, object_kind) {}
+
+  Result<> create();
+  [[nodiscard]] memory::Domain number() const { return memory::Domain{number_.value()}; }
+
+ private:
+  Number number_;
+};
+
+/// What the contexts that have opened one XRC domain share.
+struct XrcDomainCore {
+  Number number;
+  /// Held open, so that its inode is not reused.
+  UniqueFd file;
+};
+
+class XrcDomain : public Object {
+ public:
+  static constexpr ObjectKind object_kind = ObjectKind::xrc_domain;
+  explicit XrcDomain(Context& context) : Object(context, object_kind) {}
+
+  /// Those who name the same file get the same domain. `open_flags` may have O_CREAT and O_EXCL.
+  Result<> create(UniqueFd file, int open_flags);
+  [[nodiscard]] XrcDomainNumber number() const { return XrcDomainNumber{core_->number.value()}; }
+
+ private:
+  std::shared_ptr<XrcDomainCore> core_;
+};
+
+}  // namespace softhca::adapter

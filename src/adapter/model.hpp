@@ -1,0 +1,167 @@
+// An adapter model: its identity and limits, its private command fields, and its queue formats.
+#pragma once
+
+#include <array>
+#include <string_view>
+
+#include "adapter/ring.hpp"
+#include "base/bytes.hpp"
+#include "softhca/reason.hpp"
+#include "transport/work.hpp"
+
+namespace softhca::adapter {
+
+enum class ModelId : std::uint8_t {};
+
+inline constexpr std::size_t max_ports = 2;
+
+struct Identity {
+  std::string_view name;
+  /// A device's name is this and a number.
+  std::string_view device_prefix;
+  std::string_view kernel_driver;
+  std::uint32_t abi_version;
+  std::uint16_t pci_vendor;
+  std::uint16_t pci_device;
+  /// Also the top of its GUIDs and MACs.
+  std::uint32_t vendor_id;
+  std::uint32_t hardware_revision;
+  std::array<std::uint16_t, 3> firmware;
+  std::string_view board_id;
+  std::string_view hca_type;
+  /// ib_uverbs_device_cap_flags.
+  std::uint64_t capabilities;
+  std::array<LinkLayer, max_ports> default_ports;
+  std::uint8_t default_port_count;
+  std::uint8_t most_ports;
+  bool infiniband;
+  bool ethernet;
+  /// ibv_port_attr::active_speed, on four lanes.
+  std::uint8_t infiniband_speed;
+  std::uint8_t ethernet_speed;
+};
+
+struct Limits {
+  /// One bit for each QpType.
+  std::uint32_t qp_types;
+  std::uint32_t qp_requests;
+  std::uint32_t segments;
+  std::uint32_t read_segments;
+  std::uint32_t cq_entries;
+  std::uint32_t srq_requests;
+  std::uint32_t srq_segments;
+  std::uint8_t initiator_depth;
+  std::uint8_t responder_depth;
+  std::uint8_t ack_delay;
+  std::uint32_t max_message;
+  Mtu mtu;
+  std::uint16_t pkeys;
+  std::uint16_t gids;
+  std::uint32_t multicast_groups;
+  std::uint32_t multicast_members;
+  bool windows;
+  bool timestamps;
+  bool flow_steering;
+
+  [[nodiscard]] constexpr bool has(QpType type) const {
+    return raw(type) < 32 && (qp_types >> raw(type) & 1) != 0;
+  }
+};
+
+/// What creating a QP asks of its queues.
+struct QpShape {
+  QpType type{};
+  QpCapacity capacity;
+  bool shared_receives = false;
+
+  [[nodiscard]] bool has_send_queue() const { return type != QpType::xrc_target; }
+  [[nodiscard]] bool has_receive_queue() const {
+    return !shared_receives && type != QpType::xrc_initiator && type != QpType::xrc_target;
+  }
+};
+
+/// What a completion entry says besides the transport's part.
+struct CompletionContext {
+  Qpn qp{};
+  bool is_send = false;
+  /// For a receive on an XRC target.
+  std::optional<Srqn> srq;
+  std::optional<std::uint64_t> timestamp;
+};
+
+/// A place in a receive queue.
+struct ReceiveCursor {
+  std::uint32_t consumed = 0;
+  /// The next entry of a shared queue, whose entries form a list.
+  std::uint32_t slot = 0;
+};
+
+struct Doorbells {
+  bool send = false;
+  bool arm = false;
+};
+
+/// Stateless. Every ring is hostile: read each field once, and stay inside the ring.
+class Model {
+ public:
+  [[nodiscard]] virtual const Identity& identity() const = 0;
+  [[nodiscard]] virtual const Limits& limits() const = 0;
+
+  // The provider's private parts of commands and responses.
+
+  [[nodiscard]] virtual Bytes context_data() const = 0;
+  [[nodiscard]] virtual Bytes device_data() const = 0;
+  [[nodiscard]] virtual Bytes object_data(ObjectKind kind, std::uint32_t number) const = 0;
+  [[nodiscard]] virtual Result<CqLayout> cq_layout(std::uint32_t entries, ByteView data) const = 0;
+  /// Without a record: the CQ keeps its own.
+  [[nodiscard]] virtual Result<CqLayout> resized_cq_layout(std::uint32_t entries,
+                                                           ByteView data) const = 0;
+  [[nodiscard]] virtual Result<SrqLayout> srq_layout(std::uint32_t requests, std::uint32_t segments,
+                                                     ByteView data) const = 0;
+  [[nodiscard]] virtual Result<QpLayout> qp_layout(const QpShape& shape, ByteView data) const = 0;
+
+  /// Rounds a checked modify as the adapter does.
+  virtual void adjust(QpChange& change) const = 0;
+  /// Shows a queried QP as the adapter does.
+  virtual void report(QpAttributes& attributes) const = 0;
+
+  // Doorbells: the pages that the provider maps from the device file.
+
+  [[nodiscard]] virtual std::size_t doorbell_bytes() const = 0;
+  /// What has been rung since the last call.
+  virtual Doorbells take_doorbells(std::byte* pages) const = 0;
+  /// The notification that the consumer has asked for since its CQ's last event.
+  [[nodiscard]] virtual Notify armed_for(const RingView& cq, std::uint32_t events) const = 0;
+
+  // The codec.
+
+  virtual bool fetch_send(const RingView& ring, std::uint32_t index, QpType type,
+                          transport::SendRequest& request) const = 0;
+  /// How many receives lie posted beyond the first `consumed`.
+  [[nodiscard]] virtual std::uint32_t receives_posted(const RingView& ring,
+                                                      std::uint32_t consumed) const = 0;
+  virtual void fetch_receive(const RingView& ring, std::uint32_t position, bool shared,
+                             transport::ReceiveRequest& request) const = 0;
+  [[nodiscard]] virtual std::uint32_t next_shared_slot(const RingView& ring,
+                                                       std::uint32_t slot) const = 0;
+
+  /// Makes a CQ look empty to a consumer that reads from `index` on.
+  virtual void clear_completions(const RingView& ring, std::uint32_t index) const = 0;
+  /// How many of the `produced` entries the consumer has not taken.
+  [[nodiscard]] virtual std::uint32_t completions_unread(const RingView& ring,
+                                                         std::uint32_t produced) const = 0;
+  /// The last store hands the entry over.
+  virtual void write_completion(const RingView& ring, std::uint32_t index,
+                                const transport::Completion& completion,
+                                const CompletionContext& context) const = 0;
+  [[nodiscard]] virtual bool completion_written(const RingView& ring,
+                                                std::uint32_t index) const = 0;
+  /// Ends `from` and prepares `to`. Returns the index of the next completion.
+  [[nodiscard]] virtual std::uint32_t switch_completions(const RingView& from, const RingView& to,
+                                                         std::uint32_t produced) const = 0;
+
+ protected:
+  ~Model() = default;
+};
+
+}  // namespace softhca::adapter

@@ -1,0 +1,172 @@
+#include "adapter/port.hpp"
+
+#include <algorithm>
+
+#include "adapter/adapter.hpp"
+#include "adapter/qp_core.hpp"
+#include "base/big_endian.hpp"
+
+namespace softhca::adapter {
+namespace {
+
+constexpr std::size_t mac_table_size = 128;
+/// The hardware keeps two rows for itself.
+constexpr std::size_t vlan_table_size = 126;
+constexpr std::uint64_t link_local_prefix = 0xfe80ULL << 48;
+
+constexpr std::uint32_t automatic_migration = 1U << 5;
+constexpr std::uint32_t system_image_guid = 1U << 11;
+constexpr std::uint32_t communication_management = 1U << 16;
+constexpr std::uint32_t ip_based_gids = 1U << 26;
+
+constexpr std::array<std::pair<std::string_view, Count>, 23> hw_counter_names{{
+    {"rq_num_dup", Count::rq_duplicate},
+    {"rq_num_lle", Count::rq_local_length},
+    {"rq_num_lpe", Count::rq_local_protection},
+    {"rq_num_oos", Count::rq_out_of_sequence},
+    {"rq_num_rae", Count::rq_access},
+    {"rq_num_rire", Count::rq_invalid_request},
+    {"rq_num_rnr", Count::rq_rnr},
+    {"rq_num_udsdprd", Count::rq_datagram_dropped},
+    {"rq_num_wrfe", Count::rq_flushed},
+    {"sq_num_bre", Count::sq_bad_response},
+    {"sq_num_lle", Count::sq_local_length},
+    {"sq_num_lpe", Count::sq_local_protection},
+    {"sq_num_lqpoe", Count::sq_local_qp_operation},
+    {"sq_num_mwbe", Count::sq_window_bind},
+    {"sq_num_oos", Count::sq_out_of_sequence},
+    {"sq_num_rae", Count::sq_remote_access},
+    {"sq_num_rire", Count::sq_remote_invalid_request},
+    {"sq_num_rnr", Count::sq_rnr},
+    {"sq_num_roe", Count::sq_remote_operation},
+    {"sq_num_rree", Count::sq_rnr_retries_exceeded},
+    {"sq_num_to", Count::sq_timeout},
+    {"sq_num_tree", Count::sq_retries_exceeded},
+    {"sq_num_wrfe", Count::sq_flushed},
+}};
+
+/// Faults of cables and switches, which a link made of memory does not have.
+constexpr std::array<std::string_view, 10> faultless_counters{
+    "VL15_dropped",        "excessive_buffer_overrun_errors",
+    "link_error_recovery", "local_link_integrity_errors",
+    "port_rcv_errors",     "port_rcv_remote_physical_errors",
+    "port_xmit_wait",      "port_rcv_switch_relay_errors",
+    "symbol_error",        "port_xmit_constraint_errors"};
+
+}  // namespace
+
+void TrafficTotals::add(const Traffic& traffic) {
+  sent_bytes += traffic.sent_bytes.get();
+  sent_packets += traffic.sent_packets.get();
+  received_bytes += traffic.received_bytes.get();
+  received_packets += traffic.received_packets.get();
+}
+
+Port::Port(Adapter& adapter, PortNumber number, LinkLayer link_layer, Lid lid)
+    : macs(ObjectKind::mac_entry, mac_table_size, adapter.gate),
+      vlans(ObjectKind::vlan_entry, vlan_table_size, adapter.gate),
+      adapter_(adapter),
+      number_(number),
+      record_(adapter.state().port(number)) {
+  record_.link_layer = link_layer;
+  record_.guid = Guid{raw(adapter.state().guid) + number};
+  const auto guid = std::bit_cast<std::array<std::uint8_t, 8>>(Be64(raw(record_.guid)));
+  record_.mac = {guid[0], guid[1], guid[2], guid[5], guid[6], guid[7]};
+  record_.pkeys[0] = default_pkey;
+  if (!ethernet()) {
+    record_.lid = lid;
+    record_.gids[0].gid =
+        std::bit_cast<Gid>(std::array<Be64, 2>{link_local_prefix, raw(record_.guid)});
+    record_.gids_used = 1;
+  }
+  record_.up = true;
+}
+
+std::uint32_t Port::capabilities() const {
+  return communication_management |
+         (ethernet() ? ip_based_gids : automatic_migration | system_image_guid);
+}
+
+std::uint8_t Port::speed() const {
+  const Identity& identity = adapter_.model().identity();
+  return ethernet() ? identity.ethernet_speed : identity.infiniband_speed;
+}
+
+std::span<const GidEntry> Port::gids() const {
+  return {record_.gids.data(), adapter_.limits().gids};
+}
+
+std::span<const Pkey> Port::pkeys() const {
+  return {record_.pkeys.data(), ethernet() ? std::size_t{1} : adapter_.limits().pkeys};
+}
+
+PortCounters Port::counters() const {
+  TrafficTotals traffic = past_traffic;
+  for (const auto& [index, qp] : adapter_.qps) qp->add_traffic(number_, traffic);
+  const auto count = [&](Count what) { return record_.counts[raw(what)].load(); };
+  const auto unicast = [&](std::uint64_t all, Count multicast) {
+    return all - std::min(all, count(multicast));
+  };
+
+  PortCounters result;
+  result.counters = {
+      {"port_xmit_data", traffic.sent_bytes / 4},
+      {"port_rcv_data", traffic.received_bytes / 4},
+      {"port_xmit_packets", traffic.sent_packets},
+      {"port_rcv_packets", traffic.received_packets},
+      {"unicast_xmit_packets", unicast(traffic.sent_packets, Count::multicast_sent)},
+      {"unicast_rcv_packets", unicast(traffic.received_packets, Count::multicast_received)},
+      {"multicast_xmit_packets", count(Count::multicast_sent)},
+      {"multicast_rcv_packets", count(Count::multicast_received)},
+      {"port_xmit_discards", count(Count::transmit_discards)},
+      {"port_rcv_constraint_errors", count(Count::bad_pkey)},
+      {"link_downed", count(Count::link_downed)},
+  };
+  for (const std::string_view name : faultless_counters) result.counters.push_back({name, 0});
+  for (const auto& [name, what] : hw_counter_names)
+    result.hw_counters.push_back({name, count(what)});
+  // A receive entry has no form that could be wrong.
+  result.hw_counters.push_back({"rq_num_lqpoe", 0});
+  result.hw_counters.push_back({"num_cqovf", adapter_.cq_overruns});
+  return result;
+}
+
+void Port::announce(EventType type) {
+  ++adapter_.site().fabric.state().topology;
+  adapter_.broadcast(type, number_);
+}
+
+void Port::set_up(bool up) {
+  if (record_.up.exchange(up) == up) return;
+  if (!up) record_.count(Count::link_downed);
+  announce(up ? EventType::port_active : EventType::port_error);
+}
+
+void Port::set_gids(std::span<const GidEntry> gids) {
+  const std::span table(record_.gids.data(), adapter_.limits().gids);
+  bool changed = false;
+  for (GidEntry& row : table) {
+    if (!row.gid.empty() && std::ranges::find(gids, row) == gids.end()) {
+      row = {};
+      changed = true;
+    }
+  }
+  for (const GidEntry& entry : gids) {
+    const auto gap =
+        std::ranges::find_if(table, [](const GidEntry& row) { return row.gid.empty(); });
+    if (gap == table.end() || std::ranges::find(table, entry) != table.end()) continue;
+    *gap = entry;
+    record_.gids_used =
+        std::max(record_.gids_used.load(), static_cast<std::uint16_t>(gap - table.begin() + 1));
+    changed = true;
+  }
+  if (changed) announce(EventType::gid_change);
+}
+
+Result<> Port::set_pkey(std::uint16_t index, Pkey pkey) {
+  SOFTHCA_TRY(at_most(Quantity::pkey_index, index, pkeys().size() - 1));
+  if (std::exchange(record_.pkeys[index], pkey) != pkey) announce(EventType::pkey_change);
+  return {};
+}
+
+}  // namespace softhca::adapter

@@ -1,0 +1,164 @@
+// A queue pair's beginning and end, its events and its query.
+#include "adapter/qp_core.hpp"
+
+namespace softhca::adapter {
+namespace {
+
+/// Causes before their effects.
+constexpr std::array event_order{EventType::communication_established,
+                                 EventType::path_migration_failed,
+                                 EventType::path_migrated,
+                                 EventType::send_queue_drained,
+                                 EventType::qp_invalid_request,
+                                 EventType::qp_access_error,
+                                 EventType::qp_fatal,
+                                 EventType::last_wqe_reached};
+
+Result<> check_options(const Context& context, const QpOptions& options) {
+  const QpType type = options.type;
+  if (!context.adapter().limits().has(type)) {
+    return refuse(reasons::Unsupported{Quantity::qp_type, raw(type)});
+  }
+  if (!context.privileged() &&
+      (is_special(type) || options.network_interface || options.reserved_index)) {
+    return refuse(reasons::PrivilegedOnly{Quantity::qp_type, raw(type)});
+  }
+  if (options.network_interface && type != QpType::ud) {
+    return refuse(reasons::InvalidValue{Quantity::qp_flags, raw(type)});
+  }
+  if (options.srq != nullptr && options.srq->xrc()) {
+    return refuse(
+        reasons::NoSuchObject{ObjectKind::shared_receive_queue, raw(options.srq->number())});
+  }
+  if (is_special(type)) {
+    SOFTHCA_LET(port, context.adapter().port(options.port));
+    if (type == QpType::smi && port->ethernet()) {
+      return refuse(reasons::WrongLinkLayer{options.port, LinkLayer::infiniband});
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+Result<> QpCore::take_number(const QpOptions& options) {
+  const auto fixed = is_special(options.type) ? special_qp_index(options.type, options.port)
+                                              : options.reserved_index;
+  if (fixed && adapter_.qps.contains(*fixed))
+    return refuse(reasons::InUse{ObjectKind::queue_pair, 1});
+  NumberPool& pool = options.network_interface ? adapter_.steering_qp_numbers : adapter_.qp_numbers;
+  SOFTHCA_LET(index, fixed ? Number::adopt(*fixed, adapter_.qp_memory)
+                           : Number::take(pool, &adapter_.qp_memory));
+  index_ = std::move(index);
+  identity_ = qp_number_base(adapter_.state().index) | index_.value() |
+              (options.type == QpType::xrc_target ? xrc_qp_bit : 0);
+  return {};
+}
+
+Result<> QpCore::create(const Context& context, const QpOptions& options) {
+  SOFTHCA_TRY(check_options(context, options));
+  SOFTHCA_TRY(open_ring(context, options.layout.send));
+  SOFTHCA_TRY(open_ring(context, options.layout.receive));
+  SOFTHCA_TRY(take_number(options));
+  capacity_ = options.layout.granted;
+  network_interface_ = options.network_interface;
+
+  // The locks stay as they are: a late packet's executor may hold one for a moment.
+  QpRecord& qp = record();
+  qp.wanted.store(false);
+  qp.blocks_own_multicast = options.block_own_multicast;
+  qp.owner = options.type == QpType::xrc_target ? ProcessId::none : context.owner();
+  qp.connection.parameters = {
+      .type = options.type,
+      .signal_all = options.signal_all,
+      .shared_receives = options.srq != nullptr || options.type == QpType::xrc_target,
+      .number = Qpn{is_special(options.type) ? raw(options.type) : identity_},
+      .domain = options.domain != nullptr ? options.domain->number() : memory::Domain{}};
+  qp.send_cq = options.send_cq != nullptr ? options.send_cq->number() : Cqn{};
+  qp.receive_cq = options.receive_cq != nullptr ? options.receive_cq->number() : Cqn{};
+  qp.srq = options.srq != nullptr ? options.srq->number() : Srqn{};
+  qp.xrc_domain =
+      options.xrc_domain != nullptr ? options.xrc_domain->number() : XrcDomainNumber::none;
+  qp.send_ring = options.layout.send;
+  qp.receive_ring = options.layout.receive;
+  qp.paths[0].address.port = options.port;
+  qp.connection.migration.store({});
+  qp.connection.events.store(0);
+  std::construct_at(&qp.sending.traffic);
+  std::construct_at(&qp.receiving.traffic);
+  reset();
+  qp.identity.store(identity_);
+  adapter_.qps.emplace(index_.value(), this);
+  return {};
+}
+
+QpCore::~QpCore() {
+  if (identity_ == 0) return;
+  record().identity.store(0);
+  set_steered(false);
+  for (Port& port : adapter_.ports()) add_traffic(port.number(), port.past_traffic);
+  adapter_.qps.erase(index_.value());
+}
+
+Result<> QpCore::retire() {
+  record().identity.store(0);
+  if (!StillQp(record(), adapter_.site().locker)) return refuse(reasons::Busy{});
+  return {};
+}
+
+bool QpCore::fail() {
+  if (record().connection.state.load() == QpState::reset || !record().connection.fail())
+    return false;
+  adapter_.site().attend(adapter_.state(), record());
+  return true;
+}
+
+void QpCore::report_events() {
+  const transport::EventSet events = record().connection.events.fetch_and(transport::flush_owed);
+  for (const EventType type : event_order) {
+    if ((events & transport::bit_of(type)) == 0) continue;
+    for (Object* handle : handles) handle->post(type);
+  }
+}
+
+bool QpCore::completes_into(Cqn cq) const {
+  return record().send_cq == cq || record().receive_cq == cq;
+}
+
+void QpCore::add_traffic(PortNumber port, TrafficTotals& totals) const {
+  totals.add(record().sending.traffic[port - 1]);
+  totals.add(record().receiving.traffic[port - 1]);
+}
+
+QpAttributes QpCore::query() const {
+  const QpRecord& qp = record();
+  const transport::Parameters& parameters = qp.connection.parameters;
+  const QpState state = qp.connection.state.load();
+  if (state == QpState::reset) {
+    return {.state = state, .capacity = capacity_, .signal_all = parameters.signal_all};
+  }
+  const bool has_mtu = parameters.mtu >= bytes_of(Mtu::bytes_256) && type() != QpType::raw_packet;
+  QpAttributes attributes{
+      .state = state,
+      .draining = state == QpState::sqd && qp.sending.state.draining,
+      .mtu = has_mtu ? static_cast<Mtu>(std::countr_zero(parameters.mtu / 128)) : Mtu{},
+      .migration = qp.connection.paths().state,
+      .qkey = parameters.qkey,
+      .receive_psn = qp.receiving.state.expected_psn,
+      .send_psn = qp.sending.state.unsent_psn,
+      .destination = qp.destination,
+      .access = parameters.access,
+      .path = qp.path(),
+      .alternate_path = qp.alternate_path(),
+      .initiator_depth = parameters.initiator_depth,
+      .responder_depth = parameters.responder_depth,
+      .min_rnr_timer = parameters.min_rnr_timer,
+      .retry_count = parameters.retry_count,
+      .rnr_retry_count = parameters.rnr_retry_count,
+      .capacity = capacity_,
+      .signal_all = parameters.signal_all};
+  adapter_.model().report(attributes);
+  return attributes;
+}
+
+}  // namespace softhca::adapter

@@ -1,0 +1,112 @@
+#include "adapter/queue_pair.hpp"
+
+#include <algorithm>
+
+namespace softhca::adapter {
+
+QueuePair::~QueuePair() {
+  if (!core_) return;
+  leave_groups();
+  std::erase(core_->handles, this);
+}
+
+Result<> QueuePair::create(const QpOptions& options) {
+  auto core = std::make_shared<QpCore>(adapter());
+  SOFTHCA_TRY(core->create(context(), options));
+  core_ = std::move(core);
+  core_->handles.push_back(this);
+  domain_ = Use(options.domain);
+  xrc_domain_ = Use(options.xrc_domain);
+  send_cq_ = Use(options.send_cq);
+  receive_cq_ = Use(options.receive_cq);
+  srq_ = Use(options.srq);
+  user_handle = options.user_handle;
+  return {};
+}
+
+Result<> QueuePair::create(XrcDomain& domain, Qpn number) {
+  const auto found = adapter().qps.find(index_of_qp(raw(number)));
+  if (found == adapter().qps.end() || found->second->record().identity.load() != raw(number) ||
+      found->second->record().xrc_domain != domain.number()) {
+    return refuse(reasons::NoSuchQp{number});
+  }
+  core_ = found->second->shared_from_this();
+  core_->handles.push_back(this);
+  xrc_domain_ = Use(&domain);
+  return {};
+}
+
+Result<> QueuePair::retire() {
+  if (!groups_.empty() && !context().privileged() && !context().closing()) {
+    return refuse(reasons::InUse{object_kind, static_cast<std::uint32_t>(groups_.size())});
+  }
+  leave_groups();
+  return core_->handles.size() == 1 ? core_->retire() : Result<>{};
+}
+
+void QueuePair::leave_groups() {
+  for (const Gid& group : groups_) adapter().multicast.detach(group, core_->identity());
+  groups_.clear();
+}
+
+Result<> QueuePair::attach(const Gid& group, Lid lid) {
+  SOFTHCA_TRY(adapter().check_alive());
+  if (core_->type() != QpType::ud) {
+    return refuse(reasons::InvalidValue{Quantity::qp_type, raw(core_->type())});
+  }
+  // RoCE v2 names an IPv4 group by its mapped address.
+  if (!group.multicast() && !(group.ipv4() && group.bytes[12] >> 4 == 0xe)) {
+    return refuse(reasons::InvalidValue{Quantity::multicast_gid, group.bytes[0]});
+  }
+  // A QP that has no port yet may end up on any.
+  const PortNumber on = core_->record().port();
+  const bool needs_lid = std::ranges::none_of(adapter().ports(), [&](const Port& port) {
+    return port.ethernet() && (on == 0 || on == port.number());
+  });
+  if (needs_lid && (lid < first_multicast_lid || lid == permissive_lid)) {
+    return refuse(reasons::InvalidValue{Quantity::multicast_lid, raw(lid)});
+  }
+  if (groups_.contains(group)) return {};
+  SOFTHCA_TRY(adapter().multicast.attach(group, core_->identity()));
+  groups_.insert(group);
+  return {};
+}
+
+Result<> QueuePair::detach(const Gid& group) {
+  if (groups_.erase(group) == 0) {
+    return refuse(reasons::NoSuchObject{ObjectKind::multicast_group, core_->identity()});
+  }
+  adapter().multicast.detach(group, core_->identity());
+  return {};
+}
+
+Flow::~Flow() {
+  if (record_ == nullptr) return;
+  record_->qp.store(0);
+  auto& [used, flows] = adapter().state().steering;
+  while (used != 0 && flows[used - 1].qp.load() == 0) --used;
+}
+
+Result<> Flow::create(QueuePair& qp, const FlowRule& rule) {
+  if (!adapter().limits().flow_steering || (rule.dont_trap && rule.kind != FlowKind::normal)) {
+    return refuse(reasons::Unsupported{Quantity::flow_rule, raw(rule.kind)});
+  }
+  if (qp.core().type() != QpType::raw_packet) {
+    return refuse(reasons::InvalidValue{Quantity::qp_type, raw(qp.core().type())});
+  }
+  SOFTHCA_LET(port, adapter().port(rule.port));
+  if (!port->ethernet()) return refuse(reasons::WrongLinkLayer{rule.port, LinkLayer::ethernet});
+  SOFTHCA_TRY(adapter().gate.pass());
+
+  auto& [used, flows] = adapter().state().steering;
+  auto* gap = std::ranges::find_if(flows, [](const FlowRecord& flow) { return flow.qp == 0; });
+  if (gap == flows.end()) return refuse(reasons::Exhausted{object_kind, flows.size()});
+  qp_ = Use(&qp);
+  record_ = gap;
+  record_->rule = rule;
+  record_->qp.store(qp.core().identity());
+  used = std::max(used.load(), static_cast<std::uint32_t>(gap - flows.begin() + 1));
+  return {};
+}
+
+}  // namespace softhca::adapter

@@ -1,0 +1,113 @@
+#include "adapter/queues.hpp"
+
+#include "adapter/completion_ring.hpp"
+
+namespace softhca::adapter {
+
+Result<RingView> open_ring(const Context& context, const Ring& ring) {
+  if (ring.count == 0) return RingView{};
+  for (const memory::AddressRange range : {ring.entry_range(), ring.record_range()}) {
+    if (range.begin % 4 != 0 || range.end < range.begin || range.end > memory::shared_file_size ||
+        range.size() > memory::Space::contiguous_bytes) {
+      return refuse(reasons::InvalidValue{Quantity::queue_address, range.begin});
+    }
+  }
+  const RingView view = context.adapter().site().view(context.owner(), ring);
+  if (!view) return refuse(reasons::SystemError{ENOMEM});
+  if (view.record != nullptr) std::memset(view.record, 0, ring.record_size);
+  return view;
+}
+
+CompletionQueue::~CompletionQueue() {
+  if (number_.value() != 0) adapter().cqs.erase(number());
+}
+
+Result<> CompletionQueue::create(const CqOptions& options) {
+  if (options.timestamps && !adapter().limits().timestamps) {
+    return refuse(reasons::Unsupported{Quantity::flags, 1});
+  }
+  SOFTHCA_LET(ring, open_ring(context(), options.layout.ring));
+  SOFTHCA_LET(taken, Number::take(adapter().cq_numbers, &adapter().cq_memory));
+  number_ = std::move(taken);
+  channel_ = options.channel;
+  user_handle = options.user_handle;
+  adapter().model().clear_completions(ring, 0);
+
+  CqRecord& cq = *std::construct_at(&record());
+  cq.capacity = options.layout.capacity;
+  cq.ring = options.layout.ring;
+  cq.owner = context().owner();
+  cq.timestamps = options.timestamps;
+  cq.user_handle = options.user_handle;
+  cq.channel = channel_ ? channel_->id() : ChannelId::none;
+  adapter().cqs.emplace(number(), this);
+  return {};
+}
+
+Result<> CompletionQueue::resize(CqLayout layout) {
+  SOFTHCA_TRY(adapter().check_alive());
+  SOFTHCA_LET(ring, open_ring(context(), layout.ring));
+  layout.ring.record = record().ring.record;
+  layout.ring.record_size = record().ring.record_size;
+  CompletionRing locked(adapter().site(), adapter().state(), adapter().model(), record());
+  if (!locked) return refuse(reasons::Busy{});
+  return locked.resize(layout, ring);
+}
+
+Result<> CompletionQueue::retire() {
+  record().channel.store(ChannelId::none);
+  const CqEvents events = record().events.exchange({});
+  delivered_ = events.delivered;
+  if (channel_) channel_->withdraw(events.waiting);
+  return {};
+}
+
+SharedReceiveQueue::~SharedReceiveQueue() {
+  if (number_.value() == 0) return;
+  record().live.store(false);
+  adapter().srqs.erase(number());
+}
+
+Result<> SharedReceiveQueue::create(const SrqOptions& options) {
+  SOFTHCA_TRY(open_ring(context(), options.layout.ring));
+  SOFTHCA_LET(taken, Number::take(adapter().srq_numbers, &adapter().srq_memory));
+  number_ = std::move(taken);
+  domain_ = Use(options.domain);
+  xrc_domain_ = Use(options.xrc_domain);
+  cq_ = Use(options.cq);
+  layout_ = options.layout;
+  user_handle = options.user_handle;
+
+  SrqRecord& srq = *std::construct_at(&record());
+  srq.owner = context().owner();
+  srq.domain = domain_->number();
+  if (xrc()) {
+    srq.xrc_domain = xrc_domain_->number();
+    srq.cq = cq_->number();
+  }
+  srq.ring = layout_.ring;
+  srq.live.store(true);
+  adapter().srqs.emplace(number(), this);
+  return {};
+}
+
+Result<> SharedReceiveQueue::set_limit(std::uint32_t limit) {
+  SOFTHCA_TRY(adapter().check_alive());
+  SOFTHCA_TRY(at_most(Quantity::srq_limit, limit, layout_.requests));
+  record().limit.store(limit);
+  return {};
+}
+
+/// No QP refers to an XRC SRQ: packets name it, as they name a key.
+Result<> SharedReceiveQueue::retire() {
+  record().live.store(false);
+  const memory::Commons& commons = adapter().site().fabric.state().commons;
+  if (!grace_) {
+    grace_.emplace(commons.processes, commons.leases,
+                   claim_on_srq(adapter().state().index, number()));
+  }
+  if (!grace_->over()) return refuse(reasons::Busy{});
+  return {};
+}
+
+}  // namespace softhca::adapter

@@ -1,0 +1,225 @@
+// An adapter's objects as the engine sees them, in memory that all the fabric's processes share.
+// All zero is a free record. What one side of a conversation writes lies on cache lines of its own.
+#pragma once
+
+#include <array>
+#include <atomic>
+
+#include "adapter/model.hpp"
+#include "base/shared_lock.hpp"
+#include "base/tally.hpp"
+#include "softhca/flow.hpp"
+#include "transport/requester.hpp"
+#include "transport/responder.hpp"
+
+namespace softhca::adapter {
+
+enum class Cqn : std::uint32_t {};
+/// Unique in the fabric.
+enum class ChannelId : std::uint32_t { none };
+enum class XrcDomainNumber : std::uint32_t { none };
+
+/// Where a path leads, as resolved against one version of the fabric.
+struct Route {
+  /// 0: unresolved.
+  std::uint32_t stamp;
+  bool reachable;
+  PortNumber from_port;
+  PortNumber to_port;
+  std::uint8_t to_adapter;
+  Pkey pkey;
+  Lid from_lid;
+  /// The bytes of each packet that are neither payload nor extended transport headers.
+  std::uint8_t overhead;
+};
+
+struct Traffic {
+  Tally sent_bytes, sent_packets, received_bytes, received_packets;
+};
+
+/// The receive that a responder has taken and not completed.
+struct Hold {
+  /// In its own queue: how many it has completed. In a shared one: the entry's slot.
+  std::uint32_t position;
+  std::uint16_t srq;
+  bool from_srq;
+  /// Its completion waits for a busy CQ.
+  bool parked;
+};
+
+struct QpRecord {
+  /// Its number in the adapter while it lives, which for a special QP is not 0 or 1. Written last.
+  std::atomic<std::uint32_t> identity;
+  /// A command waits for the locks: executors keep off.
+  std::atomic<bool> wanted;
+  bool blocks_own_multicast;
+  ProcessId owner;
+  transport::Connection connection;
+  Cqn send_cq, receive_cq;
+  Srqn srq;
+  XrcDomainNumber xrc_domain;
+  Qpn destination;
+  Ring send_ring, receive_ring;
+  std::array<Path, 2> paths;
+
+  struct alignas(64) Sending {
+    SharedLock lock;
+    Route route;
+    transport::RequesterState state;
+    /// The deadline that the fabric's owner has been told of.
+    Instant announced;
+    std::array<Traffic, max_ports> traffic;
+    /// Why a packet of its went unanswered.
+    Reason last_drop;
+  } sending;
+
+  struct alignas(64) Receiving {
+    SharedLock lock;
+    Route route;
+    std::atomic<Hold> hold;
+    /// Receives known to be posted, which saves reading the consumer's record.
+    std::uint32_t posted;
+    /// The last arrival found no receive.
+    bool starved;
+    transport::ResponderState state;
+    std::array<Traffic, max_ports> traffic;
+    transport::Completion parked;
+    transport::ResponderRecords records;
+  } receiving;
+
+  [[nodiscard]] const Path& path() const { return paths[connection.paths().path]; }
+  [[nodiscard]] const Path& alternate_path() const { return paths[connection.paths().path ^ 1]; }
+  [[nodiscard]] PortNumber port() const { return path().address.port; }
+};
+static_assert(sizeof(QpRecord) <= 1536);
+
+/// What the holder of a lock is about to do to a QP's hold, so that an heir can finish it.
+struct HoldIntent {
+  /// An index into the QP table, or 0 for no intent.
+  std::atomic<std::uint32_t> qp;
+  /// The queue's own count before the step.
+  std::uint32_t before;
+  Hold hold;
+};
+
+struct CqEvents {
+  std::uint32_t waiting;
+  std::uint32_t delivered;
+};
+
+struct alignas(64) CqRecord {
+  SharedLock lock;
+  std::uint32_t produced;
+  /// Entries that are known to be free, which saves reading the consumer's record.
+  std::uint32_t room;
+  std::uint32_t capacity;
+  HoldIntent intent;
+  Ring ring;
+  ProcessId owner;
+  Notify armed;
+  bool timestamps;
+  std::atomic<bool> overrun;
+
+  /// `produced` after the last solicited entry, and at the last event.
+  alignas(64) std::uint32_t solicited_until;
+  std::uint32_t notified_until;
+  std::uint32_t events_fired;
+  std::atomic<ChannelId> channel;
+  std::atomic<CqEvents> events;
+  /// Orders the waiting events of a channel's CQs.
+  std::atomic<std::uint64_t> ticket;
+  std::uint64_t user_handle;
+};
+
+struct alignas(64) SrqRecord {
+  std::atomic<bool> live;
+  ProcessId owner;
+  memory::Domain domain;
+  XrcDomainNumber xrc_domain;
+  Cqn cq;
+  Ring ring;
+
+  alignas(64) SharedLock lock;
+  std::uint32_t posted;
+  std::atomic<ReceiveCursor> cursor;
+  /// 0 once the event has fired.
+  std::atomic<std::uint32_t> limit;
+  HoldIntent intent;
+};
+
+/// The hw_counters, and the error counters of PortInfo.
+enum class Count : std::uint8_t {
+  sq_local_length,
+  sq_local_qp_operation,
+  sq_local_protection,
+  sq_flushed,
+  sq_window_bind,
+  sq_bad_response,
+  sq_remote_invalid_request,
+  sq_remote_access,
+  sq_remote_operation,
+  sq_retries_exceeded,
+  sq_rnr_retries_exceeded,
+  sq_rnr,
+  sq_out_of_sequence,
+  sq_timeout,
+  rq_local_length,
+  rq_local_protection,
+  rq_flushed,
+  rq_invalid_request,
+  rq_access,
+  rq_rnr,
+  rq_out_of_sequence,
+  rq_duplicate,
+  rq_datagram_dropped,
+  bad_pkey,
+  bad_qkey,
+  transmit_discards,
+  link_downed,
+  multicast_sent,
+  multicast_received,
+  size,
+};
+
+struct PortRecord {
+  LinkLayer link_layer;
+  std::atomic<bool> up;
+  Lid lid;
+  Guid guid;
+  Mac mac;
+  /// Rows of `gids` beyond this are empty.
+  std::atomic<std::uint16_t> gids_used;
+  std::array<Pkey, 128> pkeys;
+  std::array<GidEntry, 128> gids;
+  alignas(64) std::array<std::atomic<std::uint64_t>, raw(Count::size)> counts;
+
+  void count(Count what) { counts[raw(what)].fetch_add(1, std::memory_order_relaxed); }
+};
+
+struct MulticastTable {
+  static constexpr std::uint32_t max_groups = 8192;
+  static constexpr std::uint32_t max_members = 255;
+
+  struct Members {
+    std::atomic<std::uint32_t> used;
+    /// QP identities; 0 for a gap.
+    std::array<std::atomic<std::uint32_t>, max_members> qps;
+  };
+
+  std::atomic<std::uint32_t> used;
+  std::array<Gid, max_groups> groups;
+  std::array<Members, max_groups> members;
+};
+
+struct FlowRecord {
+  /// The QP's identity; 0 for a gap. Written last.
+  std::atomic<std::uint32_t> qp;
+  FlowRule rule;
+};
+
+struct FlowTable {
+  std::atomic<std::uint32_t> used;
+  std::array<FlowRecord, 4096> flows;
+};
+
+}  // namespace softhca::adapter

@@ -1,0 +1,129 @@
+#include "adapter/regions.hpp"
+
+namespace softhca::adapter {
+
+KeyedObject::~KeyedObject() {
+  if (key_ == 0) return;
+  entry().key.store(0);
+  entry().kind = memory::KeyKind::free;
+}
+
+memory::KeyEntry& KeyedObject::entry() const { return adapter().state().keys[index_.value()]; }
+
+Result<> KeyedObject::take_key(ProtectionDomain& domain, memory::KeyKind kind) {
+  SOFTHCA_LET(index, Number::take(adapter().key_numbers, &adapter().key_memory));
+  index_ = std::move(index);
+  // The tag keeps a stale key from matching when its index comes round again.
+  key_ = index_.value() << 8 | adapter().key_numbers.laps() % 256;
+  entry().kind = kind;
+  entry().owner = context().owner();
+  entry().link.store(0);
+  set_domain(domain);
+  return {};
+}
+
+void KeyedObject::set_domain(ProtectionDomain& domain) {
+  domain_ = Use(&domain);
+  entry().domain = domain.number();
+}
+
+Result<> KeyedObject::await_users() {
+  const memory::Commons& commons = adapter().site().fabric.state().commons;
+  if (!grace_) {
+    grace_.emplace(commons.processes, commons.leases,
+                   memory::claim_on_key(adapter().state().index, key_));
+  }
+  if (!grace_->over()) return refuse(reasons::Busy{});
+  grace_.reset();
+  return {};
+}
+
+Result<> Region::check(const Translation& translation) {
+  const auto& [address, length, iova, shared_pages] = translation;
+  if ((address ^ iova) % page_size() != 0) {
+    return refuse(reasons::InvalidValue{Quantity::region_address, iova});
+  }
+  if (length == 0 || address + length < address || page_ceil(address + length) < address) {
+    return refuse(reasons::InvalidValue{Quantity::region_length, length});
+  }
+  return {};
+}
+
+Result<> Region::check(Access access) {
+  if ((access & (Access::remote_write | Access::remote_atomic)) != Access::none &&
+      !allows(access, Access::local_write)) {
+    return refuse(reasons::InvalidValue{Quantity::access_flags, raw(access)});
+  }
+  return {};
+}
+
+void Region::translate(const Translation& translation) {
+  entry().address = translation.address;
+  entry().length = translation.length;
+  entry().iova = translation.iova;
+  entry().shared_pages = translation.shared_pages;
+  entry().shared.store(!translation.shared_pages.empty());
+}
+
+Result<> Region::create(ProtectionDomain& domain, const Translation& translation, Access access) {
+  SOFTHCA_TRY(check(access));
+  SOFTHCA_TRY(check(translation));
+  SOFTHCA_TRY(take_key(domain, memory::KeyKind::region));
+  translate(translation);
+  entry().access = access;
+  entry().key.store(key());
+  return {};
+}
+
+Result<> Region::retire() {
+  // When the context closes, its windows have gone already.
+  const auto windows = [&] { return context().closing() ? 0 : entry().link.load(); };
+  if (windows() == 0 || entry().key.load() == 0) {
+    entry().key.store(0);
+    SOFTHCA_TRY(await_users());
+  }
+  // A bind may also have slipped in before the key died.
+  if (windows() == 0) return {};
+  entry().key.store(key());
+  return refuse(reasons::InUse{object_kind, windows()});
+}
+
+Result<> Region::change(const RegionChange& change) {
+  SOFTHCA_TRY(adapter().check_alive());
+  if (change.access) SOFTHCA_TRY(check(*change.access));
+  if (change.translation) SOFTHCA_TRY(check(*change.translation));
+  SOFTHCA_TRY(retire());
+  if (change.translation) translate(*change.translation);
+  if (change.domain != nullptr) set_domain(*change.domain);
+  if (change.access) entry().access = *change.access;
+  entry().key.store(key());
+  return {};
+}
+
+Result<> Region::forget_shared_pages(memory::AddressRange range) {
+  if (entry().shared_pages.overlaps(range) && entry().shared.exchange(false)) forgetting_ = true;
+  if (forgetting_) SOFTHCA_TRY(await_users());
+  forgetting_ = false;
+  return {};
+}
+
+Result<> Window::create(ProtectionDomain& domain, WindowType type) {
+  if (!adapter().limits().windows) {
+    return refuse(reasons::Unsupported{Quantity::window_type, raw(type)});
+  }
+  if (type != WindowType::one && type != WindowType::two) {
+    return refuse(reasons::InvalidValue{Quantity::window_type, raw(type)});
+  }
+  return take_key(
+      domain, type == WindowType::one ? memory::KeyKind::window_one : memory::KeyKind::window_two);
+}
+
+Result<> Window::retire() {
+  entry().kind = memory::KeyKind::free;
+  entry().key.store(0);
+  SOFTHCA_TRY(await_users());
+  memory::unbind(adapter().state().keys, entry());
+  return {};
+}
+
+}  // namespace softhca::adapter

@@ -1,0 +1,77 @@
+// Memory regions and windows.
+#pragma once
+
+#include "adapter/domains.hpp"
+
+namespace softhca::adapter {
+
+struct Translation {
+  std::uint64_t address = 0;
+  std::uint64_t length = 0;
+  std::uint64_t iova = 0;
+  /// The owner's addresses around it that peers may reach by pointer.
+  memory::AddressRange shared_pages;
+};
+
+/// An entry of the key table.
+class KeyedObject : public Object {
+ public:
+  using Object::Object;
+  ~KeyedObject() override;
+
+  [[nodiscard]] std::uint32_t key() const { return key_; }
+
+ protected:
+  Result<> take_key(ProtectionDomain& domain, memory::KeyKind kind);
+  [[nodiscard]] memory::KeyEntry& entry() const;
+  /// Call it after making the entry unusable. Busy until nobody who used it still does.
+  Result<> await_users();
+  void set_domain(ProtectionDomain& domain);
+
+ private:
+  Use<ProtectionDomain> domain_;
+  Number index_;
+  std::uint32_t key_ = 0;
+  std::optional<memory::Grace> grace_;
+};
+
+struct RegionChange {
+  std::optional<Translation> translation;
+  ProtectionDomain* domain = nullptr;
+  std::optional<Access> access;
+};
+
+class Region : public KeyedObject {
+ public:
+  static constexpr ObjectKind object_kind = ObjectKind::region;
+  explicit Region(Context& context) : KeyedObject(context, object_kind) {}
+
+  Result<> create(ProtectionDomain& domain, const Translation& translation, Access access);
+  /// The keys stay the same. After Busy, repeat the call.
+  Result<> change(const RegionChange& change);
+  /// Has peers stop reaching it by pointer, if it has pages in `range`. After Busy, repeat the
+  /// call.
+  Result<> forget_shared_pages(memory::AddressRange range);
+
+  static Result<> check(const Translation& translation);
+  static Result<> check(Access access);
+
+ private:
+  Result<> retire() override;
+  void translate(const Translation& translation);
+
+  bool forgetting_ = false;
+};
+
+class Window : public KeyedObject {
+ public:
+  static constexpr ObjectKind object_kind = ObjectKind::window;
+  explicit Window(Context& context) : KeyedObject(context, object_kind) {}
+
+  Result<> create(ProtectionDomain& domain, WindowType type);
+
+ private:
+  Result<> retire() override;
+};
+
+}  // namespace softhca::adapter

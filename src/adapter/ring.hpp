@@ -1,0 +1,70 @@
+// A queue in a consumer's memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "memory/key_table.hpp"
+#include "memory/space.hpp"
+#include "softhca/types.hpp"
+
+namespace softhca::adapter {
+
+/// In its owner's addresses.
+struct Ring {
+  std::uint64_t entries = 0;
+  /// Where the consumer keeps its index; 0 if nowhere.
+  std::uint64_t record = 0;
+  std::uint32_t count = 0;
+  std::uint8_t log_stride = 0;
+  std::uint8_t record_size = 0;
+
+  [[nodiscard]] memory::AddressRange entry_range() const {
+    return {entries, entries + (std::uint64_t{count} << log_stride)};
+  }
+  [[nodiscard]] memory::AddressRange record_range() const {
+    return {record, record == 0 ? 0 : record + record_size};
+  }
+};
+
+/// As this process reaches it. Its owner can change it at any moment.
+struct RingView {
+  std::byte* entries = nullptr;
+  std::byte* record = nullptr;
+  std::uint32_t count = 0;
+  std::uint8_t log_stride = 0;
+
+  explicit operator bool() const { return entries != nullptr; }
+  /// For rings whose count is a power of two.
+  [[nodiscard]] std::byte* entry(std::uint32_t index) const {
+    return entries + (std::size_t{index & (count - 1)} << log_stride);
+  }
+};
+
+/// Empty if there is no such ring, or it cannot be mapped.
+inline RingView view_of(const Ring& ring, memory::Space* space) {
+  if (space == nullptr || ring.count == 0) return {};
+  std::byte* record = ring.record == 0 ? nullptr : space->queue(ring.record);
+  if (ring.record != 0 && record == nullptr) return {};
+  return {space->queue(ring.entries), record, ring.count, ring.log_stride};
+}
+
+struct QpLayout {
+  Ring send;
+  Ring receive;
+  QpCapacity granted;
+};
+
+struct SrqLayout {
+  Ring ring;
+  std::uint32_t requests = 0;
+  std::uint32_t segments = 0;
+};
+
+struct CqLayout {
+  Ring ring;
+  std::uint32_t capacity = 0;
+};
+
+}  // namespace softhca::adapter

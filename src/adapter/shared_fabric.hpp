@@ -1,0 +1,129 @@
+// The state that a fabric's processes share: one sparse file, with offsets and no pointers.
+#pragma once
+
+#include "adapter/records.hpp"
+#include "base/flag_set.hpp"
+#include "base/system.hpp"
+#include "memory/reach.hpp"
+
+namespace softhca::adapter {
+
+inline constexpr std::uint32_t max_adapters = 256;
+inline constexpr std::uint32_t qp_capacity = 1U << 17;
+inline constexpr std::uint32_t cq_capacity = 1U << 16;
+inline constexpr std::uint32_t srq_capacity = 1U << 16;
+
+/// Below this lie the firmware's QP numbers; then come the special QPs.
+inline constexpr std::uint32_t first_special_qp = 64;
+inline constexpr std::uint32_t special_qp_block = 8;
+inline constexpr std::uint32_t xrc_qp_bit = 1U << 23;
+
+constexpr std::uint32_t index_of_qp(std::uint32_t identity) { return identity % qp_capacity; }
+constexpr std::uint32_t special_qp_index(QpType type, PortNumber port) {
+  return first_special_qp + raw(type) * static_cast<std::uint32_t>(max_ports) + (port - 1U);
+}
+
+/// Adapters that share the machine's IP addresses are told apart by the top of a QP's number,
+/// which providers ignore when they look a QP up.
+constexpr std::uint32_t qp_number_base(std::uint32_t adapter) {
+  return adapter * qp_capacity % xrc_qp_bit;
+}
+
+constexpr memory::Claim claim_on_srq(std::uint32_t adapter, Srqn srq) {
+  return memory::Claim{adapter << 24 | memory::key_capacity | raw(srq) % srq_capacity};
+}
+
+inline constexpr std::size_t table_alignment = 4096;
+
+struct AdapterState {
+  std::uint8_t index;
+  ModelId model;
+  std::uint8_t port_count;
+  Guid guid;
+  std::array<PortRecord, max_ports> ports;
+
+  /// Objects with something for the fabric's owner: an event, a flush or a timer.
+  alignas(64) FlagSet<qp_capacity> qps_to_attend;
+  FlagSet<cq_capacity> cqs_to_attend;
+  FlagSet<srq_capacity> srqs_to_attend;
+  alignas(64) std::atomic<std::uint64_t> event_tickets;
+
+  MulticastTable multicast;
+  FlowTable steering;
+  alignas(table_alignment) std::array<QpRecord, qp_capacity> qps;
+  alignas(table_alignment) std::array<CqRecord, cq_capacity> cqs;
+  alignas(table_alignment) std::array<SrqRecord, srq_capacity> srqs;
+  alignas(table_alignment) memory::KeyTable keys;
+
+  [[nodiscard]] bool has_port(std::uint32_t number) const {
+    return number >= 1 && number <= port_count;
+  }
+  PortRecord& port(PortNumber number) { return ports[(number - 1U) % max_ports]; }
+  QpRecord& qp(std::uint32_t identity) { return qps[index_of_qp(identity)]; }
+  CqRecord& cq(Cqn number) { return cqs[raw(number) % cq_capacity]; }
+  SrqRecord& srq(Srqn number) { return srqs[raw(number) % srq_capacity]; }
+  [[nodiscard]] std::uint32_t index_of(const QpRecord& record) const {
+    return static_cast<std::uint32_t>(&record - qps.data());
+  }
+
+  /// The identity of the QP that a packet for `number` reaches through `port`.
+  [[nodiscard]] std::uint32_t identity_of(Qpn number, PortNumber through) const {
+    if (raw(number) > raw(QpType::gsi)) return raw(number);
+    return qp_number_base(index) + special_qp_index(static_cast<QpType>(number), through);
+  }
+};
+
+struct alignas(table_alignment) FabricState {
+  std::uint32_t adapter_count;
+  /// Changes whenever a route may have.
+  std::atomic<std::uint32_t> topology;
+  alignas(64) FlagSet<max_adapters> adapters_to_attend;
+  std::uint32_t last_handle;
+  memory::Commons commons;
+};
+
+class SharedFabric {
+ public:
+  static Result<SharedFabric> create(std::uint32_t adapter_count);
+  static Result<SharedFabric> open(UniqueFd file);
+
+  [[nodiscard]] FabricState& state() const {
+    return *reinterpret_cast<FabricState*>(mapping_.data());
+  }
+  [[nodiscard]] std::span<AdapterState> adapters() const {
+    return {reinterpret_cast<AdapterState*>(mapping_.data() + sizeof(FabricState)), adapter_count_};
+  }
+  [[nodiscard]] ProcessTable& processes() const { return state().commons.processes; }
+  [[nodiscard]] int file() const { return file_.get(); }
+
+  /// Backs a part of the state with memory, so that running out is an error and not a SIGBUS.
+  [[nodiscard]] Result<> reserve(ByteView part) const;
+  /// Gives a part's memory back. It reads as zero afterwards.
+  void give_back(ByteView part) const;
+  [[nodiscard]] std::uint64_t resident_bytes() const;
+
+ private:
+  UniqueFd file_;
+  Mapping mapping_;
+  std::size_t adapter_count_ = 0;
+};
+
+/// This process's place in a fabric.
+struct Site {
+  SharedFabric& fabric;
+  memory::Spaces& spaces;
+  Locker locker;
+
+  [[nodiscard]] RingView view(ProcessId owner, const Ring& ring) const {
+    return view_of(ring, spaces.find(owner));
+  }
+
+  // Somebody must still wake the fabric's owner, unless this is it.
+  void attend(AdapterState& adapter, const QpRecord& qp) const {
+    adapter.qps_to_attend.add(adapter.index_of(qp));
+    attend(adapter);
+  }
+  void attend(AdapterState& adapter) const { fabric.state().adapters_to_attend.add(adapter.index); }
+};
+
+}  // namespace softhca::adapter

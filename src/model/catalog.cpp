@@ -1,0 +1,53 @@
+#include "model/catalog.hpp"
+
+#include <strings.h>
+
+#include "model/mlx4/model.hpp"
+
+namespace softhca::model {
+namespace {
+
+constinit const mlx4::Model connectx3;
+constexpr std::array<const adapter::Model*, 1> models{&connectx3};
+
+}  // namespace
+
+std::vector<std::string_view> names() {
+  std::vector<std::string_view> all;
+  all.reserve(models.size());
+  for (const adapter::Model* model : models) all.push_back(model->identity().name);
+  return all;
+}
+
+Result<adapter::ModelId> find(std::string_view name) {
+  for (std::size_t i = 0; i < models.size(); ++i) {
+    const std::string_view known = models[i]->identity().name;
+    if (known.size() == name.size() && ::strncasecmp(known.data(), name.data(), name.size()) == 0) {
+      return static_cast<adapter::ModelId>(i);
+    }
+  }
+  return refuse(reasons::InvalidValue{Quantity::model, 0});
+}
+
+const adapter::Model& get(adapter::ModelId id) { return *models[raw(id) % models.size()]; }
+
+Result<AdapterSpec> complete(const AdapterSpec& spec) {
+  SOFTHCA_LET(id, find(spec.model));
+  const adapter::Identity& identity = get(id).identity();
+  AdapterSpec whole{std::string(identity.name), spec.ports};
+  if (whole.ports.empty()) {
+    whole.ports.assign(identity.default_ports.begin(),
+                       identity.default_ports.begin() + identity.default_port_count);
+  }
+  SOFTHCA_TRY(at_most(Quantity::port, whole.ports.size(), identity.most_ports));
+  for (std::size_t i = 0; i < whole.ports.size(); ++i) {
+    const bool ethernet = whole.ports[i] == LinkLayer::ethernet;
+    if (ethernet ? !identity.ethernet : !identity.infiniband) {
+      return refuse(reasons::WrongLinkLayer{
+          static_cast<PortNumber>(i + 1), ethernet ? LinkLayer::infiniband : LinkLayer::ethernet});
+    }
+  }
+  return whole;
+}
+
+}  // namespace softhca::model

@@ -1,0 +1,210 @@
+// Reading send queue entries.
+#include "model/mlx4/formats.hpp"
+#include "model/mlx4/model.hpp"
+#include "transport/burst.hpp"
+
+namespace softhca::model::mlx4 {
+namespace {
+
+using transport::SendRequest;
+
+constexpr auto opcodes_by_code = [] {
+  std::array<std::optional<Opcode>, ControlSegment::opcode_mask + 1> table{};
+  for (std::size_t i = 0; i < send_opcodes.size(); ++i)
+    table[send_opcodes[i]] = static_cast<Opcode>(i);
+  return table;
+}();
+
+/// Walks one entry, and never past its end.
+class Reader {
+ public:
+  Reader(const std::byte* at, const std::byte* end) : at_(at), end_(end) {}
+
+  [[nodiscard]] const std::byte* position() const { return at_; }
+  [[nodiscard]] std::size_t left() const { return end_ - at_; }
+
+  bool skip(std::size_t size) {
+    if (size > left()) return false;
+    at_ += size;
+    return true;
+  }
+
+  template <class Segment>
+  bool read(Segment& segment) {
+    if (sizeof segment > left()) return false;
+    segment = load<Segment>(at_);
+    at_ += sizeof segment;
+    return true;
+  }
+
+ private:
+  const std::byte* at_;
+  const std::byte* end_;
+};
+
+constexpr std::size_t in_whole_units(std::size_t size) { return (size + unit - 1) / unit * unit; }
+
+bool read_datagram(Reader& reader, SendRequest& request) {
+  DatagramSegment segment;
+  if (!reader.read(segment)) return false;
+  const std::uint32_t level_class_flow = segment.level_class_flow.get();
+  Address address{.port = static_cast<PortNumber>(segment.port_and_domain.get() >> 24 & 0x1f),
+                  .lid = Lid{segment.lid.get()},
+                  .service_level = static_cast<std::uint8_t>(level_class_flow >> 28),
+                  .source_path_bits = static_cast<std::uint8_t>(segment.grh_and_path_bits & 0x7f)};
+  if ((segment.grh_and_path_bits & DatagramSegment::has_grh) != 0) {
+    address.global = {.destination = segment.gid,
+                      .flow_label = level_class_flow & 0xfffff,
+                      .source_gid_index = segment.gid_index,
+                      .hop_limit = segment.hop_limit,
+                      .traffic_class = static_cast<std::uint8_t>(level_class_flow >> 20)};
+  }
+  std::construct_at(&request.target.datagram,
+                    transport::DatagramTarget{address, Qpn{segment.qp.get() & raw(multicast_qpn)},
+                                              Qkey{segment.qkey.get()}});
+  return true;
+}
+
+bool read_remote(Reader& reader, SendRequest& request) {
+  RemoteSegment segment;
+  if (!reader.read(segment)) return false;
+  request.remote_address = RemoteAddress{segment.address.get()};
+  request.rkey = Rkey{segment.rkey.get()};
+  return true;
+}
+
+bool read_atomic(Reader& reader, SendRequest& request) {
+  AtomicSegment segment;
+  if (!read_remote(reader, request) || !reader.read(segment)) return false;
+  request.atomic = {request.opcode == Opcode::compare_and_swap, segment.compare.get(),
+                    segment.swap_or_add.get()};
+  return true;
+}
+
+bool read_bind(Reader& reader, SendRequest& request) {
+  BindSegment segment;
+  if (!reader.read(segment)) return false;
+  const auto flag = [](Be32 word, std::uint32_t bit, Access access) {
+    return (word.get() & bit) != 0 ? access : Access::none;
+  };
+  request.bind = {
+      .type =
+          (segment.flags.get() & BindSegment::type_two) != 0 ? WindowType::two : WindowType::one,
+      .window = Rkey{segment.rkey.get()},
+      .region = Lkey{segment.lkey.get()},
+      .access = flag(segment.access, BindSegment::remote_read, Access::remote_read) |
+                flag(segment.access, BindSegment::remote_write, Access::remote_write) |
+                flag(segment.access, BindSegment::remote_atomic, Access::remote_atomic) |
+                flag(segment.flags, BindSegment::zero_based, Access::zero_based),
+      .address = segment.address.get(),
+      .length = segment.length.get()};
+  return true;
+}
+
+bool read_invalidate(Reader& reader, SendRequest& request) {
+  InvalidateSegment segment;
+  if (!reader.read(segment)) return false;
+  request.immediate = segment.key.get();
+  return true;
+}
+
+bool read_large_send(Reader& reader, SendRequest& request) {
+  LargeSendSegment segment;
+  if (!reader.read(segment)) return false;
+  request.large_send_header = reader.position();
+  request.large_send_header_size = segment.header_size.get();
+  request.large_send_size = segment.segment_size.get();
+  return reader.skip(in_whole_units(sizeof segment + segment.header_size.get()) - sizeof segment);
+}
+
+/// Each piece is its length and its bytes; the next starts at the next unit.
+bool read_inline_data(Reader& reader, SendRequest& request) {
+  request.inlined = true;
+  for (Be32 word; reader.read(word);) {
+    const std::uint32_t length = word.get() & ~DataSegment::inlined;
+    const std::uint64_t address = address_of(reader.position());
+    if ((word.get() & DataSegment::inlined) == 0 || address % cache_line + length > cache_line ||
+        !reader.skip(in_whole_units(sizeof word + length) - sizeof word)) {
+      return false;
+    }
+    request.segments.add({address, length, Lkey{}});
+  }
+  return true;
+}
+
+bool read_data(Reader& reader, SendRequest& request) {
+  const bool scatters = transport::traits(request.opcode).fetches;
+  for (DataSegment segment; reader.left() != 0;) {
+    Reader from_here = reader;
+    if (!reader.read(segment)) return false;
+    const std::uint32_t length = segment.length.get();
+    if ((length & DataSegment::inlined) == 0) {
+      request.segments.add({segment.address.get(), length, Lkey{segment.lkey.get()}});
+      continue;
+    }
+    // The provider writes an empty gather entry as empty inline data, which cannot be a target.
+    if (scatters) return false;
+    if (length != DataSegment::inlined) {
+      return request.segments.count == 0 && read_inline_data(from_here, request);
+    }
+  }
+  return true;
+}
+
+bool read_segments(Reader reader, QpType type, SendRequest& request) {
+  if (request.opcode == Opcode::no_op) return true;
+  if (is_datagram(type)) {
+    return read_datagram(reader, request) &&
+           (request.opcode != Opcode::large_send || read_large_send(reader, request)) &&
+           read_data(reader, request);
+  }
+  // The transport refuses the opcodes that have no segments for this type.
+  if (type == QpType::raw_packet) return read_data(reader, request);
+  switch (request.opcode) {
+    case Opcode::write:
+    case Opcode::write_with_immediate:
+    case Opcode::read: return read_remote(reader, request) && read_data(reader, request);
+    case Opcode::compare_and_swap:
+    case Opcode::fetch_and_add: return read_atomic(reader, request) && read_data(reader, request);
+    case Opcode::bind_window: return read_bind(reader, request);
+    case Opcode::local_invalidate: return read_invalidate(reader, request);
+    case Opcode::large_send: return true;
+    default: return read_data(reader, request);
+  }
+}
+
+}  // namespace
+
+bool Model::fetch_send(const RingView& ring, std::uint32_t index, QpType type,
+                       SendRequest& request) const {
+  std::byte* entry = ring.entry(index);
+  const std::uint32_t owner_and_opcode = to_big_endian(
+      std::atomic_ref(*reinterpret_cast<std::uint32_t*>(entry)).load(std::memory_order_acquire));
+  if (((owner_and_opcode & ControlSegment::owner) != 0) != ((index & ring.count) != 0))
+    return false;
+
+  const auto control = load<ControlSegment>(entry);
+  const std::optional<Opcode> opcode =
+      opcodes_by_code[owner_and_opcode & ControlSegment::opcode_mask];
+  const std::uint32_t flags = control.flags.get();
+  const std::uint32_t size = (control.fence_and_size & ControlSegment::size_mask) * unit;
+  const std::uint32_t span = ((size - 1) >> ring.log_stride) + 1;
+  const bool fits = size != 0 && (index & (ring.count - 1)) + span <= ring.count;
+
+  request.opcode = opcode.value_or(Opcode::no_op);
+  request.signaled = (flags & ControlSegment::signaled) != 0;
+  // On a raw packet QP the bit means that the frame takes no ICRC.
+  request.solicited = (flags & ControlSegment::solicited) != 0 && type != QpType::raw_packet;
+  request.fenced = (control.fence_and_size & ControlSegment::fence) != 0;
+  request.inlined = false;
+  request.span = fits ? span : 1;
+  request.id = 0;
+  request.immediate = control.immediate.get();
+  request.srq = Srqn{flags >> 8};
+  request.segments.clear();
+  request.malformed =
+      !opcode || !fits || !read_segments({entry + sizeof control, entry + size}, type, request);
+  return true;
+}
+
+}  // namespace softhca::model::mlx4
