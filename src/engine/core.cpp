@@ -1,0 +1,131 @@
+#include "engine/core.hpp"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+
+#include "model/catalog.hpp"
+
+namespace softhca::engine {
+
+static_assert(model::max_adapters == adapter::max_adapters);
+
+SharedPages::~SharedPages() {
+  if (mapping_.data() != nullptr) punch_hole(file_, address_of(mapping_.data()), mapping_.size());
+}
+
+Core::Core(adapter::SharedFabric fabric, Options options)
+    : options_(std::move(options)),
+      fabric_(std::move(fabric)),
+      spaces_(fabric_.processes()),
+      site_{fabric_, spaces_, {&fabric_.processes(), *fabric_.processes().add()}} {}
+
+Result<std::unique_ptr<Core>> Core::create(Options options) {
+  SOFTHCA_TRY(at_most(Quantity::adapters, options.adapters.size(), adapter::max_adapters));
+  SOFTHCA_LET(fabric,
+              adapter::SharedFabric::create(static_cast<std::uint32_t>(options.adapters.size())));
+  auto core = std::make_unique<Core>(std::move(fabric), std::move(options));
+  SOFTHCA_TRY(core->start());
+  return core;
+}
+
+Result<> Core::start() {
+  SOFTHCA_LET(file, make_shared_file("softhca-memory", memory::shared_file_size));
+  SOFTHCA_LET(space, memory::Space::open(memory::Space::Kind::trusted,
+                                         {std::move(file), open_file("/proc/self/mem", O_RDWR)}));
+  spaces_.add(self(), std::move(space));
+
+  std::map<adapter::ModelId, unsigned> numbers;
+  Lid next_lid{1};
+  for (const AdapterSpec& asked : options_.adapters) {
+    SOFTHCA_LET(spec, model::complete(asked));
+    AdapterState& state = fabric_.adapters()[adapters_.size()];
+    state.index = static_cast<std::uint8_t>(adapters_.size());
+    state.model = *model::find(spec.model);
+    const adapter::Model& model = model::get(state.model);
+    std::string name(model.identity().device_prefix);
+    adapters_.emplace_back(site_, state, model, name + std::to_string(numbers[state.model]++),
+                           spec.ports, next_lid);
+  }
+  engine_.emplace(site_, static_cast<Surroundings&>(*this), options_.tuning);
+  return {};
+}
+
+Instant Core::step(Instant now) {
+  woken_ = false;
+  attend_flagged(now);
+  // Those that are set meanwhile lie in the future.
+  while (!timers_.empty() && timers_.begin()->first <= now) attend(timers_.begin()->second, now);
+  if (woken_) return now;
+  return timers_.empty() ? never : timers_.begin()->first;
+}
+
+void Core::attend_flagged(Instant now) {
+  fabric_.state().adapters_to_attend.drain([&](std::uint32_t index) {
+    if (index >= adapters_.size()) return;
+    adapter::Adapter& adapter = adapters_[index];
+    adapter.state().cqs_to_attend.drain(
+        [&](std::uint32_t cq) { adapter.report_overrun(adapter::Cqn{cq}); });
+    adapter.state().srqs_to_attend.drain(
+        [&](std::uint32_t srq) { adapter.report_limit_reached(Srqn{srq}); });
+    adapter.state().qps_to_attend.drain([&](std::uint32_t qp) { attend({index, qp}, now); });
+  });
+}
+
+void Core::attend(QpAddress qp, Instant now) {
+  if (const auto set = deadlines_.extract(qp)) timers_.erase({set.mapped(), qp});
+  adapter::Adapter& adapter = adapters_[qp.first];
+  if (!adapter.qps.contains(qp.second)) return;
+  ++activity_;
+  const Instant deadline = engine_->attend(adapter.state(), adapter.state().qps[qp.second], now);
+  adapter.report_qp_events(qp.second);
+  if (deadline == never) return;
+  const Instant next = std::max(deadline, now + Duration(1));
+  deadlines_.emplace(qp, next);
+  timers_.emplace(next, qp);
+}
+
+Result<SharedPages> Core::allocate(std::size_t size) {
+  SOFTHCA_LET(mapping, Mapping::anonymous(page_ceil(std::max<std::size_t>(size, 1))));
+  const int file = spaces_.find(self())->handles().shared_file.get();
+  if (::syscall(SYS_mmap, mapping.data(), mapping.size(), PROT_READ | PROT_WRITE,
+                MAP_SHARED | MAP_FIXED, file, address_of(mapping.data())) == -1) {
+    return refuse_with_errno();
+  }
+  return SharedPages(std::move(mapping), file);
+}
+
+adapter::ChannelId Core::open_channel(std::function<void()> listen) {
+  const adapter::ChannelId channel{++last_channel_};
+  channels_.emplace(channel, std::move(listen));
+  return channel;
+}
+
+void Core::signal(adapter::ChannelId channel) {
+  if (const auto found = channels_.find(channel); found != channels_.end()) found->second();
+}
+
+Result<ProcessId> Core::admit(memory::SpaceHandles handles) {
+  SOFTHCA_LET(space, memory::Space::open(memory::Space::Kind::peer, std::move(handles)));
+  const std::optional<ProcessId> process = fabric_.processes().add();
+  if (!process) return refuse(reasons::Exhausted{ObjectKind::process, ProcessTable::capacity - 1});
+  // The slot's last process may have died in the middle of a lease.
+  std::construct_at(&fabric_.state().commons.leases[ProcessTable::slot_of(*process)]);
+  spaces_.add(*process, std::move(space));
+  return *process;
+}
+
+const memory::SpaceHandles* Core::handles_of(ProcessId process) {
+  const memory::Space* space = process == ProcessId::none ? nullptr : spaces_.find(process);
+  return space != nullptr ? &space->handles() : nullptr;
+}
+
+void Core::dismiss(ProcessId process) {
+  // Peers keep the file open until they next look, but not its pages.
+  if (const memory::SpaceHandles* handles = handles_of(process)) {
+    punch_hole(handles->shared_file.get(), 0, memory::shared_file_size);
+  }
+  fabric_.processes().remove(process);
+  spaces_.drop_departed();
+}
+
+}  // namespace softhca::engine

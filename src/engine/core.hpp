@@ -1,0 +1,96 @@
+// A whole fabric as its owner holds it: the shared state, the adapters and the timers.
+// The daemon has one, and so has each embedded fabric. It is for one thread.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <set>
+#include <unordered_map>
+
+#include "adapter/adapter.hpp"
+#include "engine/engine.hpp"
+
+namespace softhca::engine {
+
+/// Zeroed pages of the owner that other processes can reach, for its own queues and buffers.
+class SharedPages {
+ public:
+  SharedPages() = default;
+  SharedPages(Mapping mapping, int file) : mapping_(std::move(mapping)), file_(file) {}
+  SharedPages(SharedPages&&) = default;
+  SharedPages& operator=(SharedPages other) noexcept {
+    std::swap(mapping_, other.mapping_);
+    std::swap(file_, other.file_);
+    return *this;
+  }
+  ~SharedPages();
+
+  [[nodiscard]] std::span<std::byte> bytes() const { return {mapping_.data(), mapping_.size()}; }
+
+ private:
+  Mapping mapping_;
+  int file_ = -1;
+};
+
+class Core final : private Surroundings {
+ public:
+  struct Options {
+    std::vector<AdapterSpec> adapters;
+    std::function<Instant()> clock = monotonic_now;
+    Tuning tuning;
+  };
+
+  static Result<std::unique_ptr<Core>> create(Options options);
+  Core(adapter::SharedFabric fabric, Options options);
+
+  [[nodiscard]] adapter::SharedFabric& fabric() { return fabric_; }
+  [[nodiscard]] std::deque<adapter::Adapter>& adapters() { return adapters_; }
+  [[nodiscard]] Engine& engine() { return *engine_; }
+  [[nodiscard]] ProcessId self() const { return site_.locker.self; }
+  Instant now() override { return options_.clock(); }
+
+  /// Runs the timers that are due, and what executors have flagged. Returns the next deadline.
+  Instant step(Instant now);
+  /// Whether this process's own engine has flagged something since the last step.
+  [[nodiscard]] bool woken() const { return woken_; }
+  /// Rises whenever a step has run a QP.
+  [[nodiscard]] std::uint64_t activity() const { return activity_; }
+
+  Result<SharedPages> allocate(std::size_t size);
+
+  /// An id under which `listen` hears of the events of a channel's CQs, when this process causes
+  /// them.
+  adapter::ChannelId open_channel(std::function<void()> listen);
+  void close_channel(adapter::ChannelId channel) { channels_.erase(channel); }
+
+  Result<ProcessId> admit(memory::SpaceHandles handles);
+  /// Null if there is no such process.
+  const memory::SpaceHandles* handles_of(ProcessId process);
+  /// Once the process has died and its objects have gone.
+  void dismiss(ProcessId process);
+
+ private:
+  /// An adapter's index and a QP's.
+  using QpAddress = std::pair<std::uint32_t, std::uint32_t>;
+
+  Result<> start();
+  void wake_owner() override { woken_ = true; }
+  void signal(adapter::ChannelId channel) override;
+  void attend_flagged(Instant now);
+  void attend(QpAddress qp, Instant now);
+
+  Options options_;
+  adapter::SharedFabric fabric_;
+  memory::Spaces spaces_;
+  adapter::Site site_;
+  std::optional<Engine> engine_;
+  std::deque<adapter::Adapter> adapters_;
+  std::set<std::pair<Instant, QpAddress>> timers_;
+  std::map<QpAddress, Instant> deadlines_;
+  std::unordered_map<adapter::ChannelId, std::function<void()>> channels_;
+  std::uint32_t last_channel_ = 0;
+  std::uint64_t activity_ = 0;
+  bool woken_ = false;
+};
+
+}  // namespace softhca::engine

@@ -1,0 +1,151 @@
+// A doorbell's journey: lock, codec, transport, link, completion, timer.
+#include "engine/engine.hpp"
+
+#include "engine/local_link.hpp"
+#include "engine/queues.hpp"
+#include "model/catalog.hpp"
+
+namespace softhca::engine {
+namespace {
+
+/// When the owner comes back to a QP whose lock it could not get.
+constexpr Duration lock_retry_delay = std::chrono::milliseconds(1);
+/// Small requests count as this fraction of a burst.
+constexpr std::uint32_t requests_per_burst = 256;
+
+}  // namespace
+
+Engine::Engine(const adapter::Site& site, Surroundings& surroundings, const Tuning& tuning)
+    : site_(site),
+      surroundings_(surroundings),
+      tuning_(tuning),
+      commons_(site.fabric.state().commons),
+      leases_(commons_.leases[ProcessTable::slot_of(site.locker.self)]) {
+  for (const AdapterState& adapter : site.fabric.adapters()) {
+    models_.push_back(&model::get(adapter.model));
+  }
+}
+
+void Engine::delegate(AdapterState& adapter, const QpRecord& qp) const {
+  site_.attend(adapter, qp);
+  surroundings_.wake_owner();
+}
+
+void Engine::announce(AdapterState& adapter, adapter::CqRecord& cq, adapter::CqNews news) const {
+  if (news == adapter::CqNews::event) {
+    surroundings_.signal(cq.channel.load());
+  } else if (news == adapter::CqNews::overrun) {
+    adapter.cqs_to_attend.add(static_cast<std::uint32_t>(&cq - adapter.cqs.data()));
+    site_.attend(adapter);
+    surroundings_.wake_owner();
+  }
+}
+
+/// The caller holds the sending lock. Returns the requester's deadline.
+Instant Engine::run(AdapterState& adapter, QpRecord& qp, std::optional<Instant> timer_check) {
+  memory::Lease lease(leases_);
+  memory::Executor executor{commons_, site_.spaces, site_.locker, lease};
+  memory::Reach reach(executor, adapter.keys, adapter.index);
+  SendSide queue(*this, adapter, qp);
+  transport::Requester requester(qp.connection, qp.sending.state, queue, reach);
+  LocalLink link(*this, executor, adapter, qp, requester);
+  if (timer_check && requester.expire(*timer_check) == transport::Timer::acknowledgement) {
+    adapter.port(qp.port()).count(adapter::Count::sq_timeout);
+  }
+
+  const std::uint32_t mtu = std::max(qp.connection.parameters.mtu, 1U);
+  const std::uint32_t max_packets = std::max(tuning_.burst_bytes >> std::countr_zero(mtu), 1U);
+  std::uint64_t work = 0;
+  std::uint32_t turns_left = tuning_.bursts_per_turn;
+  transport::Burst burst;
+  while (requester.next_burst(burst, max_packets)) {
+    link.carry(burst, max_packets);
+    work += std::max(std::min(burst.total_length, tuning_.burst_bytes),
+                     tuning_.burst_bytes / requests_per_burst);
+    if (work >= tuning_.burst_bytes) [[unlikely]] {
+      work = 0;
+      lease.renew();
+      if (--turns_left == 0 || qp.wanted.load()) requester.postpone();
+    }
+  }
+  requester.settle();
+  if (qp.connection.events.load(std::memory_order_relaxed) != 0 && !timer_check) [[unlikely]] {
+    if (qp.connection.state.load() == QpState::error) flush_receives(adapter, qp, executor);
+    delegate(adapter, qp);
+  }
+  return requester.waiting() ? requester.deadline(surroundings_.now()) : never;
+}
+
+void Engine::ring(AdapterState& adapter, QpRecord& qp) {
+  if (!qp.wanted.load(std::memory_order_relaxed)) [[likely]] {
+    const Locked locked(qp.sending.lock, site_.locker);
+    if (locked) [[likely]] {
+      const Instant deadline = run(adapter, qp, std::nullopt);
+      Instant& announced = qp.sending.announced;
+      if (deadline == never || (announced != Instant{} && announced <= deadline)) return;
+      announced = deadline;
+    }
+  }
+  delegate(adapter, qp);
+}
+
+Instant Engine::attend(AdapterState& adapter, QpRecord& qp, Instant now) {
+  if (qp.identity.load() == 0) return never;
+  const Locked locked(qp.sending.lock, site_.locker);
+  if (!locked) return now + lock_retry_delay;
+  qp.connection.events.fetch_and(~transport::flush_owed);
+  Instant deadline = run(adapter, qp, now);
+  if (qp.connection.state.load() == QpState::error) {
+    memory::Lease lease(leases_);
+    memory::Executor executor{commons_, site_.spaces, site_.locker, lease};
+    if (!flush_receives(adapter, qp, executor))
+      deadline = std::min(deadline, now + lock_retry_delay);
+    qp.connection.events.fetch_and(~transport::flush_owed);
+  } else if (qp.receiving.hold.load().parked) {
+    const Locked receiving(qp.receiving.lock, site_.locker);
+    memory::Lease lease(leases_);
+    if (!receiving || !ReceiveSide(*this, lease, adapter, qp).catch_up()) {
+      deadline = std::min(deadline, now + lock_retry_delay);
+    }
+  }
+  qp.sending.announced = deadline == never ? Instant{} : deadline;
+  return deadline;
+}
+
+bool Engine::flush_receives(AdapterState& adapter, QpRecord& qp, memory::Executor& executor) {
+  const Locked locked(qp.receiving.lock, site_.locker);
+  if (!locked) return false;
+  return qp.connection.state.load() != QpState::error ||
+         Receiver(*this, executor, adapter, qp).responder.flush();
+}
+
+void Engine::flush_receives_or_delegate(AdapterState& adapter, QpRecord& qp) {
+  memory::Lease lease(leases_);
+  memory::Executor executor{commons_, site_.spaces, site_.locker, lease};
+  if (!flush_receives(adapter, qp, executor) || qp.connection.events.load() != 0) {
+    delegate(adapter, qp);
+  }
+}
+
+void Engine::arm(AdapterState& adapter, adapter::CqRecord& cq, Notify notify) {
+  adapter::CqNews news{};
+  {
+    adapter::CompletionRing ring(site_, adapter, model_of(adapter), cq);
+    // The request stays in the consumer's record, where the owner's next look finds it.
+    if (!ring) return;
+    news = notify == Notify::none ? ring.arm_as_asked() : ring.arm(notify);
+  }
+  announce(adapter, cq, news);
+}
+
+std::optional<std::uint32_t> Engine::unrung_request(AdapterState& adapter, QpRecord& qp) {
+  const QpState state = qp.connection.state.load();
+  if (state < QpState::rts || state == QpState::sqd || qp.sending.announced != Instant{}) {
+    return std::nullopt;
+  }
+  const std::uint32_t next = qp.sending.state.next;
+  transport::SendRequest request;
+  return SendSide(*this, adapter, qp).fetch(next, request) ? std::optional(next) : std::nullopt;
+}
+
+}  // namespace softhca::engine

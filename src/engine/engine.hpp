@@ -1,0 +1,82 @@
+// The silicon: a library over the shared state, run by whichever thread has work for it.
+#pragma once
+
+#include <vector>
+
+#include "adapter/completion_ring.hpp"
+
+namespace softhca::engine {
+
+using adapter::AdapterState;
+using adapter::QpRecord;
+
+/// What the engine needs from the process that runs it. None of it lies on the usual path.
+class Surroundings {
+ public:
+  virtual Instant now() = 0;
+  /// Something has been flagged for the fabric's owner.
+  virtual void wake_owner() = 0;
+  /// A CQ of this channel has one more event.
+  virtual void signal(adapter::ChannelId channel) = 0;
+
+ protected:
+  ~Surroundings() = default;
+};
+
+struct Tuning {
+  /// Bounds the time for which a lock or a key is held.
+  std::uint32_t burst_bytes = 8U << 20;
+  /// After this many bursts' worth of work, a doorbell leaves the rest to a timer.
+  std::uint32_t bursts_per_turn = UINT32_MAX;
+  /// How long a packet is in flight, for a receive that is posted a moment late.
+  Duration flight_time{};
+};
+
+/// Thread-safe.
+class Engine {
+ public:
+  Engine(const adapter::Site& site, Surroundings& surroundings, const Tuning& tuning);
+
+  /// Carries out what has been posted to the QP's send queue, from start to completion.
+  void ring(AdapterState& adapter, QpRecord& qp);
+  /// Call it after posting receives: in the error state they are flushed.
+  void receives_posted(AdapterState& adapter, QpRecord& qp) {
+    // Orders the consumer's record before the state, against a flush that does the opposite.
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    if (qp.connection.state.load() == QpState::error) [[unlikely]] {
+      flush_receives_or_delegate(adapter, qp);
+    }
+  }
+  /// `Notify::none` takes the request from the consumer's record.
+  void arm(AdapterState& adapter, adapter::CqRecord& cq, Notify notify);
+
+  /// For the fabric's owner: runs the QP's timer and flushes. Returns when to call it again.
+  Instant attend(AdapterState& adapter, QpRecord& qp, Instant now);
+  /// The position of a request that waits for a doorbell.
+  std::optional<std::uint32_t> unrung_request(AdapterState& adapter, QpRecord& qp);
+
+  [[nodiscard]] const adapter::Site& site() const { return site_; }
+  [[nodiscard]] Surroundings& surroundings() const { return surroundings_; }
+  [[nodiscard]] const Tuning& tuning() const { return tuning_; }
+  [[nodiscard]] const adapter::Model& model_of(const AdapterState& adapter) const {
+    return *models_[adapter.index];
+  }
+
+  /// Acts on what a CQ has said, once it is unlocked.
+  void announce(AdapterState& adapter, adapter::CqRecord& cq, adapter::CqNews news) const;
+  void delegate(AdapterState& adapter, const QpRecord& qp) const;
+
+ private:
+  Instant run(AdapterState& adapter, QpRecord& qp, std::optional<Instant> timer_check);
+  bool flush_receives(AdapterState& adapter, QpRecord& qp, memory::Executor& executor);
+  void flush_receives_or_delegate(AdapterState& adapter, QpRecord& qp);
+
+  adapter::Site site_;
+  Surroundings& surroundings_;
+  Tuning tuning_;
+  memory::Commons& commons_;
+  memory::ProcessLeases& leases_;
+  std::vector<const adapter::Model*> models_;
+};
+
+}  // namespace softhca::engine

@@ -1,0 +1,91 @@
+// The link inside a fabric: the sender's thread runs the peer's responder, and has its answer at
+// once. Connections are in local_link.cpp, datagrams and frames in local_datagrams.cpp.
+#pragma once
+
+#include "engine/counting.hpp"
+#include "engine/queues.hpp"
+#include "fabric/routing.hpp"
+
+namespace softhca::engine {
+
+/// For the holder of the QP's sending lock.
+class LocalLink {
+ public:
+  LocalLink(const Engine& engine, memory::Executor& executor, AdapterState& adapter, QpRecord& qp,
+            transport::Requester& requester)
+      : engine_(engine), executor_(executor), adapter_(adapter), qp_(qp), requester_(requester) {}
+
+  /// Takes the requester's burst in hand, and tells it what became of it.
+  void carry(const transport::Burst& burst, std::uint32_t max_packets) {
+    if (is_connected(type())) [[likely]] {
+      carry_connected(burst, max_packets);
+    } else if (type() == QpType::raw_packet) {
+      carry_frame(burst);
+    } else {
+      carry_datagram(burst);
+    }
+  }
+
+ private:
+  using Outcome = transport::Outcome;
+  using Route = adapter::Route;
+
+  /// A datagram or frame on its way.
+  struct Datagram {
+    const transport::Burst& burst;
+    transport::Origin origin;
+    const wire::Grh* grh;
+    Pkey pkey;
+    Volume volume;
+    bool multicast;
+  };
+
+  [[nodiscard]] QpType type() const { return qp_.connection.parameters.type; }
+  [[nodiscard]] transport::Origin origin_of(const Route& route, const Address& address) const;
+
+  const Route& refresh(Route& route, AdapterState& adapter, const QpRecord& qp);
+  template <class Deliver>
+  Outcome with_responder(AdapterState& there, std::uint32_t identity, Receiver& receiver,
+                         Deliver deliver);
+  [[nodiscard]] bool has_died(const QpRecord& peer) const;
+  Outcome drop(const Reason& reason);
+  static Outcome refuse_at(QpRecord& peer, const Reason& reason);
+  void conclude(AdapterState& there, QpRecord& peer, Receiver& receiver, Outcome outcome,
+                transport::Answer::Kind nak);
+  /// False if the burst has not left.
+  bool report(const transport::Burst& burst, Outcome outcome, const Route& route, Volume volume);
+
+  void carry_connected(const transport::Burst& burst, std::uint32_t max_packets);
+  Outcome arrive(const transport::Burst& burst, const Route& route, const Route& back,
+                 QpRecord& peer, Receiver& receiver, transport::Answer& answer) const;
+  void hear(const transport::Answer& answer, const Route& back, Qpn addressee);
+
+  void carry_datagram(const transport::Burst& burst);
+  void carry_frame(const transport::Burst& burst);
+  Outcome deliver(const Datagram& datagram, const fabric::Recipient& recipient);
+  Outcome deliver_copy(const Datagram& datagram, const fabric::Recipient& recipient,
+                       Outcome so_far);
+
+  const Engine& engine_;
+  memory::Executor& executor_;
+  AdapterState& adapter_;
+  QpRecord& qp_;
+  transport::Requester& requester_;
+};
+
+/// Runs `deliver(peer)` with the peer's responder locked, if there is such a QP.
+template <class Deliver>
+transport::Outcome LocalLink::with_responder(AdapterState& there, std::uint32_t identity,
+                                             Receiver& receiver, Deliver deliver) {
+  QpRecord& peer = there.qp(identity);
+  const auto absent = [&] { return identity == 0 || peer.identity.load() != identity; };
+  if (absent()) return drop(reasons::NoSuchQp{Qpn{identity}});
+  if (peer.wanted.load(std::memory_order_relaxed)) return Outcome::busy;
+  const Locked locked(peer.receiving.lock, executor_.locker);
+  if (!locked) return Outcome::busy;
+  if (absent() || has_died(peer)) return drop(reasons::NoSuchQp{Qpn{identity}});
+  if (locked.inherited() && !receiver.queue.catch_up()) return Outcome::busy;
+  return deliver(peer);
+}
+
+}  // namespace softhca::engine

@@ -1,0 +1,206 @@
+#include "engine/queues.hpp"
+
+#include "engine/counting.hpp"
+
+namespace softhca::engine {
+namespace {
+
+using adapter::Hold;
+
+std::optional<std::uint64_t> timestamp_for(const Engine& engine, const adapter::CqRecord& cq) {
+  if (!cq.timestamps) return std::nullopt;
+  return engine.surroundings().now().time_since_epoch().count();
+}
+
+}  // namespace
+
+bool SendSide::complete(const transport::Completion& completion) {
+  adapter::CqRecord& cq = adapter_.cq(qp_.send_cq);
+  adapter::CqNews news{};
+  {
+    adapter::CompletionRing ring(engine_.site(), adapter_, model_, cq);
+    if (!ring) return false;
+    news = ring.push(completion, {.qp = Qpn{qp_.identity.load(std::memory_order_relaxed)},
+                                  .is_send = true,
+                                  .timestamp = timestamp_for(engine_, cq)});
+  }
+  if (news != adapter::CqNews::none) engine_.announce(adapter_, cq, news);
+  if (completion.status != Status::success)
+    count_send_error(adapter_.port(qp_.port()), completion.status);
+  return true;
+}
+
+adapter::SrqRecord* ReceiveSide::find_srq(Srqn number) {
+  adapter::SrqRecord& srq = adapter_.srq(number);
+  if (!xrc()) return &srq;
+  lease_.claim(adapter::claim_on_srq(adapter_.index, number));
+  const bool usable =
+      raw(number) < adapter::srq_capacity && srq.live.load() && srq.xrc_domain == qp_.xrc_domain;
+  return usable ? &srq : nullptr;
+}
+
+std::optional<memory::Domain> ReceiveSide::domain_of(Srqn srq) {
+  const adapter::SrqRecord* record = find_srq(srq);
+  return record != nullptr ? std::optional(record->domain) : std::nullopt;
+}
+
+/// A packet on a real link is in flight for a while, which forgives a receive posted a moment late.
+bool ReceiveSide::await_receive(const adapter::RingView& ring, std::uint32_t consumed) {
+  const Duration flight_time = engine_.tuning().flight_time;
+  if (flight_time == Duration{} || std::exchange(qp_.receiving.starved, true)) return false;
+  const Instant arrival = monotonic_now() + flight_time;
+  while (model_.receives_posted(ring, consumed) == 0) {
+    if (monotonic_now() >= arrival) return false;
+    spin_pause();
+  }
+  return true;
+}
+
+ReceiveSide::Found ReceiveSide::take_from_own_ring(transport::ReceiveRequest& request,
+                                                   bool may_wait) {
+  const adapter::RingView ring = engine_.site().view(qp_.owner, qp_.receive_ring);
+  if (!ring) return Found::empty;
+  QpRecord::Receiving& receiving = qp_.receiving;
+  const std::uint32_t consumed = receiving.hold.load(std::memory_order_relaxed).position;
+  if (receiving.posted == consumed) {
+    std::uint32_t posted = model_.receives_posted(ring, consumed);
+    if (posted == 0 && may_wait && await_receive(ring, consumed)) posted = 1;
+    if (posted == 0) return Found::empty;
+    receiving.posted = consumed + posted;
+    receiving.starved = false;
+  }
+  model_.fetch_receive(ring, consumed, false, request);
+  if (receiving.posted - consumed > 1) __builtin_prefetch(ring.entry(consumed + 1));
+  request.domain = qp_.connection.parameters.domain;
+  return Found::yes;
+}
+
+/// The dead holder's step counts if it moved the cursor.
+void ReceiveSide::recover(adapter::SrqRecord& srq) {
+  const std::uint32_t taker = srq.intent.qp.load();
+  if (taker != 0 && srq.intent.before != srq.cursor.load().consumed) {
+    adapter_.qp(taker).receiving.hold.store(srq.intent.hold);
+  }
+  srq.intent.qp.store(0);
+}
+
+ReceiveSide::Found ReceiveSide::pop(adapter::SrqRecord& srq, Srqn number,
+                                    const adapter::RingView& ring) {
+  const Locked locked(srq.lock, engine_.site().locker);
+  if (!locked) return Found::busy;
+  if (locked.inherited()) recover(srq);
+  if (qp_.receiving.hold.load().from_srq) return Found::yes;
+
+  const adapter::ReceiveCursor cursor = srq.cursor.load(std::memory_order_relaxed);
+  const std::uint32_t limit = srq.limit.load(std::memory_order_relaxed);
+  if (srq.posted - cursor.consumed <= limit) {
+    srq.posted = cursor.consumed + model_.receives_posted(ring, cursor.consumed);
+    if (srq.posted == cursor.consumed) return Found::empty;
+  }
+  const Hold hold{cursor.slot, static_cast<std::uint16_t>(number), true, false};
+  srq.intent.before = cursor.consumed;
+  srq.intent.hold = hold;
+  srq.intent.qp.store(adapter_.index_of(qp_), std::memory_order_release);
+  srq.cursor.store({cursor.consumed + 1, model_.next_shared_slot(ring, cursor.slot)},
+                   std::memory_order_release);
+  qp_.receiving.hold.store(hold, std::memory_order_release);
+  srq.intent.qp.store(0, std::memory_order_release);
+
+  if (srq.posted - (cursor.consumed + 1) < limit && srq.limit.exchange(0) != 0) [[unlikely]] {
+    adapter_.srqs_to_attend.add(raw(number));
+    engine_.delegate(adapter_, qp_);
+  }
+  return Found::yes;
+}
+
+ReceiveSide::Found ReceiveSide::take_from_srq(Srqn number, transport::ReceiveRequest& request) {
+  const Hold held = qp_.receiving.hold.load(std::memory_order_relaxed);
+  adapter::SrqRecord* srq = find_srq(number);
+  if (srq == nullptr || (held.from_srq && held.srq != raw(number))) return Found::bad_srq;
+  const adapter::RingView ring = engine_.site().view(srq->owner, srq->ring);
+  if (!ring) return Found::empty;
+  if (!held.from_srq) {
+    Found found = pop(*srq, number, ring);
+    if (found == Found::empty && await_receive(ring, srq->cursor.load().consumed)) {
+      found = pop(*srq, number, ring);
+    }
+    if (found != Found::yes) return found;
+    qp_.receiving.starved = false;
+  }
+  model_.fetch_receive(ring, qp_.receiving.hold.load().position, true, request);
+  request.domain = srq->domain;
+  return Found::yes;
+}
+
+ReceiveSide::Found ReceiveSide::take(Srqn srq, transport::ReceiveRequest& request) {
+  if (qp_.receiving.hold.load(std::memory_order_relaxed).parked && !catch_up()) [[unlikely]] {
+    return Found::busy;
+  }
+  if (!qp_.connection.parameters.shared_receives) return take_from_own_ring(request, true);
+  return take_from_srq(xrc() ? srq : qp_.srq, request);
+}
+
+ReceiveSide::Found ReceiveSide::take_own(transport::ReceiveRequest& request) {
+  if (!catch_up()) return Found::busy;
+  if (!qp_.connection.parameters.shared_receives) return take_from_own_ring(request, false);
+  const Hold held = qp_.receiving.hold.load();
+  return held.from_srq ? take_from_srq(Srqn{held.srq}, request) : Found::empty;
+}
+
+bool ReceiveSide::push(const transport::Completion& completion) {
+  const Hold held = qp_.receiving.hold.load(std::memory_order_relaxed);
+  const adapter::SrqRecord* srq = xrc() ? find_srq(Srqn{held.srq}) : nullptr;
+  if (xrc() && srq == nullptr) {
+    qp_.receiving.hold.store({});
+    return true;
+  }
+  adapter::CqRecord& cq = adapter_.cq(xrc() ? srq->cq : qp_.receive_cq);
+  adapter::CqNews news{};
+  {
+    adapter::CompletionRing ring(engine_.site(), adapter_, model_, cq);
+    if (!ring) return false;
+    // Recovering the CQ may have shown that a dead process wrote this very completion.
+    if (held.parked && !qp_.receiving.hold.load().parked) return true;
+    transport::Completion placed = completion;
+    placed.index = held.position;
+    news = ring.push(placed,
+                     {.qp = Qpn{qp_.identity.load(std::memory_order_relaxed)},
+                      .srq = xrc() ? std::optional(Srqn{held.srq}) : std::nullopt,
+                      .timestamp = timestamp_for(engine_, cq)},
+                     &qp_, held.from_srq ? Hold{} : Hold{.position = held.position + 1});
+  }
+  if (news != adapter::CqNews::none) engine_.announce(adapter_, cq, news);
+  if (completion.status == Status::flushed)
+    adapter_.port(qp_.port()).count(adapter::Count::rq_flushed);
+  return true;
+}
+
+void ReceiveSide::complete(const transport::Completion& completion) {
+  if (push(completion)) [[likely]] {
+    return;
+  }
+  qp_.receiving.parked = completion;
+  Hold held = qp_.receiving.hold.load();
+  held.parked = true;
+  qp_.receiving.hold.store(held);
+  engine_.delegate(adapter_, qp_);
+}
+
+bool ReceiveSide::catch_up() {
+  // Taking a lock that a dead process held finishes its step.
+  const Hold held = qp_.receiving.hold.load();
+  const bool shared = qp_.connection.parameters.shared_receives;
+  adapter::SrqRecord* srq = shared ? find_srq(xrc() ? Srqn{held.srq} : qp_.srq) : nullptr;
+  if (srq != nullptr && srq->intent.qp.load() != 0) {
+    const Locked locked(srq->lock, engine_.site().locker);
+    if (!locked) return false;
+    if (locked.inherited()) recover(*srq);
+  }
+  adapter::CqRecord& cq = adapter_.cq(xrc() && srq != nullptr ? srq->cq : qp_.receive_cq);
+  if (cq.intent.qp.load() != 0 && !adapter::CompletionRing(engine_.site(), adapter_, model_, cq)) {
+    return false;
+  }
+  return !qp_.receiving.hold.load().parked || push(qp_.receiving.parked);
+}
+
+}  // namespace softhca::engine

@@ -1,0 +1,79 @@
+// A QP's rings and CQs, as the transport's two queues.
+#pragma once
+
+#include "engine/engine.hpp"
+
+namespace softhca::engine {
+
+class SendSide final : public transport::SendQueue {
+ public:
+  SendSide(const Engine& engine, AdapterState& adapter, QpRecord& qp)
+      : engine_(engine),
+        adapter_(adapter),
+        model_(engine.model_of(adapter)),
+        qp_(qp),
+        ring_(qp.send_ring.count == 0 ? adapter::RingView{}
+                                      : engine.site().view(qp.owner, qp.send_ring)) {}
+
+  bool fetch(std::uint32_t index, transport::SendRequest& request) override {
+    return ring_ && model_.fetch_send(ring_, index, qp_.connection.parameters.type, request);
+  }
+  bool complete(const transport::Completion& completion) override;
+
+ private:
+  const Engine& engine_;
+  AdapterState& adapter_;
+  const adapter::Model& model_;
+  QpRecord& qp_;
+  adapter::RingView ring_;
+};
+
+/// For the holder of the QP's receiving lock.
+class ReceiveSide final : public transport::ReceiveQueue {
+ public:
+  ReceiveSide(const Engine& engine, memory::Lease& lease, AdapterState& adapter, QpRecord& qp)
+      : engine_(engine),
+        lease_(lease),
+        adapter_(adapter),
+        model_(engine.model_of(adapter)),
+        qp_(qp) {}
+
+  /// Finishes what an earlier holder left: a parked completion, or a step that it died in.
+  /// False while a lock that this needs is busy.
+  bool catch_up();
+
+  std::optional<memory::Domain> domain_of(Srqn srq) override;
+  Found take(Srqn srq, transport::ReceiveRequest& request) override;
+  Found take_own(transport::ReceiveRequest& request) override;
+  void complete(const transport::Completion& completion) override;
+
+ private:
+  [[nodiscard]] bool xrc() const { return qp_.connection.parameters.type == QpType::xrc_target; }
+  adapter::SrqRecord* find_srq(Srqn number);
+  Found take_from_own_ring(transport::ReceiveRequest& request, bool may_wait);
+  Found take_from_srq(Srqn number, transport::ReceiveRequest& request);
+  Found pop(adapter::SrqRecord& srq, Srqn number, const adapter::RingView& ring);
+  void recover(adapter::SrqRecord& srq);
+  bool await_receive(const adapter::RingView& ring, std::uint32_t consumed);
+  bool push(const transport::Completion& completion);
+
+  const Engine& engine_;
+  memory::Lease& lease_;
+  AdapterState& adapter_;
+  const adapter::Model& model_;
+  QpRecord& qp_;
+};
+
+/// A QP's responder, put together. Use it only with the QP's receiving lock.
+struct Receiver {
+  Receiver(const Engine& engine, memory::Executor& executor, AdapterState& adapter, QpRecord& qp)
+      : reach(executor, adapter.keys, adapter.index),
+        queue(engine, executor.lease, adapter, qp),
+        responder(qp.connection, qp.receiving.state, qp.receiving.records, queue, reach) {}
+
+  memory::Reach reach;
+  ReceiveSide queue;
+  transport::Responder responder;
+};
+
+}  // namespace softhca::engine

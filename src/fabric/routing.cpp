@@ -1,0 +1,121 @@
+#include "fabric/routing.hpp"
+
+#include <algorithm>
+
+#include "wire/headers.hpp"
+
+namespace softhca::fabric {
+namespace {
+
+using adapter::PortRecord;
+
+struct Endpoint {
+  AdapterState* adapter = nullptr;
+  PortNumber port = 0;
+};
+
+std::uint8_t overhead_of(const PortRecord& port, const GidEntry* source) {
+  std::uint32_t size = wire::bth_size + wire::icrc_size;
+  size += port.link_layer == LinkLayer::ethernet ? wire::ethernet_header_size : wire::lrh_size;
+  if (source != nullptr && source->type == GidType::roce_v2) {
+    size += wire::udp_header_size + (source->gid.ipv4() ? wire::ipv4_header_size : wire::grh_size);
+  } else if (source != nullptr) {
+    size += wire::grh_size;
+  }
+  return static_cast<std::uint8_t>(size);
+}
+
+bool has_gid(const PortRecord& port, const Gid& gid, GidType type) {
+  return port.up &&
+         std::any_of(port.gids.begin(), port.gids.begin() + port.gids_used.load(),
+                     [&](const GidEntry& row) { return row.type == type && row.gid == gid; });
+}
+
+/// By LID; or by GID alone, which a real subnet would not do, but programs written for RoCE expect.
+Endpoint find_on_infiniband(const adapter::SharedFabric& fabric, const Address& address) {
+  for (AdapterState& adapter : fabric.adapters()) {
+    for (PortNumber number = 1; number <= adapter.port_count; ++number) {
+      const PortRecord& port = adapter.port(number);
+      if (port.link_layer != LinkLayer::infiniband || !port.up) continue;
+      if (port.lid != address.lid && (address.lid != Lid{} || !address.global)) continue;
+      if (!address.global || has_gid(port, address.global->destination, GidType::infiniband)) {
+        return {&adapter, number};
+      }
+    }
+  }
+  return {};
+}
+
+/// Many ports may have the same address, so the QP's number picks one: the sender's own first.
+Endpoint find_on_ethernet(const adapter::SharedFabric& fabric, Endpoint from, const Gid& gid,
+                          GidType type, Qpn destination, Reason& why) {
+  const std::span<AdapterState> adapters = fabric.adapters();
+  for (std::size_t step = 0; step < adapters.size(); ++step) {
+    AdapterState& adapter = adapters[(from.adapter->index + step) % adapters.size()];
+    for (PortNumber turn = 0; turn < adapter.port_count; ++turn) {
+      const auto number = static_cast<PortNumber>((from.port - 1 + turn) % adapter.port_count + 1);
+      if (!has_gid(adapter.port(number), gid, type)) continue;
+      const std::uint32_t identity = adapter.identity_of(destination, number);
+      const bool its_number = (identity & ~adapter::xrc_qp_bit) - adapter::index_of_qp(identity) ==
+                              adapter::qp_number_base(adapter.index);
+      if (!its_number || adapter.qp(identity).identity.load() != identity) {
+        if (why.is<reasons::NoRoute>()) why = reasons::NoSuchQp{destination};
+        continue;
+      }
+      const PortNumber expected = adapter.qp(identity).port();
+      if (expected == number) return {&adapter, number};
+      why = expected == 0 ? Reason(reasons::PeerNotReady{QpState::reset})
+                          : Reason(reasons::PeerOnOtherPort{number, expected});
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+Route depart(AdapterState& from, const Path& path, Reason& why) {
+  const Address& address = path.address;
+  const PortRecord& port = from.port(address.port);
+  const std::uint8_t gid_index = address.global ? address.global->source_gid_index : 0;
+  const GidEntry* source = address.global ? &port.gids[gid_index % port.gids.size()] : nullptr;
+  Route route{.from_port = address.port,
+              .pkey = port.pkeys[path.pkey_index % port.pkeys.size()],
+              .from_lid = port.lid,
+              .overhead = overhead_of(port, source)};
+  if (!port.up) {
+    why = reasons::PortDown{address.port};
+  } else if (source != nullptr && (source->gid.empty() || gid_index >= port.gids.size())) {
+    why = reasons::EmptyGidEntry{address.port, gid_index};
+  } else if (source == nullptr && port.link_layer == LinkLayer::ethernet) {
+    why = reasons::GrhRequired{address.port};
+  } else {
+    route.reachable = true;
+  }
+  return route;
+}
+
+Route resolve(const adapter::SharedFabric& fabric, AdapterState& from, const Path& path,
+              Qpn destination, Reason& why) {
+  Route route = depart(from, path, why);
+  if (!route.reachable) return route;
+  const Address& address = path.address;
+  const PortRecord& port = from.port(address.port);
+  Reason failure =
+      reasons::NoRoute{address.lid, address.global ? address.global->destination : Gid{}};
+  const Endpoint to =
+      port.link_layer == LinkLayer::infiniband
+          ? find_on_infiniband(fabric, address)
+          : find_on_ethernet(fabric, {&from, address.port}, address.global->destination,
+                             port.gids[address.global->source_gid_index].type, destination,
+                             failure);
+  route.reachable = to.adapter != nullptr;
+  if (!route.reachable) {
+    why = failure;
+    return route;
+  }
+  route.to_adapter = to.adapter->index;
+  route.to_port = to.port;
+  return route;
+}
+
+}  // namespace softhca::fabric
