@@ -1,0 +1,53 @@
+// The daemon's side of a descriptor that a program holds.
+//
+// attach          Body: Attachment. Descriptors: shared file, /proc/self/mem. Reply: the ProcessId,
+//                 and descriptors of the fabric's state and of the daemon's eventfd.
+// open_file       Body: the node's name in /dev/infiniband. Reply: other_file, its descriptor.
+// write_file      Body: a command. The reply's body is for the command's response buffer.
+// read_file       The program has taken a token. Reply: an event, or EAGAIN if it was purged.
+// close_file      The program's last descriptor of it has gone.
+// forget_mapping  Body: an AddressRange whose pages are about to become private again.
+// find_process    Body: a ProcessId. Reply: an Attachment, with its two descriptors.
+// find_channel    Reply: the writing end of the completion channel `file`.
+#pragma once
+
+#include <memory>
+
+#include "abi/control/protocol.hpp"
+#include "base/process_table.hpp"
+#include "softhca/reason.hpp"
+
+namespace softhca::control {
+
+struct Attachment {
+  std::int32_t pid = 0;
+  std::uint64_t canary = 0;
+  std::array<char, 16> name{};
+};
+
+class DeviceFile {
+ public:
+  virtual ~DeviceFile() = default;
+
+  /// After reasons::Busy the same request comes again shortly.
+  virtual Result<> write(Message& /*request*/, Message& /*reply*/) {
+    return refuse(reasons::SystemError{EINVAL});
+  }
+  virtual Result<> read(Message& /*reply*/) { return refuse(reasons::SystemError{EINVAL}); }
+  /// False until everything has been given back; then the file is destroyed.
+  virtual bool close() { return true; }
+};
+
+/// The files of one process.
+class FileTable {
+ public:
+  [[nodiscard]] virtual ProcessId process() const = 0;
+  virtual FileId add(std::unique_ptr<DeviceFile> file) = 0;
+  /// Null if the process has no such file.
+  virtual DeviceFile* find(FileId id) = 0;
+
+ protected:
+  ~FileTable() = default;
+};
+
+}  // namespace softhca::control

@@ -1,0 +1,26 @@
+// The words for the project's enumerations, as verbs.h spells them where it has one.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "softhca/reason.hpp"
+
+namespace softhca::explain {
+
+std::string_view name_of(ObjectKind kind);
+std::string_view name_of(Quantity quantity);
+std::string_view name_of(QpType type);
+std::string_view name_of(QpState state);
+std::string_view name_of(Opcode opcode);
+std::string_view name_of(Status status);
+std::string_view name_of(LinkLayer link_layer);
+std::string_view name_of(KeyFault fault);
+std::string_view name_of(WindowFault fault);
+std::string names_in(Access access);
+/// The bits of an ibv_qp_attr_mask.
+std::string attribute_names(std::uint32_t mask);
+/// In IPv6 notation.
+std::string text_of(const Gid& gid);
+
+}  // namespace softhca::explain
