@@ -29,6 +29,8 @@ enum class ObjectKind : std::uint8_t {
   mac_entry,
   vlan_entry,
   process,
+  cm_id,
+  cm_channel,
 };
 
 /// The argument or attribute that a refusal is about.
@@ -68,6 +70,33 @@ enum class Quantity : std::uint8_t {
   opcode,
   command,
   flags,
+  pkey,
+  port_space,
+  private_data,
+  address_size,
+  address_scope,
+  option_size,
+  command_size,
+  reject_reason,
+  timeout,
+  event,
+};
+
+/// A call on an rdma_cm id.
+enum class CmCall : std::uint8_t {
+  set_option,
+  bind,
+  resolve_address,
+  resolve_route,
+  join_multicast,
+  listen,
+  connect,
+  accept,
+  establish,
+  reject,
+  notify,
+  disconnect,
+  init_qp_attributes,
 };
 
 /// What a key was presented for. It decides the status at both ends.
@@ -276,6 +305,62 @@ struct AnswerMisdirected {
   Qpn sent_to;
 };
 
+// rdma_cm.
+struct UnknownHandle {
+  static constexpr int error = ENOENT;
+  ObjectKind what;
+  std::uint32_t number;
+};
+struct UnknownOption {
+  static constexpr int error = ENOSYS;
+  std::uint32_t level, name;
+};
+/// The id or its connection is in no state for the call.
+struct OutOfTurn {
+  CmCall call;
+};
+struct AlreadyConnected {
+  static constexpr int error = EISCONN;
+};
+struct NoEvent {
+  static constexpr int error = EAGAIN;
+};
+struct FamiliesDiffer {};
+struct WrongPortSpace {
+  static constexpr int error = EPROTONOSUPPORT;
+  std::uint64_t service;
+  std::uint16_t space;
+};
+struct PortInUse {
+  static constexpr int error = EADDRINUSE;
+  std::uint16_t port;
+};
+struct PortOverlapsWildcard {
+  static constexpr int error = EADDRNOTAVAIL;
+  std::uint16_t port;
+};
+struct NoFreePort {
+  static constexpr int error = EADDRNOTAVAIL;
+  std::uint32_t count;
+};
+struct ForeignAddress {
+  static constexpr int error = EADDRNOTAVAIL;
+  Gid address;
+};
+struct NoPortForAddress {
+  static constexpr int error = ENODEV;
+  Gid address;
+};
+struct AddressUnreachable {
+  static constexpr int error = ENETUNREACH;
+  Gid address;
+};
+struct NoListener {
+  static constexpr int error = ECONNREFUSED;
+  Gid address;
+  std::uint16_t port;
+};
+
 template <class... Kinds>
 struct List {};
 
@@ -288,7 +373,10 @@ using All =
          OperationDisabled, OpcodeOutOfSequence, MtuMismatch, LengthMismatch, MisalignedAtomic,
          BadXrcSrq, RefusedByPeer, BadResponse, RetriesExceeded, RnrRetriesExceeded, CqOverrun,
          PortDown, NoRoute, NoSuchQp, PeerNotReady, PeerOnOtherPort, ServiceMismatch, PkeyMismatch,
-         QkeyMismatch, OutOfSequence, NoReceive, AnswerMisdirected>;
+         QkeyMismatch, OutOfSequence, NoReceive, AnswerMisdirected, UnknownHandle, UnknownOption,
+         OutOfTurn, AlreadyConnected, NoEvent, FamiliesDiffer, WrongPortSpace, PortInUse,
+         PortOverlapsWildcard, NoFreePort, ForeignAddress, NoPortForAddress, AddressUnreachable,
+         NoListener>;
 
 template <class Kind, class... Kinds>
 constexpr int index_in(List<Kinds...> /*list*/) {
