@@ -1,0 +1,75 @@
+// What the management agents know of the fabric, and their way to send on it.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "softhca/reason.hpp"
+#include "wire/mad.hpp"
+#include "wire/path_record.hpp"
+
+namespace softhca::management {
+
+struct PortId {
+  /// The adapter's index in the fabric.
+  std::uint32_t adapter = 0;
+  PortNumber number = 0;
+
+  bool operator==(const PortId&) const = default;
+};
+
+struct PortInfo {
+  PortId id;
+  Guid node_guid{};
+  LinkLayer link_layer{};
+  bool active = false;
+  Lid lid{};
+  Mtu mtu{};
+  /// As a path record codes it.
+  std::uint8_t rate = 0;
+  /// The adapter acknowledges within 4.096 µs × 2^ack_delay.
+  std::uint8_t ack_delay = 0;
+  /// By index. An unused row has an empty GID.
+  std::vector<GidEntry> gids;
+  std::vector<Pkey> pkeys;
+
+  [[nodiscard]] bool ethernet() const { return link_layer == LinkLayer::ethernet; }
+  /// The row with this GID; of several, the one of the `preferred` type.
+  [[nodiscard]] std::optional<std::uint8_t> find_gid(const Gid& gid,
+                                                     GidType preferred = GidType::roce_v2) const;
+  /// The row for this partition; a full membership before a limited one.
+  [[nodiscard]] std::optional<std::uint16_t> find_pkey(Pkey pkey) const;
+};
+
+/// The way from one of our ports to a peer's management QP.
+struct MadRoute {
+  std::uint32_t adapter = 0;
+  Address address;
+  std::uint16_t pkey_index = 0;
+  Qpn qp = wire::gsi_qpn;
+
+  [[nodiscard]] PortId port() const { return {adapter, address.port}; }
+};
+
+/// The route that leaves `port` along `path`.
+Result<MadRoute> route_along(const PortInfo& port, const wire::PathRecord& path,
+                             GidType preferred = GidType::roce_v2);
+
+class Network {
+ public:
+  virtual ~Network() = default;
+
+  /// Every port as it is now, by adapter and number. Ports never come or go.
+  [[nodiscard]] virtual std::span<const PortInfo> ports() const = 0;
+  /// The machine's IP addresses, which InfiniBand ports have no table for.
+  [[nodiscard]] virtual std::span<const GidEntry> host_addresses() const = 0;
+  [[nodiscard]] virtual Instant now() const = 0;
+  /// The datagram may get lost. No agent hears of it before this returns.
+  virtual void send(const MadRoute& route, const wire::Mad& mad) = 0;
+
+  /// The port must exist.
+  [[nodiscard]] const PortInfo& port(PortId id) const;
+};
+
+}  // namespace softhca::management

@@ -1,0 +1,99 @@
+// The RDMA connection manager: socket-like ids over the InfiniBand connection manager.
+#pragma once
+
+#include "management/cm/connection_manager.hpp"
+#include "management/rdma_cm/multicast_groups.hpp"
+#include "management/rdma_cm/port_table.hpp"
+
+namespace softhca::management {
+
+/// Hears events, often before the call that causes them returns. It must not call back.
+class IdObserver {
+ public:
+  virtual ~IdObserver() = default;
+  virtual void on_event(Id& id, const IdEvent& event) = 0;
+  /// `request` is a new id, which the observer must destroy some day.
+  virtual void on_request(Id& listener, Id& request, const IdEvent& event) = 0;
+  /// Why the next event reports a failure, where more is known than its status says.
+  virtual void on_failure(const Id& id, const Reason& reason) = 0;
+};
+
+class RdmaCm : private CmConsumer {
+ public:
+  static constexpr std::uint32_t max_ids = 1 << 18;
+  static constexpr std::uint32_t max_joins = 1 << 18;
+  static constexpr std::uint32_t max_backlog = 1024;
+  /// Requests that wait for room in one listener's backlog. Any more are turned down.
+  static constexpr std::size_t max_waiting = 1 << 15;
+
+  struct Join {
+    JoinHandle handle;
+    IdEvent event;
+  };
+
+  RdmaCm(Network& network, IdObserver& observer, std::uint64_t seed);
+
+  /// Only the IB space lets the caller choose the type.
+  Result<Id*> create(PortSpace space, QpType type);
+  void destroy(Id& id);
+
+  Result<> set_reuse_address(Id& id, bool reuse);
+  Result<> set_family_only(Id& id, bool only);
+  Result<> set_ack_timeout(Id& id, std::uint8_t timeout);
+
+  Result<> bind(Id& id, const Endpoint& source);
+  /// `source` may have no family. It counts only if the id is not bound yet.
+  Result<> resolve_address(Id& id, const Endpoint& source, const Endpoint& destination);
+  Result<> resolve_route(Id& id);
+  /// In place of `resolve_route`.
+  Result<> set_path(Id& id, const wire::PathRecord& path);
+  Result<Join> join(Id& id, const Endpoint& group);
+  void leave(Id& id, JoinHandle join);
+
+  /// A backlog of 0 means the largest.
+  Result<> listen(Id& id, std::uint32_t backlog);
+  /// The listener's owner has taken a request, which frees a place in the backlog.
+  void request_taken(Id& listener);
+  Result<> connect(Id& id, ConnectionOffer offer);
+  /// A failure also rejects the peer.
+  Result<> accept(Id& id, ConnectionOffer offer);
+  /// The active side's answer to a connect response.
+  Result<> confirm(Id& id);
+  Result<> reject(Id& id, wire::RejectReason reason, ByteView private_data);
+  Result<> notify_established(Id& id);
+  Result<> disconnect(Id& id);
+  /// The attributes that take the id's QP to `state`.
+  Result<QpChange> qp_change(Id& id, QpState state);
+
+  void receive(const MadRoute& back, const wire::Mad& mad) { manager_.receive(back, mad); }
+  Instant step(Instant now) { return manager_.step(now); }
+
+  [[nodiscard]] std::size_t id_count() const { return ids_.size(); }
+  [[nodiscard]] std::size_t connection_count() const { return manager_.size(); }
+
+ private:
+  Result<> bind(Id& id, const Endpoint& source, const Endpoint& destination);
+  static Qkey qkey_of(const Id& id);
+
+  void requested(Connection& connection, const CmRequest& request) override;
+  void changed(Connection& connection, const CmEvent& event) override;
+  void turn_down(Connection& connection, wire::RejectReason reason);
+  [[nodiscard]] bool serves(const Id& listener, const Connection& connection,
+                            const std::optional<wire::IpCmHeader>& header,
+                            const wire::PathRecord& path) const;
+  void admit(Id& listener, Connection& connection, const CmRequest& request,
+             const std::optional<wire::IpCmHeader>& header);
+  void announce_waiting(Id& listener);
+  IdEvent datagram_reply(Id& id, const Connection& connection, const CmEvent& event);
+
+  Network& network_;
+  IdObserver& observer_;
+  ConnectionManager manager_;
+  PortTable ports_;
+  MulticastGroups groups_;
+  NumberPool id_numbers_{max_ids};
+  NumberPool join_numbers_{max_joins};
+  std::unordered_map<IdHandle, Id> ids_;
+};
+
+}  // namespace softhca::management

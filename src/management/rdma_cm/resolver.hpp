@@ -1,0 +1,26 @@
+// From addresses to ports, GIDs and paths. It asks the fabric's tables, never the network.
+#pragma once
+
+#include "management/rdma_cm/id.hpp"
+
+namespace softhca::management {
+
+[[nodiscard]] bool is_host_address(const Network& network, const Gid& address);
+
+/// The port that has the id's source, which is neither the wildcard nor a loopback address.
+Result<Attachment> attach_to_source(const Network& network, const Id& id);
+
+struct Resolution {
+  Attachment attachment;
+  /// What a wildcard source becomes.
+  Gid source_address;
+};
+
+/// The way to the id's destination, through the port that it is attached to if there is one.
+Result<Resolution> resolve_destination(const Network& network, const Id& id);
+
+/// The path of an id whose address is resolved.
+Result<wire::PathRecord> find_path(const Network& network, const Id& id,
+                                   const Attachment& attachment);
+
+}  // namespace softhca::management
