@@ -1,0 +1,98 @@
+// The state behind /dev/infiniband/rdma_cm: which open file has which ids, and their events.
+#pragma once
+
+#include <list>
+#include <unordered_set>
+
+#include "abi/ucma/abi.hpp"
+#include "management/rdma_cm/rdma_cm.hpp"
+
+namespace softhca::ucma {
+
+struct Context;
+
+struct QueuedEvent {
+  /// The id that the event counts against.
+  Context* context = nullptr;
+  /// A connect request's new id, which joins the channel when the event is read.
+  management::Id* request = nullptr;
+  std::optional<management::JoinHandle> join;
+  rdma_ucm_event_resp response{};
+};
+
+/// An open file.
+class Channel {
+ public:
+  virtual ~Channel() = default;
+
+ private:
+  friend class Device;
+
+  virtual void event_queued() = 0;
+  /// An event has left the queue unread.
+  virtual void event_withdrawn() = 0;
+  virtual void explain(const Reason& reason) = 0;
+
+  std::list<QueuedEvent> events_;
+  std::unordered_set<Context*> contexts_;
+};
+
+/// An id, as its program has it.
+struct Context {
+  management::Id* id = nullptr;
+  Channel* channel = nullptr;
+  /// The program's name for it. A request has none, and gets no events, until it is accepted.
+  std::uint64_t uid = 0;
+  std::uint32_t events_reported = 0;
+  /// Its own entries in the channel's queue, oldest first.
+  std::list<std::list<QueuedEvent>::iterator> queued;
+};
+
+class Device : private management::IdObserver {
+ public:
+  Device(management::Network& network, std::uint64_t seed);
+
+  [[nodiscard]] management::RdmaCm& cm() { return cm_; }
+  [[nodiscard]] const management::Network& network() const { return network_; }
+
+  Result<Context*> create(Channel& channel, std::uint64_t uid, management::PortSpace space,
+                          QpType type);
+  Result<Context*> find(const Channel& channel, std::uint32_t handle);
+  /// Returns how many of its events were read.
+  std::uint32_t destroy(Context& context);
+  /// Takes the id and its unread events along.
+  void migrate(Context& context, Channel& to);
+  /// Destroys the channel's ids.
+  void close(Channel& channel);
+
+  Result<management::JoinHandle> join(Context& context, std::uint64_t uid,
+                                      const management::Endpoint& group);
+  /// Returns how many of the membership's events were read.
+  Result<std::uint32_t> leave(const Channel& channel, management::JoinHandle join);
+
+  void queue(const QueuedEvent& event);
+  Result<rdma_ucm_event_resp> take_event(Channel& channel);
+
+ private:
+  struct Membership {
+    Context* context = nullptr;
+    std::uint32_t events_reported = 0;
+  };
+
+  void on_event(management::Id& id, const management::IdEvent& event) override;
+  void on_request(management::Id& listener, management::Id& request,
+                  const management::IdEvent& event) override;
+  void on_failure(const management::Id& id, const Reason& reason) override;
+
+  Context& adopt(Channel& channel, management::Id& id);
+  /// Takes the context's unread events out of its channel: all, or those of one membership.
+  static std::list<QueuedEvent> withdraw(Context& context,
+                                         std::optional<management::JoinHandle> only = {});
+
+  management::Network& network_;
+  management::RdmaCm cm_;
+  std::unordered_map<management::IdHandle, Context> contexts_;
+  std::unordered_map<management::JoinHandle, Membership> memberships_;
+};
+
+}  // namespace softhca::ucma
