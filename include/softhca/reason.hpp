@@ -73,6 +73,7 @@ enum class Quantity : std::uint8_t {
   pkey,
   port_space,
   private_data,
+  address_family,
   address_size,
   address_scope,
   option_size,
@@ -80,6 +81,7 @@ enum class Quantity : std::uint8_t {
   reject_reason,
   timeout,
   event,
+  unread_events,
 };
 
 /// A call on an rdma_cm id.

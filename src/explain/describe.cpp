@@ -140,6 +140,38 @@ string words(NoReceive /*r*/) { return "no receive was posted"; }
 string words(AnswerMisdirected r) {
   return format("the peer answers to QP {:#x} on its own path, not to this one", raw(r.sent_to));
 }
+string words(UnknownHandle r) { return words(NoSuchObject{r.what, r.number}); }
+string words(UnknownOption r) {
+  return format("there is no option {} at level {}", r.name, r.level);
+}
+string words(OutOfTurn r) { return string(explain::precondition_of(r.call)); }
+string words(AlreadyConnected /*r*/) { return "the connection is established already"; }
+string words(NoEvent /*r*/) { return "no event is waiting"; }
+string words(FamiliesDiffer /*r*/) {
+  return "the source and the destination are of different families";
+}
+string words(WrongPortSpace r) {
+  return format("service id {:#x} is not in the id's port space {:#x}", r.service, r.space);
+}
+string words(PortInUse r) { return format("another id has port {} of this address", r.port); }
+string words(PortOverlapsWildcard r) {
+  return format(
+      "another id has port {}, and a wildcard or loopback address shares it with no other", r.port);
+}
+string words(NoFreePort r) { return format("all {} ephemeral ports are taken", r.count); }
+string words(ForeignAddress r) {
+  return format("{} is not an address of this machine", explain::address_text(r.address));
+}
+string words(NoPortForAddress r) {
+  return format("no port of an adapter serves {}", explain::address_text(r.address));
+}
+string words(AddressUnreachable r) {
+  return format("no active port of the fabric reaches {}", explain::address_text(r.address));
+}
+string words(NoListener r) {
+  return format("nobody in this fabric listens on port {} of {}", r.port,
+                explain::address_text(r.address));
+}
 
 }  // namespace
 

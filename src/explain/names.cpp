@@ -23,10 +23,11 @@ std::string join_bits(std::string_view prefix, Names names, std::uint32_t bits) 
 }  // namespace
 
 std::string_view name_of(ObjectKind kind) {
-  return nth({"protection domain", "XRC domain", "memory region", "memory window",
-              "completion channel", "CQ", "SRQ", "QP", "multicast group", "multicast group member",
-              "flow rule", "MAC table entry", "VLAN table entry", "process"},
-             raw(kind));
+  return nth(
+      {"protection domain", "XRC domain", "memory region", "memory window", "completion channel",
+       "CQ", "SRQ", "QP", "multicast group", "multicast group member", "flow rule",
+       "MAC table entry", "VLAN table entry", "process", "rdma_cm id", "rdma_cm event channel"},
+      raw(kind));
 }
 
 std::string_view name_of(Quantity quantity) {
@@ -66,6 +67,18 @@ std::string_view name_of(Quantity quantity) {
     case Quantity::opcode: return "the opcode";
     case Quantity::command: return "the command";
     case Quantity::flags: return "the flags";
+    case Quantity::pkey: return "the P_Key";
+    case Quantity::port_space: return "the port space";
+    case Quantity::private_data: return "private_data_len";
+    case Quantity::address_family: return "the address family";
+    case Quantity::address_size: return "the size of the address";
+    case Quantity::address_scope: return "the scope of a link-local address";
+    case Quantity::option_size: return "the size of the option";
+    case Quantity::command_size: return "the size of the command";
+    case Quantity::reject_reason: return "the reject reason";
+    case Quantity::timeout: return "the timeout";
+    case Quantity::event: return "the event";
+    case Quantity::unread_events: return "the number of unread events";
   }
   return "unknown";
 }
@@ -114,6 +127,29 @@ std::string_view name_of(WindowFault fault) {
              raw(fault));
 }
 
+std::string_view precondition_of(CmCall call) {
+  switch (call) {
+    case CmCall::set_option: return "this option must be set before the id is used";
+    case CmCall::bind: return "rdma_bind_addr needs an id that has no address yet";
+    case CmCall::resolve_address: return "rdma_resolve_addr needs an id that is new or only bound";
+    case CmCall::resolve_route: return "a route needs a resolved address, and is found only once";
+    case CmCall::join_multicast:
+      return "a join needs an id that has a device, by binding or resolving an address, and no "
+             "route";
+    case CmCall::listen: return "rdma_listen needs an id that is new or only bound";
+    case CmCall::connect: return "rdma_connect needs a resolved route, and works only once";
+    case CmCall::accept:
+      return "rdma_accept needs a request that is unanswered and whose peer still waits";
+    case CmCall::establish: return "establishing needs a response whose peer still waits";
+    case CmCall::reject: return "rdma_reject needs a connection that is still being made";
+    case CmCall::notify: return "rdma_notify needs a connection that has been accepted";
+    case CmCall::disconnect: return "rdma_disconnect needs an id that has connected";
+    case CmCall::init_qp_attributes:
+      return "QP attributes need an id with a device, and a peer that has not rejected or left";
+  }
+  return "unknown";
+}
+
 std::string names_in(Access access) {
   return join_bits(
       "IBV_ACCESS_",
@@ -150,6 +186,11 @@ std::string attribute_names(std::uint32_t mask) {
 std::string text_of(const Gid& gid) {
   std::array<char, INET6_ADDRSTRLEN> text{};
   return ::inet_ntop(AF_INET6, gid.bytes.data(), text.data(), text.size());
+}
+
+std::string address_text(const Gid& address) {
+  const std::string text = text_of(address);
+  return address.ipv4() ? text.substr(text.rfind(':') + 1) : text;
 }
 
 }  // namespace softhca::explain

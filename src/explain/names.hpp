@@ -17,10 +17,14 @@ std::string_view name_of(Status status);
 std::string_view name_of(LinkLayer link_layer);
 std::string_view name_of(KeyFault fault);
 std::string_view name_of(WindowFault fault);
+/// Which call of librdmacm it is, and what state that needs.
+std::string_view precondition_of(CmCall call);
 std::string names_in(Access access);
 /// The bits of an ibv_qp_attr_mask.
 std::string attribute_names(std::uint32_t mask);
 /// In IPv6 notation.
 std::string text_of(const Gid& gid);
+/// The same, but a mapped IPv4 address in its own notation.
+std::string address_text(const Gid& address);
 
 }  // namespace softhca::explain

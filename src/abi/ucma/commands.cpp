@@ -204,7 +204,7 @@ Outcome write_event(const Call& call, const WriteEventCommand& command) {
     return refuse(InvalidValue{Quantity::event, command.event});
   }
   SOFTHCA_LET(context, call.context(command.id));
-  SOFTHCA_TRY(at_most(Quantity::event, context->queued.size() + 1, max_written_events));
+  SOFTHCA_TRY(at_most(Quantity::unread_events, context->queued.size() + 1, max_written_events));
   rdma_ucm_event_resp response = event_response({}, QpType::ud);
   response.uid = context->uid;
   response.id = command.id;

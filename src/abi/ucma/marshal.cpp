@@ -124,7 +124,7 @@ Result<Endpoint> read_endpoint(ByteView storage, std::optional<std::size_t> stat
   const auto family = load<sa_family_t>(storage.data());
   const std::size_t size = size_of_family(family);
   if (size == 0 || size > storage.size()) {
-    return refuse(reasons::InvalidValue{Quantity::gid_family, family});
+    return refuse(reasons::InvalidValue{Quantity::address_family, family});
   }
   if (stated_size && *stated_size != size) {
     return refuse(reasons::InvalidValue{Quantity::address_size, *stated_size});
