@@ -29,7 +29,22 @@ foreach(name unit_tests simulation_tests)
     add_test(NAME ${name} COMMAND ${name})
   endif()
 endforeach()
+
+# softhca_run_program_tests(NAME [OPTION...]): one run, with these options of `softhca run`.
+function(softhca_run_program_tests name)
+  add_test(NAME program_tests.${name}
+           COMMAND softhca_cli run --private ${ARGN} -- $<TARGET_FILE:program_tests>)
+endfunction()
+
 if(TARGET program_tests AND TARGET softhca_cli)
   add_dependencies(program_tests softhca_cli)
-  add_test(NAME program_tests COMMAND softhca_cli run --private -- $<TARGET_FILE:program_tests>)
+  softhca_run_program_tests(memory_auto --memory auto)
+  softhca_run_program_tests(memory_copy --memory copy)
+  # tools/test installs it.
+  set(rdma_core_65 ${PROJECT_BINARY_DIR}/rdma-core-65/lib)
+  if(EXISTS ${rdma_core_65}/libibverbs.so.1)
+    softhca_run_program_tests(rdma_core_65)
+    set_tests_properties(program_tests.rdma_core_65 PROPERTIES
+                         ENVIRONMENT LD_LIBRARY_PATH=${rdma_core_65})
+  endif()
 endif()

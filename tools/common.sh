@@ -31,6 +31,20 @@ install_project_packages() {
   install_packages "${packages[@]}"
 }
 
+# Installs conda-forge's rdma-core 65 into build/, so that the tests meet a second release. Those
+# tests skip on a machine without micromamba, but not in CI.
+install_rdma_core_65() {
+  local prefix=$PWD/build/rdma-core-65
+  [[ ! -e $prefix/lib/libibverbs.so.1 ]] || return 0
+  if command -v micromamba >/dev/null; then
+    echo "Installing rdma-core 65"
+    micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge \
+      rdma-core=65 && return 0
+  fi
+  echo "rdma-core 65 is not installed; that takes micromamba and conda-forge." >&2
+  [[ ${CI:-} != true ]]
+}
+
 # configure DIRECTORY [CMAKE_OPTION...]
 configure() {
   local directory=$1 options=()

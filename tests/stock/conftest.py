@@ -1,0 +1,77 @@
+"""The fixtures that give a test its fabric. harness.py has what they are made of."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness import BUILD, UNPRIVILEGED, Fabric  # noqa: E402
+
+SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+@pytest.fixture(scope="session")
+def public_directory():
+    """For copies of what the unprivileged user may be unable to reach in the checkout."""
+    with tempfile.TemporaryDirectory(prefix="softhca-test-") as directory:
+        os.chmod(directory, 0o755)
+        yield Path(directory)
+
+
+@pytest.fixture(scope="session")
+def installed_softhca(public_directory):
+    for file in ("bin/softhca", "lib/softhca/libsofthca-preload.so"):
+        (public_directory / file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(BUILD / file, public_directory / file)
+    subprocess.run(["chmod", "-R", "a+rX", public_directory], check=True)
+    return public_directory / "bin/softhca"
+
+
+@pytest.fixture(scope="session")
+def rdma_core_65(public_directory):
+    """The environment that selects conda-forge's rdma-core, which tools/test installs."""
+    prefix = BUILD / "rdma-core-65"
+    if not (prefix / "lib/libibverbs.so.1").exists():
+        assert os.environ.get("CI") != "true", f"{prefix} is missing"
+        pytest.skip("rdma-core 65 is not installed: tools/test does that where it finds micromamba")
+    environment = {}
+    if subprocess.run(["test", "-r", prefix / "lib/libibverbs.so.1"], **UNPRIVILEGED).returncode:
+        prefix = Path(shutil.copytree(prefix, public_directory / prefix.name, symlinks=True))
+        subprocess.run(["chmod", "-R", "a+rX", prefix], check=True)
+        # The library looks for its list of providers where it was installed.
+        providers = (file.stem for file in prefix.glob("etc/libibverbs.d/*.driver"))
+        environment["RDMAV_DRIVERS"] = ",".join(providers)
+    return environment | {"PATH": f"{prefix}/bin:{SYSTEM_PATH}",
+                          "LD_LIBRARY_PATH": f"{prefix}/lib:{prefix}/lib/libibverbs"}
+
+
+@pytest.fixture
+def rdma_core(request):
+    """The programs' environment: for Debian's rdma-core, unless the test is `each_rdma_core`."""
+    environment = {"PATH": SYSTEM_PATH, "LC_ALL": "C"}
+    if getattr(request, "param", 44) == 65:
+        environment |= request.getfixturevalue("rdma_core_65")
+    return environment
+
+
+@pytest.fixture
+def make_fabric(installed_softhca, rdma_core):
+    """As in `make_fabric("mlx4,ports=eth", "mlx4", memory="copy")`."""
+    with contextlib.ExitStack() as fabrics:
+        def make(*adapters, memory="auto"):
+            made = Fabric(installed_softhca, rdma_core, adapters, memory)
+            fabrics.callback(made.close)
+            return made
+        yield make
+
+
+@pytest.fixture
+def fabric(make_fabric):
+    """The default fabric."""
+    return make_fabric()
