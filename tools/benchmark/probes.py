@@ -1,0 +1,96 @@
+"""Ways to take one sample: each runs a program and reads one figure from it."""
+
+import json
+import re
+import subprocess
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from rig import SOFTHCA, Failure, Rig, free_port
+
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str
+    sample: Callable[[Rig], float]
+
+
+def figure(pattern: str, output: str) -> float:
+    found = re.search(pattern, output, re.MULTILINE)
+    if not found:
+        raise Failure(f"no figure in this output:\n{output}")
+    return float(found[1])
+
+
+def perftest(program: str, size: int, iterations: int, *options: str) -> Probe:
+    """The median latency in µs, or else the mean of messages per µs."""
+    def sample(rig: Rig) -> float:
+        command = [program, "-F", "-i", str(rig.port), "-s", str(size), "-n", str(iterations)]
+        if program.endswith("_bw"):
+            command.append("--noPeak")
+        # Both kinds of table have the figure in their fifth column.
+        return figure(rf"^ *{size}(?:\s+\S+){{3}}\s+([\d.]+)",
+                      rig.pair(rig.inside, [*command, *options]))
+    return Probe(" ".join([program, *options]), sample)
+
+
+def ucx(test: str, size: int, iterations: int) -> Probe:
+    """The same figures as `perftest`, on UCX's shared-memory transports."""
+    def sample(rig: Rig) -> float:
+        output = rig.pair(["env", "UCX_TLS=sm,self"],
+                          ["ucx_perftest", "-t", test, "-s", str(size), "-n", str(iterations),
+                           "-w", str(min(iterations // 10, 10_000)), "-f", "-v"])
+        if test.endswith("_lat"):
+            return figure(r"^\d+,([\d.]+),", output)
+        return figure(r"^\d+,.*,(\d+)$", output) / 1e6
+    return Probe(f"UCX {test}", sample)
+
+
+def cmtime(connections: int) -> Probe:
+    """Connections per second, counting every step from making the id to being connected."""
+    def sample(rig: Rig) -> float:
+        command = [*rig.inside, "cmtime", "-p", str(free_port())]
+
+        def connect(count: int) -> str:
+            return rig.run(*command, "-s", "127.0.0.1", "-c", str(count))
+
+        def failed(output: str) -> bool:
+            # cmtime exits 0 whatever became of its connections.
+            return "event:" in output or "failure" in output
+
+        with rig.start(*command, "-b", "127.0.0.1") as server:
+            server.wait_until(lambda: not failed(connect(1)))
+            output = connect(connections)
+        if failed(output):
+            raise Failure(f"some of cmtime's connections failed:\n{output[:2000]}")
+        steps = ("create id", "resolve addr", "resolve route", "create qp", "connect")
+        milliseconds = sum(figure(rf"^{step} *: *(\d+\.\d\d)", output) for step in steps)
+        return 1000 * connections / milliseconds
+    return Probe(f"cmtime -c {connections}", sample)
+
+
+def start_milliseconds(rig: Rig) -> float:
+    """With no daemon running yet."""
+    command = [SOFTHCA, "run", "--fabric=start", *rig.adapter_options, "--", "true"]
+    start = time.perf_counter()
+    # No timeout, because Python would then poll for the end.
+    status = subprocess.call(command, env=rig.environment)
+    elapsed = time.perf_counter() - start
+    rig.run(SOFTHCA, "down", "--fabric=start")
+    if status != 0:
+        raise Failure(f"softhca run -- true exited with {status}")
+    return 1000 * elapsed
+
+
+def idle_mebibytes(rig: Rig) -> float:
+    """The daemon's resident set, and the fabric's files, which often lie in memory too."""
+    with rig.fabric("idle"):
+        status = json.loads(rig.run(SOFTHCA, "status", "--fabric=idle", "--json"))
+        resident = figure(r"^VmRSS:\s*(\d+) kB",
+                          Path(f"/proc/{status['daemon_pid']}/status").read_text())
+        files = figure(r"^(\d+)", rig.run("du", "-sk", status["directory"]))
+    return (resident + files) / 1024
