@@ -29,12 +29,15 @@ Context::~Context() {
 Object* Context::adopt(std::unique_ptr<Object> object) {
   auto& objects = objects_[raw(object->kind())];
   std::uint32_t& last = adapter_.site().fabric.state().last_handle;
+  const std::optional<std::uint32_t> number = object->number_for_handle();
+  Handle handle{};
   do {
     // The top values mean "none" to rdma-core.
     last = last % INT32_MAX + 1;
-  } while (objects.contains(Handle{last}));
-  object->handle_ = Handle{last};
-  return objects.emplace(Handle{last}, std::move(object)).first->second.get();
+    handle = Handle{number ? (last << handle_number_bits | *number) & INT32_MAX : last};
+  } while (objects.contains(handle));
+  object->handle_ = handle;
+  return objects.emplace(handle, std::move(object)).first->second.get();
 }
 
 Result<Object*> Context::find(Handle handle, ObjectKind kind) const {

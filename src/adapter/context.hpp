@@ -14,6 +14,12 @@ namespace softhca::adapter {
 /// Never 0, and slow to be reused in the whole fabric.
 enum class Handle : std::uint32_t {};
 
+/// A CQ's handle ends in its number, which a program's doorbell has no other way to name.
+inline constexpr unsigned handle_number_bits = 16;
+constexpr std::uint32_t number_in(Handle handle) {
+  return raw(handle) % (1U << handle_number_bits);
+}
+
 class Context;
 
 class Object {
@@ -39,6 +45,7 @@ class Object {
 
   /// Makes it safe to destroy. Busy: an executor still uses it, so call again.
   virtual Result<> retire() { return {}; }
+  [[nodiscard]] virtual std::optional<std::uint32_t> number_for_handle() const { return {}; }
   [[nodiscard]] virtual std::uint32_t completion_events_delivered() const { return 0; }
 
   Context& context_;

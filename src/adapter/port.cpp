@@ -82,6 +82,17 @@ Port::Port(Adapter& adapter, PortNumber number, LinkLayer link_layer, Lid lid)
   record_.up = true;
 }
 
+std::uint8_t Port::state() const {
+  constexpr std::uint8_t down = 1, active = 4;
+  return up() ? active : down;
+}
+
+std::uint8_t Port::physical_state() const {
+  constexpr std::uint8_t polling = 2, disabled = 3, link_up = 5;
+  if (up()) return link_up;
+  return ethernet() ? disabled : polling;
+}
+
 std::uint32_t Port::capabilities() const {
   return communication_management |
          (ethernet() ? ip_based_gids : automatic_migration | system_image_guid);

@@ -37,7 +37,10 @@ class Port {
   [[nodiscard]] PortRecord& record() const { return record_; }
   [[nodiscard]] bool ethernet() const { return record_.link_layer == LinkLayer::ethernet; }
   [[nodiscard]] bool up() const { return record_.up.load(); }
-  /// PortInfo's capability mask.
+  // The next four as PortInfo has them.
+  [[nodiscard]] std::uint8_t state() const;
+  [[nodiscard]] std::uint8_t physical_state() const;
+  [[nodiscard]] Lid subnet_manager() const { return ethernet() ? Lid{} : Lid{1}; }
   [[nodiscard]] std::uint32_t capabilities() const;
   [[nodiscard]] std::uint8_t speed() const;
   [[nodiscard]] std::span<const GidEntry> gids() const;

@@ -38,6 +38,9 @@ class CompletionQueue : public Object {
 
  private:
   Result<> retire() override;
+  [[nodiscard]] std::optional<std::uint32_t> number_for_handle() const override {
+    return number_.value();
+  }
   [[nodiscard]] std::uint32_t completion_events_delivered() const override { return delivered_; }
 
   Number number_;

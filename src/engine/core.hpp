@@ -61,6 +61,7 @@ class Core final : private Surroundings {
   /// An id under which `listen` hears of the events of a channel's CQs, when this process causes
   /// them.
   adapter::ChannelId open_channel(std::function<void()> listen);
+  void signal(adapter::ChannelId channel) override;
   void close_channel(adapter::ChannelId channel) { channels_.erase(channel); }
 
   Result<ProcessId> admit(memory::SpaceHandles handles);
@@ -75,7 +76,6 @@ class Core final : private Surroundings {
 
   Result<> start();
   void wake_owner() override { woken_ = true; }
-  void signal(adapter::ChannelId channel) override;
   void attend_flagged(Instant now);
   void attend(QpAddress qp, Instant now);
 

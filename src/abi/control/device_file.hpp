@@ -8,7 +8,8 @@
 // close_file      The program's last descriptor of it has gone.
 // forget_mapping  Body: an AddressRange whose pages are about to become private again.
 // find_process    Body: a ProcessId. Reply: an Attachment, with its two descriptors.
-// find_channel    Reply: the writing end of the completion channel `file`.
+// signal_channel  Body: a completion channel's id, then those whose descriptors the caller keeps.
+//                 Adds a token. Reply: the writing end, for next time, and the ids that have gone.
 #pragma once
 
 #include <memory>

@@ -38,7 +38,7 @@ enum class Request : std::uint32_t {
   forget_mapping,
   // From a program's engine, on a second connection. Never deferred.
   find_process,
-  find_channel,
+  signal_channel,
 };
 
 /// An open device file or event channel; unique in the fabric.

@@ -1,0 +1,253 @@
+#include "abi/uverbs/attributes.hpp"
+
+#include <netinet/in.h>
+#include <rdma/ib_user_ioctl_verbs.h>
+
+#include "adapter/qp_transitions.hpp"
+#include "base/big_endian.hpp"
+
+namespace softhca::uverbs {
+namespace {
+
+Address address_in(const ib_uverbs_qp_dest& in) {
+  Address address{in.port_num, Lid{in.dlid}, in.sl, in.src_path_bits, in.static_rate};
+  if (in.is_global != 0) {
+    address.global = {load<Gid>(bytes_in(in.dgid).data()), in.flow_label & 0xfffff, in.sgid_index,
+                      in.hop_limit, in.traffic_class};
+  }
+  return address;
+}
+
+ib_uverbs_qp_dest destination_for(const Address& address) {
+  const GlobalRoute route = address.global.value_or(GlobalRoute{});
+  ib_uverbs_qp_dest out{.flow_label = route.flow_label,
+                        .dlid = raw(address.lid),
+                        .sgid_index = route.source_gid_index,
+                        .hop_limit = route.hop_limit,
+                        .traffic_class = route.traffic_class,
+                        .sl = address.service_level,
+                        .src_path_bits = address.source_path_bits,
+                        .static_rate = address.static_rate,
+                        .is_global = address.global.has_value(),
+                        .port_num = address.port};
+  std::ranges::copy(route.destination.bytes, out.dgid);
+  return out;
+}
+
+enum class Specification : std::uint32_t { ethernet = 0x20, ipv4 = 0x30, tcp = 0x40, udp = 0x41 };
+
+void take(FlowFields& fields, const ib_uverbs_flow_eth_filter& in) {
+  std::ranges::copy(in.dst_mac, fields.destination_mac.begin());
+  std::ranges::copy(in.src_mac, fields.source_mac.begin());
+  fields.ether_type = to_big_endian(in.ether_type);
+  fields.vlan_tag = to_big_endian(in.vlan_tag);
+}
+
+/// The part of an IPv4 filter that the adapter can match.
+struct Ipv4Filter {
+  Be32 source, destination;
+};
+
+void take(FlowFields& fields, const Ipv4Filter& in) {
+  fields.source_ip = in.source.get();
+  fields.destination_ip = in.destination.get();
+}
+
+void take(FlowFields& fields, const ib_uverbs_flow_tcp_udp_filter& in) {
+  fields.source_port = to_big_endian(in.src_port);
+  fields.destination_port = to_big_endian(in.dst_port);
+}
+
+/// A value and a mask of equal size, which may be longer than `Filter` if the rest is not masked.
+template <class Filter>
+Result<> take_filters(FlowRule& rule, ByteView filters) {
+  const ByteView mask = filters.subspan(filters.size() / 2);
+  const ByteView beyond = mask.subspan(std::min(mask.size(), sizeof(Filter)));
+  if (std::ranges::any_of(beyond, [](std::byte bits) { return bits != std::byte{}; })) {
+    return refuse(reasons::Unsupported{Quantity::flow_rule, filters.size()});
+  }
+  take(rule.value, load_prefix<Filter>(filters.first(filters.size() / 2)));
+  take(rule.mask, load_prefix<Filter>(mask));
+  return {};
+}
+
+Result<> take_specification(FlowRule& rule, Specification type, ByteView filters) {
+  switch (type) {
+    case Specification::ethernet: return take_filters<ib_uverbs_flow_eth_filter>(rule, filters);
+    case Specification::ipv4: return take_filters<Ipv4Filter>(rule, filters);
+    case Specification::tcp:
+    case Specification::udp:
+      rule.value.ip_protocol = type == Specification::tcp ? IPPROTO_TCP : IPPROTO_UDP;
+      rule.mask.ip_protocol = 0xff;
+      return take_filters<ib_uverbs_flow_tcp_udp_filter>(rule, filters);
+  }
+  return refuse(reasons::Unsupported{Quantity::flow_rule, raw(type)});
+}
+
+}  // namespace
+
+Result<QpChange> change_in(const ib_uverbs_modify_qp& in) {
+  namespace bit = adapter::attribute;
+  if (in.attr_mask >= 2 * bit::destination) {
+    return refuse(reasons::Unsupported{Quantity::attribute_mask, in.attr_mask});
+  }
+  if ((in.attr_mask & bit::capacity) != 0) {
+    return refuse(reasons::InvalidValue{Quantity::attribute_mask, bit::capacity});
+  }
+  if ((in.attr_mask & bit::alternate_path) != 0 && in.alt_port_num != in.alt_dest.port_num) {
+    return refuse(reasons::PortsDiffer{in.alt_dest.port_num, in.alt_port_num});
+  }
+  const auto given = [&]<class Value>(std::uint32_t mask, Value value) {
+    return (in.attr_mask & mask) != 0 ? std::optional(value) : std::nullopt;
+  };
+  return QpChange{
+      .state = given(bit::state, QpState{in.qp_state}),
+      .current_state = given(bit::current_state, QpState{in.cur_qp_state}),
+      .notify_when_drained = given(bit::notify_when_drained, in.en_sqd_async_notify != 0),
+      .access = given(bit::access, static_cast<Access>(in.qp_access_flags)),
+      .pkey_index = given(bit::pkey_index, in.pkey_index),
+      .port = given(bit::port, in.port_num),
+      .qkey = given(bit::qkey, Qkey{in.qkey}),
+      .address = given(bit::address, address_in(in.dest)),
+      .mtu = given(bit::mtu, Mtu{in.path_mtu}),
+      .timeout = given(bit::timeout, in.timeout),
+      .retry_count = given(bit::retry_count, in.retry_cnt),
+      .rnr_retry_count = given(bit::rnr_retry_count, in.rnr_retry),
+      .receive_psn = given(bit::receive_psn, Psn(in.rq_psn)),
+      .initiator_depth = given(bit::initiator_depth, in.max_rd_atomic),
+      .alternate_path = given(bit::alternate_path,
+                              Path{address_in(in.alt_dest), in.alt_pkey_index, in.alt_timeout}),
+      .min_rnr_timer = given(bit::min_rnr_timer, in.min_rnr_timer),
+      .send_psn = given(bit::send_psn, Psn(in.sq_psn)),
+      .responder_depth = given(bit::responder_depth, in.max_dest_rd_atomic),
+      .migration = given(bit::migration, MigrationState{in.path_mig_state}),
+      .destination = given(bit::destination, Qpn{in.dest_qp_num})};
+}
+
+Result<FlowRule> rule_in(const ib_uverbs_flow_attr& attributes, ByteView specifications) {
+  constexpr std::uint32_t dont_trap = 1U << 1;
+  constexpr std::uint16_t lowest_priority = 0xfff;
+  if (attributes.type > raw(FlowKind::sniffer)) {
+    return refuse(reasons::InvalidValue{Quantity::flow_rule, attributes.type});
+  }
+  if ((attributes.flags & ~dont_trap) != 0) {
+    return refuse(reasons::Unsupported{Quantity::flags, attributes.flags});
+  }
+  SOFTHCA_TRY(at_most(Quantity::flow_rule, attributes.priority, lowest_priority));
+  FlowRule rule{static_cast<FlowKind>(attributes.type), attributes.port, attributes.priority,
+                attributes.flags != 0};
+  for (unsigned i = 0; i < attributes.num_of_specs; ++i) {
+    const auto header = load_prefix<ib_uverbs_flow_spec_hdr>(specifications);
+    if (header.size < sizeof header || header.size > specifications.size()) {
+      return refuse(reasons::InvalidValue{Quantity::flow_rule, header.size});
+    }
+    SOFTHCA_TRY(take_specification(rule, Specification{header.type},
+                                   specifications.first(header.size).subspan(sizeof header)));
+    specifications = specifications.subspan(header.size);
+  }
+  return rule;
+}
+
+ib_uverbs_query_qp_resp response_for(const QpAttributes& qp) {
+  return {.dest = destination_for(qp.path.address),
+          .alt_dest = destination_for(qp.alternate_path.address),
+          .max_send_wr = qp.capacity.send_requests,
+          .max_recv_wr = qp.capacity.receive_requests,
+          .max_send_sge = qp.capacity.send_segments,
+          .max_recv_sge = qp.capacity.receive_segments,
+          .max_inline_data = qp.capacity.inline_bytes,
+          .qkey = raw(qp.qkey),
+          .rq_psn = qp.receive_psn.value(),
+          .sq_psn = qp.send_psn.value(),
+          .dest_qp_num = raw(qp.destination),
+          .qp_access_flags = raw(qp.access),
+          .pkey_index = qp.path.pkey_index,
+          .alt_pkey_index = qp.alternate_path.pkey_index,
+          .qp_state = raw(qp.state),
+          .cur_qp_state = raw(qp.state),
+          .path_mtu = raw(qp.mtu),
+          .path_mig_state = raw(qp.migration),
+          .sq_draining = qp.draining,
+          .max_rd_atomic = qp.initiator_depth,
+          .max_dest_rd_atomic = qp.responder_depth,
+          .min_rnr_timer = qp.min_rnr_timer,
+          .port_num = qp.path.address.port,
+          .timeout = qp.path.timeout,
+          .retry_cnt = qp.retry_count,
+          .rnr_retry = qp.rnr_retry_count,
+          .alt_port_num = qp.alternate_path.address.port,
+          .alt_timeout = qp.alternate_path.timeout,
+          .sq_sig_all = qp.signal_all};
+}
+
+ib_uverbs_ex_query_device_resp response_for(adapter::Adapter& adapter) {
+  constexpr std::uint32_t atomic_among_its_own_qps = 1;
+  const adapter::Identity& identity = adapter.model().identity();
+  const adapter::Limits& limits = adapter.limits();
+  const auto [major, minor, build] = identity.firmware;
+  const std::uint64_t guid = to_big_endian(raw(adapter.state().guid));
+  return {.base = {.fw_ver = std::uint64_t{major} << 32 | std::uint64_t{minor} << 16 | build,
+                   .node_guid = guid,
+                   .sys_image_guid = guid,
+                   .max_mr_size = UINT64_MAX,
+                   .page_size_cap = 0xfffffe00,
+                   .vendor_id = identity.vendor_id,
+                   .vendor_part_id = identity.pci_device,
+                   .hw_ver = identity.hardware_revision,
+                   .max_qp = adapter.qp_numbers.size(),
+                   .max_qp_wr = limits.qp_requests,
+                   .device_cap_flags = static_cast<std::uint32_t>(identity.capabilities),
+                   .max_sge = limits.segments,
+                   .max_sge_rd = limits.read_segments,
+                   .max_cq = adapter.cq_numbers.size(),
+                   .max_cqe = limits.cq_entries,
+                   .max_mr = adapter.key_numbers.size(),
+                   .max_pd = adapter.domain_numbers.size(),
+                   .max_qp_rd_atom = limits.responder_depth,
+                   .max_res_rd_atom = limits.responder_depth * adapter.qp_numbers.size(),
+                   .max_qp_init_rd_atom = limits.initiator_depth,
+                   .atomic_cap = atomic_among_its_own_qps,
+                   .max_mw = limits.windows ? adapter.key_numbers.size() : 0,
+                   .max_mcast_grp = limits.multicast_groups,
+                   .max_mcast_qp_attach = limits.multicast_members,
+                   .max_total_mcast_qp_attach = limits.multicast_groups * limits.multicast_members,
+                   .max_ah = INT32_MAX,
+                   .max_srq = adapter.srq_numbers.size(),
+                   .max_srq_wr = limits.srq_requests,
+                   .max_srq_sge = limits.srq_segments,
+                   .max_pkeys = static_cast<std::uint16_t>(adapter.ports().front().pkeys().size()),
+                   .local_ca_ack_delay = limits.ack_delay,
+                   .phys_port_cnt = adapter.state().port_count},
+          .timestamp_mask = limits.timestamps ? (1ULL << 48) - 1 : 0,
+          .hca_core_clock = limits.timestamps ? clock_khz : 0,
+          .device_cap_flags_ex = identity.capabilities};
+}
+
+ib_uverbs_query_port_resp response_for(const adapter::Port& port, const adapter::Limits& limits) {
+  constexpr std::uint8_t four_lanes = 2;
+  constexpr std::uint8_t subnet_timeout = 18;
+  const auto count = [&](adapter::Count what) {
+    return static_cast<std::uint32_t>(
+        std::min<std::uint64_t>(port.record().counts[raw(what)], 0xffff));
+  };
+  return {.port_cap_flags = port.capabilities(),
+          .max_msg_sz = limits.max_message,
+          .bad_pkey_cntr = count(adapter::Count::bad_pkey),
+          .qkey_viol_cntr = count(adapter::Count::bad_qkey),
+          .gid_tbl_len = limits.gids,
+          .pkey_tbl_len = static_cast<std::uint16_t>(port.pkeys().size()),
+          .lid = raw(port.record().lid),
+          .sm_lid = raw(port.subnet_manager()),
+          .state = port.state(),
+          .max_mtu = raw(limits.mtu),
+          .active_mtu = raw(limits.mtu),
+          .max_vl_num = 1,
+          .subnet_timeout = port.ethernet() ? std::uint8_t{0} : subnet_timeout,
+          .active_width = four_lanes,
+          .active_speed = port.speed(),
+          .phys_state = port.physical_state(),
+          .link_layer = raw(port.record().link_layer),
+          .flags = static_cast<std::uint8_t>(port.ethernet() ? IB_UVERBS_QPF_GRH_REQUIRED : 0)};
+}
+
+}  // namespace softhca::uverbs

@@ -1,0 +1,336 @@
+// The `write` encoding of uverbs commands.
+#include <rdma/ib_user_ioctl_verbs.h>
+#include <rdma/ib_user_verbs.h>
+
+#include "abi/uverbs/attributes.hpp"
+#include "abi/uverbs/requests.hpp"
+
+namespace softhca::uverbs {
+namespace {
+
+// C++ may lay out the kernel's flexible arrays differently.
+static_assert(sizeof(ib_uverbs_get_context_resp) == 8 && sizeof(ib_uverbs_alloc_pd_resp) == 4);
+static_assert(sizeof(ib_uverbs_reg_mr) == 40 && sizeof(ib_uverbs_reg_mr_resp) == 12);
+static_assert(sizeof(ib_uverbs_rereg_mr) == 48 && sizeof(ib_uverbs_resize_cq) == 16);
+static_assert(sizeof(ib_uverbs_create_cq) == 32 && sizeof(ib_uverbs_create_cq_resp) == 8);
+static_assert(sizeof(ib_uverbs_create_qp) == 56 && sizeof(ib_uverbs_create_qp_resp) == 32);
+static_assert(sizeof(ib_uverbs_ex_create_qp) == 64 && sizeof(ib_uverbs_modify_qp) == 112);
+static_assert(sizeof(ib_uverbs_create_srq) == 32 && sizeof(ib_uverbs_create_xsrq) == 48);
+static_assert(sizeof(ib_uverbs_create_srq_resp) == 16 && sizeof(ib_uverbs_query_qp_resp) == 128);
+static_assert(sizeof(ib_uverbs_create_flow) == 24 && sizeof(ib_uverbs_attach_mcast) == 24);
+
+constexpr std::uint32_t change_translation = 1, change_domain = 2, change_access = 4;
+constexpr std::uint32_t srq_resize = 1, srq_limit = 2;
+
+Result<> check_size(std::size_t given, std::size_t needed) {
+  if (given >= needed) return {};
+  return refuse(
+      reasons::ShortCommand{static_cast<std::uint32_t>(given), static_cast<std::uint32_t>(needed)});
+}
+
+Result<Access> access_of(std::uint32_t flags) {
+  constexpr std::uint32_t hints =
+      IB_UVERBS_ACCESS_HUGETLB | 0x3ffU * IB_UVERBS_ACCESS_OPTIONAL_FIRST;
+  if ((flags & IB_UVERBS_ACCESS_ON_DEMAND) != 0) {
+    return refuse(reasons::Unsupported{Quantity::access_flags, IB_UVERBS_ACCESS_ON_DEMAND});
+  }
+  if ((flags & ~hints) >= IB_UVERBS_ACCESS_ON_DEMAND) {
+    return refuse(reasons::InvalidValue{Quantity::access_flags, flags});
+  }
+  return static_cast<Access>(flags & ~hints);
+}
+
+// One function for each struct that says more than a handle.
+
+Result<Request> parse(const ib_uverbs_query_port& in) { return QueryPort{in.port_num}; }
+Result<Request> parse(const ib_uverbs_get_context& /*in*/) { return GetContext{}; }
+Result<Request> parse(const ib_uverbs_query_device& /*in*/) { return QueryDevice{}; }
+Result<Request> parse(const ib_uverbs_create_comp_channel& /*in*/) { return CreateChannel{}; }
+Result<Request> parse(const ib_uverbs_alloc_pd& /*in*/) { return AllocateDomain{}; }
+Result<Request> parse(const ib_uverbs_query_srq& in) { return QuerySrq{Handle{in.srq_handle}}; }
+Result<Request> parse(const ib_uverbs_query_qp& in) { return QueryQp{Handle{in.qp_handle}}; }
+
+Result<Request> parse(const ib_uverbs_ex_query_device& in) {
+  if (in.comp_mask != 0) return refuse(reasons::InvalidValue{Quantity::flags, in.comp_mask});
+  return QueryDevice{};
+}
+
+Result<Request> parse(const ib_uverbs_open_xrcd& in) {
+  return OpenXrcDomain{static_cast<int>(in.fd), static_cast<int>(in.oflags)};
+}
+
+Result<Request> parse(const ib_uverbs_reg_mr& in) {
+  SOFTHCA_LET(access, access_of(in.access_flags));
+  return RegisterRegion{Handle{in.pd_handle}, {in.start, in.length, in.hca_va}, access};
+}
+
+Result<Request> parse(const ib_uverbs_rereg_mr& in) {
+  if (in.flags == 0) return refuse(reasons::InvalidValue{Quantity::flags, 0});
+  if (in.flags > (change_translation | change_domain | change_access)) {
+    return refuse(reasons::Unsupported{Quantity::flags, in.flags});
+  }
+  ChangeRegion change{.region = Handle{in.mr_handle}};
+  if ((in.flags & change_translation) != 0) change.translation = {in.start, in.length, in.hca_va};
+  if ((in.flags & change_domain) != 0) change.domain = Handle{in.pd_handle};
+  if ((in.flags & change_access) != 0) {
+    SOFTHCA_LET(access, access_of(in.access_flags));
+    change.access = access;
+  }
+  return change;
+}
+
+Result<Request> parse(const ib_uverbs_alloc_mw& in) {
+  return AllocateWindow{Handle{in.pd_handle}, WindowType{in.mw_type}};
+}
+
+Result<Request> parse(const ib_uverbs_create_cq& in) {
+  return CreateCq{in.user_handle, in.cqe, in.comp_vector, in.comp_channel, false};
+}
+
+Result<Request> parse(const ib_uverbs_ex_create_cq& in) {
+  if (in.comp_mask != 0) return refuse(reasons::InvalidValue{Quantity::flags, in.comp_mask});
+  if ((in.flags & ~IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION) != 0) {
+    return refuse(reasons::Unsupported{Quantity::flags, in.flags});
+  }
+  return CreateCq{in.user_handle, in.cqe, in.comp_vector, in.comp_channel, in.flags != 0};
+}
+
+Result<Request> parse(const ib_uverbs_resize_cq& in) {
+  return ResizeCq{Handle{in.cq_handle}, in.cqe};
+}
+
+Result<Request> parse(const ib_uverbs_create_srq& in) {
+  return CreateSrq{in.user_handle, Handle{in.pd_handle}, in.max_wr, in.max_sge};
+}
+
+Result<Request> parse(const ib_uverbs_create_xsrq& in) {
+  CreateSrq create{in.user_handle, Handle{in.pd_handle}, in.max_wr, in.max_sge};
+  if (in.srq_type == IB_UVERBS_SRQT_XRC) {
+    create.xrc = {Handle{in.xrcd_handle}, Handle{in.cq_handle}};
+  } else if (in.srq_type != IB_UVERBS_SRQT_BASIC) {
+    return refuse(reasons::Unsupported{Quantity::flags, in.srq_type});
+  }
+  return create;
+}
+
+Result<Request> parse(const ib_uverbs_modify_srq& in) {
+  if ((in.attr_mask & srq_resize) != 0) {
+    return refuse(reasons::InvalidValue{Quantity::attribute_mask, in.attr_mask});
+  }
+  return ModifySrq{Handle{in.srq_handle},
+                   (in.attr_mask & srq_limit) != 0 ? std::optional(in.srq_limit) : std::nullopt};
+}
+
+template <class Fields>
+Result<Request> parse_create_qp(const Fields& in, bool block_own_multicast) {
+  const QpType type{in.qp_type};
+  if (is_special(type)) return refuse(reasons::PrivilegedOnly{Quantity::qp_type, in.qp_type});
+  if (!is_connected(type) && type != QpType::ud && type != QpType::raw_packet) {
+    return refuse(reasons::InvalidValue{Quantity::qp_type, in.qp_type});
+  }
+  const bool xrc = type == QpType::xrc_initiator || type == QpType::xrc_target;
+  const QpCapacity capacity{in.max_send_wr, xrc ? 0 : in.max_recv_wr, in.max_send_sge,
+                            xrc ? 0 : in.max_recv_sge, in.max_inline_data};
+  return CreateQp{.user_handle = in.user_handle,
+                  .shape = {type, capacity, in.is_srq != 0 && !xrc},
+                  .domain = Handle{in.pd_handle},
+                  .send_cq = Handle{in.send_cq_handle},
+                  .receive_cq = Handle{in.recv_cq_handle},
+                  .srq = Handle{in.srq_handle},
+                  .signal_all = in.sq_sig_all != 0,
+                  .block_own_multicast = block_own_multicast};
+}
+
+Result<Request> parse(const ib_uverbs_create_qp& in) { return parse_create_qp(in, false); }
+
+Result<Request> parse(const ib_uverbs_ex_create_qp& in) {
+  if (in.comp_mask != 0 || (in.create_flags & ~IB_UVERBS_QP_CREATE_BLOCK_MULTICAST_LOOPBACK) != 0) {
+    return refuse(reasons::Unsupported{Quantity::qp_flags, in.create_flags});
+  }
+  return parse_create_qp(in, in.create_flags != 0);
+}
+
+Result<Request> parse(const ib_uverbs_open_qp& in) {
+  if (QpType{in.qp_type} != QpType::xrc_target) {
+    return refuse(reasons::InvalidValue{Quantity::qp_type, in.qp_type});
+  }
+  return OpenQp{in.user_handle, Handle{in.pd_handle}, Qpn{in.qpn}};
+}
+
+Result<Request> parse(const ib_uverbs_modify_qp& in) {
+  SOFTHCA_LET(change, change_in(in));
+  return ModifyQp{Handle{in.qp_handle}, change};
+}
+
+Result<Request> parse(const ib_uverbs_attach_mcast& in) {
+  return ChangeMembership{Handle{in.qp_handle}, load<Gid>(bytes_in(in.gid).data()), Lid{in.mlid},
+                          true};
+}
+
+Result<Request> parse(const ib_uverbs_detach_mcast& in) {
+  return ChangeMembership{Handle{in.qp_handle}, load<Gid>(bytes_in(in.gid).data()), Lid{in.mlid},
+                          false};
+}
+
+Result<Request> parse(const ib_uverbs_dealloc_pd& in) {
+  return Destroy{ObjectKind::protection_domain, Handle{in.pd_handle}};
+}
+Result<Request> parse(const ib_uverbs_close_xrcd& in) {
+  return Destroy{ObjectKind::xrc_domain, Handle{in.xrcd_handle}};
+}
+Result<Request> parse(const ib_uverbs_dereg_mr& in) {
+  return Destroy{ObjectKind::region, Handle{in.mr_handle}};
+}
+Result<Request> parse(const ib_uverbs_dealloc_mw& in) {
+  return Destroy{ObjectKind::window, Handle{in.mw_handle}};
+}
+Result<Request> parse(const ib_uverbs_destroy_cq& in) {
+  return Destroy{ObjectKind::completion_queue, Handle{in.cq_handle}};
+}
+Result<Request> parse(const ib_uverbs_destroy_srq& in) {
+  return Destroy{ObjectKind::shared_receive_queue, Handle{in.srq_handle}};
+}
+Result<Request> parse(const ib_uverbs_destroy_qp& in) {
+  return Destroy{ObjectKind::queue_pair, Handle{in.qp_handle}};
+}
+Result<Request> parse(const ib_uverbs_destroy_flow& in) {
+  return Destroy{ObjectKind::flow, Handle{in.flow_handle}};
+}
+
+/// The first encoding: the fields start with the response's address, if there is a response, and
+/// the provider's part follows them.
+template <class Fields, class Response = void>
+Result<Command> original(ByteView body, std::uint32_t response_size) {
+  SOFTHCA_TRY(check_size(body.size(), sizeof(Fields)));
+  const auto fields = load<Fields>(body.data());
+  ResponseBuffer response;
+  if constexpr (!std::is_void_v<Response>) {
+    SOFTHCA_TRY(check_size(response_size, sizeof(Response)));
+    response = {fields.response, sizeof(Response), response_size - std::uint32_t{sizeof(Response)}};
+  }
+  SOFTHCA_LET(request, parse(fields));
+  return Command{request, body.subspan(sizeof(Fields)), response};
+}
+
+Result<Command> decode_original(std::uint32_t code, ByteView body, std::uint32_t out) {
+  switch (code) {
+    case IB_USER_VERBS_CMD_GET_CONTEXT:
+      return original<ib_uverbs_get_context, ib_uverbs_get_context_resp>(body, out);
+    case IB_USER_VERBS_CMD_QUERY_DEVICE:
+      return original<ib_uverbs_query_device, ib_uverbs_query_device_resp>(body, out);
+    case IB_USER_VERBS_CMD_QUERY_PORT:
+      return original<ib_uverbs_query_port, ib_uverbs_query_port_resp>(body, out);
+    case IB_USER_VERBS_CMD_ALLOC_PD:
+      return original<ib_uverbs_alloc_pd, ib_uverbs_alloc_pd_resp>(body, out);
+    case IB_USER_VERBS_CMD_DEALLOC_PD: return original<ib_uverbs_dealloc_pd>(body, out);
+    case IB_USER_VERBS_CMD_OPEN_XRCD:
+      return original<ib_uverbs_open_xrcd, ib_uverbs_open_xrcd_resp>(body, out);
+    case IB_USER_VERBS_CMD_CLOSE_XRCD: return original<ib_uverbs_close_xrcd>(body, out);
+    case IB_USER_VERBS_CMD_REG_MR:
+      return original<ib_uverbs_reg_mr, ib_uverbs_reg_mr_resp>(body, out);
+    case IB_USER_VERBS_CMD_REREG_MR:
+      return original<ib_uverbs_rereg_mr, ib_uverbs_rereg_mr_resp>(body, out);
+    case IB_USER_VERBS_CMD_DEREG_MR: return original<ib_uverbs_dereg_mr>(body, out);
+    case IB_USER_VERBS_CMD_ALLOC_MW:
+      return original<ib_uverbs_alloc_mw, ib_uverbs_alloc_mw_resp>(body, out);
+    case IB_USER_VERBS_CMD_DEALLOC_MW: return original<ib_uverbs_dealloc_mw>(body, out);
+    case IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL:
+      return original<ib_uverbs_create_comp_channel, ib_uverbs_create_comp_channel_resp>(body, out);
+    case IB_USER_VERBS_CMD_CREATE_CQ:
+      return original<ib_uverbs_create_cq, ib_uverbs_create_cq_resp>(body, out);
+    case IB_USER_VERBS_CMD_RESIZE_CQ:
+      return original<ib_uverbs_resize_cq, ib_uverbs_resize_cq_resp>(body, out);
+    case IB_USER_VERBS_CMD_DESTROY_CQ:
+      return original<ib_uverbs_destroy_cq, ib_uverbs_destroy_cq_resp>(body, out);
+    case IB_USER_VERBS_CMD_CREATE_SRQ:
+      return original<ib_uverbs_create_srq, ib_uverbs_create_srq_resp>(body, out);
+    case IB_USER_VERBS_CMD_CREATE_XSRQ:
+      return original<ib_uverbs_create_xsrq, ib_uverbs_create_srq_resp>(body, out);
+    case IB_USER_VERBS_CMD_MODIFY_SRQ: return original<ib_uverbs_modify_srq>(body, out);
+    case IB_USER_VERBS_CMD_QUERY_SRQ:
+      return original<ib_uverbs_query_srq, ib_uverbs_query_srq_resp>(body, out);
+    case IB_USER_VERBS_CMD_DESTROY_SRQ:
+      return original<ib_uverbs_destroy_srq, ib_uverbs_destroy_srq_resp>(body, out);
+    case IB_USER_VERBS_CMD_CREATE_QP:
+      return original<ib_uverbs_create_qp, ib_uverbs_create_qp_resp>(body, out);
+    case IB_USER_VERBS_CMD_OPEN_QP:
+      return original<ib_uverbs_open_qp, ib_uverbs_create_qp_resp>(body, out);
+    case IB_USER_VERBS_CMD_MODIFY_QP: return original<ib_uverbs_modify_qp>(body, out);
+    case IB_USER_VERBS_CMD_QUERY_QP:
+      return original<ib_uverbs_query_qp, ib_uverbs_query_qp_resp>(body, out);
+    case IB_USER_VERBS_CMD_DESTROY_QP:
+      return original<ib_uverbs_destroy_qp, ib_uverbs_destroy_qp_resp>(body, out);
+    case IB_USER_VERBS_CMD_ATTACH_MCAST: return original<ib_uverbs_attach_mcast>(body, out);
+    case IB_USER_VERBS_CMD_DETACH_MCAST: return original<ib_uverbs_detach_mcast>(body, out);
+    default: return refuse(reasons::Unsupported{Quantity::command, code});
+  }
+}
+
+/// The second encoding has a header that gives each part's size. Fields may grow at their end.
+template <class Fields>
+Result<Request> extended(ByteView core, std::size_t least, std::size_t response_size,
+                         std::size_t least_response) {
+  SOFTHCA_TRY(check_size(core.size(), least));
+  SOFTHCA_TRY(check_size(response_size, least_response));
+  return parse(load_prefix<Fields>(core));
+}
+
+Result<Request> decode_extended_fields(std::uint32_t code, ByteView core, std::size_t out) {
+  switch (code) {
+    case IB_USER_VERBS_EX_CMD_QUERY_DEVICE:
+      return extended<ib_uverbs_ex_query_device>(
+          core, sizeof(ib_uverbs_ex_query_device), out,
+          offsetof(ib_uverbs_ex_query_device_resp, odp_caps));
+    case IB_USER_VERBS_EX_CMD_CREATE_CQ:
+      return extended<ib_uverbs_ex_create_cq>(core, offsetof(ib_uverbs_ex_create_cq, flags), out,
+                                              sizeof(ib_uverbs_create_cq_resp));
+    case IB_USER_VERBS_EX_CMD_CREATE_QP:
+      return extended<ib_uverbs_ex_create_qp>(core, offsetof(ib_uverbs_ex_create_qp, comp_mask),
+                                              out, sizeof(ib_uverbs_create_qp_resp));
+    case IB_USER_VERBS_EX_CMD_MODIFY_QP:
+      return extended<ib_uverbs_modify_qp>(core, sizeof(ib_uverbs_modify_qp), out, 0);
+    case IB_USER_VERBS_EX_CMD_DESTROY_FLOW:
+      return extended<ib_uverbs_destroy_flow>(core, sizeof(ib_uverbs_destroy_flow), out, 0);
+    case IB_USER_VERBS_EX_CMD_CREATE_FLOW: {
+      SOFTHCA_TRY(check_size(core.size(), sizeof(ib_uverbs_create_flow)));
+      SOFTHCA_TRY(check_size(out, sizeof(ib_uverbs_create_flow_resp)));
+      const auto fields = load<ib_uverbs_create_flow>(core.data());
+      SOFTHCA_LET(rule, rule_in(fields.flow_attr, core.subspan(sizeof fields)));
+      return CreateFlow{Handle{fields.qp_handle}, rule};
+    }
+    default: return refuse(reasons::Unsupported{Quantity::command, code});
+  }
+}
+
+}  // namespace
+
+Result<Command> decode(ByteView written) {
+  const auto malformed = [&] {
+    return refuse(reasons::InvalidValue{Quantity::command, written.size()});
+  };
+  if (written.size() < sizeof(ib_uverbs_cmd_hdr) || written.size() > max_command_size)
+    return malformed();
+  const auto header = load<ib_uverbs_cmd_hdr>(written.data());
+  const std::uint32_t code = header.command & ~IB_USER_VERBS_CMD_FLAG_EXTENDED;
+  ByteView body = written.subspan(sizeof header);
+  if (code == header.command) {
+    if (header.in_words * std::size_t{4} != written.size()) return malformed();
+    return decode_original(code, body,
+                           std::min<std::uint32_t>(header.out_words * 4U, max_command_size));
+  }
+
+  if (body.size() < sizeof(ib_uverbs_ex_cmd_hdr)) return malformed();
+  const auto sizes = load<ib_uverbs_ex_cmd_hdr>(body.data());
+  body = body.subspan(sizeof sizes);
+  const std::size_t core_size = header.in_words * std::size_t{8};
+  const ResponseBuffer response{sizes.response, header.out_words * 8U,
+                                sizes.provider_out_words * 8U};
+  if (core_size + sizes.provider_in_words * std::size_t{8} != body.size() ||
+      response.core_size + response.provider_size > max_command_size) {
+    return malformed();
+  }
+  SOFTHCA_LET(request, decode_extended_fields(code, body.first(core_size), response.core_size));
+  return Command{request, body.subspan(core_size), response};
+}
+
+}  // namespace softhca::uverbs

@@ -1,0 +1,104 @@
+#include "abi/uverbs/device.hpp"
+
+#include "abi/uverbs/handlers.hpp"
+#include "adapter/queue_pair.hpp"
+
+namespace softhca::uverbs {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration idle_look = 100ms;
+/// For a program that rings unheard, until it has been quiet for `eagerness`.
+constexpr Duration eager_look = 100us;
+constexpr Duration eagerness = 200ms;
+
+void append_exactly(Bytes& to, const Bytes& part, std::size_t size) {
+  const std::size_t end = to.size() + size;
+  to.insert(to.end(), part.begin(), part.end());
+  to.resize(end);
+}
+
+}  // namespace
+
+Result<std::unique_ptr<Device>> Device::open(Subsystem& subsystem, control::FileTable& files,
+                                             adapter::Adapter& adapter, control::Message& reply) {
+  SOFTHCA_TRY(adapter.check_alive());
+  const std::size_t size = adapter.model().doorbell_bytes();
+  SOFTHCA_LET(file, make_shared_file("softhca-uverbs", size));
+  SOFTHCA_LET(doorbells, Mapping::of_file(file.get(), 0, size));
+  // At the end of a file that cannot grow, a write that no hook sees fails.
+  ::lseek(file.get(), 0, SEEK_END);
+  reply.descriptors.push_back(std::move(file));
+  return std::make_unique<Device>(subsystem, files, adapter, std::move(doorbells));
+}
+
+Device::Device(Subsystem& subsystem, control::FileTable& files, adapter::Adapter& adapter,
+               Mapping doorbells)
+    : subsystem_(subsystem),
+      files_(files),
+      context_(
+          std::make_shared<adapter::Context>(adapter, files.process(), adapter::Privilege::user)),
+      doorbells_(std::move(doorbells)) {
+  subsystem_.devices.insert(this);
+}
+
+Device::~Device() { subsystem_.devices.erase(this); }
+
+Result<> Device::write(control::Message& request, control::Message& reply) {
+  const ByteView body = request.body;
+  SOFTHCA_LET(command, decode(body.subspan(std::min(body.size(), sizeof(CommandPrefix)))));
+  SOFTHCA_LET(response, execute({subsystem_.core, subsystem_.channel_writers, files_, context_,
+                                 command, load_prefix<CommandPrefix>(body), request, reply}));
+  reply.body = to_bytes(response.prefix);
+  append_exactly(reply.body, response.core, command.response.core_size);
+  append_exactly(reply.body, response.provider, command.response.provider_size);
+  return {};
+}
+
+/// A request that has not moved since the last look is not on its way to a hook.
+bool Device::serve_suspects() {
+  engine::Engine& engine = subsystem_.core.engine();
+  adapter::AdapterState& state = context_->adapter().state();
+  bool served = false;
+  for (const Suspect& suspect : std::exchange(suspects_, {})) {
+    const auto qp = context_->find<adapter::QueuePair>(suspect.qp);
+    if (qp && engine.unrung_request(state, (*qp)->core().record()) == suspect.position) {
+      engine.ring(state, (*qp)->core().record());
+      served = served || (*qp)->core().record().sending.state.next != suspect.position;
+    }
+  }
+  return served;
+}
+
+Instant Device::look(Instant now) {
+  if (context_->count(ObjectKind::queue_pair) + context_->count(ObjectKind::shared_receive_queue) ==
+          0 ||
+      context_->closing()) {
+    return never;
+  }
+  if (now < next_look_) return next_look_;
+
+  engine::Engine& engine = subsystem_.core.engine();
+  adapter::AdapterState& state = context_->adapter().state();
+  const adapter::Doorbells rung = context_->adapter().model().take_doorbells(doorbells_.data());
+  active_ = active_ || rung.send;
+  if (rung.arm) {
+    context_->for_each<adapter::CompletionQueue>([&](const adapter::CompletionQueue& cq) {
+      if (cq.record().channel != adapter::ChannelId::none)
+        engine.arm(state, cq.record(), Notify::none);
+    });
+  }
+  if (serve_suspects()) eager_until_ = now + eagerness;
+  if (rung.send) {
+    context_->for_each<adapter::QueuePair>([&](const adapter::QueuePair& qp) {
+      if (const auto position = engine.unrung_request(state, qp.core().record())) {
+        suspects_.push_back({qp.handle(), *position});
+      }
+    });
+  }
+  next_look_ = now + (now < eager_until_ || !suspects_.empty() ? eager_look : idle_look);
+  return next_look_;
+}
+
+}  // namespace softhca::uverbs

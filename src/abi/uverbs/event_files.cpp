@@ -1,0 +1,46 @@
+#include "abi/uverbs/event_files.hpp"
+
+#include <rdma/ib_user_verbs.h>
+
+namespace softhca::uverbs {
+
+AsyncEventFile::AsyncEventFile(const std::shared_ptr<adapter::Context>& context,
+                               control::Readiness readiness)
+    : context_(context), readiness_(std::move(readiness)) {
+  adapter::Context& source = *context;
+  source.on_event_added = [this] { readiness_.added(); };
+  source.on_events_removed = [this, &source] { readiness_.removed(source.events_queued()); };
+  source.on_events_removed();
+}
+
+AsyncEventFile::~AsyncEventFile() {
+  if (const auto context = context_.lock()) {
+    context->on_event_added = context->on_events_removed = nullptr;
+  }
+}
+
+Result<> AsyncEventFile::read(control::Message& reply) {
+  const auto context = context_.lock();
+  if (!context) return refuse(reasons::DeviceFailed{});
+  const std::optional<adapter::Event> event = context->take_event();
+  if (!event) return refuse(reasons::SystemError{EAGAIN});
+  reply.body = to_bytes(ib_uverbs_async_event_desc{
+      .element = event->object != nullptr ? event->object->user_handle : event->port,
+      .event_type = raw(event->type)});
+  return {};
+}
+
+Channel::Channel(engine::Core& core, ChannelWriters& writers, control::Readiness readiness)
+    : core_(core),
+      writers_(writers),
+      readiness_(std::move(readiness)),
+      id_(core.open_channel([this] { readiness_.added(); })) {
+  writers_.emplace(id_, readiness_.writer());
+}
+
+Channel::~Channel() {
+  writers_.erase(id_);
+  core_.close_channel(id_);
+}
+
+}  // namespace softhca::uverbs

@@ -1,0 +1,51 @@
+// The descriptors that a context hands out: its asynchronous events and its completion channels.
+#pragma once
+
+#include <map>
+
+#include "abi/control/device_file.hpp"
+#include "abi/control/readiness.hpp"
+#include "adapter/queues.hpp"
+#include "engine/core.hpp"
+
+namespace softhca::uverbs {
+
+class AsyncEventFile final : public control::DeviceFile {
+ public:
+  AsyncEventFile(const std::shared_ptr<adapter::Context>& context, control::Readiness readiness);
+  ~AsyncEventFile() override;
+
+  Result<> read(control::Message& reply) override;
+
+ private:
+  std::weak_ptr<adapter::Context> context_;
+  control::Readiness readiness_;
+};
+
+/// The writing end of each channel that exists.
+using ChannelWriters = std::map<adapter::ChannelId, int>;
+
+/// Its events lie in its CQs' records, where the program takes them without the daemon.
+class Channel final : public adapter::CompletionChannel {
+ public:
+  Channel(engine::Core& core, ChannelWriters& writers, control::Readiness readiness);
+  Channel(const Channel&) = delete;
+  Channel& operator=(const Channel&) = delete;
+  ~Channel();
+
+  [[nodiscard]] adapter::ChannelId id() const override { return id_; }
+  void withdraw(std::uint32_t events) override { readiness_.take_tokens(events); }
+
+ private:
+  engine::Core& core_;
+  ChannelWriters& writers_;
+  control::Readiness readiness_;
+  adapter::ChannelId id_;
+};
+
+struct ChannelFile final : control::DeviceFile {
+  std::shared_ptr<Channel> channel;
+  const adapter::Adapter* adapter = nullptr;
+};
+
+}  // namespace softhca::uverbs

@@ -1,0 +1,264 @@
+#include "abi/uverbs/handlers.hpp"
+
+#include "abi/uverbs/attributes.hpp"
+#include "adapter/queue_pair.hpp"
+
+namespace softhca::uverbs {
+namespace {
+
+using namespace adapter;
+
+constexpr std::uint32_t completion_vectors = 16;
+
+class Handlers {
+ public:
+  explicit Handlers(const Call& call)
+      : call_(call),
+        context_(*call.context),
+        adapter_(context_.adapter()),
+        model_(adapter_.model()) {}
+
+  Result<Response> operator()(const GetContext& /*request*/) {
+    if (context_.on_event_added) return refuse(reasons::InvalidValue{Quantity::command, 0});
+    SOFTHCA_LET(readiness, control::Readiness::create());
+    call_.reply.descriptors.push_back(readiness.take_reader());
+    call_.reply.header.other_file =
+        call_.files.add(std::make_unique<AsyncEventFile>(call_.context, std::move(readiness)));
+    return Response{to_bytes(ib_uverbs_get_context_resp{.num_comp_vectors = completion_vectors}),
+                    model_.context_data()};
+  }
+
+  Result<Response> operator()(const QueryDevice& /*request*/) {
+    ib_uverbs_ex_query_device_resp response = response_for(adapter_);
+    response.response_length = length_of<decltype(response)>();
+    return Response{to_bytes(response), model_.device_data()};
+  }
+
+  Result<Response> operator()(const QueryPort& request) {
+    SOFTHCA_LET(port, adapter_.port(request.port));
+    return Response{to_bytes(response_for(*port, adapter_.limits()))};
+  }
+
+  Result<Response> operator()(const CreateChannel& /*request*/) {
+    SOFTHCA_LET(readiness, control::Readiness::create());
+    call_.reply.descriptors.push_back(readiness.take_reader());
+    auto file = std::make_unique<ChannelFile>();
+    file->channel =
+        std::make_shared<Channel>(call_.core, call_.channel_writers, std::move(readiness));
+    file->adapter = &adapter_;
+    const ResponsePrefix prefix{raw(file->channel->id())};
+    call_.reply.header.other_file = call_.files.add(std::move(file));
+    return Response{.prefix = prefix};
+  }
+
+  Result<Response> operator()(const AllocateDomain& /*request*/) {
+    SOFTHCA_LET(domain, context_.create<ProtectionDomain>());
+    return created(*domain, raw(domain->number()), ib_uverbs_alloc_pd_resp{raw(domain->handle())});
+  }
+
+  Result<Response> operator()(const OpenXrcDomain& request) {
+    auto& descriptors = call_.request.descriptors;
+    UniqueFd file = descriptors.empty() ? UniqueFd() : std::move(descriptors.front());
+    SOFTHCA_LET(domain, context_.create<XrcDomain>(std::move(file), request.open_flags));
+    return created(*domain, raw(domain->number()), ib_uverbs_open_xrcd_resp{raw(domain->handle())});
+  }
+
+  Result<Response> operator()(RegisterRegion request) {
+    SOFTHCA_LET(domain, context_.find<ProtectionDomain>(request.domain));
+    request.translation.shared_pages = call_.prefix.shared_pages;
+    SOFTHCA_LET(region, context_.create<Region>(*domain, request.translation, request.access));
+    return created(*region, region->key(),
+                   ib_uverbs_reg_mr_resp{raw(region->handle()), region->key(), region->key()});
+  }
+
+  Result<Response> operator()(const ChangeRegion& request) {
+    SOFTHCA_LET(region, context_.find<Region>(request.region));
+    RegionChange change{.translation = request.translation, .access = request.access};
+    if (change.translation) change.translation->shared_pages = call_.prefix.shared_pages;
+    if (request.domain) {
+      SOFTHCA_LET(domain, context_.find<ProtectionDomain>(*request.domain));
+      change.domain = domain;
+    }
+    SOFTHCA_TRY(region->change(change));
+    if (change.translation) replaces_memory(*region);
+    return Response{to_bytes(ib_uverbs_rereg_mr_resp{region->key(), region->key()})};
+  }
+
+  Result<Response> operator()(const AllocateWindow& request) {
+    SOFTHCA_LET(domain, context_.find<ProtectionDomain>(request.domain));
+    SOFTHCA_LET(window, context_.create<Window>(*domain, request.type));
+    return created(*window, window->key(),
+                   ib_uverbs_alloc_mw_resp{raw(window->handle()), window->key()});
+  }
+
+  Result<Response> operator()(const CreateCq& request) {
+    SOFTHCA_TRY(at_most(Quantity::completion_vector, request.vector, completion_vectors - 1));
+    SOFTHCA_LET(layout, model_.cq_layout(request.entries, call_.command.data));
+    CqOptions options{
+        .layout = layout, .timestamps = request.timestamps, .user_handle = request.user_handle};
+    if (request.channel_fd >= 0) {
+      const auto* file =
+          dynamic_cast<ChannelFile*>(call_.files.find(call_.request.header.other_file));
+      if (file == nullptr || file->adapter != &adapter_) {
+        return refuse(reasons::NoSuchObject{ObjectKind::completion_channel,
+                                            static_cast<std::uint32_t>(request.channel_fd)});
+      }
+      options.channel = file->channel;
+    }
+    SOFTHCA_LET(cq, context_.create<CompletionQueue>(options));
+    return created(
+        *cq, raw(cq->number()),
+        ib_uverbs_ex_create_cq_resp{.base = {raw(cq->handle()), layout.capacity},
+                                    .response_length = length_of<ib_uverbs_ex_create_cq_resp>()});
+  }
+
+  Result<Response> operator()(const ResizeCq& request) {
+    SOFTHCA_LET(cq, context_.find<CompletionQueue>(request.cq));
+    SOFTHCA_LET(layout, model_.resized_cq_layout(request.entries, call_.command.data));
+    SOFTHCA_TRY(cq->resize(layout));
+    replaces_memory(*cq);
+    return Response{to_bytes(ib_uverbs_resize_cq_resp{layout.capacity})};
+  }
+
+  Result<Response> operator()(const CreateSrq& request) {
+    SOFTHCA_LET(domain, context_.find<ProtectionDomain>(request.domain));
+    SOFTHCA_LET(layout, model_.srq_layout(request.requests, request.segments, call_.command.data));
+    SrqOptions options{.domain = domain, .layout = layout, .user_handle = request.user_handle};
+    if (request.xrc) {
+      SOFTHCA_TRY(look_up(request.xrc->domain, options.xrc_domain));
+      SOFTHCA_TRY(look_up(request.xrc->cq, options.cq));
+    }
+    SOFTHCA_LET(srq, context_.create<SharedReceiveQueue>(options));
+    return created(*srq, raw(srq->number()),
+                   ib_uverbs_create_srq_resp{raw(srq->handle()), layout.requests, layout.segments,
+                                             raw(srq->number())});
+  }
+
+  Result<Response> operator()(const ModifySrq& request) {
+    SOFTHCA_LET(srq, context_.find<SharedReceiveQueue>(request.srq));
+    if (request.limit) SOFTHCA_TRY(srq->set_limit(*request.limit));
+    return Response{};
+  }
+
+  Result<Response> operator()(const QuerySrq& request) {
+    SOFTHCA_LET(srq, context_.find<SharedReceiveQueue>(request.srq));
+    return Response{to_bytes(ib_uverbs_query_srq_resp{
+        srq->layout().requests, srq->layout().segments, srq->record().limit.load()})};
+  }
+
+  Result<Response> operator()(const CreateQp& request) {
+    const QpShape& shape = request.shape;
+    QpOptions options{.type = shape.type,
+                      .signal_all = request.signal_all,
+                      .block_own_multicast = request.block_own_multicast,
+                      .user_handle = request.user_handle};
+    if (shape.type == QpType::xrc_target) {
+      SOFTHCA_TRY(look_up(request.domain, options.xrc_domain));
+    } else {
+      SOFTHCA_TRY(look_up(request.domain, options.domain));
+      SOFTHCA_TRY(look_up(request.send_cq, options.send_cq));
+      if (shape.type != QpType::xrc_initiator)
+        SOFTHCA_TRY(look_up(request.receive_cq, options.receive_cq));
+      if (shape.shared_receives) SOFTHCA_TRY(look_up(request.srq, options.srq));
+    }
+    SOFTHCA_LET(layout, model_.qp_layout(shape, call_.command.data));
+    options.layout = layout;
+    SOFTHCA_LET(qp, context_.create<QueuePair>(options));
+    return created_qp(*qp, layout.granted);
+  }
+
+  Result<Response> operator()(const OpenQp& request) {
+    SOFTHCA_LET(domain, context_.find<XrcDomain>(request.xrc_domain));
+    SOFTHCA_LET(qp, context_.create<QueuePair>(*domain, request.number));
+    qp->user_handle = request.user_handle;
+    return created_qp(*qp, {});
+  }
+
+  Result<Response> operator()(ModifyQp request) {
+    SOFTHCA_LET(qp, context_.find<QueuePair>(request.qp));
+    // Linux lets a program connect either half of XRC with the masks of RC.
+    QpChange& change = request.change;
+    if (qp->core().type() == QpType::xrc_initiator) {
+      change.responder_depth = change.min_rnr_timer = std::nullopt;
+    } else if (qp->core().type() == QpType::xrc_target) {
+      change.initiator_depth = change.retry_count = change.rnr_retry_count = std::nullopt;
+    }
+    SOFTHCA_TRY(qp->modify(change));
+    return Response{};
+  }
+
+  Result<Response> operator()(const QueryQp& request) {
+    SOFTHCA_LET(qp, context_.find<QueuePair>(request.qp));
+    return Response{to_bytes(response_for(qp->core().query()))};
+  }
+
+  Result<Response> operator()(const ChangeMembership& request) {
+    SOFTHCA_LET(qp, context_.find<QueuePair>(request.qp));
+    SOFTHCA_TRY(request.attach ? qp->attach(request.group, request.lid)
+                               : qp->detach(request.group));
+    return Response{};
+  }
+
+  Result<Response> operator()(const CreateFlow& request) {
+    SOFTHCA_LET(qp, context_.find<QueuePair>(request.qp));
+    SOFTHCA_LET(flow, context_.create<Flow>(*qp, request.rule));
+    return created(*flow, 0, ib_uverbs_create_flow_resp{.flow_handle = raw(flow->handle())});
+  }
+
+  Result<Response> operator()(const Destroy& request) {
+    SOFTHCA_LET(object, context_.find(request.handle, request.kind));
+    SOFTHCA_LET(delivered, context_.destroy(*object));
+    call_.reply.header.former_holder = raw(request.handle);
+    if (request.kind != ObjectKind::completion_queue)
+      return Response{to_bytes(delivered.asynchronous)};
+    return Response{
+        to_bytes(ib_uverbs_destroy_cq_resp{delivered.completion, delivered.asynchronous})};
+  }
+
+ private:
+  template <class Kind>
+  Result<> look_up(Handle handle, Kind*& object) {
+    SOFTHCA_LET(found, context_.find<Kind>(handle));
+    object = found;
+    return {};
+  }
+
+  template <class Core>
+  Response created(const Object& object, std::uint32_t number, const Core& core) {
+    call_.reply.header.holder = raw(object.handle());
+    return {to_bytes(core), model_.object_data(object.kind(), number), {number}};
+  }
+
+  Response created_qp(const QueuePair& qp, const QpCapacity& granted) {
+    const std::uint32_t number = raw(qp.core().number());
+    return created(
+        qp, number,
+        ib_uverbs_ex_create_qp_resp{
+            .base = {raw(qp.handle()), number, granted.send_requests, granted.receive_requests,
+                     granted.send_segments, granted.receive_segments, granted.inline_bytes},
+            .response_length = length_of<ib_uverbs_ex_create_qp_resp>()});
+  }
+
+  /// An extended response starts with the original one, and is cut to the program's buffer.
+  template <class Core>
+  [[nodiscard]] std::uint32_t length_of() const {
+    return std::min<std::uint32_t>(call_.command.response.core_size, sizeof(Core));
+  }
+
+  void replaces_memory(const Object& object) {
+    call_.reply.header.holder = call_.reply.header.former_holder = raw(object.handle());
+  }
+
+  const Call& call_;
+  Context& context_;
+  Adapter& adapter_;
+  const Model& model_;
+};
+
+}  // namespace
+
+Result<Response> execute(const Call& call) {
+  return std::visit(Handlers(call), call.command.request);
+}
+
+}  // namespace softhca::uverbs

@@ -1,0 +1,139 @@
+// The uverbs commands, apart from how they were encoded.
+#pragma once
+
+#include <variant>
+
+#include "adapter/context.hpp"
+#include "adapter/regions.hpp"
+
+namespace softhca::uverbs {
+
+using adapter::Handle;
+
+struct GetContext {};
+struct QueryDevice {};
+struct QueryPort {
+  PortNumber port;
+};
+struct CreateChannel {};
+struct AllocateDomain {};
+struct OpenXrcDomain {
+  int fd;
+  int open_flags;
+};
+struct RegisterRegion {
+  Handle domain;
+  adapter::Translation translation;
+  Access access;
+};
+struct ChangeRegion {
+  Handle region;
+  std::optional<adapter::Translation> translation;
+  std::optional<Handle> domain;
+  std::optional<Access> access;
+};
+struct AllocateWindow {
+  Handle domain;
+  WindowType type;
+};
+struct CreateCq {
+  std::uint64_t user_handle;
+  std::uint32_t entries;
+  std::uint32_t vector;
+  /// Negative for none.
+  int channel_fd;
+  bool timestamps;
+};
+struct ResizeCq {
+  Handle cq;
+  std::uint32_t entries;
+};
+struct CreateSrq {
+  struct Xrc {
+    Handle domain, cq;
+  };
+  std::uint64_t user_handle;
+  Handle domain;
+  std::uint32_t requests, segments;
+  std::optional<Xrc> xrc;
+};
+struct ModifySrq {
+  Handle srq;
+  std::optional<std::uint32_t> limit;
+};
+struct QuerySrq {
+  Handle srq;
+};
+struct CreateQp {
+  std::uint64_t user_handle;
+  adapter::QpShape shape;
+  /// An XRC domain, for an XRC target.
+  Handle domain;
+  Handle send_cq, receive_cq, srq;
+  bool signal_all;
+  bool block_own_multicast;
+};
+struct OpenQp {
+  std::uint64_t user_handle;
+  Handle xrc_domain;
+  Qpn number;
+};
+struct ModifyQp {
+  Handle qp;
+  QpChange change;
+};
+struct QueryQp {
+  Handle qp;
+};
+struct ChangeMembership {
+  Handle qp;
+  Gid group;
+  Lid lid;
+  bool attach;
+};
+struct CreateFlow {
+  Handle qp;
+  FlowRule rule;
+};
+struct Destroy {
+  ObjectKind kind;
+  Handle handle;
+};
+
+using Request = std::variant<GetContext, QueryDevice, QueryPort, CreateChannel, AllocateDomain,
+                             OpenXrcDomain, RegisterRegion, ChangeRegion, AllocateWindow, CreateCq,
+                             ResizeCq, CreateSrq, ModifySrq, QuerySrq, CreateQp, OpenQp, ModifyQp,
+                             QueryQp, ChangeMembership, CreateFlow, Destroy>;
+
+/// Where the answer goes, in the program's memory: the core's part, then the provider's.
+struct ResponseBuffer {
+  std::uint64_t address = 0;
+  std::uint32_t core_size = 0;
+  std::uint32_t provider_size = 0;
+};
+
+struct Command {
+  Request request;
+  /// The provider's part.
+  ByteView data;
+  ResponseBuffer response;
+};
+
+/// The largest command, and the largest response buffer that is filled.
+inline constexpr std::size_t max_command_size = 4096;
+
+/// From the bytes of a `write`.
+Result<Command> decode(ByteView written);
+
+/// What the preload library puts before a command, having prepared its memory.
+struct CommandPrefix {
+  memory::AddressRange shared_pages;
+};
+
+/// What the daemon puts before a response.
+struct ResponsePrefix {
+  /// Of a new CQ, or of a new completion channel.
+  std::uint32_t number = 0;
+};
+
+}  // namespace softhca::uverbs

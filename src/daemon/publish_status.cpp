@@ -1,0 +1,95 @@
+// The facts behind `softhca status`.
+#include <array>
+#include <cstdio>
+#include <nlohmann/json.hpp>
+
+#include "adapter/context.hpp"
+#include "daemon/publishing.hpp"
+#include "explain/names.hpp"
+
+namespace softhca::daemon {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr std::array<std::pair<const char*, ObjectKind>, 8> counted_kinds{{
+    {"protection_domains", ObjectKind::protection_domain},
+    {"xrc_domains", ObjectKind::xrc_domain},
+    {"regions", ObjectKind::region},
+    {"windows", ObjectKind::window},
+    {"completion_queues", ObjectKind::completion_queue},
+    {"shared_receive_queues", ObjectKind::shared_receive_queue},
+    {"queue_pairs", ObjectKind::queue_pair},
+    {"flows", ObjectKind::flow},
+}};
+
+using Contexts = std::vector<const adapter::Context*>;
+
+Json objects_of(const Contexts& contexts) {
+  Json objects{{"contexts", contexts.size()}};
+  for (const auto& [name, kind] : counted_kinds) {
+    std::size_t total = 0;
+    for (const adapter::Context* context : contexts) total += context->count(kind);
+    objects[name] = total;
+  }
+  return objects;
+}
+
+Json values_of(const std::vector<adapter::NamedCount>& counts) {
+  Json values = Json::object();
+  for (const auto& [name, value] : counts) values[std::string(name)] = value;
+  return values;
+}
+
+std::string text_of(Guid guid) {
+  std::array<char, 20> text{};
+  const auto part = [&](int shift) { return static_cast<unsigned>(raw(guid) >> shift & 0xffff); };
+  std::snprintf(text.data(), text.size(), "%04x:%04x:%04x:%04x", part(48), part(32), part(16),
+                part(0));
+  return text.data();
+}
+
+Json report_on(const adapter::Port& port) {
+  Json gids = Json::array();
+  for (const GidEntry& entry : port.gids()) {
+    if (!entry.gid.empty()) gids.push_back(explain::text_of(entry.gid));
+  }
+  const adapter::PortCounters counters = port.counters();
+  return {{"number", port.number()},
+          {"link_layer", explain::name_of(port.record().link_layer)},
+          {"state", port.up() ? "active" : "down"},
+          {"lid", raw(port.record().lid)},
+          {"gids", gids},
+          {"counters", values_of(counters.counters)},
+          {"hw_counters", values_of(counters.hw_counters)}};
+}
+
+}  // namespace
+
+std::string status_report(engine::Core& core, std::span<const Process* const> processes) {
+  Json report{{"adapters", Json::array()}, {"processes", Json::array()}};
+  std::map<ProcessId, Contexts> by_process;
+  for (adapter::Adapter& adapter : core.adapters()) {
+    Contexts of_programs;
+    for (const adapter::Context* context : adapter.contexts) {
+      if (context->privileged()) continue;
+      of_programs.push_back(context);
+      by_process[context->owner()].push_back(context);
+    }
+    Json ports = Json::array();
+    for (const adapter::Port& port : adapter.ports()) ports.push_back(report_on(port));
+    report["adapters"].push_back({{"name", adapter.name()},
+                                  {"model", adapter.model().identity().name},
+                                  {"guid", text_of(adapter.state().guid)},
+                                  {"ports", ports},
+                                  {"objects", objects_of(of_programs)}});
+  }
+  for (const Process* process : processes) {
+    report["processes"].push_back({{"pid", process->pid()},
+                                   {"name", process->name()},
+                                   {"objects", objects_of(by_process[process->process()])}});
+  }
+  return report.dump(-1, ' ', true, Json::error_handler_t::replace);
+}
+
+}  // namespace softhca::daemon

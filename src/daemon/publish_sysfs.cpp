@@ -1,0 +1,65 @@
+// Describing the adapters to the sysfs tree.
+#include "daemon/publishing.hpp"
+
+namespace softhca::daemon {
+namespace {
+
+sysfs::Port describe(const adapter::Port& port) {
+  return {.link_layer = port.record().link_layer,
+          .state = sysfs::PortState{port.state()},
+          .physical_state = sysfs::PhysicalState{port.physical_state()},
+          .lid = port.record().lid,
+          .sm_lid = port.subnet_manager(),
+          .speed = sysfs::LaneSpeed{port.speed()},
+          .capabilities = port.capabilities(),
+          .gids = {port.gids().begin(), port.gids().end()},
+          .pkeys = {port.pkeys().begin(), port.pkeys().end()}};
+}
+
+sysfs::Device describe(adapter::Adapter& adapter) {
+  const adapter::Identity& identity = adapter.model().identity();
+  const auto [major, minor, build] = identity.firmware;
+  sysfs::Device device{.name = adapter.name(),
+                       .index = adapter.state().index,
+                       .pci_vendor = identity.pci_vendor,
+                       .pci_device = identity.pci_device,
+                       .driver = std::string(identity.kernel_driver),
+                       .abi_version = identity.abi_version,
+                       .board_id = std::string(identity.board_id),
+                       .hca_type = std::string(identity.hca_type),
+                       .hardware_revision = identity.hardware_revision,
+                       .firmware_version = std::to_string(major) + "." + std::to_string(minor) +
+                                           "." + std::to_string(build),
+                       .node_guid = adapter.state().guid,
+                       .system_image_guid = adapter.state().guid,
+                       .node_description = "softhca " + adapter.name()};
+  for (const adapter::Port& port : adapter.ports()) device.ports.push_back(describe(port));
+  return device;
+}
+
+std::vector<sysfs::Counter> describe(const std::vector<adapter::NamedCount>& counts) {
+  std::vector<sysfs::Counter> counters;
+  counters.reserve(counts.size());
+  for (const auto& [name, value] : counts) counters.push_back({name, value});
+  return counters;
+}
+
+}  // namespace
+
+Result<> publish_devices(sysfs::Tree& tree, engine::Core& core) {
+  for (adapter::Adapter& adapter : core.adapters()) SOFTHCA_TRY(tree.update(describe(adapter)));
+  return publish_counters(tree, core);
+}
+
+Result<> publish_counters(sysfs::Tree& tree, engine::Core& core) {
+  for (adapter::Adapter& adapter : core.adapters()) {
+    for (const adapter::Port& port : adapter.ports()) {
+      const adapter::PortCounters now = port.counters();
+      SOFTHCA_TRY(tree.update_counters(adapter.state().index, port.number(), describe(now.counters),
+                                       describe(now.hw_counters)));
+    }
+  }
+  return {};
+}
+
+}  // namespace softhca::daemon

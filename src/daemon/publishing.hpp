@@ -1,0 +1,19 @@
+// Showing the fabric to people and programs: the sysfs tree and the status report.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "abi/sysfs/tree.hpp"
+#include "daemon/process.hpp"
+#include "engine/core.hpp"
+
+namespace softhca::daemon {
+
+Result<> publish_devices(sysfs::Tree& tree, engine::Core& core);
+Result<> publish_counters(sysfs::Tree& tree, engine::Core& core);
+
+/// JSON.
+std::string status_report(engine::Core& core, std::span<const Process* const> processes);
+
+}  // namespace softhca::daemon

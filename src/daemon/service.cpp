@@ -1,0 +1,268 @@
+// The daemon as the kernel driver: programs, their files, and the fabric that they share.
+#include "daemon/service.hpp"
+
+#include <sys/eventfd.h>
+
+#include "abi/control/device_nodes.hpp"
+#include "abi/control/lifetime.hpp"
+#include "abi/uverbs/device.hpp"
+#include "adapter/regions.hpp"
+#include "base/complaint.hpp"
+#include "daemon/publishing.hpp"
+
+namespace softhca::daemon {
+namespace {
+
+using namespace std::chrono_literals;
+using control::Message;
+using control::Request;
+
+/// However short a QP's timers are, the daemon leaves the processor to the programs for this long.
+constexpr Duration least_rest = 50us;
+constexpr Duration clean_up_retry = 1ms;
+constexpr Duration counter_period = 100ms;
+
+std::string_view text_in(std::span<const char> field) {
+  return {field.data(), ::strnlen(field.data(), field.size())};
+}
+
+class FabricService final : public Service {
+ public:
+  FabricService(std::unique_ptr<engine::Core> core, sysfs::Tree tree, UniqueFd wake)
+      : core_(std::move(core)), tree_(std::move(tree)), wake_(std::move(wake)), uverbs_{*core_} {}
+
+  Result<> start(const std::vector<GidEntry>& host_gids) {
+    give_gids(host_gids);
+    return publish_devices(tree_, *core_);
+  }
+
+  std::optional<Message> handle(const Caller& caller, Message& request) override {
+    Message reply;
+    const Result<> served = serve(caller, request, reply);
+    if (served) return reply;
+    if (served.error().is<reasons::Busy>()) return std::nullopt;
+    return Message{.header = {.error = served.error().error_number()}};
+  }
+
+  void disconnected(ConnectionId connection) override {
+    auto entry = processes_.extract(connection);
+    if (!entry) return;
+    core_->fabric().processes().mark_dead(entry.mapped()->process());
+    dead_.push_back(std::move(entry.mapped()));
+    clean_up();
+  }
+
+  Instant step(Instant now) override {
+    clean_up();
+    Instant deadline = dead_.empty() ? never : now + clean_up_retry;
+    for (const adapter::ChannelId channel : std::exchange(signalled_, {})) core_->signal(channel);
+    for (uverbs::Device* device : uverbs_.devices) {
+      deadline = std::min(deadline, device->look(now));
+      counters_stale_ = device->take_activity() || counters_stale_;
+    }
+    deadline = std::min(deadline, core_->step(now));
+    // Flushes and events lead to a few more; what is left then waits its turn.
+    for (int round = 0; round < 4 && core_->woken(); ++round)
+      deadline = std::min(deadline, core_->step(now));
+    deadline = std::min(deadline, keep_counters_fresh(now));
+    return deadline == never ? never : std::max(deadline, now + least_rest);
+  }
+
+  [[nodiscard]] int wake_descriptor() const override { return wake_.get(); }
+
+  void set_host_gids(const std::vector<GidEntry>& gids) override {
+    give_gids(gids);
+    static_cast<void>(publish_devices(tree_, *core_));
+  }
+
+  void shut_down() override {
+    for (adapter::Adapter& adapter : core_->adapters()) adapter.fail();
+    core_->step(monotonic_now());
+  }
+
+ private:
+  Result<> serve(const Caller& caller, Message& request, Message& reply) {
+    switch (request.header.request) {
+      case Request::status: return report_status(reply);
+      case Request::set_port:
+        return set_port(load_prefix<control::PortSwitch>(request.body), reply);
+      case Request::refresh_counters: return publish_counters(tree_, *core_);
+      case Request::attach: return attach(caller, request, reply);
+      case Request::find_process: return find_process(load_prefix<ProcessId>(request.body), reply);
+      case Request::signal_channel: return signal_channel(request.body, reply);
+      default: break;
+    }
+    const auto process = processes_.find(caller.connection);
+    if (process == processes_.end()) return refuse(reasons::NoSuchObject{ObjectKind::process, 0});
+    return serve_files(*process->second, request, reply);
+  }
+
+  Result<> serve_files(Process& process, Message& request, Message& reply) {
+    switch (request.header.request) {
+      case Request::open_file: return open_file(process, request.body, reply);
+      case Request::forget_mapping:
+        return forget_mapping(process, load_prefix<memory::AddressRange>(request.body));
+      case Request::close_file:
+        return process.close(request.header.file) ? Result<>{} : refuse(reasons::Busy{});
+      default: break;
+    }
+    control::DeviceFile* file = process.find(request.header.file);
+    if (file == nullptr) return refuse(reasons::SystemError{EBADF});
+    return request.header.request == Request::write_file ? file->write(request, reply)
+                                                         : file->read(reply);
+  }
+
+  Result<> open_file(Process& process, ByteView name_bytes, Message& reply) {
+    const std::string_view name(reinterpret_cast<const char*>(name_bytes.data()),
+                                name_bytes.size());
+    const auto index = control::uverbs_index_of(name);
+    if (!index || *index >= core_->adapters().size()) return refuse(reasons::SystemError{ENOENT});
+    SOFTHCA_LET(device, uverbs::Device::open(uverbs_, process, core_->adapters()[*index], reply));
+    reply.header.other_file = process.add(std::move(device));
+    return {};
+  }
+
+  Result<> attach(const Caller& caller, Message& request, Message& reply) {
+    if (request.descriptors.size() != 2 || processes_.contains(caller.connection)) {
+      return refuse(reasons::InvalidValue{Quantity::command, raw(Request::attach)});
+    }
+    SOFTHCA_TRY(add_copies(reply, {core_->fabric().file(), wake_.get()}));
+    const auto attachment = load_prefix<control::Attachment>(request.body);
+    SOFTHCA_LET(id,
+                core_->admit({std::move(request.descriptors[0]), std::move(request.descriptors[1]),
+                              attachment.pid, attachment.canary}));
+    processes_.emplace(caller.connection,
+                       std::make_unique<Process>(
+                           id, caller.pid, std::string(text_in(attachment.name)), last_file_));
+    reply.body = to_bytes(id);
+    return {};
+  }
+
+  static Result<> add_copies(Message& reply, std::initializer_list<int> descriptors) {
+    for (const int fd : descriptors) {
+      if (!reply.descriptors.emplace_back(duplicate(fd))) return refuse_with_errno();
+    }
+    return {};
+  }
+
+  Result<> find_process(ProcessId id, Message& reply) {
+    const memory::SpaceHandles* handles = core_->handles_of(id);
+    if (handles == nullptr) return refuse(reasons::NoSuchObject{ObjectKind::process, raw(id)});
+    reply.body = to_bytes(control::Attachment{handles->pid, handles->canary});
+    return add_copies(reply, {handles->shared_file.get(), handles->memory_file.get()});
+  }
+
+  Result<> signal_channel(ByteView ids, Message& reply) {
+    const auto channel = load_prefix<adapter::ChannelId>(ids);
+    signalled_.push_back(channel);
+    for (std::size_t at = sizeof channel; at < ids.size(); at += sizeof channel) {
+      const auto kept = load_prefix<adapter::ChannelId>(ids.subspan(at));
+      if (uverbs_.channel_writers.contains(kept)) continue;
+      reply.body.insert(reply.body.end(), bytes_in(kept).begin(), bytes_in(kept).end());
+    }
+    const auto writer = uverbs_.channel_writers.find(channel);
+    return writer == uverbs_.channel_writers.end() ? Result<>{}
+                                                   : add_copies(reply, {writer->second});
+  }
+
+  Result<> forget_mapping(const Process& process, memory::AddressRange range) {
+    Result<> outcome;
+    for (const uverbs::Device* device : uverbs_.devices) {
+      if (device->context().owner() != process.process()) continue;
+      device->context().for_each<adapter::Region>([&](adapter::Region& region) {
+        if (const auto forgotten = region.forget_shared_pages(range); !forgotten)
+          outcome = forgotten;
+      });
+    }
+    return outcome;
+  }
+
+  Result<> report_status(Message& reply) {
+    std::vector<const Process*> processes;
+    for (const auto& [connection, process] : processes_) processes.push_back(process.get());
+    const std::string report = status_report(*core_, processes);
+    SOFTHCA_LET(file, make_shared_file("softhca-status", report.size()));
+    if (::pwrite(file.get(), report.data(), report.size(), 0) < 0) return refuse_with_errno();
+    reply.descriptors.push_back(std::move(file));
+    return {};
+  }
+
+  Result<> set_port(const control::PortSwitch& change, Message& reply) {
+    const std::string_view name = text_in(change.device);
+    std::string complaint = "there is no device " + in_quotes(name) + "; this fabric has";
+    for (adapter::Adapter& adapter : core_->adapters()) {
+      complaint += " " + adapter.name();
+      if (adapter.name() != name) continue;
+      if (const auto port = adapter.port(change.port)) {
+        (*port)->set_up(change.up != 0);
+        return publish_devices(tree_, *core_);
+      }
+      complaint = adapter.name() + " has no port " + std::to_string(change.port) +
+                  "; its last is " + std::to_string(adapter.ports().size());
+      break;
+    }
+    reply.header.error = ENODEV;
+    control::append_text(reply.body, complaint);
+    return {};
+  }
+
+  void give_gids(const std::vector<GidEntry>& gids) {
+    for (adapter::Adapter& adapter : core_->adapters()) {
+      for (adapter::Port& port : adapter.ports()) {
+        if (port.ethernet()) port.set_gids(gids);
+      }
+    }
+  }
+
+  void clean_up() {
+    std::erase_if(dead_, [&](const std::unique_ptr<Process>& process) {
+      if (!process->close_all()) return false;
+      core_->dismiss(process->process());
+      counters_stale_ = true;
+      return true;
+    });
+  }
+
+  /// For readers that keep a counter's file open. Opening one asks for a refresh by itself.
+  Instant keep_counters_fresh(Instant now) {
+    counters_stale_ =
+        std::exchange(seen_activity_, core_->activity()) != core_->activity() || counters_stale_;
+    if (!counters_stale_) return never;
+    if (now < next_counters_) return next_counters_;
+    static_cast<void>(publish_counters(tree_, *core_));
+    // With very many QPs, summing must stay a small share of the time.
+    next_counters_ = now + std::max(counter_period, 50 * (monotonic_now() - now));
+    counters_stale_ = false;
+    return never;
+  }
+
+  std::unique_ptr<engine::Core> core_;
+  sysfs::Tree tree_;
+  UniqueFd wake_;
+  uverbs::Subsystem uverbs_;
+  std::uint32_t last_file_ = 0;
+  std::map<ConnectionId, std::unique_ptr<Process>> processes_;
+  /// Those with an object that somebody else is still using.
+  std::vector<std::unique_ptr<Process>> dead_;
+  std::vector<adapter::ChannelId> signalled_;
+  std::uint64_t seen_activity_ = 0;
+  bool counters_stale_ = false;
+  Instant next_counters_{};
+};
+
+}  // namespace
+
+Result<std::unique_ptr<Service>> start_service(const std::string& directory,
+                                               const std::vector<AdapterSpec>& adapters,
+                                               const std::vector<GidEntry>& host_gids) {
+  // One burst a turn, so that one program's long retry holds nobody else up.
+  SOFTHCA_LET(core, engine::Core::create({.adapters = adapters, .tuning = {.bursts_per_turn = 1}}));
+  SOFTHCA_LET(tree, sysfs::Tree::create(directory));
+  UniqueFd wake(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  if (!wake) return refuse_with_errno();
+  auto service = std::make_unique<FabricService>(std::move(core), std::move(tree), std::move(wake));
+  SOFTHCA_TRY(service->start(host_gids));
+  return service;
+}
+
+}  // namespace softhca::daemon
