@@ -1,5 +1,7 @@
 # One library per folder. Each depends only on those above it.
 
+find_package(nlohmann_json REQUIRED)
+
 softhca_folder(base base tl::expected fmt::fmt-header-only)
 target_include_directories(softhca_base PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_features(softhca_base PUBLIC cxx_std_20)
@@ -18,11 +20,10 @@ softhca_folder(control abi/control softhca_base)
 softhca_folder(sysfs abi/sysfs softhca_base)
 softhca_folder(uverbs abi/uverbs softhca_control softhca_engine)
 softhca_folder(ucma abi/ucma softhca_control softhca_management)
-softhca_folder(daemon daemon softhca_uverbs softhca_ucma softhca_sysfs softhca_explain)
+softhca_folder(daemon daemon softhca_uverbs softhca_ucma softhca_sysfs softhca_explain nlohmann_json::nlohmann_json)
 
 # The preload library lives in other people's processes: it brings its own C++ runtime, shows
 # nothing but its hooks, and calls those directly, whoever else defines them.
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/preload/device_files.hpp)
 file(GLOB preload_sources CONFIGURE_DEPENDS preload/*.cpp)
 set(preload_exports ${CMAKE_CURRENT_SOURCE_DIR}/preload/exports.map)
 add_library(softhca_preload MODULE ${preload_sources})
@@ -35,11 +36,8 @@ target_link_options(softhca_preload PRIVATE -static-libstdc++ -static-libgcc
                     LINKER:--version-script=${preload_exports},-Bsymbolic,--as-needed,-z,defs,-z,now)
 set_target_properties(softhca_preload PROPERTIES OUTPUT_NAME softhca-preload
                       LINK_DEPENDS ${preload_exports})
-endif()
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/daemon/service.cpp AND TARGET softhca_preload)
 find_package(CLI11 REQUIRED)
-find_package(nlohmann_json REQUIRED)
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(softhca_cli ${cli_sources})
 target_link_libraries(softhca_cli PRIVATE softhca_daemon CLI11::CLI11 nlohmann_json::nlohmann_json)
@@ -48,4 +46,3 @@ set_source_files_properties(cli/main.cpp PROPERTIES COMPILE_DEFINITIONS
 set_target_properties(softhca_cli PROPERTIES OUTPUT_NAME softhca)
 add_dependencies(softhca_cli softhca_preload)
 add_custom_target(softhca DEPENDS softhca_cli)
-endif()

@@ -1,0 +1,149 @@
+// Reading, writing, duplicating and closing descriptors.
+#include <fcntl.h>
+#include <linux/close_range.h>
+#include <unistd.h>
+
+#include <climits>
+#include <cstdarg>
+
+#include "preload/device_files.hpp"
+#include "preload/next.hpp"
+#include "preload/session.hpp"
+
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" ssize_t __read_chk(int fd, void* bytes, size_t size, size_t capacity);
+
+namespace softhca::preload {
+namespace {
+
+using descriptors::Mark;
+
+bool may_be_file(int fd) { return descriptors::mark_of(fd) == Mark::file; }
+
+/// To the program, the library's own descriptors are not open.
+int not_open() {
+  errno = EBADF;
+  return -1;
+}
+
+bool guarded(int fd) { return descriptors::is_internal(fd) && Session::owned_by_this_process(); }
+
+/// Call it before closing, while nobody else can have been given the numbers.
+void forget(int first, int last) {
+  if (Session::owned_by_this_process()) descriptors::forget(first, last);
+}
+
+template <class Close>
+int closing(int first, int last, Close close) {
+  forget(first, last);
+  const int result = close();
+  if (Session::owned_by_this_process()) close_orphans();
+  return result;
+}
+
+int duplicated(int from, int to) {
+  if (to < 0 || to == from || (!may_be_file(from) && !may_be_file(to)) ||
+      !Session::owned_by_this_process()) {
+    return to;
+  }
+  if (const auto file = descriptors::find(from)) {
+    descriptors::remember(to, *file);
+  } else {
+    descriptors::forget(to, to);
+  }
+  close_orphans();
+  return to;
+}
+
+template <class Duplicate>
+int duplicate_onto(int from, int to, Duplicate duplicate) {
+  if (!guarded(to)) return duplicated(from, duplicate());
+  errno = EBUSY;
+  return -1;
+}
+
+/// Closes what lies between the library's own descriptors.
+int close_around_internal(unsigned first, unsigned last, int flags) {
+  if ((flags & CLOSE_RANGE_CLOEXEC) != 0 || first > last || first > INT_MAX ||
+      !Session::owned_by_this_process()) {
+    return static_cast<int>(::syscall(SYS_close_range, first, last, flags));
+  }
+  return closing(static_cast<int>(first), static_cast<int>(std::min<unsigned>(last, INT_MAX)), [&] {
+    for (unsigned from = first; from <= last;) {
+      const auto kept = descriptors::next_internal(static_cast<int>(from));
+      if (!kept || static_cast<unsigned>(*kept) > last) {
+        return static_cast<int>(::syscall(SYS_close_range, from, last, flags));
+      }
+      if (static_cast<unsigned>(*kept) > from &&
+          ::syscall(SYS_close_range, from, *kept - 1, flags) != 0)
+        return -1;
+      from = *kept + 1;
+    }
+    return 0;
+  });
+}
+
+template <class Control>
+int control_descriptor(int fd, int command, Control control) {
+  const int result = control();
+  return command == F_DUPFD || command == F_DUPFD_CLOEXEC ? duplicated(fd, result) : result;
+}
+
+}  // namespace
+}  // namespace softhca::preload
+
+using namespace softhca::preload;
+
+SOFTHCA_HOOK ssize_t read(int fd, void* bytes, size_t size) {
+  if (may_be_file(fd)) {
+    if (const auto file = descriptors::find(fd)) return read_file(fd, *file, bytes, size);
+  }
+  return SOFTHCA_NEXT(read)(fd, bytes, size);
+}
+
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
+SOFTHCA_HOOK ssize_t __read_chk(int fd, void* bytes, size_t size, size_t capacity) {
+  if (may_be_file(fd) && size <= capacity) return read(fd, bytes, size);
+  return SOFTHCA_NEXT(__read_chk)(fd, bytes, size, capacity);
+}
+
+SOFTHCA_HOOK ssize_t write(int fd, const void* bytes, size_t size) {
+  if (may_be_file(fd)) {
+    if (const auto file = descriptors::find(fd)) return write_file(fd, *file, bytes, size);
+  }
+  return SOFTHCA_NEXT(write)(fd, bytes, size);
+}
+
+SOFTHCA_HOOK int close(int fd) {
+  if (may_be_file(fd)) return closing(fd, fd, [&] { return SOFTHCA_NEXT(close)(fd); });
+  return guarded(fd) ? not_open() : SOFTHCA_NEXT(close)(fd);
+}
+
+SOFTHCA_HOOK int close_range(unsigned first, unsigned last, int flags) noexcept {
+  return close_around_internal(first, last, flags);
+}
+
+SOFTHCA_HOOK void closefrom(int first) noexcept {
+  if (close_around_internal(std::max(first, 0), UINT_MAX, 0) != 0) SOFTHCA_NEXT(closefrom)(first);
+}
+
+SOFTHCA_HOOK int dup(int fd) noexcept { return duplicated(fd, SOFTHCA_NEXT(dup)(fd)); }
+
+SOFTHCA_HOOK int dup2(int from, int to) noexcept {
+  return duplicate_onto(from, to, [&] { return SOFTHCA_NEXT(dup2)(from, to); });
+}
+
+SOFTHCA_HOOK int dup3(int from, int to, int flags) noexcept {
+  return duplicate_onto(from, to, [&] { return SOFTHCA_NEXT(dup3)(from, to, flags); });
+}
+
+SOFTHCA_HOOK int fcntl(int fd, int command, ...) {
+  va_list arguments;
+  va_start(arguments, command);
+  void* argument = va_arg(arguments, void*);
+  va_end(arguments);
+  return control_descriptor(fd, command,
+                            [&] { return SOFTHCA_NEXT(fcntl)(fd, command, argument); });
+}
+
+SOFTHCA_HOOK int fcntl64(int fd, int command, ...) __attribute__((alias("fcntl")));

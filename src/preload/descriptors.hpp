@@ -1,0 +1,64 @@
+// Which descriptors are the fabric's. A table says which ones may be, without a lock; since a
+// number can be closed and reused unseen, the descriptor itself then has to confirm it.
+#pragma once
+
+#include <sys/types.h>
+
+#include <array>
+#include <atomic>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "abi/control/protocol.hpp"
+
+namespace softhca::preload {
+
+enum class FileKind : std::uint8_t { uverbs, async_events, completion_channel, rdma_cm };
+
+/// Plain data, so that it may be held across a cancellation point.
+struct OpenFile {
+  FileKind kind{};
+  /// None in the child of a fork, which has none of its parent's objects.
+  control::FileId id{};
+  std::uint32_t adapter = 0;
+  std::uint32_t channel = 0;
+  /// Filled in by `remember`.
+  dev_t device = 0;
+  ino_t inode = 0;
+};
+
+namespace descriptors {
+
+inline constexpr int limit = 1 << 20;
+enum class Mark : std::uint8_t { none, file, internal };
+extern std::array<std::atomic<Mark>, limit> marks;
+
+inline Mark mark_of(int fd) {
+  return fd >= 0 && fd < limit ? marks[fd].load(std::memory_order_relaxed) : Mark::none;
+}
+
+/// Keeps errno.
+std::optional<OpenFile> find(int fd);
+/// False if the number is too high.
+bool remember(int fd, OpenFile file);
+/// For every descriptor of that file.
+void set_id(const OpenFile& file, control::FileId id);
+
+/// Those from `first` to `last` are closed or replaced.
+void forget(int first, int last);
+/// The files that have lost their last descriptor since the last call.
+std::vector<OpenFile> take_orphans();
+
+/// Moves one of the library's own descriptors out of the program's way, and guards it.
+UniqueFd hide(UniqueFd fd);
+bool is_internal(int fd);
+/// The lowest guarded descriptor from `first` on.
+std::optional<int> next_internal(int first);
+
+/// Held across fork.
+std::mutex& mutex();
+void after_fork_in_child();
+
+}  // namespace descriptors
+}  // namespace softhca::preload

@@ -1,0 +1,161 @@
+#include "preload/device_files.hpp"
+
+#include <fcntl.h>
+#include <rdma/ib_user_verbs.h>
+
+#include <string>
+
+#include "abi/control/device_nodes.hpp"
+#include "preload/next.hpp"
+#include "preload/session.hpp"
+#include "preload/uverbs_file.hpp"
+
+namespace softhca::preload {
+namespace {
+
+using control::FileId;
+using control::Message;
+using control::Request;
+
+/// Runs `work`, which gives a Result of a number, as a system call would.
+template <class Work>
+[[gnu::noinline]] ssize_t as_system_call(Work work) {
+  const int saved = errno;
+  const auto result = work();
+  errno = result ? saved : result.error().error_number();
+  return result ? static_cast<ssize_t>(*result) : -1;
+}
+
+Result<Message> open_node(Session& session, std::string_view name) {
+  const ByteView body = std::as_bytes(std::span(name));
+  return session.call(
+      {.header = {.request = Request::open_file}, .body = {body.begin(), body.end()}});
+}
+
+void close_file(Session& session, const OpenFile& file) {
+  if (file.id == FileId::none) return;
+  static_cast<void>(session.call({.header = {.request = Request::close_file, .file = file.id}}));
+  if (file.kind == FileKind::uverbs) release_uverbs(session, file.id);
+  if (file.kind == FileKind::completion_channel)
+    session.forget_channel(adapter::ChannelId{file.channel});
+}
+
+/// A context that came by fork has none of the parent's objects, but can make its own.
+Result<OpenFile> make_own(Session& session, int fd, OpenFile file) {
+  if (file.id != FileId::none) return file;
+  // Another thread may have been first.
+  file = descriptors::find(fd).value_or(file);
+  if (file.id != FileId::none) return file;
+  SOFTHCA_LET(reply, open_node(session, std::string(control::uverbs_node_prefix) +
+                                            std::to_string(file.adapter)));
+  file.id = reply.header.other_file;
+  descriptors::set_id(file, file.id);
+  return file;
+}
+
+/// Empty if the event has been purged.
+Result<Bytes> take_async_event(Session& session, const OpenFile& file) {
+  const std::lock_guard lock(Session::mutex());
+  const auto reply = session.call({.header = {.request = Request::read_file, .file = file.id}});
+  if (reply) return reply->body;
+  if (reply.error().error_number() == EAGAIN) return Bytes{};
+  if (!reply.error().is<reasons::DeviceFailed>()) return refuse(reasons::DeviceFailed{});
+  // The daemon has gone. That is one last event, and from then on an error.
+  descriptors::set_id(file, FileId::none);
+  return to_bytes(ib_uverbs_async_event_desc{.event_type = raw(EventType::device_fatal)});
+}
+
+/// After a token has been read, or the pipe has hung up. 0: wait again.
+Result<std::size_t> take_event(const OpenFile& file, bool hung_up, void* to) {
+  Session* session = Session::current();
+  Bytes event;
+  if (file.kind == FileKind::async_events) {
+    SOFTHCA_LET(taken, take_async_event(*session, file));
+    event = std::move(taken);
+  } else if (const auto cq =
+                 session->take_cq_event(file.adapter, adapter::ChannelId{file.channel})) {
+    event = to_bytes(ib_uverbs_comp_event_desc{*cq});
+  }
+  if (event.empty() && hung_up) return refuse(reasons::DeviceFailed{});
+  std::ranges::copy(event, static_cast<std::byte*>(to));
+  return event.size();
+}
+
+ssize_t fail_with(int error) {
+  errno = error;
+  return -1;
+}
+
+}  // namespace
+
+Result<int> adopt_file(Session& session, Message& reply, OpenFile file) {
+  file.id = reply.header.other_file;
+  if (reply.descriptors.empty() || !descriptors::remember(reply.descriptors[0].get(), file)) {
+    close_file(session, file);
+    return refuse(reasons::SystemError{EMFILE});
+  }
+  return reply.descriptors[0].release();
+}
+
+int open_device(std::string_view node_name, int flags) {
+  close_orphans();
+  return static_cast<int>(as_system_call([&]() -> Result<int> {
+    const std::lock_guard lock(Session::mutex());
+    SOFTHCA_LET(session, Session::join());
+    SOFTHCA_LET(reply, open_node(*session, node_name));
+    const auto index = control::uverbs_index_of(node_name);
+    SOFTHCA_LET(fd, adopt_file(*session, reply,
+                               {.kind = index ? FileKind::uverbs : FileKind::rdma_cm,
+                                .adapter = index.value_or(0)}));
+    if ((flags & O_CLOEXEC) == 0) ::syscall(SYS_fcntl, fd, F_SETFD, 0);
+    if ((flags & O_NONBLOCK) != 0) ::syscall(SYS_fcntl, fd, F_SETFL, O_NONBLOCK);
+    return fd;
+  }));
+}
+
+std::optional<dev_t> device_number_of(int fd) {
+  const auto file = descriptors::find(fd);
+  if (file && file->kind == FileKind::uverbs) return control::uverbs_device_number(file->adapter);
+  if (file && file->kind == FileKind::rdma_cm) return control::rdma_cm_device_number();
+  return std::nullopt;
+}
+
+ssize_t write_file(int fd, const OpenFile& file, const void* bytes, std::size_t size) {
+  if (file.kind != FileKind::uverbs) return fail_with(EINVAL);
+  if (bytes == nullptr) return fail_with(EFAULT);
+  return as_system_call([&]() -> Result<std::size_t> {
+    const std::lock_guard lock(Session::mutex());
+    SOFTHCA_LET(session, Session::join());
+    SOFTHCA_LET(own, make_own(*session, fd, file));
+    SOFTHCA_TRY(write_uverbs(*session, own, {static_cast<const std::byte*>(bytes), size}));
+    return size;
+  });
+}
+
+ssize_t read_file(int fd, const OpenFile& file, void* bytes, std::size_t size) {
+  const bool asynchronous = file.kind == FileKind::async_events;
+  if (!asynchronous && file.kind != FileKind::completion_channel) return fail_with(EINVAL);
+  if (file.id == FileId::none) return fail_with(EIO);
+  if (size <
+      (asynchronous ? sizeof(ib_uverbs_async_event_desc) : sizeof(ib_uverbs_comp_event_desc))) {
+    return fail_with(EINVAL);
+  }
+  for (;;) {
+    char token = 0;
+    const ssize_t tokens = SOFTHCA_NEXT(read)(fd, &token, sizeof token);
+    if (tokens < 0) return -1;
+    const ssize_t taken = as_system_call([&] { return take_event(file, tokens == 0, bytes); });
+    if (taken != 0) return taken;
+  }
+}
+
+void close_orphans() {
+  const int saved = errno;
+  for (const OpenFile& file : descriptors::take_orphans()) {
+    const std::lock_guard lock(Session::mutex());
+    if (Session* session = Session::current()) close_file(*session, file);
+  }
+  errno = saved;
+}
+
+}  // namespace softhca::preload

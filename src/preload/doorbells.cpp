@@ -1,0 +1,139 @@
+#include "preload/doorbells.hpp"
+
+#include <infiniband/verbs.h>
+#include <sched.h>
+
+#include "adapter/context.hpp"
+
+namespace softhca::preload::doorbells {
+namespace {
+
+/// Nodes are recycled and never freed, so that the list is read without a lock.
+struct Wrapped {
+  std::atomic<const ibv_context*> context;
+  Wrapped* next = nullptr;
+  control::FileId file{};
+  /// Null in the child of a fork.
+  engine::Engine* engine = nullptr;
+  adapter::AdapterState* adapter = nullptr;
+  ibv_context_ops provider{};
+};
+
+constinit std::atomic<Wrapped*> contexts{nullptr};
+
+Wrapped* find(const ibv_context* context) {
+  Wrapped* node = contexts.load(std::memory_order_acquire);
+  while (node != nullptr && node->context.load(std::memory_order_acquire) != context)
+    node = node->next;
+  return node;
+}
+
+/// Null unless the QP is alive and this process's.
+adapter::QpRecord* record_of(const Wrapped& wrapped, const ibv_qp* qp) {
+  if (wrapped.engine == nullptr) return nullptr;
+  adapter::QpRecord& record = wrapped.adapter->qp(qp->qp_num);
+  const bool ours = record.identity.load(std::memory_order_acquire) == qp->qp_num &&
+                    record.owner == wrapped.engine->site().locker.self;
+  return ours ? &record : nullptr;
+}
+
+void ring(const Wrapped& wrapped, const ibv_qp* qp) {
+  if (adapter::QpRecord* record = record_of(wrapped, qp))
+    wrapped.engine->ring(*wrapped.adapter, *record);
+}
+
+int post_send(ibv_qp* qp, ibv_send_wr* requests, ibv_send_wr** bad) {
+  const Wrapped* wrapped = find(qp->context);
+  if (wrapped == nullptr) return EIO;
+  const int result = wrapped->provider.post_send(qp, requests, bad);
+  ring(*wrapped, qp);
+  return result;
+}
+
+int bind_mw(ibv_qp* qp, ibv_mw* window, ibv_mw_bind* bind) {
+  const Wrapped* wrapped = find(qp->context);
+  if (wrapped == nullptr) return EIO;
+  const int result = wrapped->provider.bind_mw(qp, window, bind);
+  ring(*wrapped, qp);
+  return result;
+}
+
+int post_recv(ibv_qp* qp, ibv_recv_wr* requests, ibv_recv_wr** bad) {
+  const Wrapped* wrapped = find(qp->context);
+  if (wrapped == nullptr) return EIO;
+  const int result = wrapped->provider.post_recv(qp, requests, bad);
+  if (adapter::QpRecord* record = record_of(*wrapped, qp)) {
+    wrapped->engine->receives_posted(*wrapped->adapter, *record);
+  }
+  return result;
+}
+
+int req_notify_cq(ibv_cq* cq, int solicited_only) {
+  const Wrapped* wrapped = find(cq->context);
+  if (wrapped == nullptr) return EIO;
+  const int result = wrapped->provider.req_notify_cq(cq, solicited_only);
+  if (result != 0 || wrapped->engine == nullptr) return result;
+  adapter::CqRecord& record =
+      wrapped->adapter->cq(adapter::Cqn{adapter::number_in(adapter::Handle{cq->handle})});
+  if (record.user_handle == address_of(cq) && record.owner == wrapped->engine->site().locker.self) {
+    wrapped->engine->arm(*wrapped->adapter, record,
+                         solicited_only != 0 ? Notify::solicited : Notify::any);
+  }
+  return 0;
+}
+
+/// The poster's thread does the adapter's work, so a poller that keeps a core from it waits for
+/// ever.
+int poll_cq(ibv_cq* cq, int most, ibv_wc* completions) {
+  constexpr unsigned empty_polls_per_yield = 512;
+  [[gnu::tls_model("initial-exec")]] static thread_local unsigned empty_polls = 0;
+  const Wrapped* wrapped = find(cq->context);
+  if (wrapped == nullptr) return -EIO;
+  const int polled = wrapped->provider.poll_cq(cq, most, completions);
+  empty_polls = polled == 0 ? empty_polls + 1 : 0;
+  if (empty_polls == empty_polls_per_yield) [[unlikely]] {
+    empty_polls = 0;
+    ::sched_yield();
+  }
+  return polled;
+}
+
+}  // namespace
+
+void connect(std::uint64_t cq_handle, control::FileId file, engine::Engine& engine,
+             adapter::AdapterState& adapter) {
+  ibv_context* context = reinterpret_cast<const ibv_cq*>(pointer_to(cq_handle))->context;
+  Wrapped* node = find(context);
+  // A new context may lie where an old one did; one inherited by fork is wrapped and has a new
+  // file.
+  const bool wrapped_already =
+      node != nullptr && (node->file == file || context->ops.req_notify_cq == req_notify_cq);
+  if (node == nullptr) node = find(nullptr);
+  if (node == nullptr) {
+    node = new Wrapped{.next = contexts.load()};
+    contexts.store(node);
+  }
+  node->file = file;
+  node->engine = &engine;
+  node->adapter = &adapter;
+  if (wrapped_already) return;
+  node->provider = context->ops;
+  node->context.store(context);
+  context->ops.post_send = post_send;
+  context->ops.post_recv = post_recv;
+  context->ops.bind_mw = bind_mw;
+  context->ops.req_notify_cq = req_notify_cq;
+  context->ops.poll_cq = poll_cq;
+}
+
+void disconnect(control::FileId file) {
+  for (Wrapped* node = contexts.load(); node != nullptr; node = node->next) {
+    if (node->file == file) node->context.store(nullptr);
+  }
+}
+
+void disconnect_all() {
+  for (Wrapped* node = contexts.load(); node != nullptr; node = node->next) node->engine = nullptr;
+}
+
+}  // namespace softhca::preload::doorbells

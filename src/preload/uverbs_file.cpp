@@ -1,0 +1,196 @@
+#include "preload/uverbs_file.hpp"
+
+#include "abi/uverbs/requests.hpp"
+#include "model/catalog.hpp"
+#include "preload/device_files.hpp"
+#include "preload/doorbells.hpp"
+
+namespace softhca::preload {
+namespace {
+
+using control::Message;
+
+/// Gets one command's memory and descriptors ready for the daemon.
+class Preparation {
+ public:
+  Preparation(Session& session, const OpenFile& file, const uverbs::Command& command,
+              Message& request)
+      : session_(session),
+        file_(file),
+        model_(model::get(session.adapter(file.adapter).model)),
+        data_(command.data),
+        request_(request) {}
+  Preparation(const Preparation&) = delete;
+  Preparation& operator=(const Preparation&) = delete;
+  ~Preparation() {
+    for (const PageHold& hold : holds) session_.ledger().release(hold);
+  }
+
+  template <class Other>
+  Result<> operator()(const Other& /*request*/) {
+    return {};
+  }
+
+  Result<> operator()(const uverbs::RegisterRegion& request) {
+    SOFTHCA_TRY(adapter::Region::check(request.access));
+    return hold_payload(request.translation, request.access);
+  }
+
+  Result<> operator()(const uverbs::ChangeRegion& request) {
+    if (request.translation)
+      return hold_payload(*request.translation, request.access.value_or(Access::none));
+    const auto held = session_.holds.find({file_.id, ObjectKind::region, raw(request.region)});
+    if (held == session_.holds.end() || !request.access) return {};
+    return session_.ledger().check(held->second.front().pages, writes(*request.access));
+  }
+
+  Result<> operator()(const uverbs::CreateCq& request) {
+    if (const auto found = descriptors::find(request.channel_fd)) {
+      channel = *found;
+      request_.header.other_file = found->id;
+    }
+    SOFTHCA_LET(layout, model_.cq_layout(request.entries, data_));
+    return hold_queue(layout.ring.entry_range(), layout.ring);
+  }
+
+  Result<> operator()(const uverbs::ResizeCq& request) {
+    SOFTHCA_LET(layout, model_.resized_cq_layout(request.entries, data_));
+    SOFTHCA_TRY(hold_queue(layout.ring.entry_range(), layout.ring));
+    // It keeps its record, which was held last.
+    const auto held =
+        session_.holds.find({file_.id, ObjectKind::completion_queue, raw(request.cq)});
+    return held == session_.holds.end() ? Result<>{} : hold_pages(held->second.back().pages);
+  }
+
+  Result<> operator()(const uverbs::CreateSrq& request) {
+    SOFTHCA_LET(layout, model_.srq_layout(request.requests, request.segments, data_));
+    return hold_queue(layout.ring.entry_range(), layout.ring);
+  }
+
+  Result<> operator()(const uverbs::CreateQp& request) {
+    SOFTHCA_LET(layout, model_.qp_layout(request.shape, data_));
+    AddressRange send = layout.send.entry_range();
+    AddressRange receive = layout.receive.entry_range();
+    if (!receive.empty() && (send.end == receive.begin || receive.end == send.begin)) {
+      receive = {std::min(send.begin, receive.begin), std::max(send.end, receive.end)};
+      send = {};
+    }
+    SOFTHCA_TRY(hold_queue(send, layout.send));
+    return hold_queue(receive, layout.receive);
+  }
+
+  Result<> operator()(const uverbs::OpenXrcDomain& request) {
+    if (request.fd != -1 && !request_.descriptors.emplace_back(duplicate(request.fd))) {
+      return refuse_with_errno();
+    }
+    return {};
+  }
+
+  std::vector<PageHold> holds;
+  uverbs::CommandPrefix prefix;
+  std::optional<OpenFile> channel;
+
+ private:
+  static bool writes(Access access) {
+    return (access & (Access::local_write | Access::bind_window)) != Access::none;
+  }
+
+  Result<> hold_payload(const adapter::Translation& translation, Access access) {
+    SOFTHCA_TRY(adapter::Region::check(translation));
+    const AddressRange bytes{translation.address, translation.address + translation.length};
+    SOFTHCA_LET(hold, session_.ledger().hold_payload(bytes, writes(access)));
+    prefix.shared_pages = holds.emplace_back(hold).shared;
+    return {};
+  }
+
+  Result<> hold_queue(AddressRange entries, const adapter::Ring& ring) {
+    // Another thread may be using the rest of a page that an external allocator handed in.
+    if (!entries.empty() && entries.begin % page_size() != 0) {
+      return refuse(reasons::InvalidValue{Quantity::queue_address, entries.begin});
+    }
+    SOFTHCA_TRY(hold_pages(entries));
+    return hold_pages(ring.record_range());
+  }
+
+  Result<> hold_pages(AddressRange bytes) {
+    if (bytes.empty()) return {};
+    SOFTHCA_LET(hold, session_.ledger().hold_queue(bytes));
+    holds.push_back(hold);
+    return {};
+  }
+
+  Session& session_;
+  const OpenFile& file_;
+  const adapter::Model& model_;
+  ByteView data_;
+  Message& request_;
+};
+
+/// The kind of the object whose memory a command holds or gives up.
+ObjectKind kind_of(const uverbs::Request& request) {
+  using namespace uverbs;
+  if (const auto* destroy = std::get_if<Destroy>(&request)) return destroy->kind;
+  if (std::holds_alternative<CreateCq>(request) || std::holds_alternative<ResizeCq>(request)) {
+    return ObjectKind::completion_queue;
+  }
+  if (std::holds_alternative<CreateSrq>(request)) return ObjectKind::shared_receive_queue;
+  return std::holds_alternative<CreateQp>(request) ? ObjectKind::queue_pair : ObjectKind::region;
+}
+
+}  // namespace
+
+Result<> write_uverbs(Session& session, const OpenFile& file, ByteView written) {
+  SOFTHCA_LET(command, uverbs::decode(written));
+  if (command.response.core_size != 0 && command.response.address == 0) {
+    return refuse(reasons::BadMemory{0, false});
+  }
+  Message request{.header = {.request = control::Request::write_file, .file = file.id}};
+  Preparation preparation(session, file, command, request);
+  SOFTHCA_TRY(std::visit(preparation, command.request));
+  request.body = to_bytes(preparation.prefix);
+  request.body.insert(request.body.end(), written.begin(), written.end());
+  SOFTHCA_LET(reply, session.call(request));
+
+  // Whatever the preparation still has afterwards is released.
+  const ObjectKind kind = kind_of(command.request);
+  std::vector<PageHold> fresh = std::exchange(preparation.holds, {});
+  if (auto former = session.holds.extract({file.id, kind, reply.header.former_holder})) {
+    preparation.holds = std::move(former.mapped());
+  }
+  if (!fresh.empty()) session.holds[{file.id, kind, reply.header.holder}] = std::move(fresh);
+
+  const auto number = load_prefix<uverbs::ResponsePrefix>(reply.body).number;
+  const std::span response = std::span(reply.body).subspan(sizeof(uverbs::ResponsePrefix));
+  if (reply.header.other_file != control::FileId::none) {
+    const bool is_channel = std::holds_alternative<uverbs::CreateChannel>(command.request);
+    SOFTHCA_LET(
+        fd, adopt_file(session, reply,
+                       {.kind = is_channel ? FileKind::completion_channel : FileKind::async_events,
+                        .adapter = file.adapter,
+                        .channel = number}));
+    // Both responses start with it.
+    store(response.data(), fd);
+  }
+  if (const auto* create = std::get_if<uverbs::CreateCq>(&command.request)) {
+    if (create->user_handle != 0) {
+      doorbells::connect(create->user_handle, file.id, session.engine(),
+                         session.adapter(file.adapter));
+    }
+    if (preparation.channel) {
+      session.add_to_channel(adapter::ChannelId{preparation.channel->channel},
+                             adapter::Cqn{number});
+    }
+  }
+  std::ranges::copy(response, pointer_to(command.response.address));
+  return {};
+}
+
+void release_uverbs(Session& session, control::FileId file) {
+  doorbells::disconnect(file);
+  auto at = session.holds.lower_bound({file, ObjectKind{}, 0});
+  for (; at != session.holds.end() && at->first.file == file; at = session.holds.erase(at)) {
+    for (const PageHold& hold : at->second) session.ledger().release(hold);
+  }
+}
+
+}  // namespace softhca::preload
