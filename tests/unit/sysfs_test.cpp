@@ -72,11 +72,12 @@ TEST_F(SysfsTree, AChangedRowLeavesTheRowsThatWereEqualAlone) {
   EXPECT_EQ(read("ports/1/gid_attrs/ndevs/1"), "eth7\n");
   EXPECT_TRUE(std::filesystem::is_symlink(path("device/net/eth7")));
   EXPECT_EQ(read("ports/1/gids/2"), "0000:0000:0000:0000:0000:0000:0000:0000\n");
-  EXPECT_EQ(read("ports/1/gid_attrs/ndevs/0"), "");
+  EXPECT_EQ(read("ports/1/gid_attrs/ndevs/0"), "unreadable");
 
   device_.ports[0].gids[1] = {};
   ASSERT_TRUE(tree_->update(device_));
   EXPECT_EQ(read("ports/1/gids/1"), read("ports/1/gids/0"));
+  EXPECT_TRUE(std::filesystem::is_empty(path("ports/1/gid_attrs/ndevs")));
   EXPECT_TRUE(std::filesystem::is_empty(path("device/net")));
 }
 

@@ -175,7 +175,7 @@ std::vector<Table> port_tables(const Port& port) {
   for (const GidEntry& entry : port.gids) {
     gids.rows.push_back(gid_text(entry.gid));
     // Linux fails a read of an empty row's attributes with EINVAL, which a real file cannot do.
-    // These are the texts that libibverbs takes to mean the same.
+    // libibverbs takes this type, and a missing interface, to mean the same.
     const bool routable = !entry.gid.empty() && entry.type == GidType::roce_v2;
     types.rows.emplace_back(routable ? "RoCE v2\n" : "IB/RoCE v1\n");
     const std::string interface = interface_of(entry);

@@ -14,7 +14,7 @@ struct Attribute {
 };
 using Attributes = std::vector<Attribute>;
 
-/// A directory whose files are named by their row's number.
+/// A directory whose files are named by their row's number. A row without text has no file.
 struct Table {
   const char* name;
   std::vector<std::string> rows;

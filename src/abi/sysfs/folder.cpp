@@ -90,7 +90,10 @@ Result<> Folder::write(const Table& before, const Table& now) const {
                     std::to_string(row).c_str(), 0) == 0;
   };
   for (std::size_t row = 0; row < now.rows.size(); ++row) {
-    if (row >= before.rows.size()) {
+    const bool existed = row < before.rows.size() && !before.rows[row].empty();
+    if (now.rows[row].empty()) {
+      if (existed) remove(std::to_string(row));
+    } else if (row >= before.rows.size()) {
       if (!link_to_previous(row)) SOFTHCA_TRY(add_file(std::to_string(row), now.rows[row]));
     } else if (now.rows[row] != before.rows[row]) {
       SOFTHCA_TRY(replace(std::to_string(row), now.rows[row]));
