@@ -37,6 +37,17 @@ target_link_options(softhca_preload PRIVATE -static-libstdc++ -static-libgcc
 set_target_properties(softhca_preload PROPERTIES OUTPUT_NAME softhca-preload
                       LINK_DEPENDS ${preload_exports})
 
+# A doorbell's journey crosses four folders, and is several times faster as one function. Only the
+# preload library pays for that at link time; everything else links the ordinary object code.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NOT SOFTHCA_SANITIZE)
+  foreach(name memory transport model engine)
+    target_compile_options(softhca_${name} PRIVATE -flto -ffat-lto-objects)
+  endforeach()
+  target_link_options(softhca_preload PRIVATE -flto -flto-partition=one -O2)
+  target_link_options(softhca_memory INTERFACE
+                      $<$<NOT:$<STREQUAL:$<TARGET_PROPERTY:NAME>,softhca_preload>>:-fno-lto>)
+endif()
+
 find_package(CLI11 REQUIRED)
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(softhca_cli ${cli_sources})

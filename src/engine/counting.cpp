@@ -6,7 +6,7 @@ namespace softhca::engine {
 
 using adapter::Count;
 
-void count_send_error(adapter::PortRecord& port, Status status) {
+[[gnu::cold, gnu::noinline]] void count_send_error(adapter::PortRecord& port, Status status) {
   switch (status) {
     case Status::local_length_error: return port.count(Count::sq_local_length);
     case Status::local_qp_operation_error: return port.count(Count::sq_local_qp_operation);
@@ -24,8 +24,8 @@ void count_send_error(adapter::PortRecord& port, Status status) {
   }
 }
 
-void count_refusal(adapter::PortRecord& port, QpType type, const Reason& reason,
-                   transport::Answer::Kind nak) {
+[[gnu::cold, gnu::noinline]] void count_refusal(adapter::PortRecord& port, QpType type,
+                                                const Reason& reason, transport::Answer::Kind nak) {
   using namespace reasons;
   if (reason.is<PkeyMismatch>()) return port.count(Count::bad_pkey);
   if (reason.is<QkeyMismatch>()) return port.count(Count::bad_qkey);

@@ -26,12 +26,14 @@ Engine::Engine(const adapter::Site& site, Surroundings& surroundings, const Tuni
   }
 }
 
-void Engine::delegate(AdapterState& adapter, const QpRecord& qp) const {
+[[gnu::cold, gnu::noinline]] void Engine::delegate(AdapterState& adapter,
+                                                   const QpRecord& qp) const {
   site_.attend(adapter, qp);
   surroundings_.wake_owner();
 }
 
-void Engine::announce(AdapterState& adapter, adapter::CqRecord& cq, adapter::CqNews news) const {
+[[gnu::noinline]] void Engine::announce(AdapterState& adapter, adapter::CqRecord& cq,
+                                        adapter::CqNews news) const {
   if (news == adapter::CqNews::event) {
     surroundings_.signal(cq.channel.load());
   } else if (news == adapter::CqNews::overrun) {
@@ -76,7 +78,7 @@ Instant Engine::run(AdapterState& adapter, QpRecord& qp, std::optional<Instant> 
   return requester.waiting() ? requester.deadline(surroundings_.now()) : never;
 }
 
-void Engine::ring(AdapterState& adapter, QpRecord& qp) {
+[[gnu::flatten]] void Engine::ring(AdapterState& adapter, QpRecord& qp) {
   if (!qp.wanted.load(std::memory_order_relaxed)) [[likely]] {
     const Locked locked(qp.sending.lock, site_.locker);
     if (locked) [[likely]] {
@@ -112,7 +114,8 @@ Instant Engine::attend(AdapterState& adapter, QpRecord& qp, Instant now) {
   return deadline;
 }
 
-bool Engine::flush_receives(AdapterState& adapter, QpRecord& qp, memory::Executor& executor) {
+[[gnu::cold, gnu::noinline]] bool Engine::flush_receives(AdapterState& adapter, QpRecord& qp,
+                                                         memory::Executor& executor) {
   const Locked locked(qp.receiving.lock, site_.locker);
   if (!locked) return false;
   return qp.connection.state.load() != QpState::error ||

@@ -67,7 +67,7 @@ transport::Outcome LocalLink::deliver_copy(const Datagram& datagram,
   return deliver(datagram, recipient) == Outcome::bad_source ? Outcome::bad_source : so_far;
 }
 
-void LocalLink::carry_datagram(const transport::Burst& burst) {
+[[gnu::noinline]] void LocalLink::carry_datagram(const transport::Burst& burst) {
   const transport::DatagramTarget& target = requester_.target();
   const Address& address = target.address;
   if (address.port != qp_.port()) {
@@ -113,7 +113,7 @@ void LocalLink::carry_datagram(const transport::Burst& burst) {
   report(burst, outcome, route, datagram.volume);
 }
 
-void LocalLink::carry_frame(const transport::Burst& burst) {
+[[gnu::noinline]] void LocalLink::carry_frame(const transport::Burst& burst) {
   const std::uint32_t length = burst.payload.length;
   if (length < wire::ethernet_header_size) {
     requester_.fail_unsent(reasons::BadMessageLength{length, wire::ethernet_header_size});

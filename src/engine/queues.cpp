@@ -14,7 +14,7 @@ std::optional<std::uint64_t> timestamp_for(const Engine& engine, const adapter::
 
 }  // namespace
 
-bool SendSide::complete(const transport::Completion& completion) {
+[[gnu::flatten]] bool SendSide::complete(const transport::Completion& completion) {
   adapter::CqRecord& cq = adapter_.cq(qp_.send_cq);
   adapter::CqNews news{};
   {
@@ -45,7 +45,8 @@ std::optional<memory::Domain> ReceiveSide::domain_of(Srqn srq) {
 }
 
 /// A packet on a real link is in flight for a while, which forgives a receive posted a moment late.
-bool ReceiveSide::await_receive(const adapter::RingView& ring, std::uint32_t consumed) {
+[[gnu::cold, gnu::noinline]] bool ReceiveSide::await_receive(const adapter::RingView& ring,
+                                                             std::uint32_t consumed) {
   const Duration flight_time = engine_.tuning().flight_time;
   if (flight_time == Duration{} || std::exchange(qp_.receiving.starved, true)) return false;
   const Instant arrival = monotonic_now() + flight_time;
@@ -76,7 +77,7 @@ ReceiveSide::Found ReceiveSide::take_from_own_ring(transport::ReceiveRequest& re
 }
 
 /// The dead holder's step counts if it moved the cursor.
-void ReceiveSide::recover(adapter::SrqRecord& srq) {
+[[gnu::cold, gnu::noinline]] void ReceiveSide::recover(adapter::SrqRecord& srq) {
   const std::uint32_t taker = srq.intent.qp.load();
   if (taker != 0 && srq.intent.before != srq.cursor.load().consumed) {
     adapter_.qp(taker).receiving.hold.store(srq.intent.hold);
@@ -132,7 +133,8 @@ ReceiveSide::Found ReceiveSide::take_from_srq(Srqn number, transport::ReceiveReq
   return Found::yes;
 }
 
-ReceiveSide::Found ReceiveSide::take(Srqn srq, transport::ReceiveRequest& request) {
+[[gnu::flatten]] ReceiveSide::Found ReceiveSide::take(Srqn srq,
+                                                      transport::ReceiveRequest& request) {
   if (qp_.receiving.hold.load(std::memory_order_relaxed).parked && !catch_up()) [[unlikely]] {
     return Found::busy;
   }
@@ -175,7 +177,7 @@ bool ReceiveSide::push(const transport::Completion& completion) {
   return true;
 }
 
-void ReceiveSide::complete(const transport::Completion& completion) {
+[[gnu::flatten]] void ReceiveSide::complete(const transport::Completion& completion) {
   if (push(completion)) [[likely]] {
     return;
   }
@@ -186,7 +188,7 @@ void ReceiveSide::complete(const transport::Completion& completion) {
   engine_.delegate(adapter_, qp_);
 }
 
-bool ReceiveSide::catch_up() {
+[[gnu::cold, gnu::noinline]] bool ReceiveSide::catch_up() {
   // Taking a lock that a dead process held finishes its step.
   const Hold held = qp_.receiving.hold.load();
   const bool shared = qp_.connection.parameters.shared_receives;

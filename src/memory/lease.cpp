@@ -15,7 +15,7 @@ bool holds(const LeaseSlot& slot, Claim claim) {
 
 }  // namespace
 
-void Lease::find_slot(ProcessLeases& leases) {
+[[gnu::cold, gnu::noinline]] void Lease::find_slot(ProcessLeases& leases) {
   for (;; ::sched_yield()) {
     for (std::uint32_t index = 0; index < leases.slots.size(); ++index) {
       std::uint32_t used = leases.slots_used.load();

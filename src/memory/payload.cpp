@@ -103,7 +103,7 @@ Copied copy_piece(const Piece& to, const Piece& from, std::size_t length, Order 
 
 }  // namespace
 
-Copied copy_piecewise(const Payload& to, const Payload& from, Order order) {
+[[gnu::noinline]] Copied copy_piecewise(const Payload& to, const Payload& from, Order order) {
   Cursor target(to);
   Cursor source(from);
   for (std::size_t left = from.length; left != 0;) {

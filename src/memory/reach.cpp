@@ -53,9 +53,9 @@ std::optional<WindowFault> fault_in_region(const KeyEntry* region, const Bearer&
 
 }  // namespace
 
-Result<> Reach::resolve_window_or_refuse(const Bearer& bearer, std::uint32_t key, Access wanted,
-                                         std::uint64_t address, std::uint32_t length,
-                                         Extent& extent) {
+[[gnu::noinline]] Result<> Reach::resolve_window_or_refuse(const Bearer& bearer, std::uint32_t key,
+                                                           Access wanted, std::uint64_t address,
+                                                           std::uint32_t length, Extent& extent) {
   const KeyEntry* entry = find(key);
   const auto fault = fault_in(entry, bearer, wanted, address, length);
   if (!fault && is_window(*entry)) {
@@ -137,7 +137,7 @@ Result<> Reach::bind_window(const Bearer& bearer, const WindowBind& bind) {
   return {};
 }
 
-Result<> Reach::invalidate_window(const Bearer& bearer, Rkey key) {
+[[gnu::noinline]] Result<> Reach::invalidate_window(const Bearer& bearer, Rkey key) {
   const bool remote = bearer.use == KeyUse::remote;
   const auto refuse_invalidate = [&](WindowFault fault) {
     return refuse(reasons::WindowRefused{

@@ -35,7 +35,7 @@ Result<std::unique_ptr<Space>> Space::open(Kind kind, SpaceHandles handles) {
   return std::make_unique<Space>(kind, std::move(handles), std::move(table));
 }
 
-std::byte* Space::map_window(std::uint64_t address) {
+[[gnu::cold, gnu::noinline]] std::byte* Space::map_window(std::uint64_t address) {
   const std::lock_guard lock(mapping_);
   if (std::byte* window = window_of(address).load()) return window;
   auto mapping =
@@ -81,7 +81,7 @@ bool Space::write_shared(std::uint64_t address, LocalBytes local) const {
   return move_by_file(SYS_pwritev, handles_.shared_file, address, local) == Reached::yes;
 }
 
-bool Space::process_gone() const {
+[[gnu::cold, gnu::noinline]] bool Space::process_gone() const {
   std::byte probe{};
   return move_by_file(SYS_preadv, handles_.memory_file, 0, {&probe, 1}) == Reached::process_gone;
 }

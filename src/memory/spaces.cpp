@@ -21,7 +21,7 @@ void Spaces::drop_departed() {
   }
 }
 
-Space* Spaces::open_peer(ProcessId id) {
+[[gnu::cold, gnu::noinline]] Space* Spaces::open_peer(ProcessId id) {
   if (!fetch_) return nullptr;
   const std::lock_guard lock(changing_);
   Entry& entry = entries_[ProcessTable::slot_of(id)];

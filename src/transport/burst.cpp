@@ -19,14 +19,14 @@ Packets slice_of(const Packets& whole, std::uint32_t skipped, std::uint32_t coun
 
 }  // namespace
 
-Burst Burst::slice(std::uint32_t skipped, std::uint32_t count) const {
+[[gnu::noinline]] Burst Burst::slice(std::uint32_t skipped, std::uint32_t count) const {
   Burst part = slice_of(*this, skipped, count);
   part.wants_ack = wants_ack && skipped + count == packets;
   if (!part.last) part.opcode = traits(opcode).writes ? Opcode::write : Opcode::send;
   return part;
 }
 
-Answer Answer::slice(std::uint32_t skipped, std::uint32_t count) const {
+[[gnu::noinline]] Answer Answer::slice(std::uint32_t skipped, std::uint32_t count) const {
   return slice_of(*this, skipped, count);
 }
 

@@ -11,7 +11,7 @@ constexpr Duration resume_delay = std::chrono::microseconds(500);
 }  // namespace
 
 /// The request that `psn` belongs to. It is left loaded, if it has begun.
-Requester::Position Requester::locate(Psn psn) {
+[[gnu::cold, gnu::noinline]] Requester::Position Requester::locate(Psn psn) {
   Position position{state_.oldest, state_.oldest_psn};
   while (begun(position.index)) {
     load_begun(position.index);
@@ -74,7 +74,7 @@ void Requester::progress_to(Psn psn) {
   retire();
 }
 
-void Requester::receive_data(const Answer& answer) {
+[[gnu::noinline]] void Requester::receive_data(const Answer& answer) {
   const Position at = locate(answer.psn);
   if (!begun(at.index)) return;
   const auto done = static_cast<std::uint32_t>(answer.psn - at.psn);
@@ -114,7 +114,7 @@ void Requester::resume_read() {
   if (state_.unacknowledged_psn != state_.unsent_psn && !state_.recovering) go_back();
 }
 
-void Requester::receive_not_ready(const Answer& answer) {
+[[gnu::cold, gnu::noinline]] void Requester::receive_not_ready(const Answer& answer) {
   if (state_.timer == Timer::receiver_not_ready) return;
   if (parameters_.rnr_retry_count != retry_for_ever &&
       state_.rnr_retries++ >= parameters_.rnr_retry_count) {
@@ -127,14 +127,14 @@ void Requester::receive_not_ready(const Answer& answer) {
   go_back();
 }
 
-void Requester::go_back() {
+[[gnu::cold, gnu::noinline]] void Requester::go_back() {
   const Position at = locate(state_.unacknowledged_psn);
   state_.next = at.index;
   state_.next_packet = begun(at.index) ? state_.unacknowledged_psn - at.psn : 0;
   state_.next_psn = state_.unacknowledged_psn;
 }
 
-void Requester::retry() {
+[[gnu::cold, gnu::noinline]] void Requester::retry() {
   if (state_.retries++ >= parameters_.retry_count) {
     if (!connection_.migrate()) {
       fail(locate(state_.unacknowledged_psn).index,
@@ -181,7 +181,7 @@ bool Requester::retire() {
   return true;
 }
 
-void Requester::fail(std::uint32_t index, const Reason& reason) {
+[[gnu::cold, gnu::noinline]] void Requester::fail(std::uint32_t index, const Reason& reason) {
   // An unreliable QP goes on receiving.
   QpState now = connection_.state.load();
   const bool first = reliable() ? connection_.fail()
@@ -209,7 +209,7 @@ void Requester::flush() {
   state_.failure = Status::success;
 }
 
-void Requester::settle_outside_rts() {
+[[gnu::cold, gnu::noinline]] void Requester::settle_outside_rts() {
   const QpState qp_state = connection_.state.load();
   if (qp_state == QpState::error || qp_state == QpState::sqe) {
     flush();
@@ -219,7 +219,7 @@ void Requester::settle_outside_rts() {
   }
 }
 
-Instant Requester::deadline(Instant now) {
+[[gnu::cold, gnu::noinline]] Instant Requester::deadline(Instant now) {
   const std::uint8_t timeout = parameters_.timeouts[connection_.paths().path];
   if (state_.timer == Timer::none) {
     if (state_.unacknowledged_psn == state_.unsent_psn || timeout == 0) return never;
@@ -236,7 +236,7 @@ Instant Requester::deadline(Instant now) {
   return state_.deadline;
 }
 
-Timer Requester::expire(Instant now) {
+[[gnu::cold, gnu::noinline]] Timer Requester::expire(Instant now) {
   if (!state_.timer_started || now < state_.deadline) return Timer::none;
   const Timer expired = state_.timer;
   set_timer(Timer::none);

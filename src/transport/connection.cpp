@@ -11,7 +11,8 @@ bool Connection::migrate() {
   return true;
 }
 
-bool Connection::hear(bool peer_migrated, bool came_by_alternate_path) {
+[[gnu::cold, gnu::noinline]] bool Connection::hear(bool peer_migrated,
+                                                   bool came_by_alternate_path) {
   Migration now = paths();
   if (now.state == MigrationState::rearm && !peer_migrated) {
     migration.compare_exchange_strong(now, {MigrationState::armed, now.path});

@@ -101,7 +101,7 @@ Result<> Requester::check_request() const {
   return {};
 }
 
-Result<> Requester::execute_locally() {
+[[gnu::cold, gnu::noinline]] Result<> Requester::execute_locally() {
   if (request_.opcode == Opcode::bind_window) return reach_.bind_window(bearer(), request_.bind);
   if (request_.opcode == Opcode::local_invalidate) {
     return reach_.invalidate_window(bearer(), Rkey{request_.immediate});
@@ -165,7 +165,7 @@ Result<> Requester::build(Burst& burst, std::uint32_t max_packets) {
   return {};
 }
 
-Result<> Requester::build_large_send(Burst& burst) {
+[[gnu::cold, gnu::noinline]] Result<> Requester::build_large_send(Burst& burst) {
   const std::uint32_t header = request_.large_send_header_size;
   if (request_.large_send_size == 0 || header + request_.large_send_size > parameters_.mtu) {
     return refuse(reasons::BadMessageLength{header + request_.large_send_size, parameters_.mtu});
@@ -202,7 +202,7 @@ void Requester::postpone() {
   if (state_.timer <= Timer::acknowledgement) set_timer(Timer::resume);
 }
 
-void Requester::fail_unsent(const Reason& reason) {
+[[gnu::cold, gnu::noinline]] void Requester::fail_unsent(const Reason& reason) {
   // Otherwise it is found again once those before it have completed.
   if (state_.oldest == state_.next) fail(state_.next, reason);
 }

@@ -73,7 +73,9 @@ Outcome Responder::receive(const Burst& burst, const Origin& origin, Answer& ans
   return receive_expected(burst, origin, answer);
 }
 
-Outcome Responder::receive_unexpected(const Burst& burst, const Origin& origin, Answer& answer) {
+[[gnu::cold, gnu::noinline]] Outcome Responder::receive_unexpected(const Burst& burst,
+                                                                   const Origin& origin,
+                                                                   Answer& answer) {
   const std::int32_t seen = state_.expected_psn - burst.psn;
   if (!reliable() || seen < 0) {
     if (!reliable()) {
@@ -127,7 +129,8 @@ Outcome Responder::receive_expected(const Burst& burst, const Origin& origin, An
   return Outcome::accepted;
 }
 
-Outcome Responder::reject(const Burst& burst, const Reason& reason, Answer& answer) {
+[[gnu::cold, gnu::noinline]] Outcome Responder::reject(const Burst& burst, const Reason& reason,
+                                                       Answer& answer) {
   drop(reason);
   if (const auto outcome = harmless(reason)) return *outcome;
   if (reliable() && reason.is<reasons::NoReceive>()) {
@@ -278,7 +281,7 @@ Result<> Responder::execute_read(const Burst& burst, Answer& answer) {
   return {};
 }
 
-Result<> Responder::execute_atomic(const Burst& burst, Answer& answer) {
+[[gnu::noinline]] Result<> Responder::execute_atomic(const Burst& burst, Answer& answer) {
   constexpr std::uint32_t size = sizeof(std::uint64_t);
   if (raw(burst.address) % size != 0) return refuse(reasons::MisalignedAtomic{raw(burst.address)});
   SOFTHCA_TRY(resolve_remote(burst, burst.rkey, burst.address, size));
@@ -320,7 +323,7 @@ Outcome Responder::receive_datagram(const Burst& burst, const Origin& origin,
   return Outcome::accepted;
 }
 
-bool Responder::flush() {
+[[gnu::cold, gnu::noinline]] bool Responder::flush() {
   state_.message = Message::none;
   for (;;) {
     const ReceiveQueue::Found found = queue_.take_own(request_);

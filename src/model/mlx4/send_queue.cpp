@@ -44,7 +44,7 @@ class Reader {
 
 constexpr std::size_t in_whole_units(std::size_t size) { return (size + unit - 1) / unit * unit; }
 
-bool read_datagram(Reader& reader, SendRequest& request) {
+[[gnu::noinline]] bool read_datagram(Reader& reader, SendRequest& request) {
   DatagramSegment segment;
   if (!reader.read(segment)) return false;
   const std::uint32_t level_class_flow = segment.level_class_flow.get();
@@ -81,7 +81,7 @@ bool read_atomic(Reader& reader, SendRequest& request) {
   return true;
 }
 
-bool read_bind(Reader& reader, SendRequest& request) {
+[[gnu::noinline]] bool read_bind(Reader& reader, SendRequest& request) {
   BindSegment segment;
   if (!reader.read(segment)) return false;
   const auto flag = [](Be32 word, std::uint32_t bit, Access access) {
@@ -108,7 +108,7 @@ bool read_invalidate(Reader& reader, SendRequest& request) {
   return true;
 }
 
-bool read_large_send(Reader& reader, SendRequest& request) {
+[[gnu::noinline]] bool read_large_send(Reader& reader, SendRequest& request) {
   LargeSendSegment segment;
   if (!reader.read(segment)) return false;
   request.large_send_header = reader.position();
@@ -175,8 +175,8 @@ bool read_segments(Reader reader, QpType type, SendRequest& request) {
 
 }  // namespace
 
-bool Model::fetch_send(const RingView& ring, std::uint32_t index, QpType type,
-                       SendRequest& request) const {
+[[gnu::flatten]] bool Model::fetch_send(const RingView& ring, std::uint32_t index, QpType type,
+                                        SendRequest& request) const {
   std::byte* entry = ring.entry(index);
   const std::uint32_t owner_and_opcode = to_big_endian(
       std::atomic_ref(*reinterpret_cast<std::uint32_t*>(entry)).load(std::memory_order_acquire));
