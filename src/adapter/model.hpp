@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <memory>
 #include <string_view>
 
 #include "adapter/ring.hpp"
@@ -10,6 +11,9 @@
 #include "transport/work.hpp"
 
 namespace softhca::adapter {
+
+class Driver;
+class PageSource;
 
 enum class ModelId : std::uint8_t {};
 
@@ -106,6 +110,9 @@ class Model {
  public:
   [[nodiscard]] virtual const Identity& identity() const = 0;
   [[nodiscard]] virtual const Limits& limits() const = 0;
+
+  /// The privileged side, for one adapter.
+  [[nodiscard]] virtual std::unique_ptr<Driver> open_driver(PageSource& pages) const = 0;
 
   // The provider's private parts of commands and responses.
 

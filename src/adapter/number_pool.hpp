@@ -68,6 +68,9 @@ class RecordMemory {
 
   Result<> retain(std::uint32_t index);
   void release(std::uint32_t index);
+  [[nodiscard]] std::size_t bytes_in_use() const {
+    return users_.size() * records_per_chunk * record_size_;
+  }
 
  private:
   static constexpr std::uint32_t records_per_chunk = 64;

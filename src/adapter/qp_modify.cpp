@@ -194,6 +194,7 @@ void QpCore::reset() {
   qp.sending.route = qp.receiving.route = {};
   qp.sending.state = {};
   qp.sending.announced = {};
+  qp.sending.last_drop = {};
   qp.receiving.hold.store({});
   qp.receiving.posted = 0;
   qp.receiving.starved = false;

@@ -55,8 +55,22 @@ Instant Core::step(Instant now) {
   attend_flagged(now);
   // Those that are set meanwhile lie in the future.
   while (!timers_.empty() && timers_.begin()->first <= now) attend(timers_.begin()->second, now);
+  run_chores(now);
   if (woken_) return now;
-  return timers_.empty() ? never : timers_.begin()->first;
+  return std::min(timers_.empty() ? never : timers_.begin()->first,
+                  chores_.empty() ? never : chores_.begin()->first);
+}
+
+void Core::schedule(Instant when, std::function<void()> chore) {
+  chores_.emplace(when, std::move(chore));
+  woken_ = true;
+}
+
+/// No more than there were at first, so that chores which beget chores cannot hold a step up.
+void Core::run_chores(Instant now) {
+  for (std::size_t left = chores_.size(); left != 0 && chores_.begin()->first <= now; --left) {
+    chores_.extract(chores_.begin()).mapped()();
+  }
 }
 
 void Core::attend_flagged(Instant now) {

@@ -56,6 +56,9 @@ class Core final : private Surroundings {
   /// Rises whenever a step has run a QP.
   [[nodiscard]] std::uint64_t activity() const { return activity_; }
 
+  /// Has the first step from `when` on run `chore`, with no lock held.
+  void schedule(Instant when, std::function<void()> chore);
+
   Result<SharedPages> allocate(std::size_t size);
 
   /// An id under which `listen` hears of the events of a channel's CQs, when this process causes
@@ -76,6 +79,7 @@ class Core final : private Surroundings {
 
   Result<> start();
   void wake_owner() override { woken_ = true; }
+  void run_chores(Instant now);
   void attend_flagged(Instant now);
   void attend(QpAddress qp, Instant now);
 
@@ -87,6 +91,7 @@ class Core final : private Surroundings {
   std::deque<adapter::Adapter> adapters_;
   std::set<std::pair<Instant, QpAddress>> timers_;
   std::map<QpAddress, Instant> deadlines_;
+  std::multimap<Instant, std::function<void()>> chores_;
   std::unordered_map<adapter::ChannelId, std::function<void()>> channels_;
   std::uint32_t last_channel_ = 0;
   std::uint64_t activity_ = 0;

@@ -130,15 +130,16 @@ void Engine::flush_receives_or_delegate(AdapterState& adapter, QpRecord& qp) {
   }
 }
 
-void Engine::arm(AdapterState& adapter, adapter::CqRecord& cq, Notify notify) {
+bool Engine::arm(AdapterState& adapter, adapter::CqRecord& cq, Notify notify) {
   adapter::CqNews news{};
   {
     adapter::CompletionRing ring(site_, adapter, model_of(adapter), cq);
     // The request stays in the consumer's record, where the owner's next look finds it.
-    if (!ring) return;
+    if (!ring) return false;
     news = notify == Notify::none ? ring.arm_as_asked() : ring.arm(notify);
   }
   announce(adapter, cq, news);
+  return true;
 }
 
 std::optional<std::uint32_t> Engine::unrung_request(AdapterState& adapter, QpRecord& qp) {

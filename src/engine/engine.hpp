@@ -47,8 +47,8 @@ class Engine {
       flush_receives_or_delegate(adapter, qp);
     }
   }
-  /// `Notify::none` takes the request from the consumer's record.
-  void arm(AdapterState& adapter, adapter::CqRecord& cq, Notify notify);
+  /// `Notify::none` takes the request from the consumer's record. False: the CQ was busy.
+  bool arm(AdapterState& adapter, adapter::CqRecord& cq, Notify notify);
 
   /// For the fabric's owner: runs the QP's timer and flushes. Returns when to call it again.
   Instant attend(AdapterState& adapter, QpRecord& qp, Instant now);

@@ -82,8 +82,12 @@ transport::Outcome LocalLink::deliver_copy(const Datagram& datagram,
   const Route route =
       multicast ? fabric::depart(adapter_, path, qp_.sending.last_drop)
                 : fabric::resolve(shared, adapter_, path, target.qp, qp_.sending.last_drop);
-  Datagram datagram{burst,      origin_of(route, address),       nullptr,
-                    route.pkey, volume_of(burst, type(), route), multicast};
+  Datagram datagram{burst,
+                    origin_of(route, address),
+                    nullptr,
+                    target.pkey.value_or(route.pkey),
+                    volume_of(burst, type(), route),
+                    multicast};
   if (!route.reachable) {
     report(burst, Outcome::refused, route, datagram.volume);
     return;

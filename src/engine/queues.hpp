@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/engine.hpp"
+#include "engine/special_headers.hpp"
 
 namespace softhca::engine {
 
@@ -16,7 +17,12 @@ class SendSide final : public transport::SendQueue {
                                       : engine.site().view(qp.owner, qp.send_ring)) {}
 
   bool fetch(std::uint32_t index, transport::SendRequest& request) override {
-    return ring_ && model_.fetch_send(ring_, index, qp_.connection.parameters.type, request);
+    const QpType type = qp_.connection.parameters.type;
+    if (!ring_ || !model_.fetch_send(ring_, index, type, request)) return false;
+    if (is_special(type)) [[unlikely]] {
+      interpret_headers(adapter_.port(qp_.port()), qp_.port(), request);
+    }
+    return true;
   }
   bool complete(const transport::Completion& completion) override;
 

@@ -145,6 +145,7 @@ Outcome Responder::receive_expected(const Burst& burst, const Origin& origin, An
   if (!reliable() && !bad_receive) return Outcome::refused;
 
   if (reliable()) respond(answer, verdict.nak, burst.psn);
+  records_.failure = reason;
   connection_.fail();
   if (holds_receive_) {
     queue_.complete({.status = verdict.status, .opcode = burst.opcode, .id = request_.id});

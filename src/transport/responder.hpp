@@ -35,6 +35,8 @@ struct ResponderRecords {
   };
 
   Reason last_refusal;
+  /// The refusal that put the QP into the error state.
+  Reason failure;
   std::uint32_t next_atomic;
   std::array<Atomic, max_responder_depth> atomics;
 };

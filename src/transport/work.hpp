@@ -7,6 +7,7 @@
 
 #include "memory/reach.hpp"
 #include "softhca/types.hpp"
+#include "wire/datagram.hpp"
 
 namespace softhca::transport {
 
@@ -33,6 +34,10 @@ struct DatagramTarget {
   Address address;
   Qpn qp;
   Qkey qkey;
+  /// QP1 takes its P_Key from each request.
+  std::optional<Pkey> pkey;
+  /// All of this is still to be read from the request's `headers`.
+  bool in_headers = false;
 };
 
 /// A checked copy of a send queue entry. A codec sets the fields that its opcode uses.
@@ -65,6 +70,7 @@ struct SendRequest {
     DatagramTarget datagram;
   } target;
   SegmentList segments;
+  wire::PackedHeaders headers;
 };
 
 struct ReceiveRequest {

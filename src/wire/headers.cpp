@@ -2,41 +2,18 @@
 
 #include <netinet/in.h>
 
-#include "base/big_endian.hpp"
 #include "base/bytes.hpp"
+#include "wire/formats.hpp"
 
 namespace softhca::wire {
 namespace {
-
-/// A GRH has the same layout.
-struct Ipv6Header {
-  Be32 version_class_flow;
-  Be16 payload_length;
-  std::uint8_t next_header;
-  std::uint8_t hop_limit;
-  Gid source;
-  Gid destination;
-};
-static_assert(sizeof(Ipv6Header) == grh_size);
-
-struct Ipv4Header {
-  std::uint8_t version_and_length;
-  std::uint8_t type_of_service;
-  Be16 total_length;
-  Be16 id;
-  Be16 flags_and_offset;
-  std::uint8_t time_to_live;
-  std::uint8_t protocol;
-  Be16 checksum;
-  Be32 source;
-  Be32 destination;
-};
-static_assert(sizeof(Ipv4Header) == ipv4_header_size);
 
 constexpr std::uint8_t next_header_bth = 0x1b;
 constexpr std::uint16_t dont_fragment = 0x4000;
 
 Be32 ipv4_of(const Gid& gid) { return load<Be32>(bytes_in(gid).data() + 12); }
+
+Gid gid_of(Be32 ipv4) { return std::bit_cast<Gid>(std::array<Be32, 4>{0, 0, 0xffff, ipv4}); }
 
 std::uint16_t checksum_of(ByteView header) {
   std::uint32_t sum = 0;
@@ -73,6 +50,32 @@ Grh make_grh(const GidEntry& source, const GlobalRoute& route, std::uint32_t tra
                    .source = source.gid,
                    .destination = route.destination});
   return grh;
+}
+
+std::optional<GrhFields> parse_grh(const Grh& grh, LinkLayer link_layer) {
+  const bool ethernet = link_layer == LinkLayer::ethernet;
+  if (const auto header = load<Ipv6Header>(grh.data());
+      header.version_class_flow.get() >> 28 == 6) {
+    const bool udp = ethernet && header.next_header == IPPROTO_UDP;
+    if (!udp && header.next_header != next_header_bth) return std::nullopt;
+    const GidType plain = ethernet ? GidType::roce_v1 : GidType::infiniband;
+    const std::uint32_t word = header.version_class_flow.get();
+    return GrhFields{header.source,
+                     udp ? GidType::roce_v2 : plain,
+                     {.destination = header.destination,
+                      .flow_label = word & 0xfffff,
+                      .hop_limit = header.hop_limit,
+                      .traffic_class = static_cast<std::uint8_t>(word >> 20)}};
+  }
+  const auto header = load<Ipv4Header>(&grh[grh_size - ipv4_header_size]);
+  if (!ethernet || header.version_and_length != 0x45 || header.protocol != IPPROTO_UDP) {
+    return std::nullopt;
+  }
+  return GrhFields{gid_of(header.source),
+                   GidType::roce_v2,
+                   {.destination = gid_of(header.destination),
+                    .hop_limit = header.time_to_live,
+                    .traffic_class = header.type_of_service}};
 }
 
 }  // namespace softhca::wire

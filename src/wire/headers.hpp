@@ -33,4 +33,14 @@ using Grh = std::array<std::byte, grh_size>;
 /// `transport_size` counts from the BTH to the ICRC.
 Grh make_grh(const GidEntry& source, const GlobalRoute& route, std::uint32_t transport_size);
 
+struct GrhFields {
+  Gid source;
+  GidType type;
+  /// Without a source GID index.
+  GlobalRoute route;
+};
+
+/// The reverse of `make_grh`.
+std::optional<GrhFields> parse_grh(const Grh& grh, LinkLayer link_layer);
+
 }  // namespace softhca::wire

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <optional>
 
@@ -16,6 +17,12 @@ inline constexpr std::uint32_t cache_line = 64;
 inline constexpr std::uint8_t min_log_send_stride = 6;
 inline constexpr std::uint8_t max_log_send_stride = 10;
 inline constexpr std::uint32_t max_ring_entries = 16384;
+
+constexpr std::size_t in_whole_units(std::size_t size) { return (size + unit - 1) / unit * unit; }
+/// Of the smallest power of two that holds `size`.
+constexpr std::uint8_t log_of(std::uint32_t size) {
+  return static_cast<std::uint8_t>(std::bit_width(size - 1));
+}
 
 /// Ends a receive's scatter list early.
 inline constexpr std::uint32_t invalid_lkey = 0x100;
@@ -36,6 +43,10 @@ struct ControlSegment {
   static constexpr std::uint32_t solicited = 1U << 1;
   static constexpr std::uint32_t signaled = 3U << 2;
   static constexpr std::uint32_t strong_order = 1U << 7;
+  // Flags of a special QP, which has the destination LID in the top half of `immediate`.
+  static constexpr std::uint32_t management_lane = 1U << 17;
+  static constexpr std::uint32_t permissive_source = 1U << 16;
+  static constexpr unsigned level_shift = 8;
 
   /// The owner bit is set on odd laps.
   Be32 owner_and_opcode;
@@ -46,6 +57,14 @@ struct ControlSegment {
   Be32 flags;
   Be32 immediate;
 };
+
+inline constexpr auto opcodes_by_code = [] {
+  std::array<std::optional<Opcode>, ControlSegment::opcode_mask + 1> table{};
+  for (std::size_t i = 0; i < send_opcodes.size(); ++i) {
+    table[send_opcodes[i]] = static_cast<Opcode>(i);
+  }
+  return table;
+}();
 
 struct RemoteSegment {
   Be64 address;

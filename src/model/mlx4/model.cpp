@@ -73,15 +73,6 @@ constexpr adapter::Limits connectx3_limits{
 constexpr std::uint32_t static_rates = 0b1'1000'1111'1100;
 constexpr std::uint8_t slowest_rate = 2;
 
-std::uint8_t supported_rate(std::uint8_t rate) {
-  while (rate > slowest_rate && (rate >= 32 || (static_rates >> rate & 1) == 0)) --rate;
-  return rate;
-}
-
-std::uint8_t log_of(std::uint32_t size) {
-  return static_cast<std::uint8_t>(std::bit_width(size - 1));
-}
-
 template <class Command>
 Result<Command> command_in(ByteView data) {
   if (data.size() < sizeof(Command)) {
@@ -98,13 +89,10 @@ Result<> check_aligned(std::uint64_t address, std::uint64_t alignment) {
 }
 
 Result<adapter::CqLayout> cq_at(std::uint64_t buffer, std::uint32_t entries) {
-  if (entries == 0) return refuse(reasons::InvalidValue{Quantity::cq_entries, 0});
-  SOFTHCA_TRY(at_most(Quantity::cq_entries, entries, connectx3_limits.cq_entries));
+  SOFTHCA_LET(layout, size_cq(entries));
   SOFTHCA_TRY(check_aligned(buffer, cache_line));
-  // One entry is kept for the mark that a resize leaves.
-  const std::uint32_t count = std::bit_ceil(entries + 1);
-  return adapter::CqLayout{{.entries = buffer, .count = count, .log_stride = log_completion_stride},
-                           count - 1};
+  layout.ring.entries = buffer;
+  return layout;
 }
 
 Result<adapter::Ring> receive_ring(const adapter::QpShape& shape,
@@ -132,6 +120,39 @@ Result<adapter::Ring> receive_ring(const adapter::QpShape& shape,
 }
 
 }  // namespace
+
+std::uint8_t supported_rate(std::uint8_t rate) {
+  while (rate > slowest_rate && (rate >= 32 || (static_rates >> rate & 1) == 0)) --rate;
+  return rate;
+}
+
+Result<adapter::CqLayout> size_cq(std::uint32_t entries) {
+  if (entries == 0) return refuse(reasons::InvalidValue{Quantity::cq_entries, 0});
+  SOFTHCA_TRY(at_most(Quantity::cq_entries, entries, connectx3_limits.cq_entries));
+  // One entry is kept for the mark that a resize leaves.
+  const std::uint32_t count = std::bit_ceil(entries + 1);
+  return adapter::CqLayout{{.count = count, .log_stride = log_completion_stride}, count - 1};
+}
+
+Result<adapter::SrqLayout> size_srq(std::uint32_t requests, std::uint32_t segments) {
+  SOFTHCA_TRY(at_most(Quantity::receive_requests, requests, connectx3_limits.srq_requests));
+  SOFTHCA_TRY(at_most(Quantity::receive_segments, segments, connectx3_limits.srq_segments));
+  // The list of free entries is never empty.
+  const std::uint32_t count = std::bit_ceil(requests + 1);
+  return adapter::SrqLayout{.ring = {.count = count,
+                                     .log_stride = log_of(std::max(segments + 1, 2U) * unit),
+                                     .record_size = sizeof(Be32)},
+                            .requests = count - 1,
+                            .segments = segments};
+}
+
+void place_queues(adapter::QpLayout& layout, std::uint64_t buffer) {
+  const bool receives_first = layout.receive.log_stride > layout.send.log_stride;
+  adapter::Ring& first = receives_first ? layout.receive : layout.send;
+  adapter::Ring& second = receives_first ? layout.send : layout.receive;
+  first.entries = buffer;
+  second.entries = first.entry_range().end;
+}
 
 const adapter::Identity& Model::identity() const { return connectx3_pro; }
 const adapter::Limits& Model::limits() const { return connectx3_limits; }
@@ -171,20 +192,13 @@ Result<adapter::CqLayout> Model::resized_cq_layout(std::uint32_t entries, ByteVi
 
 Result<adapter::SrqLayout> Model::srq_layout(std::uint32_t requests, std::uint32_t segments,
                                              ByteView data) const {
-  SOFTHCA_TRY(at_most(Quantity::receive_requests, requests, connectx3_limits.srq_requests));
-  SOFTHCA_TRY(at_most(Quantity::receive_segments, segments, connectx3_limits.srq_segments));
+  SOFTHCA_LET(layout, size_srq(requests, segments));
   SOFTHCA_LET(command, command_in<mlx4_ib_create_srq>(data));
   SOFTHCA_TRY(check_aligned(command.buf_addr, unit));
   SOFTHCA_TRY(check_aligned(command.db_addr, sizeof(Be32)));
-  // The list of free entries is never empty.
-  const std::uint32_t count = std::bit_ceil(requests + 1);
-  return adapter::SrqLayout{.ring = {.entries = command.buf_addr,
-                                     .record = command.db_addr,
-                                     .count = count,
-                                     .log_stride = log_of(std::max(segments + 1, 2U) * unit),
-                                     .record_size = sizeof(Be32)},
-                            .requests = count - 1,
-                            .segments = segments};
+  layout.ring.entries = command.buf_addr;
+  layout.ring.record = command.db_addr;
+  return layout;
 }
 
 Result<adapter::QpLayout> Model::qp_layout(const adapter::QpShape& shape, ByteView data) const {
@@ -204,11 +218,7 @@ Result<adapter::QpLayout> Model::qp_layout(const adapter::QpShape& shape, ByteVi
       .send = {.count = 1U << command.log_sq_bb_count, .log_stride = command.log_sq_stride},
       .receive = receive,
       .granted = shape.capacity};
-  const bool receives_first = receive.log_stride > layout.send.log_stride;
-  adapter::Ring& first = receives_first ? layout.receive : layout.send;
-  adapter::Ring& second = receives_first ? layout.send : layout.receive;
-  first.entries = command.buf_addr;
-  second.entries = first.entry_range().end;
+  place_queues(layout, command.buf_addr);
   layout.granted.receive_requests = receive.count;
   layout.granted.receive_segments = receive.count == 0 ? 0 : (1U << receive.log_stride) / unit;
   return layout;

@@ -12,6 +12,8 @@ class Model final : public adapter::Model {
  public:
   [[nodiscard]] const adapter::Identity& identity() const override;
   [[nodiscard]] const adapter::Limits& limits() const override;
+  [[nodiscard]] std::unique_ptr<adapter::Driver> open_driver(
+      adapter::PageSource& pages) const override;
 
   [[nodiscard]] Bytes context_data() const override;
   [[nodiscard]] Bytes device_data() const override;
@@ -51,5 +53,12 @@ class Model final : public adapter::Model {
   [[nodiscard]] std::uint32_t switch_completions(const RingView& from, const RingView& to,
                                                  std::uint32_t produced) const override;
 };
+
+// What users' queues and privileged ones have in common. The layouts have no addresses yet.
+Result<adapter::CqLayout> size_cq(std::uint32_t entries);
+Result<adapter::SrqLayout> size_srq(std::uint32_t requests, std::uint32_t segments);
+/// The queue with the larger stride comes first.
+void place_queues(adapter::QpLayout& layout, std::uint64_t buffer);
+std::uint8_t supported_rate(std::uint8_t rate);
 
 }  // namespace softhca::model::mlx4

@@ -8,13 +8,6 @@ namespace {
 
 using transport::SendRequest;
 
-constexpr auto opcodes_by_code = [] {
-  std::array<std::optional<Opcode>, ControlSegment::opcode_mask + 1> table{};
-  for (std::size_t i = 0; i < send_opcodes.size(); ++i)
-    table[send_opcodes[i]] = static_cast<Opcode>(i);
-  return table;
-}();
-
 /// Walks one entry, and never past its end.
 class Reader {
  public:
@@ -41,8 +34,6 @@ class Reader {
   const std::byte* at_;
   const std::byte* end_;
 };
-
-constexpr std::size_t in_whole_units(std::size_t size) { return (size + unit - 1) / unit * unit; }
 
 [[gnu::noinline]] bool read_datagram(Reader& reader, SendRequest& request) {
   DatagramSegment segment;
@@ -151,9 +142,31 @@ bool read_data(Reader& reader, SendRequest& request) {
   return true;
 }
 
+/// A special QP's entry has its headers inline, then its data, then room for the ICRC.
+[[gnu::noinline]] bool read_special(Reader reader, SendRequest& request) {
+  if (reader.left() < unit) return false;
+  const std::byte* icrc = reader.position() + reader.left() - unit;
+  if (load<Be32>(icrc).get() != (DataSegment::inlined | wire::icrc_size)) return false;
+  reader = {reader.position(), icrc};
+  std::construct_at(&request.target.datagram, transport::DatagramTarget{.in_headers = true});
+  request.headers.size = 0;
+  for (Be32 word; reader.left() != 0;) {
+    Reader piece = reader;
+    if (!piece.read(word) || (word.get() & DataSegment::inlined) == 0) break;
+    const std::uint32_t length = word.get() & ~DataSegment::inlined;
+    if (address_of(piece.position()) % cache_line + length > cache_line ||
+        !reader.skip(in_whole_units(sizeof word + length)) ||
+        !request.headers.append({piece.position(), length})) {
+      return false;
+    }
+  }
+  return read_data(reader, request);
+}
+
 bool read_segments(Reader reader, QpType type, SendRequest& request) {
   if (request.opcode == Opcode::no_op) return true;
   if (is_datagram(type)) {
+    if (is_special(type)) return read_special(reader, request);
     return read_datagram(reader, request) &&
            (request.opcode != Opcode::large_send || read_large_send(reader, request)) &&
            read_data(reader, request);

@@ -1,0 +1,36 @@
+#include "engine/special_headers.hpp"
+
+#include <algorithm>
+
+namespace softhca::engine {
+
+[[gnu::noinline]] void interpret_headers(const adapter::PortRecord& port, PortNumber number,
+                                         transport::SendRequest& request) {
+  if (request.malformed || request.opcode == Opcode::no_op) return;
+  transport::DatagramTarget& target = request.target.datagram;
+  if (!target.in_headers) return;
+  const auto headers = wire::unpack_datagram(request.headers.view(), port.link_layer);
+  if (!headers) {
+    request.malformed = true;
+    return;
+  }
+  target = {.address = {.port = number,
+                        .lid = headers->destination_lid,
+                        .service_level = headers->service_level,
+                        .global = headers->global},
+            .qp = headers->destination_qp,
+            .qkey = headers->qkey,
+            .pkey = headers->pkey};
+  if (target.address.global) {
+    // A GID that has left the table since gets an index beyond it, and the datagram is lost.
+    const auto* row = std::ranges::find_if(port.gids, [&](const GidEntry& entry) {
+      return entry.gid == headers->source.gid && entry.type == headers->source.type;
+    });
+    target.address.global->source_gid_index = static_cast<std::uint8_t>(row - port.gids.begin());
+  }
+  request.opcode = headers->immediate ? Opcode::send_with_immediate : Opcode::send;
+  request.immediate = headers->immediate.value_or(0);
+  request.solicited = headers->solicited;
+}
+
+}  // namespace softhca::engine
