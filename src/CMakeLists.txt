@@ -16,6 +16,15 @@ softhca_folder(engine engine softhca_fabric softhca_model)
 softhca_folder(driver driver softhca_engine)
 softhca_folder(management management softhca_driver)
 softhca_folder(explain explain softhca_base)
+
+# The embedded API. Its users see include/ and nothing of src/.
+add_library(softhca_embedded INTERFACE)
+target_include_directories(softhca_embedded INTERFACE ${PROJECT_SOURCE_DIR}/include)
+target_compile_features(softhca_embedded INTERFACE cxx_std_20)
+target_link_libraries(softhca_embedded INTERFACE tl::expected $<LINK_ONLY:softhca_driver>
+                      $<LINK_ONLY:softhca_explain>)
+add_library(softhca::softhca ALIAS softhca_embedded)
+
 softhca_folder(control abi/control softhca_base)
 softhca_folder(sysfs abi/sysfs softhca_base)
 softhca_folder(uverbs abi/uverbs softhca_control softhca_engine)
