@@ -38,8 +38,10 @@ ResponderVerdict responder_verdict(const Reason& reason) {
     return {Answer::Kind::invalid_request, Status::local_length_error,
             EventType::qp_invalid_request};
   }
+  // The requester hears the same of both kinds, but the responder's events tell them apart.
+  const bool violation = reason.is<MisalignedAtomic>() || reason.is<LengthMismatch>();
   return {Answer::Kind::invalid_request, Status::remote_invalid_request,
-          EventType::qp_invalid_request};
+          violation ? EventType::qp_access_error : EventType::qp_invalid_request};
 }
 
 Duration acknowledgement_timeout(std::uint8_t code) { return Duration(4096LL << (code % 32)); }
