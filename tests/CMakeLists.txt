@@ -22,7 +22,7 @@ endfunction()
 softhca_tests(unit_tests unit softhca_daemon)
 softhca_tests(simulation_tests simulation softhca_management softhca_explain)
 # These know nothing of softhca's code: they are ordinary RDMA programs.
-softhca_tests(program_tests programs ibverbs rdmacm)
+softhca_tests(program_tests programs ibverbs mlx4 rdmacm)
 
 foreach(name unit_tests simulation_tests)
   if(TARGET ${name})

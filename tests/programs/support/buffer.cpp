@@ -22,9 +22,7 @@ const Table noise = [] {
   return table;
 }();
 
-std::size_t phase_of(unsigned seed, std::size_t start) {
-  return (std::size_t{seed} * 7919 + start) % period;
-}
+std::size_t phase_of(std::size_t seed, std::size_t start) { return (seed * 7919 + start) % period; }
 
 testing::AssertionResult repeats(Bytes bytes, const Table& table, std::size_t phase) {
   for (std::size_t done = 0; done < bytes.size(); phase = 0) {
@@ -43,7 +41,7 @@ testing::AssertionResult repeats(Bytes bytes, const Table& table, std::size_t ph
 
 }  // namespace
 
-void fill(Bytes bytes, unsigned seed, std::size_t start) {
+void fill(Bytes bytes, std::size_t seed, std::size_t start) {
   for (std::size_t phase = phase_of(seed, start); !bytes.empty(); phase = 0) {
     const std::size_t length = std::min(period - phase, bytes.size());
     std::memcpy(bytes.data(), &noise[phase], length);
@@ -51,7 +49,7 @@ void fill(Bytes bytes, unsigned seed, std::size_t start) {
   }
 }
 
-testing::AssertionResult holds(Bytes bytes, unsigned seed, std::size_t start) {
+testing::AssertionResult holds(Bytes bytes, std::size_t seed, std::size_t start) {
   return repeats(bytes, noise, phase_of(seed, start));
 }
 
@@ -74,7 +72,7 @@ Mapping::Mapping(std::size_t size, int flags, int file) {
 Mapping::~Mapping() { ::munmap(data(), size()); }
 
 testing::AssertionResult Buffer::holds_only(std::size_t offset, std::size_t length,
-                                            unsigned seed) const {
+                                            std::size_t seed) const {
   if (auto before = is_zero(bytes(0, offset)); !before) return before << ", before the message";
   if (auto after = is_zero(bytes(offset + length)); !after) return after << ", after the message";
   return holds(bytes(offset, length), seed);

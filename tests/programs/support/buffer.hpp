@@ -12,8 +12,8 @@ constexpr std::size_t KiB = 1024, MiB = KiB * KiB, GiB = KiB * MiB;
 inline const std::size_t page = ::sysconf(_SC_PAGESIZE);
 
 /// Writes the pattern of `seed`, from its byte `start` on. No byte of a pattern is zero.
-void fill(Bytes bytes, unsigned seed, std::size_t start = 0);
-testing::AssertionResult holds(Bytes bytes, unsigned seed, std::size_t start = 0);
+void fill(Bytes bytes, std::size_t seed, std::size_t start = 0);
+testing::AssertionResult holds(Bytes bytes, std::size_t seed, std::size_t start = 0);
 testing::AssertionResult is_zero(Bytes bytes);
 
 /// Where a one-sided operation aims.
@@ -59,7 +59,8 @@ class Buffer : public Mapping {
   Remote remote(std::size_t offset = 0) const { return remote_of(*region) + offset; }
 
   /// Whether these bytes hold the pattern, and all others are still zero.
-  testing::AssertionResult holds_only(std::size_t offset, std::size_t length, unsigned seed) const;
+  testing::AssertionResult holds_only(std::size_t offset, std::size_t length,
+                                      std::size_t seed) const;
 
   Owned<ibv_mr> region;
 };

@@ -73,16 +73,16 @@ ibv_qp_state Peer::state() {
   return run([](Side& side) { return side.qp.state(); });
 }
 
-void Peer::fill(std::size_t offset, std::size_t length, unsigned seed) {
+void Peer::fill(std::size_t offset, std::size_t length, std::size_t seed) {
   run([=](Side& side) { programs::fill(side.buffer.bytes(offset, length), seed); });
 }
 
-bool Peer::holds(std::size_t offset, std::size_t length, unsigned seed) {
+bool Peer::holds(std::size_t offset, std::size_t length, std::size_t seed) {
   return run(
       [=](Side& side) { return told(programs::holds(side.buffer.bytes(offset, length), seed)); });
 }
 
-bool Peer::holds_only(std::size_t offset, std::size_t length, unsigned seed) {
+bool Peer::holds_only(std::size_t offset, std::size_t length, std::size_t seed) {
   return run([=](Side& side) { return told(side.buffer.holds_only(offset, length, seed)); });
 }
 

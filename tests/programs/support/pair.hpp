@@ -67,10 +67,10 @@ class Peer {
   void receive(std::size_t offset, std::size_t length, std::uint64_t id = 0);
   ibv_wc received();
   ibv_qp_state state();
-  void fill(std::size_t offset, std::size_t length, unsigned seed);
+  void fill(std::size_t offset, std::size_t length, std::size_t seed);
   /// These print the first wrong byte.
-  bool holds(std::size_t offset, std::size_t length, unsigned seed);
-  bool holds_only(std::size_t offset, std::size_t length, unsigned seed);
+  bool holds(std::size_t offset, std::size_t length, std::size_t seed);
+  bool holds_only(std::size_t offset, std::size_t length, std::size_t seed);
   bool is_untouched() { return holds_only(0, 0, 0); }
 
   Child& process() { return child_.value(); }

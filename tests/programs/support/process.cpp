@@ -118,4 +118,23 @@ std::string softhca(std::vector<std::string> arguments) {
   return output;
 }
 
+bool in_own_fabric(std::vector<std::string> options) {
+  const std::string marker = "PROGRAM_TESTS_OWN_FABRIC";
+  if (std::getenv(marker.c_str()) != nullptr) return true;
+  const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
+  options.insert(options.begin(),
+                 {"run", "--private", "--memory", fast_path_is_on() ? "auto" : "copy"});
+  options.insert(options.end(),
+                 {"--", "env", marker + "=1", std::filesystem::read_symlink("/proc/self/exe"),
+                  std::string("--gtest_filter=") + test.test_suite_name() + "." + test.name()});
+  const std::string output = softhca(options);
+  EXPECT_NE(output.find("[  PASSED  ] 1 test."), std::string::npos) << output;
+  return false;
+}
+
+bool fast_path_is_on() {
+  const char* const mode = std::getenv("SOFTHCA_MEMORY");
+  return mode == nullptr || std::string_view(mode) != "copy";
+}
+
 }  // namespace programs

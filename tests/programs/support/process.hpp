@@ -56,7 +56,20 @@ class Child : public Pipe {
 /// Runs `body` in a process of its own, which starts with one thread and no device.
 void in_child(const std::function<void()>& body);
 
+/// A test whose body runs `in_child`.
+#define TEST_IN_CHILD(Suite, Name)                       \
+  void Suite##Name();                                    \
+  TEST(Suite, Name) { programs::in_child(Suite##Name); } \
+  void Suite##Name()
+
 /// Runs the `softhca` command of this build, expects it to succeed, and gives its output.
 std::string softhca(std::vector<std::string> arguments);
+
+/// Runs the current test again in a new fabric with these options of `softhca run`, and is true
+/// only there: `if (!in_own_fabric()) return;`.
+bool in_own_fabric(std::vector<std::string> options = {});
+
+/// Whether `--memory` lets registration move pages onto shared memory.
+bool fast_path_is_on();
 
 }  // namespace programs
