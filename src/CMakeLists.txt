@@ -42,7 +42,8 @@ target_link_libraries(softhca_preload PRIVATE softhca_uverbs)
 target_compile_options(softhca_preload PRIVATE -U_FORTIFY_SOURCE -U_FILE_OFFSET_BITS -U_TIME_BITS
                        -fno-delete-null-pointer-checks)
 target_link_options(softhca_preload PRIVATE -static-libstdc++ -static-libgcc
-                    LINKER:--version-script=${preload_exports},-Bsymbolic,--as-needed,-z,defs,-z,now)
+                    LINKER:--version-script=${preload_exports},--exclude-libs,ALL
+                    LINKER:-Bsymbolic,--as-needed,-z,defs,-z,now)
 set_target_properties(softhca_preload PROPERTIES OUTPUT_NAME softhca-preload
                       LINK_DEPENDS ${preload_exports})
 

@@ -35,7 +35,18 @@ void make_private(const void* start, std::size_t size) {
 
 using namespace softhca::preload;
 
-SOFTHCA_HOOK int madvise(void* start, size_t size, int advice) noexcept {
+// UCX and Open MPI overwrite the code that dlsym finds under these names. It has to be libc's, or
+// we would miss the program's calls, and they would miss libc's own. A version that is not the
+// default one binds the program's calls, and dlsym passes it over.
+#ifdef __x86_64__
+#define SOFTHCA_LIBC_VERSION "GLIBC_2.2.5"
+#else
+#define SOFTHCA_LIBC_VERSION "GLIBC_2.17"
+#endif
+asm(".symver softhca_madvise, madvise@" SOFTHCA_LIBC_VERSION);
+asm(".symver softhca_mremap, mremap@" SOFTHCA_LIBC_VERSION);
+
+SOFTHCA_HOOK int softhca_madvise(void* start, size_t size, int advice) noexcept {
   if (advice == MADV_DONTNEED || advice == MADV_FREE || advice == MADV_REMOVE ||
       advice == MADV_WIPEONFORK || advice == dont_need_even_locked) {
     make_private(start, size);
@@ -43,7 +54,8 @@ SOFTHCA_HOOK int madvise(void* start, size_t size, int advice) noexcept {
   return SOFTHCA_NEXT(madvise)(start, size, advice);
 }
 
-SOFTHCA_HOOK void* mremap(void* start, size_t old_size, size_t new_size, int flags, ...) noexcept {
+SOFTHCA_HOOK void* softhca_mremap(void* start, size_t old_size, size_t new_size, int flags,
+                                  ...) noexcept {
   va_list arguments;
   va_start(arguments, flags);
   void* target =

@@ -2,7 +2,7 @@
 //
 // Rules for hooks: keep errno; allocate nothing for calls that are not ours; and hold no object
 // with a destructor across a cancellation point, since the program's unwinder cannot run the
-// clean-up code of this library's private C++ runtime. exports.map lists every hook.
+// clean-up code of this library's private C++ runtime.
 #pragma once
 
 #include <algorithm>
