@@ -41,8 +41,11 @@ CqNews CompletionRing::arm(Notify notify) {
   return since_cause < unannounced ? fire() : CqNews::none;
 }
 
-CqNews CompletionRing::arm_as_asked() {
-  return ring_ ? arm(model_.armed_for(ring_, cq_.events_fired)) : CqNews::none;
+CqNews CompletionRing::arm_as_asked(const Site& site) {
+  Ring asking = cq_.ring;
+  if (cq_.arm_record != 0) asking.record = cq_.arm_record;
+  const RingView view = site.view(cq_.owner, asking);
+  return view ? arm(model_.armed_for(view, cq_.events_fired)) : CqNews::none;
 }
 
 Result<> CompletionRing::resize(const CqLayout& layout, const RingView& to) {

@@ -52,7 +52,7 @@ class CompletionRing {
 
   /// As on hardware, entries that are unread and have caused no event yet cause one now.
   CqNews arm(Notify notify);
-  CqNews arm_as_asked();
+  CqNews arm_as_asked(const Site& site);
   Result<> resize(const CqLayout& layout, const RingView& to);
 
  private:

@@ -126,6 +126,11 @@ class Model {
   [[nodiscard]] virtual Result<SrqLayout> srq_layout(std::uint32_t requests, std::uint32_t segments,
                                                      ByteView data) const = 0;
   [[nodiscard]] virtual Result<QpLayout> qp_layout(const QpShape& shape, ByteView data) const = 0;
+  /// Whether the provider registers this region only to name a ring by its key.
+  [[nodiscard]] virtual bool registers_ring(std::uint64_t /*iova*/, Access /*access*/,
+                                            ByteView /*data*/) const {
+    return false;
+  }
 
   /// Rounds a checked modify as the adapter does.
   virtual void adjust(QpChange& change) const = 0;
@@ -137,8 +142,13 @@ class Model {
   [[nodiscard]] virtual std::size_t doorbell_bytes() const = 0;
   /// What has been rung since the last call.
   virtual Doorbells take_doorbells(std::byte* pages) const = 0;
-  /// The notification that the consumer has asked for since its CQ's last event.
+  /// The notification that the consumer has asked for since its CQ's last event. The view's
+  /// record is the layout's `arm_record`, if it has one.
   [[nodiscard]] virtual Notify armed_for(const RingView& cq, std::uint32_t events) const = 0;
+  /// Whether a send that the provider refuses makes it link the next one wrongly, so that only the
+  /// doorbell would describe it. That one is then posted alone, and `mend_link` follows.
+  [[nodiscard]] virtual bool refusal_breaks_link() const { return false; }
+  virtual void mend_link(const RingView& /*ring*/) const {}
 
   // The codec.
 

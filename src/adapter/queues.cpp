@@ -27,6 +27,12 @@ Result<> CompletionQueue::create(const CqOptions& options) {
     return refuse(reasons::Unsupported{Quantity::flags, 1});
   }
   SOFTHCA_LET(ring, open_ring(context(), options.layout.ring));
+  if (options.layout.arm_record != 0) {
+    Ring asking = options.layout.ring;
+    asking.record = options.layout.arm_record;
+    asking.record_size = CqLayout::arm_record_size;
+    SOFTHCA_TRY(open_ring(context(), asking));
+  }
   SOFTHCA_LET(taken, Number::take(adapter().cq_numbers, &adapter().cq_memory));
   number_ = std::move(taken);
   channel_ = options.channel;
@@ -36,6 +42,7 @@ Result<> CompletionQueue::create(const CqOptions& options) {
   CqRecord& cq = *std::construct_at(&record());
   cq.capacity = options.layout.capacity;
   cq.ring = options.layout.ring;
+  cq.arm_record = options.layout.arm_record;
   cq.owner = context().owner();
   cq.timestamps = options.timestamps;
   cq.user_handle = options.user_handle;

@@ -53,6 +53,8 @@ struct QpRecord {
   /// A command waits for the locks: executors keep off.
   std::atomic<bool> wanted;
   bool blocks_own_multicast;
+  /// See Model::refusal_breaks_link.
+  std::atomic<bool> link_broken;
   ProcessId owner;
   transport::Connection connection;
   Cqn send_cq, receive_cq;
@@ -129,6 +131,7 @@ struct alignas(64) CqRecord {
   /// Orders the waiting events of a channel's CQs.
   std::atomic<std::uint64_t> ticket;
   std::uint64_t user_handle;
+  std::uint64_t arm_record;
 };
 
 struct alignas(64) SrqRecord {

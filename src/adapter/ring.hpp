@@ -19,6 +19,8 @@ struct Ring {
   std::uint32_t count = 0;
   std::uint8_t log_stride = 0;
   std::uint8_t record_size = 0;
+  /// The model's own. The core only carries it to the view.
+  std::uint8_t detail = 0;
 
   [[nodiscard]] memory::AddressRange entry_range() const {
     return {entries, entries + (std::uint64_t{count} << log_stride)};
@@ -34,6 +36,7 @@ struct RingView {
   std::byte* record = nullptr;
   std::uint32_t count = 0;
   std::uint8_t log_stride = 0;
+  std::uint8_t detail = 0;
 
   explicit operator bool() const { return entries != nullptr; }
   /// For rings whose count is a power of two.
@@ -47,24 +50,33 @@ inline RingView view_of(const Ring& ring, memory::Space* space) {
   if (space == nullptr || ring.count == 0) return {};
   std::byte* record = ring.record == 0 ? nullptr : space->queue(ring.record);
   if (ring.record != 0 && record == nullptr) return {};
-  return {space->queue(ring.entries), record, ring.count, ring.log_stride};
+  return {space->queue(ring.entries), record, ring.count, ring.log_stride, ring.detail};
 }
+
+// Where a layout has a `region`, its entries are iovas of that region until they are `locate`d.
 
 struct QpLayout {
   Ring send;
   Ring receive;
   QpCapacity granted;
+  std::optional<Lkey> region;
 };
 
 struct SrqLayout {
   Ring ring;
   std::uint32_t requests = 0;
   std::uint32_t segments = 0;
+  std::optional<Lkey> region;
 };
 
 struct CqLayout {
+  static constexpr std::uint8_t arm_record_size = 8;
+
   Ring ring;
   std::uint32_t capacity = 0;
+  std::optional<Lkey> region;
+  /// Where the consumer asks for notification, if not in the ring's record.
+  std::uint64_t arm_record = 0;
 };
 
 }  // namespace softhca::adapter

@@ -136,7 +136,7 @@ bool Engine::arm(AdapterState& adapter, adapter::CqRecord& cq, Notify notify) {
     adapter::CompletionRing ring(site_, adapter, model_of(adapter), cq);
     // The request stays in the consumer's record, where the owner's next look finds it.
     if (!ring) return false;
-    news = notify == Notify::none ? ring.arm_as_asked() : ring.arm(notify);
+    news = notify == Notify::none ? ring.arm_as_asked(site_) : ring.arm(notify);
   }
   announce(adapter, cq, news);
   return true;

@@ -42,11 +42,36 @@ void ring(const Wrapped& wrapped, const ibv_qp* qp) {
     wrapped.engine->ring(*wrapped.adapter, *record);
 }
 
+/// See Model::refusal_breaks_link.
+[[gnu::noinline]] int post_mending(const Wrapped& wrapped, adapter::QpRecord& record, ibv_qp* qp,
+                                   ibv_send_wr* requests, ibv_send_wr** bad) {
+  if (requests == nullptr) return wrapped.provider.post_send(qp, requests, bad);
+  ibv_send_wr first = *requests;
+  first.next = nullptr;
+  if (const int result = wrapped.provider.post_send(qp, &first, bad); result != 0) {
+    *bad = requests;
+    return result;
+  }
+  record.link_broken.store(false);
+  if (const auto view = wrapped.engine->site().view(record.owner, record.send_ring)) {
+    wrapped.engine->model_of(*wrapped.adapter).mend_link(view);
+  }
+  return wrapped.provider.post_send(qp, requests->next, bad);
+}
+
 int post_send(ibv_qp* qp, ibv_send_wr* requests, ibv_send_wr** bad) {
   const Wrapped* wrapped = find(qp->context);
   if (wrapped == nullptr) return EIO;
-  const int result = wrapped->provider.post_send(qp, requests, bad);
-  ring(*wrapped, qp);
+  adapter::QpRecord* record = record_of(*wrapped, qp);
+  if (record == nullptr) return wrapped->provider.post_send(qp, requests, bad);
+  const int result = record->link_broken.load(std::memory_order_relaxed)
+                         ? post_mending(*wrapped, *record, qp, requests, bad)
+                         : wrapped->provider.post_send(qp, requests, bad);
+  if (result != 0 && wrapped->engine->model_of(*wrapped->adapter).refusal_breaks_link())
+      [[unlikely]] {
+    record->link_broken.store(true);
+  }
+  wrapped->engine->ring(*wrapped->adapter, *record);
   return result;
 }
 

@@ -1,6 +1,7 @@
 #include "preload/uverbs_file.hpp"
 
 #include "abi/uverbs/requests.hpp"
+#include "adapter/named_rings.hpp"
 #include "model/catalog.hpp"
 #include "preload/device_files.hpp"
 #include "preload/doorbells.hpp"
@@ -33,6 +34,13 @@ class Preparation {
 
   Result<> operator()(const uverbs::RegisterRegion& request) {
     SOFTHCA_TRY(adapter::Region::check(request.access));
+    // Its pages are shared when the queue is created, and take nothing from the payload's budget.
+    if (model_.registers_ring(request.translation.iova, request.access, data_)) {
+      const adapter::Translation& ring = request.translation;
+      SOFTHCA_TRY(adapter::Region::check(ring));
+      return session_.ledger().check({ring.address, ring.address + ring.length},
+                                     writes(request.access));
+    }
     return hold_payload(request.translation, request.access);
   }
 
@@ -50,25 +58,39 @@ class Preparation {
       request_.header.other_file = found->id;
     }
     SOFTHCA_LET(layout, model_.cq_layout(request.entries, data_));
-    return hold_queue(layout.ring.entry_range(), layout.ring);
+    SOFTHCA_TRY(locate(layout));
+    SOFTHCA_TRY(hold_queue(layout.ring.entry_range(), layout.ring));
+    if (layout.arm_record == 0) return {};
+    return hold_pages({layout.arm_record, layout.arm_record + adapter::CqLayout::arm_record_size});
   }
 
   Result<> operator()(const uverbs::ResizeCq& request) {
     SOFTHCA_LET(layout, model_.resized_cq_layout(request.entries, data_));
+    SOFTHCA_TRY(locate(layout));
     SOFTHCA_TRY(hold_queue(layout.ring.entry_range(), layout.ring));
-    // It keeps its record, which was held last.
+    // It keeps its records, which were held after its entries.
     const auto held =
         session_.holds.find({file_.id, ObjectKind::completion_queue, raw(request.cq)});
-    return held == session_.holds.end() ? Result<>{} : hold_pages(held->second.back().pages);
+    if (held == session_.holds.end()) return {};
+    for (const PageHold& record : std::span(held->second).subspan(1)) {
+      SOFTHCA_TRY(hold_pages(record.pages));
+    }
+    return {};
   }
 
   Result<> operator()(const uverbs::CreateSrq& request) {
     SOFTHCA_LET(layout, model_.srq_layout(request.requests, request.segments, data_));
+    SOFTHCA_TRY(locate(layout));
     return hold_queue(layout.ring.entry_range(), layout.ring);
   }
 
   Result<> operator()(const uverbs::CreateQp& request) {
     SOFTHCA_LET(layout, model_.qp_layout(request.shape, data_));
+    SOFTHCA_LET(region, locate(layout));
+    if (!region.empty()) {
+      SOFTHCA_TRY(hold_queue(region, layout.send));
+      return hold_pages(layout.receive.record_range());
+    }
     AddressRange send = layout.send.entry_range();
     AddressRange receive = layout.receive.entry_range();
     if (!receive.empty() && (send.end == receive.begin || receive.end == send.begin)) {
@@ -93,6 +115,12 @@ class Preparation {
  private:
   static bool writes(Access access) {
     return (access & (Access::local_write | Access::bind_window)) != Access::none;
+  }
+
+  template <class Layout>
+  Result<AddressRange> locate(Layout& layout) {
+    return adapter::locate(session_.adapter(file_.adapter), session_.engine().site().locker.self,
+                           layout);
   }
 
   Result<> hold_payload(const adapter::Translation& translation, Access access) {

@@ -1,6 +1,7 @@
 #include "abi/uverbs/handlers.hpp"
 
 #include "abi/uverbs/attributes.hpp"
+#include "adapter/named_rings.hpp"
 #include "adapter/queue_pair.hpp"
 
 namespace softhca::uverbs {
@@ -94,6 +95,7 @@ class Handlers {
   Result<Response> operator()(const CreateCq& request) {
     SOFTHCA_TRY(at_most(Quantity::completion_vector, request.vector, completion_vectors - 1));
     SOFTHCA_LET(layout, model_.cq_layout(request.entries, call_.command.data));
+    SOFTHCA_TRY(locate(adapter_.state(), context_.owner(), layout));
     CqOptions options{
         .layout = layout, .timestamps = request.timestamps, .user_handle = request.user_handle};
     if (request.channel_fd >= 0) {
@@ -115,6 +117,7 @@ class Handlers {
   Result<Response> operator()(const ResizeCq& request) {
     SOFTHCA_LET(cq, context_.find<CompletionQueue>(request.cq));
     SOFTHCA_LET(layout, model_.resized_cq_layout(request.entries, call_.command.data));
+    SOFTHCA_TRY(locate(adapter_.state(), context_.owner(), layout));
     SOFTHCA_TRY(cq->resize(layout));
     replaces_memory(*cq);
     return Response{to_bytes(ib_uverbs_resize_cq_resp{layout.capacity})};
@@ -123,6 +126,7 @@ class Handlers {
   Result<Response> operator()(const CreateSrq& request) {
     SOFTHCA_LET(domain, context_.find<ProtectionDomain>(request.domain));
     SOFTHCA_LET(layout, model_.srq_layout(request.requests, request.segments, call_.command.data));
+    SOFTHCA_TRY(locate(adapter_.state(), context_.owner(), layout));
     SrqOptions options{.domain = domain, .layout = layout, .user_handle = request.user_handle};
     if (request.xrc) {
       SOFTHCA_TRY(look_up(request.xrc->domain, options.xrc_domain));
@@ -162,6 +166,7 @@ class Handlers {
       if (shape.shared_receives) SOFTHCA_TRY(look_up(request.srq, options.srq));
     }
     SOFTHCA_LET(layout, model_.qp_layout(shape, call_.command.data));
+    SOFTHCA_TRY(locate(adapter_.state(), context_.owner(), layout));
     options.layout = layout;
     SOFTHCA_LET(qp, context_.create<QueuePair>(options));
     return created_qp(*qp, layout.granted);
