@@ -188,7 +188,7 @@ TEST(Memory, ThatIsReadOnlyCanBeRegisteredOnlyForReading) {
   EXPECT_TRUE(target.peer_reads(remote_of(*region), mapping.size(), 1));
 }
 
-TEST(Memory, ThatIsProtectedAfterRegistrationIsStillReachedByPeers) {
+TEST(Memory, ThatIsProtectedAfterRegistrationIsStillReachedByBothEnds) {
   Target target;
   for (const std::size_t length : {std::size_t{100}, size}) {
     const Mapping mapping(length);
@@ -196,8 +196,16 @@ TEST(Memory, ThatIsProtectedAfterRegistrationIsStillReachedByPeers) {
     must(::mprotect(mapping.data(), length, PROT_NONE));
     ASSERT_EQ(target.peer_writes(remote_of(*region), length, 1), IBV_WC_SUCCESS);
     EXPECT_TRUE(target.peer_reads(remote_of(*region), length, 1));
+    const auto execute = [&](ibv_wr_opcode opcode) {
+      return target.side.qp.execute(
+          {opcode, {segment_of(*region, 0, length)}, target.peer.remote(1)});
+    };
+    EXPECT_EQ(execute(IBV_WR_RDMA_WRITE), IBV_WC_SUCCESS);
+    EXPECT_TRUE(target.peer.holds(1, length, 1));
+    target.peer.fill(1, length, 2);
+    EXPECT_EQ(execute(IBV_WR_RDMA_READ), IBV_WC_SUCCESS);
     must(::mprotect(mapping.data(), length, PROT_READ));
-    EXPECT_TRUE(holds(mapping.bytes(), 1));
+    EXPECT_TRUE(holds(mapping.bytes(), 2));
   }
 }
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from rig import SOFTHCA, Failure, Rig, free_port
+from rig import BUILD, SOFTHCA, Failure, Rig, Unavailable, free_port
 
 MIB = 1 << 20
 
@@ -70,6 +70,23 @@ def cmtime(connections: int) -> Probe:
         steps = ("create id", "resolve addr", "resolve route", "create qp", "connect")
         milliseconds = sum(figure(rf"^{step} *: *(\d+\.\d\d)", output) for step in steps)
         return 1000 * connections / milliseconds
+    return Probe(f"cmtime -c {connections}", sample)
+
+
+def cmtime_65(connections: int) -> Probe:
+    """The same of rdma-core 65's program, which does not open two files for each connection."""
+    def sample(rig: Rig) -> float:
+        program = BUILD / "rdma-core-65/bin/cmtime"
+        if not program.exists():
+            raise Unavailable("it needs rdma-core 65, which takes micromamba to install")
+        port = free_port()
+        command = [*rig.inside, str(program), "-b", "127.0.0.1", "-C", "127.0.0.1",
+                   "-p", str(port), "-c", str(connections)]
+        with rig.start(*command, "-L") as server:
+            server.wait_until(lambda: server.listens_on(port))
+            output = rig.run(*command)
+            server.finish()
+        return 1e6 * connections / figure(r"^full connect +\d+ +(\d+)", output)
     return Probe(f"cmtime -c {connections}", sample)
 
 
