@@ -152,7 +152,8 @@ void QpCore::apply_paths(const QpChange& change) {
     qp.paths[i].address.service_level %= 16;
     qp.connection.parameters.timeouts[i] = qp.paths[i].timeout %= 32;
   }
-  qp.sending.route.stamp = qp.receiving.route.stamp = 0;
+  qp.sending.route.forget();
+  qp.receiving.route.forget();
 }
 
 void QpCore::enter(QpState from, QpState to) {

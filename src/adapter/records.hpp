@@ -23,6 +23,8 @@ enum class XrcDomainNumber : std::uint32_t { none };
 struct Route {
   /// 0: unresolved.
   std::uint32_t stamp;
+  /// The topology under which a message and its acknowledgement have taken it, or 0.
+  std::uint32_t proven_at;
   bool reachable;
   PortNumber from_port;
   PortNumber to_port;
@@ -31,6 +33,8 @@ struct Route {
   Lid from_lid;
   /// The bytes of each packet that are neither payload nor extended transport headers.
   std::uint8_t overhead;
+
+  void forget() { stamp = proven_at = 0; }
 };
 
 struct Traffic {

@@ -11,18 +11,22 @@ struct Volume {
   std::uint64_t bytes;
 };
 
-inline Volume volume_of(const transport::Burst& burst, QpType type, const adapter::Route& route) {
-  const transport::OpcodeTraits& kind = transport::traits(burst.opcode);
-  std::uint32_t each = route.overhead;
-  if (type == QpType::xrc_initiator) each += wire::xrceth_size;
-  if (is_datagram(type)) each += wire::deth_size;
+/// `overhead` is that of each packet.
+inline Volume volume_of(Opcode opcode, bool first, std::uint32_t packets, std::uint32_t length,
+                        std::uint32_t overhead) {
+  const transport::OpcodeTraits& kind = transport::traits(opcode);
   std::uint32_t once = 0;
-  if (!kind.sends && burst.first) {
-    once += transport::is_atomic(burst.opcode) ? wire::atomic_eth_size : wire::reth_size;
-  }
-  if (kind.consumes_receive && burst.opcode != Opcode::send) once += wire::immediate_size;
-  return {burst.packets,
-          std::uint64_t{burst.packets} * each + once + wire::padded(burst.payload.length)};
+  if (!kind.sends && first)
+    once += transport::is_atomic(opcode) ? wire::atomic_eth_size : wire::reth_size;
+  if (kind.consumes_receive && opcode != Opcode::send) once += wire::immediate_size;
+  return {packets, std::uint64_t{packets} * overhead + once + wire::padded(length)};
+}
+
+inline Volume volume_of(const transport::Burst& burst, QpType type, const adapter::Route& route) {
+  std::uint32_t overhead = route.overhead;
+  if (type == QpType::xrc_initiator) overhead += wire::xrceth_size;
+  if (is_datagram(type)) overhead += wire::deth_size;
+  return volume_of(burst.opcode, burst.first, burst.packets, burst.payload.length, overhead);
 }
 
 inline Volume volume_of(const transport::Answer& answer, const adapter::Route& route) {

@@ -1,6 +1,7 @@
 // A doorbell's journey: lock, codec, transport, link, completion, timer.
 #include "engine/engine.hpp"
 
+#include "engine/express.hpp"
 #include "engine/local_link.hpp"
 #include "engine/queues.hpp"
 #include "model/catalog.hpp"
@@ -44,9 +45,9 @@ Engine::Engine(const adapter::Site& site, Surroundings& surroundings, const Tuni
 }
 
 /// The caller holds the sending lock. Returns the requester's deadline.
-Instant Engine::run(AdapterState& adapter, QpRecord& qp, std::optional<Instant> timer_check) {
-  memory::Lease lease(leases_);
-  memory::Executor executor{commons_, site_.spaces, site_.locker, lease};
+[[gnu::flatten, gnu::noinline]] Instant Engine::run(memory::Executor& executor,
+                                                    AdapterState& adapter, QpRecord& qp,
+                                                    std::optional<Instant> timer_check) {
   memory::Reach reach(executor, adapter.keys, adapter.index);
   SendSide queue(*this, adapter, qp);
   transport::Requester requester(qp.connection, qp.sending.state, queue, reach);
@@ -66,7 +67,7 @@ Instant Engine::run(AdapterState& adapter, QpRecord& qp, std::optional<Instant> 
                      tuning_.burst_bytes / requests_per_burst);
     if (work >= tuning_.burst_bytes) [[unlikely]] {
       work = 0;
-      lease.renew();
+      executor.lease.renew();
       if (--turns_left == 0 || qp.wanted.load()) requester.postpone();
     }
   }
@@ -82,7 +83,10 @@ Instant Engine::run(AdapterState& adapter, QpRecord& qp, std::optional<Instant> 
   if (!qp.wanted.load(std::memory_order_relaxed)) [[likely]] {
     const Locked locked(qp.sending.lock, site_.locker);
     if (locked) [[likely]] {
-      const Instant deadline = run(adapter, qp, std::nullopt);
+      memory::Lease lease(leases_);
+      memory::Executor executor{commons_, site_.spaces, site_.locker, lease};
+      if (run_express(*this, executor, adapter, qp)) return;
+      const Instant deadline = run(executor, adapter, qp, std::nullopt);
       Instant& announced = qp.sending.announced;
       if (deadline == never || (announced != Instant{} && announced <= deadline)) return;
       announced = deadline;
@@ -96,16 +100,15 @@ Instant Engine::attend(AdapterState& adapter, QpRecord& qp, Instant now) {
   const Locked locked(qp.sending.lock, site_.locker);
   if (!locked) return now + lock_retry_delay;
   qp.connection.events.fetch_and(~transport::flush_owed);
-  Instant deadline = run(adapter, qp, now);
+  memory::Lease lease(leases_);
+  memory::Executor executor{commons_, site_.spaces, site_.locker, lease};
+  Instant deadline = run(executor, adapter, qp, now);
   if (qp.connection.state.load() == QpState::error) {
-    memory::Lease lease(leases_);
-    memory::Executor executor{commons_, site_.spaces, site_.locker, lease};
     if (!flush_receives(adapter, qp, executor))
       deadline = std::min(deadline, now + lock_retry_delay);
     qp.connection.events.fetch_and(~transport::flush_owed);
   } else if (qp.receiving.hold.load().parked) {
     const Locked receiving(qp.receiving.lock, site_.locker);
-    memory::Lease lease(leases_);
     if (!receiving || !ReceiveSide(*this, lease, adapter, qp).catch_up()) {
       deadline = std::min(deadline, now + lock_retry_delay);
     }

@@ -67,7 +67,8 @@ class Engine {
   void delegate(AdapterState& adapter, const QpRecord& qp) const;
 
  private:
-  Instant run(AdapterState& adapter, QpRecord& qp, std::optional<Instant> timer_check);
+  Instant run(memory::Executor& executor, AdapterState& adapter, QpRecord& qp,
+              std::optional<Instant> timer_check);
   bool flush_receives(AdapterState& adapter, QpRecord& qp, memory::Executor& executor);
   void flush_receives_or_delegate(AdapterState& adapter, QpRecord& qp);
 

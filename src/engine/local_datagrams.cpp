@@ -83,7 +83,7 @@ transport::Outcome LocalLink::deliver_copy(const Datagram& datagram,
       multicast ? fabric::depart(adapter_, path, qp_.sending.last_drop)
                 : fabric::resolve(shared, adapter_, path, target.qp, qp_.sending.last_drop);
   Datagram datagram{burst,
-                    origin_of(route, address),
+                    origin_of(qp_, route, address),
                     nullptr,
                     target.pkey.value_or(route.pkey),
                     volume_of(burst, type(), route),

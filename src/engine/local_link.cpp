@@ -1,5 +1,7 @@
 #include "engine/local_link.hpp"
 
+#include "engine/express.hpp"
+
 namespace softhca::engine {
 namespace {
 
@@ -26,15 +28,6 @@ bool admits(QpRecord& qp, const adapter::Route& route, bool migrated) {
 
 }  // namespace
 
-transport::Origin LocalLink::origin_of(const Route& route, const Address& address) const {
-  const bool ethernet = route.from_lid == Lid{};
-  return {.qp = qp_.connection.parameters.number,
-          .lid = route.from_lid,
-          // Only a VLAN tag could carry a priority.
-          .service_level = ethernet ? std::uint8_t{0} : address.service_level,
-          .ethernet = ethernet};
-}
-
 const adapter::Route& LocalLink::refresh(Route& route, AdapterState& adapter, const QpRecord& qp) {
   const adapter::SharedFabric& shared = engine_.site().fabric;
   const std::uint32_t stamp =
@@ -58,7 +51,7 @@ bool LocalLink::has_died(const QpRecord& peer) const {
 transport::Outcome LocalLink::drop(const Reason& reason) {
   qp_.sending.last_drop = reason;
   // On Ethernet the route depends on where the peer is.
-  qp_.sending.route.stamp = 0;
+  qp_.sending.route.forget();
   return Outcome::refused;
 }
 
@@ -118,9 +111,20 @@ transport::Outcome LocalLink::arrive(const transport::Burst& burst, const Route&
   if (!fabric::partitions_match(route.pkey, back.pkey)) {
     return refuse_at(peer, reasons::PkeyMismatch{route.pkey, back.pkey});
   }
-  transport::Origin origin = origin_of(route, qp_.path().address);
+  transport::Origin origin = origin_of(qp_, route, qp_.path().address);
   origin.pkey_index = peer.path().pkey_index;
   return receiver.responder.receive(burst, origin, answer);
+}
+
+/// The peer has accepted a burst: if its answer comes straight back, the pair may go express.
+void LocalLink::prove(QpRecord& peer) {
+  Route& route = qp_.sending.route;
+  Route& back = peer.receiving.route;
+  const std::uint32_t topology = route.stamp / 2;
+  if (suits_express(qp_, peer) && back.stamp / 2 == topology && back.to_adapter == adapter_.index &&
+      back.to_port == route.from_port && back.from_port == route.to_port) {
+    route.proven_at = back.proven_at = topology;
+  }
 }
 
 void LocalLink::carry_connected(const transport::Burst& burst, std::uint32_t max_packets) {
@@ -152,6 +156,7 @@ void LocalLink::carry_connected(const transport::Burst& burst, std::uint32_t max
           if (cut_short) answer = answer.slice(0, max_packets);
           count_sent(peer.receiving.traffic, back.from_port, volume_of(answer, back));
           addressee = peer.destination;
+          if (result == Outcome::accepted) prove(peer);
         }
         // Asking for the rest of a long read is this link's doing, and no duplicate.
         if (result == Outcome::duplicate && burst.opcode == Opcode::read &&

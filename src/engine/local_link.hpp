@@ -8,6 +8,16 @@
 
 namespace softhca::engine {
 
+inline transport::Origin origin_of(const QpRecord& sender, const adapter::Route& route,
+                                   const Address& address) {
+  const bool ethernet = route.from_lid == Lid{};
+  return {.qp = sender.connection.parameters.number,
+          .lid = route.from_lid,
+          // Only a VLAN tag could carry a priority.
+          .service_level = ethernet ? std::uint8_t{0} : address.service_level,
+          .ethernet = ethernet};
+}
+
 /// For the holder of the QP's sending lock.
 class LocalLink {
  public:
@@ -41,7 +51,6 @@ class LocalLink {
   };
 
   [[nodiscard]] QpType type() const { return qp_.connection.parameters.type; }
-  [[nodiscard]] transport::Origin origin_of(const Route& route, const Address& address) const;
 
   const Route& refresh(Route& route, AdapterState& adapter, const QpRecord& qp);
   template <class Deliver>
@@ -58,6 +67,7 @@ class LocalLink {
   void carry_connected(const transport::Burst& burst, std::uint32_t max_packets);
   Outcome arrive(const transport::Burst& burst, const Route& route, const Route& back,
                  QpRecord& peer, Receiver& receiver, transport::Answer& answer) const;
+  void prove(QpRecord& peer);
   void hear(const transport::Answer& answer, const Route& back, Qpn addressee);
 
   void carry_datagram(const transport::Burst& burst);

@@ -57,17 +57,20 @@ std::optional<WindowFault> fault_in_region(const KeyEntry* region, const Bearer&
                                                            Access wanted, std::uint64_t address,
                                                            std::uint32_t length, Extent& extent) {
   const KeyEntry* entry = find(key);
-  const auto fault = fault_in(entry, bearer, wanted, address, length);
+  auto fault = fault_in(entry, bearer, wanted, address, length);
+  const KeyEntry* region = entry;
+  std::uint64_t iova = address;
   if (!fault && is_window(*entry)) {
-    const std::uint64_t iova = entry->address + (address - entry->iova);
-    const KeyEntry* region = find(entry->link.load());
+    iova = entry->address + (address - entry->iova);
+    region = find(entry->link.load());
     // The window may have been bound anew while we read it.
-    if (region != nullptr && region->covers(iova, length) && entry->key.load() == key) {
-      return locate(bearer, *region, iova, length, extent);
+    if (region == nullptr || !region->covers(iova, length) || entry->key.load() != key) {
+      fault = KeyFault::unknown;
     }
   }
-  return refuse(reasons::KeyRefused{bearer.use, fault.value_or(KeyFault::unknown), wanted, key,
-                                    address, length});
+  if (fault) return refuse(reasons::KeyRefused{bearer.use, *fault, wanted, key, address, length});
+  if (locate(*region, iova, length, extent)) return {};
+  return refuse(reasons::MemoryUnreachable{bearer.use, address});
 }
 
 Result<std::uint64_t> Reach::apply(const Extent& word, const AtomicOperation& operation) {

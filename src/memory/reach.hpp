@@ -71,14 +71,21 @@ class Reach {
   Reach(Executor& executor, KeyTable& keys, std::uint32_t adapter)
       : executor_(executor), keys_(keys), adapter_(adapter) {}
 
+  /// The usual case: a region's key that grants the access.
+  bool resolve_region(Domain domain, std::uint32_t key, Access wanted, std::uint64_t address,
+                      std::uint32_t length, Extent& extent) {
+    const KeyEntry* entry = find(key);
+    return entry != nullptr && entry->kind == KeyKind::region && entry->domain == domain &&
+           allows(entry->access, wanted) && entry->covers(address, length) &&
+           locate(*entry, address, length, extent);
+  }
+
   Result<> resolve(const Bearer& bearer, std::uint32_t key, Access wanted, std::uint64_t address,
                    std::uint32_t length, Extent& extent) {
-    const KeyEntry* entry = find(key);
-    if (entry == nullptr || entry->kind != KeyKind::region || entry->domain != bearer.domain ||
-        !allows(entry->access, wanted) || !entry->covers(address, length)) [[unlikely]] {
-      return resolve_window_or_refuse(bearer, key, wanted, address, length, extent);
+    if (resolve_region(bearer.domain, key, wanted, address, length, extent)) [[likely]] {
+      return {};
     }
-    return locate(bearer, *entry, address, length, extent);
+    return resolve_window_or_refuse(bearer, key, wanted, address, length, extent);
   }
 
   /// Resolves `length` bytes of a list, from `offset` on, into as many `extents` as it has entries.
@@ -113,18 +120,16 @@ class Reach {
     return key != 0 && entry.key.load() == key ? &entry : nullptr;
   }
 
-  Result<> locate(const Bearer& bearer, const KeyEntry& region, std::uint64_t iova,
-                  std::uint32_t length, Extent& extent) {
+  /// False if the region's process is out of reach.
+  bool locate(const KeyEntry& region, std::uint64_t iova, std::uint32_t length, Extent& extent) {
     const std::uint64_t address = region.address + (iova - region.iova);
     Space* space = executor_.spaces.find(region.owner);
-    if (space == nullptr) [[unlikely]] {
-      return refuse(reasons::MemoryUnreachable{bearer.use, iova});
-    }
+    if (space == nullptr) return false;
     const bool direct =
         region.shared.load(std::memory_order_relaxed) && address >= region.shared_pages.begin &&
         address + length <= region.shared_pages.end && length <= Space::contiguous_bytes;
     extent = {direct ? space->shared(address) : nullptr, length, space, address, &region};
-    return {};
+    return true;
   }
 
   Result<> resolve_window_or_refuse(const Bearer& bearer, std::uint32_t key, Access wanted,

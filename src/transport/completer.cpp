@@ -67,7 +67,7 @@ void Requester::progress_to(Psn psn) {
   state_.unacknowledged_psn = psn;
   state_.retries = state_.rnr_retries = 0;
   state_.recovering = false;
-  if (state_.timer == Timer::acknowledgement) set_timer(Timer::none);
+  if (state_.timer == Timer::acknowledgement) state_.set_timer(Timer::none);
   if (state_.next_psn < psn) [[unlikely]] {
     go_back();
   }
@@ -123,7 +123,7 @@ void Requester::resume_read() {
   }
   state_.retries = 0;
   state_.rnr_timer = answer.rnr_timer;
-  set_timer(Timer::receiver_not_ready);
+  state_.set_timer(Timer::receiver_not_ready);
   go_back();
 }
 
@@ -144,7 +144,7 @@ void Requester::resume_read() {
     state_.retries = 0;
   }
   state_.recovering = true;
-  if (state_.timer == Timer::acknowledgement) set_timer(Timer::none);
+  if (state_.timer == Timer::acknowledgement) state_.set_timer(Timer::none);
   go_back();
 }
 
@@ -153,13 +153,7 @@ void Requester::retry_once() {
 }
 
 bool Requester::complete(Status status) {
-  if (queue_.complete({.status = status,
-                       .opcode = request_.opcode,
-                       .index = state_.oldest,
-                       .id = request_.id,
-                       .length = static_cast<std::uint32_t>(request_.segments.length)})) {
-    return true;
-  }
+  if (queue_.complete(completion_of(request_, state_.oldest, status))) return true;
   postpone();
   return false;
 }
@@ -194,7 +188,7 @@ bool Requester::retire() {
 }
 
 void Requester::flush() {
-  set_timer(Timer::none);
+  state_.set_timer(Timer::none);
   if (!retire()) return;
   state_.start_at(state_.unsent_psn);
   state_.next = state_.unbegun = state_.oldest;
@@ -223,7 +217,7 @@ void Requester::flush() {
   const std::uint8_t timeout = parameters_.timeouts[connection_.paths().path];
   if (state_.timer == Timer::none) {
     if (state_.unacknowledged_psn == state_.unsent_psn || timeout == 0) return never;
-    set_timer(Timer::acknowledgement);
+    state_.set_timer(Timer::acknowledgement);
   }
   if (!state_.timer_started) {
     state_.timer_started = true;
@@ -239,7 +233,7 @@ void Requester::flush() {
 [[gnu::cold, gnu::noinline]] Timer Requester::expire(Instant now) {
   if (!state_.timer_started || now < state_.deadline) return Timer::none;
   const Timer expired = state_.timer;
-  set_timer(Timer::none);
+  state_.set_timer(Timer::none);
   const QpState qp_state = connection_.state.load();
   if (qp_state != QpState::rts && qp_state != QpState::sqd) return Timer::none;
   if (expired == Timer::acknowledgement) retry();

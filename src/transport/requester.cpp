@@ -199,7 +199,7 @@ void Requester::sent(const Burst& burst) {
 }
 
 void Requester::postpone() {
-  if (state_.timer <= Timer::acknowledgement) set_timer(Timer::resume);
+  if (state_.timer <= Timer::acknowledgement) state_.set_timer(Timer::resume);
 }
 
 [[gnu::cold, gnu::noinline]] void Requester::fail_unsent(const Reason& reason) {

@@ -40,6 +40,21 @@ struct RequesterState {
   Reason last_failure;
 
   void start_at(Psn psn) { oldest_psn = unacknowledged_psn = next_psn = unsent_psn = psn; }
+  void set_timer(Timer kind) {
+    timer = kind;
+    timer_started = false;
+  }
+
+  // For a link that has carried a whole request and its acknowledgement by itself.
+  [[nodiscard]] bool idle() const { return oldest == unbegun && timer == Timer::none; }
+  void sent_and_acknowledged(std::uint32_t span, std::uint32_t packets) {
+    next = unbegun += span;
+    unacknowledged_psn = next_psn = unsent_psn += packets;
+  }
+  void retire_all() {
+    oldest = unbegun;
+    oldest_psn = unsent_psn;
+  }
 };
 
 class Requester {
@@ -93,10 +108,6 @@ class Requester {
   }
   [[nodiscard]] memory::Bearer bearer() const {
     return {KeyUse::request, parameters_.domain, parameters_.number};
-  }
-  void set_timer(Timer timer) {
-    state_.timer = timer;
-    state_.timer_started = false;
   }
 
   bool load(std::uint32_t index) { return (loaded_ && loaded_index_ == index) || fetch(index); }

@@ -24,6 +24,15 @@ struct ResponderState {
   RemoteAddress write_address;
   Rkey write_key;
   std::uint32_t write_length;
+
+  // For a link that has placed a whole message by itself.
+  [[nodiscard]] bool awaits_message_at(Psn psn) const {
+    return expected_psn == psn && message == Message::none && !nak_sent;
+  }
+  void received_whole(std::uint32_t packets) {
+    expected_psn += packets;
+    ++message_count;
+  }
 };
 
 /// The part that ordinary traffic leaves alone.

@@ -103,6 +103,14 @@ struct Completion {
   Origin origin;
 };
 
+inline Completion completion_of(const SendRequest& request, std::uint32_t index, Status status) {
+  return {.status = status,
+          .opcode = request.opcode,
+          .index = index,
+          .id = request.id,
+          .length = static_cast<std::uint32_t>(request.segments.length)};
+}
+
 class SendQueue {
  public:
   /// False if nothing has been posted there.
