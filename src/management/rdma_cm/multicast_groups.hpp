@@ -1,7 +1,7 @@
 // The groups that ids have joined: their GIDs, and on InfiniBand their LIDs.
 #pragma once
 
-#include "management/number_pool.hpp"
+#include "management/handle_pool.hpp"
 #include "management/rdma_cm/id.hpp"
 
 namespace softhca::management {
@@ -20,7 +20,7 @@ class MulticastGroups {
   };
 
   std::map<Gid, Group> groups_;
-  NumberPool lid_offsets_{raw(permissive_lid) - raw(first_multicast_lid)};
+  HandlePool lid_offsets_{raw(permissive_lid) - raw(first_multicast_lid)};
   std::uint32_t last_assigned_ = 0;
 };
 

@@ -91,8 +91,8 @@ class RdmaCm : private CmConsumer {
   ConnectionManager manager_;
   PortTable ports_;
   MulticastGroups groups_;
-  NumberPool id_numbers_{max_ids};
-  NumberPool join_numbers_{max_joins};
+  HandlePool id_numbers_{max_ids};
+  HandlePool join_numbers_{max_joins};
   std::unordered_map<IdHandle, Id> ids_;
 };
 

@@ -8,10 +8,10 @@
 
 namespace softhca::management {
 
-class NumberPool {
+class HandlePool {
  public:
   /// The numbers run from 0 to `limit` - 1.
-  explicit NumberPool(std::uint32_t limit) : limit_(limit) {}
+  explicit HandlePool(std::uint32_t limit) : limit_(limit) {}
 
   std::optional<std::uint32_t> take() {
     if (returned_.empty()) return fresh_ < limit_ ? std::optional(fresh_++) : std::nullopt;
