@@ -64,9 +64,24 @@ Json report_on(const adapter::Port& port) {
           {"hw_counters", values_of(counters.hw_counters)}};
 }
 
+Json report_on(Management& agents) {
+  const auto& ids = agents.rdma_cm().cm().ids();
+  Json listeners = Json::array();
+  for (const auto& [handle, id] : ids) {
+    if (id.state != management::IdState::listening) continue;
+    listeners.push_back({{"address", explain::address_text(id.source.address)},
+                         {"port", id.source.port},
+                         {"port_space", name_of(id.space)}});
+  }
+  return {{"ids", ids.size()},
+          {"listeners", listeners},
+          {"datagrams_sent", agents.mads().datagrams_sent()}};
+}
+
 }  // namespace
 
-std::string status_report(engine::Core& core, std::span<const Process* const> processes) {
+std::string status_report(engine::Core& core, Management& agents,
+                          std::span<const Process* const> processes) {
   Json report{{"adapters", Json::array()}, {"processes", Json::array()}};
   std::map<ProcessId, Contexts> by_process;
   for (adapter::Adapter& adapter : core.adapters()) {
@@ -89,6 +104,7 @@ std::string status_report(engine::Core& core, std::span<const Process* const> pr
                                    {"name", process->name()},
                                    {"objects", objects_of(by_process[process->process()])}});
   }
+  report["rdma_cm"] = report_on(agents);
   return report.dump(-1, ' ', true, Json::error_handler_t::replace);
 }
 

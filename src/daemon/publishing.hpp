@@ -5,6 +5,7 @@
 #include <string>
 
 #include "abi/sysfs/tree.hpp"
+#include "daemon/management.hpp"
 #include "daemon/process.hpp"
 #include "engine/core.hpp"
 
@@ -14,6 +15,7 @@ Result<> publish_devices(sysfs::Tree& tree, engine::Core& core);
 Result<> publish_counters(sysfs::Tree& tree, engine::Core& core);
 
 /// JSON.
-std::string status_report(engine::Core& core, std::span<const Process* const> processes);
+std::string status_report(engine::Core& core, Management& agents,
+                          std::span<const Process* const> processes);
 
 }  // namespace softhca::daemon

@@ -5,10 +5,12 @@
 
 #include "abi/control/device_nodes.hpp"
 #include "abi/control/lifetime.hpp"
+#include "abi/ucma/file.hpp"
 #include "abi/uverbs/device.hpp"
 #include "adapter/regions.hpp"
 #include "base/complaint.hpp"
 #include "daemon/publishing.hpp"
+#include "driver/host.hpp"
 
 namespace softhca::daemon {
 namespace {
@@ -32,7 +34,11 @@ class FabricService final : public Service {
       : core_(std::move(core)), tree_(std::move(tree)), wake_(std::move(wake)), uverbs_{*core_} {}
 
   Result<> start(const std::vector<GidEntry>& host_gids) {
+    SOFTHCA_LET(mads, management::MadLayer::open(driver::attach(*core_)));
+    // A peer on another machine must not take a new daemon's connections for the last one's.
+    management_.emplace(std::move(mads), core_->now().time_since_epoch().count());
     give_gids(host_gids);
+    SOFTHCA_TRY(tree_.add_rdma_cm(RDMA_USER_CM_ABI_VERSION));
     return publish_devices(tree_, *core_);
   }
 
@@ -60,10 +66,7 @@ class FabricService final : public Service {
       deadline = std::min(deadline, device->look(now));
       counters_stale_ = device->take_activity() || counters_stale_;
     }
-    deadline = std::min(deadline, core_->step(now));
-    // Flushes and events lead to a few more; what is left then waits its turn.
-    for (int round = 0; round < 4 && core_->woken(); ++round)
-      deadline = std::min(deadline, core_->step(now));
+    deadline = std::min(deadline, settle(now));
     deadline = std::min(deadline, keep_counters_fresh(now));
     return deadline == never ? never : std::max(deadline, now + least_rest);
   }
@@ -81,6 +84,16 @@ class FabricService final : public Service {
   }
 
  private:
+  /// Flushes, events and datagrams lead to a few more; what is left then waits its turn.
+  Instant settle(Instant now) {
+    for (int round = 0; round < 5; ++round) {
+      const Instant engine_due = core_->step(now);
+      const Instant agents_due = management_->step(now);
+      if (!core_->woken()) return std::min(engine_due, agents_due);
+    }
+    return now;
+  }
+
   Result<> serve(const Caller& caller, Message& request, Message& reply) {
     switch (request.header.request) {
       case Request::status: return report_status(reply);
@@ -115,6 +128,11 @@ class FabricService final : public Service {
   Result<> open_file(Process& process, ByteView name_bytes, Message& reply) {
     const std::string_view name(reinterpret_cast<const char*>(name_bytes.data()),
                                 name_bytes.size());
+    if (name == control::rdma_cm_node) {
+      SOFTHCA_LET(file, ucma::File::open(management_->rdma_cm(), process, reply));
+      reply.header.other_file = process.add(std::move(file));
+      return {};
+    }
     const auto index = control::uverbs_index_of(name);
     if (!index || *index >= core_->adapters().size()) return refuse(reasons::SystemError{ENOENT});
     SOFTHCA_LET(device, uverbs::Device::open(uverbs_, process, core_->adapters()[*index], reply));
@@ -180,7 +198,7 @@ class FabricService final : public Service {
   Result<> report_status(Message& reply) {
     std::vector<const Process*> processes;
     for (const auto& [connection, process] : processes_) processes.push_back(process.get());
-    const std::string report = status_report(*core_, processes);
+    const std::string report = status_report(*core_, *management_, processes);
     SOFTHCA_LET(file, make_shared_file("softhca-status", report.size()));
     if (::pwrite(file.get(), report.data(), report.size(), 0) < 0) return refuse_with_errno();
     reply.descriptors.push_back(std::move(file));
@@ -207,6 +225,7 @@ class FabricService final : public Service {
   }
 
   void give_gids(const std::vector<GidEntry>& gids) {
+    management_->mads().set_host_addresses(gids);
     for (adapter::Adapter& adapter : core_->adapters()) {
       for (adapter::Port& port : adapter.ports()) {
         if (port.ethernet()) port.set_gids(gids);
@@ -240,6 +259,7 @@ class FabricService final : public Service {
   sysfs::Tree tree_;
   UniqueFd wake_;
   uverbs::Subsystem uverbs_;
+  std::optional<Management> management_;
   std::uint32_t last_file_ = 0;
   std::map<ConnectionId, std::unique_ptr<Process>> processes_;
   /// Those with an object that somebody else is still using.

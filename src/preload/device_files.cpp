@@ -8,6 +8,7 @@
 #include "abi/control/device_nodes.hpp"
 #include "preload/next.hpp"
 #include "preload/session.hpp"
+#include "preload/ucma_file.hpp"
 #include "preload/uverbs_file.hpp"
 
 namespace softhca::preload {
@@ -53,6 +54,23 @@ Result<OpenFile> make_own(Session& session, int fd, OpenFile file) {
   return file;
 }
 
+/// An event channel that came by fork starts afresh, with a pipe that is not the parent's.
+Result<> renew_cm_channel(int fd) {
+  const std::lock_guard lock(Session::mutex());
+  // Another thread may have been first.
+  const auto known = descriptors::find(fd);
+  if (known && known->id != FileId::none) return {};
+  SOFTHCA_LET(session, Session::join());
+  SOFTHCA_LET(reply, open_node(*session, control::rdma_cm_node));
+  const OpenFile file{.kind = FileKind::rdma_cm, .id = reply.header.other_file};
+  const int fresh = reply.descriptors.empty() ? -1 : reply.descriptors[0].get();
+  ::syscall(SYS_fcntl, fresh, F_SETFL, ::syscall(SYS_fcntl, fd, F_GETFL));
+  const int flags = ::syscall(SYS_fcntl, fd, F_GETFD) == FD_CLOEXEC ? O_CLOEXEC : 0;
+  if (::syscall(SYS_dup3, fresh, fd, flags) >= 0 && descriptors::remember(fd, file)) return {};
+  close_file(*session, file);
+  return refuse(reasons::SystemError{EMFILE});
+}
+
 /// Empty if the event has been purged.
 Result<Bytes> take_async_event(Session& session, const OpenFile& file) {
   const std::lock_guard lock(Session::mutex());
@@ -84,6 +102,26 @@ Result<std::size_t> take_event(const OpenFile& file, bool hung_up, void* to) {
 ssize_t fail_with(int error) {
   errno = error;
   return -1;
+}
+
+ssize_t write_cm_command(int fd, OpenFile file, ByteView written) {
+  if (file.id == FileId::none) {
+    if (as_system_call([&] { return renew_cm_channel(fd).map([] { return 0; }); }) < 0) return -1;
+    file = descriptors::find(fd).value_or(file);
+  }
+  const bool waits = asks_for_cm_event(written);
+  for (;;) {
+    char token = 0;
+    if (waits && SOFTHCA_NEXT(read)(fd, &token, sizeof token) < 0) return -1;
+    const ssize_t result = as_system_call([&]() -> Result<std::size_t> {
+      const std::lock_guard lock(Session::mutex());
+      SOFTHCA_LET(session, Session::join());
+      SOFTHCA_TRY(write_ucma(*session, file, written));
+      return written.size();
+    });
+    // The token's event may have been purged meanwhile.
+    if (result >= 0 || !waits || errno != EAGAIN) return result;
+  }
 }
 
 }  // namespace
@@ -121,8 +159,11 @@ std::optional<dev_t> device_number_of(int fd) {
 }
 
 ssize_t write_file(int fd, const OpenFile& file, const void* bytes, std::size_t size) {
-  if (file.kind != FileKind::uverbs) return fail_with(EINVAL);
+  if (file.kind != FileKind::uverbs && file.kind != FileKind::rdma_cm) return fail_with(EINVAL);
   if (bytes == nullptr) return fail_with(EFAULT);
+  if (file.kind == FileKind::rdma_cm) {
+    return write_cm_command(fd, file, {static_cast<const std::byte*>(bytes), size});
+  }
   return as_system_call([&]() -> Result<std::size_t> {
     const std::lock_guard lock(Session::mutex());
     SOFTHCA_LET(session, Session::join());

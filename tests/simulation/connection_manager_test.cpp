@@ -98,14 +98,12 @@ class Host : public IdObserver {
     requests.push_back(&request);
     last = event;
   }
-  void on_failure(const Id& /*id*/, const Reason& reason) override { failure = reason; }
 
   LossyNetwork network;
   RdmaCm cm;
   std::map<IdHandle, std::vector<IdEvent>> events;
   std::deque<Id*> requests;
   IdEvent last;
-  Reason failure;
 
  private:
   std::uint32_t last_qp_ = 100;
@@ -261,12 +259,12 @@ TEST_F(Cm, RequestsBeyondTheBacklogWaitForRoomOrGoWithTheirPeer) {
 TEST_F(Cm, ARequestThatNeverFindsRoomTimesOutAtBothEnds) {
   listen(1);
   establish(connect());
-  const std::size_t ids = cm.id_count();
+  const std::size_t ids = cm.ids().size();
   Id& client = connect();
   run(80s);
   EXPECT_THAT(take(client), ElementsAre(unreachable));
   run(80s);
-  EXPECT_EQ(cm.id_count(), ids + 1);
+  EXPECT_EQ(cm.ids().size(), ids + 1);
 }
 
 TEST_F(Cm, ALostDatagramReplyIsRepeatedWithoutASecondRequest) {
@@ -319,7 +317,7 @@ TEST(CmAddresses, IpPrefersActiveEthernetAndFallsBackOnInfiniband) {
   Id& id = host.create();
   ASSERT_TRUE(host.cm.resolve_address(id, {}, at(ipv4(127, 0, 0, 1))));
   EXPECT_THAT(host.take(id), ElementsAre(address_error));
-  EXPECT_TRUE(host.failure.is<reasons::AddressUnreachable>());
+  EXPECT_TRUE(host.last.why.is<reasons::AddressUnreachable>());
 }
 
 TEST(CmAddresses, AnInfinibandAddressReachesAnotherAdapterWithXrc) {

@@ -9,14 +9,9 @@ namespace {
 
 using management::IdEventType;
 
-class CountingChannel : public Channel {
- public:
-  int tokens = 0;
-
- private:
-  void event_queued() override { ++tokens; }
-  void event_withdrawn() override { --tokens; }
-  void explain(const Reason& /*reason*/) override {}
+class QuietChannel : public Channel {
+  void event_queued() override {}
+  void events_removed() override {}
 };
 
 sockaddr_in6 ipv4_address(std::uint32_t host, std::uint16_t port) {
@@ -27,7 +22,7 @@ class UcmaCommands : public testing::Test {
  protected:
   void TearDown() override {
     device.close(channel);
-    EXPECT_EQ(device.cm().id_count(), 0);
+    EXPECT_EQ(device.cm().ids().size(), 0);
   }
 
   Result<Response> write(std::uint32_t command, ByteView body, std::uint16_t room = 0) {
@@ -58,7 +53,7 @@ class UcmaCommands : public testing::Test {
 
   management::LossyNetwork network{{LinkLayer::ethernet}};
   Device device{network, 1};
-  CountingChannel channel;
+  QuietChannel channel;
 };
 
 TEST_F(UcmaCommands, TheOldIpFormsConnectAndARequestCountsAgainstItsListener) {
@@ -98,7 +93,7 @@ TEST_F(UcmaCommands, AJoinCountsAgainstTheMembershipAndTheId) {
   EXPECT_EQ(next_event().uid, 8);
   EXPECT_EQ(events_reported(RDMA_USER_CM_CMD_LEAVE_MCAST, read), 1);
   EXPECT_EQ(events_reported(RDMA_USER_CM_CMD_LEAVE_MCAST, unread), 0);
-  EXPECT_EQ(channel.tokens, 1);
+  EXPECT_EQ(channel.events_queued(), 0);
   EXPECT_EQ(events_reported(RDMA_USER_CM_CMD_DESTROY_ID, id), 1);
 }
 
@@ -114,7 +109,7 @@ TEST_F(UcmaCommands, AProgramsOwnEventComesBackWithItsArgument) {
 
 TEST_F(UcmaCommands, BadCommandsGetLinuxsErrors) {
   const std::uint32_t id = create(RDMA_PS_TCP);
-  CountingChannel other;
+  QuietChannel other;
   const auto foreign = device.create(other, 1, management::PortSpace::tcp, QpType::rc).value();
   EXPECT_EQ(error_of(99, id), EINVAL);
   EXPECT_EQ(error_of(RDMA_USER_CM_CMD_GET_OPTION, id), ENOSYS);

@@ -27,6 +27,8 @@ inline constexpr std::uint32_t library_event = 19;
 
 /// How many unread events an id may have when its program adds one.
 inline constexpr std::uint32_t max_written_events = 65536;
+/// Far above any command's size.
+inline constexpr std::uint32_t max_command_size = 4096;
 /// The longest value of an option: 56 paths.
 inline constexpr std::uint32_t max_option_size = 4096;
 

@@ -107,6 +107,7 @@ Result<rdma_ucm_event_resp> Device::take_event(Channel& channel) {
   const QueuedEvent event = channel.events_.front();
   channel.events_.pop_front();
   event.context->queued.pop_front();
+  channel.events_removed();
   ++event.context->events_reported;
   if (event.join) ++memberships_.at(*event.join).events_reported;
   if (event.request != nullptr) {
@@ -121,9 +122,9 @@ std::list<QueuedEvent> Device::withdraw(Context& context, std::optional<JoinHand
   context.queued.remove_if([&](std::list<QueuedEvent>::iterator event) {
     if (only && event->join != only) return false;
     withdrawn.splice(withdrawn.end(), context.channel->events_, event);
-    context.channel->event_withdrawn();
     return true;
   });
+  if (!withdrawn.empty()) context.channel->events_removed();
   return withdrawn;
 }
 
@@ -139,11 +140,6 @@ void Device::on_request(Id& listener, Id& request, const IdEvent& event) {
   queue({.context = &context,
          .request = &request,
          .response = addressed(event_response(event, listener.type), context.uid, request.handle)});
-}
-
-void Device::on_failure(const Id& id, const Reason& reason) {
-  const auto found = contexts_.find(id.handle);
-  if (found != contexts_.end()) found->second.channel->explain(reason);
 }
 
 }  // namespace softhca::ucma

@@ -24,14 +24,13 @@ struct QueuedEvent {
 class Channel {
  public:
   virtual ~Channel() = default;
+  [[nodiscard]] std::size_t events_queued() const { return events_.size(); }
 
  private:
   friend class Device;
 
   virtual void event_queued() = 0;
-  /// An event has left the queue unread.
-  virtual void event_withdrawn() = 0;
-  virtual void explain(const Reason& reason) = 0;
+  virtual void events_removed() = 0;
 
   std::list<QueuedEvent> events_;
   std::unordered_set<Context*> contexts_;
@@ -82,7 +81,6 @@ class Device : private management::IdObserver {
   void on_event(management::Id& id, const management::IdEvent& event) override;
   void on_request(management::Id& listener, management::Id& request,
                   const management::IdEvent& event) override;
-  void on_failure(const management::Id& id, const Reason& reason) override;
 
   Context& adopt(Channel& channel, management::Id& id);
   /// Takes the context's unread events out of its channel: all, or those of one membership.

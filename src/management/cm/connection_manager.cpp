@@ -250,12 +250,8 @@ void ConnectionManager::release(Connection& connection) {
 }
 
 Instant ConnectionManager::step(Instant now) {
-  while (!deadlines_.empty()) {
-    const auto [deadline, id] = *deadlines_.begin();
-    if (deadline > now) return deadline;
-    expire(connections_.at(id), now);
-  }
-  return never;
+  while (next_deadline() <= now) expire(connections_.at(deadlines_.begin()->second), now);
+  return next_deadline();
 }
 
 void ConnectionManager::expire(Connection& connection, Instant now) {

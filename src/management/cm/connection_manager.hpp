@@ -72,6 +72,9 @@ class ConnectionManager {
   void receive(const MadRoute& back, const wire::Mad& mad);
   /// Does what is due, and returns the next deadline.
   Instant step(Instant now);
+  [[nodiscard]] Instant next_deadline() const {
+    return deadlines_.empty() ? never : deadlines_.begin()->first;
+  }
 
   [[nodiscard]] std::size_t size() const { return connections_.size(); }
 

@@ -22,6 +22,10 @@ Result<QpType> type_in(PortSpace space, QpType asked) {
   return refuse(reasons::InvalidValue{Quantity::port_space, raw(space)});
 }
 
+IdEvent failure(IdEventType type, const Reason& why) {
+  return {.type = type, .status = -why.error_number(), .why = why};
+}
+
 Endpoint wildcard_like(const Endpoint& other) {
   return {.family = other.family,
           .address = wildcard_address(other.family),
@@ -125,8 +129,7 @@ Result<> RdmaCm::resolve_address(Id& id, const Endpoint& source, const Endpoint&
   if (!resolution) {
     // As on Linux, only IP addresses fail by an event.
     if (destination.family == Family::infiniband) return refuse(resolution.error());
-    observer_.on_failure(id, resolution.error());
-    observer_.on_event(id, {IdEventType::address_error, -resolution.error().error_number()});
+    observer_.on_event(id, failure(IdEventType::address_error, resolution.error()));
     return {};
   }
   id.attachment = resolution->attachment;
@@ -143,8 +146,7 @@ Result<> RdmaCm::resolve_route(Id& id) {
   }
   const auto path = find_path(network_, id, *id.attachment);
   if (path) return set_path(id, *path);
-  observer_.on_failure(id, path.error());
-  observer_.on_event(id, {IdEventType::route_error, -path.error().error_number()});
+  observer_.on_event(id, failure(IdEventType::route_error, path.error()));
   return {};
 }
 

@@ -212,9 +212,7 @@ void RdmaCm::changed(Connection& connection, const CmEvent& event) {
   const bool unserved =
       (event.kind == Kind::rejected && event.code == raw(RejectReason::invalid_service_id)) ||
       (event.kind == Kind::sidr_replied && event.code == raw(wire::SidrStatus::unsupported));
-  if (unserved) {
-    observer_.on_failure(id, reasons::NoListener{id.destination.address, id.destination.port});
-  }
+  if (unserved) told.why = reasons::NoListener{id.destination.address, id.destination.port};
   observer_.on_event(id, told);
 }
 
@@ -224,8 +222,10 @@ IdEvent RdmaCm::datagram_reply(Id& id, const Connection& connection, const CmEve
     return {IdEventType::unreachable, event.code, data_only};
   }
   if (event.offer.qkey == Qkey{} || id.qkey.value_or(event.offer.qkey) != event.offer.qkey) {
-    observer_.on_failure(id, reasons::QkeyMismatch{event.offer.qkey, qkey_of(id)});
-    return {IdEventType::address_error, -EINVAL, data_only};
+    return {.type = IdEventType::address_error,
+            .status = -EINVAL,
+            .offer = data_only,
+            .why = reasons::QkeyMismatch{event.offer.qkey, qkey_of(id)}};
   }
   id.qkey = event.offer.qkey;
   return {

@@ -8,6 +8,16 @@ constexpr std::size_t first_ipv4_byte = 12;
 
 }  // namespace
 
+std::string_view name_of(PortSpace space) {
+  switch (space) {
+    case PortSpace::ipoib: return "ipoib";
+    case PortSpace::tcp: return "tcp";
+    case PortSpace::udp: return "udp";
+    case PortSpace::ib: return "ib";
+  }
+  return "unknown";
+}
+
 bool Endpoint::wildcard() const { return address == wildcard_address(family); }
 
 bool Endpoint::loopback() const {

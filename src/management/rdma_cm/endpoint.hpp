@@ -1,6 +1,8 @@
 // An IPv4, IPv6 or InfiniBand socket address, in one form.
 #pragma once
 
+#include <string_view>
+
 #include "softhca/ids.hpp"
 
 namespace softhca::management {
@@ -9,6 +11,8 @@ enum class Family : std::uint8_t { none, ipv4, ipv6, infiniband };
 
 /// The values are the ABI's, and also bits 16 to 31 of a service id.
 enum class PortSpace : std::uint16_t { ipoib = 0x0002, tcp = 0x0106, udp = 0x0111, ib = 0x013f };
+
+std::string_view name_of(PortSpace space);
 
 constexpr std::uint64_t service_id(PortSpace space, std::uint16_t port) {
   return std::uint64_t{raw(space)} << 16 | port;

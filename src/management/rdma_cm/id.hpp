@@ -99,6 +99,8 @@ struct IdEvent {
   ConnectionOffer offer;
   /// For datagrams: the way to the peer or the group.
   Address address;
+  /// Of a failure, where more is known than the status says.
+  Reason why;
 };
 
 }  // namespace softhca::management

@@ -14,8 +14,6 @@ class IdObserver {
   virtual void on_event(Id& id, const IdEvent& event) = 0;
   /// `request` is a new id, which the observer must destroy some day.
   virtual void on_request(Id& listener, Id& request, const IdEvent& event) = 0;
-  /// Why the next event reports a failure, where more is known than its status says.
-  virtual void on_failure(const Id& id, const Reason& reason) = 0;
 };
 
 class RdmaCm : private CmConsumer {
@@ -67,8 +65,9 @@ class RdmaCm : private CmConsumer {
 
   void receive(const MadRoute& back, const wire::Mad& mad) { manager_.receive(back, mad); }
   Instant step(Instant now) { return manager_.step(now); }
+  [[nodiscard]] Instant next_deadline() const { return manager_.next_deadline(); }
 
-  [[nodiscard]] std::size_t id_count() const { return ids_.size(); }
+  [[nodiscard]] const std::unordered_map<IdHandle, Id>& ids() const { return ids_; }
   [[nodiscard]] std::size_t connection_count() const { return manager_.size(); }
 
  private:

@@ -1,0 +1,49 @@
+// QP1 on every port of a fabric, and the agents that its datagrams go to.
+#pragma once
+
+#include <map>
+
+#include "management/gsi_port.hpp"
+
+namespace softhca::management {
+
+class MadLayer final : public Network {
+ public:
+  /// `back` leads to the sender.
+  using Agent = std::function<void(const MadRoute& back, const wire::Mad& mad)>;
+
+  static Result<std::unique_ptr<MadLayer>> open(const Fabric& fabric);
+  explicit MadLayer(Fabric fabric) : fabric_(std::move(fabric)) {}
+  MadLayer(const MadLayer&) = delete;
+  MadLayer& operator=(const MadLayer&) = delete;
+
+  /// A Get or a Set of a class without an agent is answered as unsupported.
+  void serve(wire::MadClass management_class, Agent agent);
+  void set_host_addresses(std::vector<GidEntry> addresses) { addresses_ = std::move(addresses); }
+
+  /// Sends what is queued and hands over what has arrived, in turns. Returns the next deadline.
+  Instant step(Instant now);
+
+  [[nodiscard]] std::span<const PortInfo> ports() const override;
+  [[nodiscard]] std::span<const GidEntry> host_addresses() const override { return addresses_; }
+  [[nodiscard]] Instant now() const override { return fabric_.now(); }
+  void send(const MadRoute& route, const wire::Mad& mad) override;
+
+  [[nodiscard]] std::uint64_t datagrams_sent() const { return sent_; }
+
+ private:
+  std::uint32_t receive_all();
+  void dispatch(Datagram& datagram);
+
+  Fabric fabric_;
+  std::vector<GsiPort> gsi_ports_;
+  std::map<wire::MadClass, Agent> agents_;
+  std::vector<GidEntry> addresses_;
+  bool has_work_ = false;
+  std::uint64_t sent_ = 0;
+  /// The ports as they were at that count of the fabric's changes.
+  mutable std::vector<PortInfo> ports_;
+  mutable std::optional<std::uint32_t> seen_topology_;
+};
+
+}  // namespace softhca::management
