@@ -22,6 +22,11 @@ class Port {
   /// Plugs the cable in, or pulls it.
   void set_up(bool up) const;
 
+  /// The active MTU, to which a path's is clamped.
+  [[nodiscard]] Mtu mtu() const;
+  /// The largest IP packet of an Ethernet port's network interface. At first there is no limit.
+  void set_interface_mtu(std::uint32_t bytes) const;
+
   /// The whole table. An unused row has an empty GID.
   [[nodiscard]] std::vector<GidEntry> gids() const;
   /// Replaces an Ethernet port's GIDs. Rows that stay keep their index.

@@ -45,7 +45,12 @@ CqNews CompletionRing::arm_as_asked(const Site& site) {
   Ring asking = cq_.ring;
   if (cq_.arm_record != 0) asking.record = cq_.arm_record;
   const RingView view = site.view(cq_.owner, asking);
-  return view ? arm(model_.armed_for(view, cq_.events_fired)) : CqNews::none;
+  const Notify owed = cq_.arm_owed.exchange(Notify::none);
+  return view ? arm(std::max(owed, model_.armed_for(view, cq_.events_fired))) : CqNews::none;
+}
+
+void CompletionRing::void_entries_of(const QpRecord& qp) {
+  if (ring_) model_.void_completions(ring_, cq_.produced, qp.completion_handle);
 }
 
 Result<> CompletionRing::resize(const CqLayout& layout, const RingView& to) {

@@ -14,6 +14,7 @@ class CompletionRing {
       : adapter_(adapter), model_(model), cq_(cq), locked_(cq.lock, site.locker) {
     if (!locked_) return;
     ring_ = site.view(cq.owner, cq.ring);
+    ring_.notes = &cq.notes;
     if (locked_.inherited()) [[unlikely]] {
       recover();
     }
@@ -53,6 +54,7 @@ class CompletionRing {
   /// As on hardware, entries that are unread and have caused no event yet cause one now.
   CqNews arm(Notify notify);
   CqNews arm_as_asked(const Site& site);
+  void void_entries_of(const QpRecord& qp);
   Result<> resize(const CqLayout& layout, const RingView& to);
 
  private:

@@ -140,6 +140,8 @@ class Context {
   std::optional<Event> take_event();
   [[nodiscard]] std::size_t events_queued() const { return events_.size(); }
 
+  /// Where its owner shares what the provider writes to the doorbell pages; 0 if it does not.
+  std::uint64_t doorbell_pages = 0;
   std::function<void()> on_event_added;
   std::function<void()> on_events_removed;
 

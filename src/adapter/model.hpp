@@ -40,9 +40,12 @@ struct Identity {
   std::uint8_t most_ports;
   bool infiniband;
   bool ethernet;
-  /// ibv_port_attr::active_speed, on four lanes.
+  /// ibv_port_attr::active_speed, of each lane.
   std::uint8_t infiniband_speed;
   std::uint8_t ethernet_speed;
+  std::uint8_t ethernet_lanes = 4;
+  /// ibv_device_attr::fw_ver, for a provider that does not take it as three 16-bit numbers.
+  std::uint64_t packed_firmware = 0;
 };
 
 struct Limits {
@@ -66,6 +69,14 @@ struct Limits {
   bool windows;
   bool timestamps;
   bool flow_steering;
+  /// Where numbers must end, for formats with narrow fields.
+  std::uint32_t qp_numbers = UINT32_MAX;
+  std::uint32_t srq_numbers = UINT32_MAX;
+  std::uint32_t key_numbers = UINT32_MAX;
+  /// Ethernet ports, and paths through them, carry no more than the machine's interface does.
+  bool follows_interface_mtu = false;
+  /// The driver moves a QP to ERR before it destroys it.
+  bool destroys_through_error = false;
 
   [[nodiscard]] constexpr bool has(QpType type) const {
     return raw(type) < 32 && (qp_types >> raw(type) & 1) != 0;
@@ -91,6 +102,9 @@ struct CompletionContext {
   /// For a receive on an XRC target.
   std::optional<Srqn> srq;
   std::optional<std::uint64_t> timestamp;
+  /// The QP's `completion_handle`.
+  std::uint64_t handle = 0;
+  bool from_srq = false;
 };
 
 /// A place in a receive queue.
@@ -142,6 +156,12 @@ class Model {
   [[nodiscard]] virtual std::size_t doorbell_bytes() const = 0;
   /// What has been rung since the last call.
   virtual Doorbells take_doorbells(std::byte* pages) const = 0;
+  /// Where in the pages a ring's record lies, if it is a doorbell; never in the first page.
+  /// `number` is the QP's or the CQ's.
+  [[nodiscard]] virtual std::uint32_t doorbell_offset(RingKind /*kind*/,
+                                                      std::uint32_t /*number*/) const {
+    return 0;
+  }
   /// The notification that the consumer has asked for since its CQ's last event. The view's
   /// record is the layout's `arm_record`, if it has one.
   [[nodiscard]] virtual Notify armed_for(const RingView& cq, std::uint32_t events) const = 0;
@@ -159,6 +179,7 @@ class Model {
                                                       std::uint32_t consumed) const = 0;
   virtual void fetch_receive(const RingView& ring, std::uint32_t position, bool shared,
                              transport::ReceiveRequest& request) const = 0;
+  /// Called once as a QP takes the entry, which a codec may now copy into the notes.
   [[nodiscard]] virtual std::uint32_t next_shared_slot(const RingView& ring,
                                                        std::uint32_t slot) const = 0;
 
@@ -173,6 +194,10 @@ class Model {
                                 const CompletionContext& context) const = 0;
   [[nodiscard]] virtual bool completion_written(const RingView& ring,
                                                 std::uint32_t index) const = 0;
+  /// For a provider that does not remove a QP's unread entries before it resets or frees the QP.
+  /// Only for QPs with a completion handle.
+  virtual void void_completions(const RingView& /*ring*/, std::uint32_t /*produced*/,
+                                std::uint64_t /*handle*/) const {}
   /// Ends `from` and prepares `to`. Returns the index of the next completion.
   [[nodiscard]] virtual std::uint32_t switch_completions(const RingView& from, const RingView& to,
                                                          std::uint32_t produced) const = 0;

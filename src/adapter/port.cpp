@@ -103,6 +103,21 @@ std::uint8_t Port::speed() const {
   return ethernet() ? identity.ethernet_speed : identity.infiniband_speed;
 }
 
+std::uint8_t Port::lanes() const {
+  return ethernet() ? adapter_.model().identity().ethernet_lanes : 4;
+}
+
+Mtu Port::mtu() const {
+  // Linux leaves room for IPv6, UDP, BTH, XRCETH, AtomicETH and ICRC.
+  constexpr std::uint32_t headers = 40 + 8 + 12 + 4 + 28 + 4;
+  Mtu mtu = adapter_.limits().mtu;
+  if (!ethernet()) return mtu;
+  while (mtu > Mtu::bytes_256 && bytes_of(mtu) + headers > interface_mtu_) {
+    mtu = static_cast<Mtu>(raw(mtu) - 1);
+  }
+  return mtu;
+}
+
 std::span<const GidEntry> Port::gids() const {
   return {record_.gids.data(), adapter_.limits().gids};
 }
@@ -172,6 +187,10 @@ void Port::set_gids(std::span<const GidEntry> gids) {
     changed = true;
   }
   if (changed) announce(EventType::gid_change);
+}
+
+void Port::set_interface_mtu(std::uint32_t bytes) {
+  if (std::exchange(interface_mtu_, bytes) != bytes) ++adapter_.site().fabric.state().topology;
 }
 
 Result<> Port::set_pkey(std::uint16_t index, Pkey pkey) {

@@ -43,6 +43,9 @@ class Port {
   [[nodiscard]] Lid subnet_manager() const { return ethernet() ? Lid{} : Lid{1}; }
   [[nodiscard]] std::uint32_t capabilities() const;
   [[nodiscard]] std::uint8_t speed() const;
+  [[nodiscard]] std::uint8_t lanes() const;
+  /// The active MTU.
+  [[nodiscard]] Mtu mtu() const;
   [[nodiscard]] std::span<const GidEntry> gids() const;
   [[nodiscard]] std::span<const Pkey> pkeys() const;
   [[nodiscard]] PortCounters counters() const;
@@ -52,6 +55,8 @@ class Port {
   /// Rows that stay keep their index. Those that do not fit are left out.
   void set_gids(std::span<const GidEntry> gids);
   Result<> set_pkey(std::uint16_t index, Pkey pkey);
+  /// The largest IP packet that an Ethernet port's network interface carries.
+  void set_interface_mtu(std::uint32_t bytes);
 
   AddressTable macs;
   AddressTable vlans;
@@ -66,6 +71,7 @@ class Port {
   Adapter& adapter_;
   PortNumber number_;
   PortRecord& record_;
+  std::uint32_t interface_mtu_ = UINT32_MAX;
 };
 
 }  // namespace softhca::adapter

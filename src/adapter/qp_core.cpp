@@ -1,6 +1,8 @@
 // A queue pair's beginning and end, its events and its query.
 #include "adapter/qp_core.hpp"
 
+#include "adapter/completion_ring.hpp"
+
 namespace softhca::adapter {
 namespace {
 
@@ -50,16 +52,19 @@ Result<> QpCore::take_number(const QpOptions& options) {
   SOFTHCA_LET(index, fixed ? Number::adopt(*fixed, adapter_.qp_memory)
                            : Number::take(pool, &adapter_.qp_memory));
   index_ = std::move(index);
-  identity_ = qp_number_base(adapter_.state().index) | index_.value() |
-              (options.type == QpType::xrc_target ? xrc_qp_bit : 0);
   return {};
 }
 
 Result<> QpCore::create(const Context& context, const QpOptions& options) {
   SOFTHCA_TRY(check_options(context, options));
-  SOFTHCA_TRY(open_ring(context, options.layout.send));
-  SOFTHCA_TRY(open_ring(context, options.layout.receive));
   SOFTHCA_TRY(take_number(options));
+  const Ring send = with_doorbell(context, options.layout.send, RingKind::send, index_.value());
+  const Ring receive =
+      with_doorbell(context, options.layout.receive, RingKind::receive, index_.value());
+  SOFTHCA_TRY(open_ring(context, send));
+  SOFTHCA_TRY(open_ring(context, receive));
+  identity_ = qp_number_base(adapter_.state().index) | index_.value() |
+              (options.type == QpType::xrc_target ? xrc_qp_bit : 0);
   capacity_ = options.layout.granted;
   network_interface_ = options.network_interface;
 
@@ -79,8 +84,9 @@ Result<> QpCore::create(const Context& context, const QpOptions& options) {
   qp.srq = options.srq != nullptr ? options.srq->number() : Srqn{};
   qp.xrc_domain =
       options.xrc_domain != nullptr ? options.xrc_domain->number() : XrcDomainNumber::none;
-  qp.send_ring = options.layout.send;
-  qp.receive_ring = options.layout.receive;
+  qp.send_ring = send;
+  qp.receive_ring = receive;
+  qp.completion_handle = options.layout.completion_handle;
   qp.paths[0].address.port = options.port;
   qp.connection.migration.store({});
   qp.connection.events.store(0);
@@ -103,6 +109,19 @@ QpCore::~QpCore() {
 Result<> QpCore::retire() {
   record().identity.store(0);
   if (!StillQp(record(), adapter_.site().locker)) return refuse(reasons::Busy{});
+  return void_completions();
+}
+
+Result<> QpCore::void_completions() {
+  const QpRecord& qp = record();
+  if (qp.completion_handle == 0) return {};
+  AdapterState& state = adapter_.state();
+  for (const Cqn cq : {qp.send_cq, qp.receive_cq}) {
+    if (cq == Cqn{}) continue;
+    CompletionRing ring(adapter_.site(), state, adapter_.model(), state.cq(cq));
+    if (!ring) return refuse(reasons::Busy{});
+    ring.void_entries_of(qp);
+  }
   return {};
 }
 
@@ -135,7 +154,9 @@ QpAttributes QpCore::query() const {
   const transport::Parameters& parameters = qp.connection.parameters;
   const QpState state = qp.connection.state.load();
   if (state == QpState::reset) {
-    return {.state = state, .capacity = capacity_, .signal_all = parameters.signal_all};
+    QpAttributes fixed{.state = state, .capacity = capacity_, .signal_all = parameters.signal_all};
+    adapter_.model().report(fixed);
+    return fixed;
   }
   const bool has_mtu = parameters.mtu >= bytes_of(Mtu::bytes_256) && type() != QpType::raw_packet;
   QpAttributes attributes{

@@ -73,6 +73,7 @@ class QpCore : public std::enable_shared_from_this<QpCore> {
   void apply_paths(const QpChange& change);
   void enter(QpState from, QpState to);
   void reset();
+  Result<> void_completions();
   void set_steered(bool steered);
 
   Adapter& adapter_;

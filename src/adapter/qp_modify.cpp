@@ -34,6 +34,7 @@ Result<> QpCore::modify(QpChange change, bool privileged) {
   }
   SOFTHCA_TRY(check_values(change, from, to));
   SOFTHCA_LET(rows, hold_rows(change, to));
+  if (to == QpState::reset) SOFTHCA_TRY(void_completions());
 
   rows_ = std::move(rows);
   adapter_.model().adjust(change);
@@ -50,7 +51,7 @@ Result<> QpCore::check_path(const Path& path) const {
   return at_most(Quantity::pkey_index, path.pkey_index, port->pkeys().size() - 1);
 }
 
-/// Also names the port that a new address implies.
+/// Also names the port that a new address implies, and clamps the MTU to the port's.
 Result<> QpCore::check_values(QpChange& change, QpState from, QpState to) const {
   const Limits& limits = adapter_.limits();
   if (to == QpState::reset || to == QpState::error) return {};
@@ -88,6 +89,7 @@ Result<> QpCore::check_values(QpChange& change, QpState from, QpState to) const 
   if (change.mtu && (*change.mtu < Mtu::bytes_256 || *change.mtu > limits.mtu)) {
     return refuse(reasons::InvalidValue{Quantity::mtu, raw(*change.mtu)});
   }
+  if (change.mtu) change.mtu = std::min(*change.mtu, port->mtu());
   SOFTHCA_TRY(at_most(Quantity::initiator_depth, change.initiator_depth.value_or(0),
                       limits.initiator_depth));
   return at_most(Quantity::responder_depth, change.responder_depth.value_or(0),
@@ -201,6 +203,14 @@ void QpCore::reset() {
   qp.receiving.starved = false;
   qp.receiving.state = {};
   qp.receiving.records = {};
+  qp.sending.notes = 0;
+  qp.receiving.notes = {};
+  for (const Ring& ring : {qp.send_ring, qp.receive_ring}) {
+    if (!ring.record_is_doorbell) continue;
+    if (const RingView view = adapter_.site().view(qp.owner, ring)) {
+      std::memset(view.record, 0, ring.record_size);
+    }
+  }
 }
 
 void QpCore::set_steered(bool steered) {

@@ -4,6 +4,13 @@
 
 namespace softhca::adapter {
 
+Ring with_doorbell(const Context& context, Ring ring, RingKind kind, std::uint32_t number) {
+  if (ring.record_is_doorbell && ring.record == 0) {
+    ring.record = context.doorbell_pages + context.adapter().model().doorbell_offset(kind, number);
+  }
+  return ring;
+}
+
 Result<RingView> open_ring(const Context& context, const Ring& ring) {
   if (ring.count == 0) return RingView{};
   for (const memory::AddressRange range : {ring.entry_range(), ring.record_range()}) {
@@ -26,7 +33,6 @@ Result<> CompletionQueue::create(const CqOptions& options) {
   if (options.timestamps && !adapter().limits().timestamps) {
     return refuse(reasons::Unsupported{Quantity::flags, 1});
   }
-  SOFTHCA_LET(ring, open_ring(context(), options.layout.ring));
   if (options.layout.arm_record != 0) {
     Ring asking = options.layout.ring;
     asking.record = options.layout.arm_record;
@@ -34,6 +40,9 @@ Result<> CompletionQueue::create(const CqOptions& options) {
     SOFTHCA_TRY(open_ring(context(), asking));
   }
   SOFTHCA_LET(taken, Number::take(adapter().cq_numbers, &adapter().cq_memory));
+  const Ring placed =
+      with_doorbell(context(), options.layout.ring, RingKind::completion, taken.value());
+  SOFTHCA_LET(ring, open_ring(context(), placed));
   number_ = std::move(taken);
   channel_ = options.channel;
   user_handle = options.user_handle;
@@ -41,7 +50,7 @@ Result<> CompletionQueue::create(const CqOptions& options) {
 
   CqRecord& cq = *std::construct_at(&record());
   cq.capacity = options.layout.capacity;
-  cq.ring = options.layout.ring;
+  cq.ring = placed;
   cq.arm_record = options.layout.arm_record;
   cq.owner = context().owner();
   cq.timestamps = options.timestamps;

@@ -66,11 +66,13 @@ struct QpRecord {
   XrcDomainNumber xrc_domain;
   Qpn destination;
   Ring send_ring, receive_ring;
+  std::uint64_t completion_handle;
   std::array<Path, 2> paths;
 
   struct alignas(64) Sending {
     SharedLock lock;
     Route route;
+    std::uint64_t notes;
     transport::RequesterState state;
     /// The deadline that the fabric's owner has been told of.
     Instant announced;
@@ -91,13 +93,14 @@ struct QpRecord {
     std::array<Traffic, max_ports> traffic;
     transport::Completion parked;
     transport::ResponderRecords records;
+    std::array<std::uint64_t, receive_note_words> notes;
   } receiving;
 
   [[nodiscard]] const Path& path() const { return paths[connection.paths().path]; }
   [[nodiscard]] const Path& alternate_path() const { return paths[connection.paths().path ^ 1]; }
   [[nodiscard]] PortNumber port() const { return path().address.port; }
 };
-static_assert(sizeof(QpRecord) <= 1536);
+static_assert(sizeof(QpRecord) <= 1664);
 
 /// What the holder of a lock is about to do to a QP's hold, so that an heir can finish it.
 struct HoldIntent {
@@ -125,6 +128,8 @@ struct alignas(64) CqRecord {
   Notify armed;
   bool timestamps;
   std::atomic<bool> overrun;
+  /// Asked for while the lock was busy.
+  std::atomic<Notify> arm_owed;
 
   /// `produced` after the last solicited entry, and at the last event.
   alignas(64) std::uint32_t solicited_until;
@@ -136,6 +141,7 @@ struct alignas(64) CqRecord {
   std::atomic<std::uint64_t> ticket;
   std::uint64_t user_handle;
   std::uint64_t arm_record;
+  std::uint64_t notes;
 };
 
 struct alignas(64) SrqRecord {

@@ -21,6 +21,9 @@ struct Ring {
   std::uint8_t record_size = 0;
   /// The model's own. The core only carries it to the view.
   std::uint8_t detail = 0;
+  /// The record is a doorbell: unless the layout names it, it lies in the context's doorbell pages,
+  /// and it is the adapter that clears it in RESET.
+  bool record_is_doorbell = false;
 
   [[nodiscard]] memory::AddressRange entry_range() const {
     return {entries, entries + (std::uint64_t{count} << log_stride)};
@@ -30,6 +33,11 @@ struct Ring {
   }
 };
 
+enum class RingKind : std::uint8_t { send, receive, completion };
+
+/// A QP's receiving side has this many words of notes, also for a shared ring; the others have one.
+inline constexpr std::size_t receive_note_words = 10;
+
 /// As this process reaches it. Its owner can change it at any moment.
 struct RingView {
   std::byte* entries = nullptr;
@@ -37,6 +45,9 @@ struct RingView {
   std::uint32_t count = 0;
   std::uint8_t log_stride = 0;
   std::uint8_t detail = 0;
+  /// What the codec remembers between calls, for rings in which an index alone finds no entry.
+  /// It starts as zero, and only the holder of the ring's lock has it.
+  std::uint64_t* notes = nullptr;
 
   explicit operator bool() const { return entries != nullptr; }
   /// For rings whose count is a power of two.
@@ -60,6 +71,8 @@ struct QpLayout {
   Ring receive;
   QpCapacity granted;
   std::optional<Lkey> region;
+  /// What its completions call it, where that is not its number.
+  std::uint64_t completion_handle = 0;
 };
 
 struct SrqLayout {

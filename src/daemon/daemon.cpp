@@ -112,9 +112,8 @@ Result<> run_fabric(const Settings& settings, const UniqueFd& signals) {
       discard_notifications(address_changes);
       const auto addresses = read_host_addresses();
       if (!addresses) return;
-      std::vector<GidEntry> table = gid_table(*addresses, gids);
-      if (table == gids) return;
-      gids = std::move(table);
+      // Also when the table is the same: an interface's MTU may not be.
+      gids = gid_table(*addresses, gids);
       service->set_host_gids(gids);
     }));
   }

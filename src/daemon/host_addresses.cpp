@@ -143,6 +143,16 @@ std::vector<GidEntry> gid_table(std::vector<HostAddress> addresses,
   return table;
 }
 
+std::uint32_t interface_mtu(std::span<const GidEntry> gids) {
+  const auto first =
+      std::ranges::find_if(gids, [](const GidEntry& row) { return !row.gid.empty(); });
+  if (first == gids.end()) return UINT32_MAX;
+  const UniqueFd socket(::socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  ifreq request{};
+  std::ranges::copy(first->interface, request.ifr_name);
+  return ::ioctl(socket.get(), SIOCGIFMTU, &request) == 0 ? request.ifr_mtu : UINT32_MAX;
+}
+
 UniqueFd subscribe_to_address_changes() {
   UniqueFd socket(::socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_ROUTE));
   const sockaddr_nl groups{.nl_family = AF_NETLINK,

@@ -35,6 +35,9 @@ Result<std::vector<HostAddress>> read_host_addresses();
 std::vector<GidEntry> gid_table(std::vector<HostAddress> addresses,
                                 std::span<const GidEntry> previous);
 
+/// Of the interface that the first row belongs to; UINT32_MAX if that is not known.
+std::uint32_t interface_mtu(std::span<const GidEntry> gids);
+
 /// A non-blocking socket that becomes readable when an address or an interface changes; none where
 /// netlink is forbidden.
 UniqueFd subscribe_to_address_changes();

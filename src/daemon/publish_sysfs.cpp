@@ -10,6 +10,7 @@ sysfs::Port describe(const adapter::Port& port) {
           .physical_state = sysfs::PhysicalState{port.physical_state()},
           .lid = port.record().lid,
           .sm_lid = port.subnet_manager(),
+          .lanes = port.lanes(),
           .speed = sysfs::LaneSpeed{port.speed()},
           .capabilities = port.capabilities(),
           .gids = {port.gids().begin(), port.gids().end()},

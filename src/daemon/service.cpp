@@ -9,6 +9,7 @@
 #include "abi/uverbs/device.hpp"
 #include "adapter/regions.hpp"
 #include "base/complaint.hpp"
+#include "daemon/host_addresses.hpp"
 #include "daemon/publishing.hpp"
 #include "driver/host.hpp"
 
@@ -226,9 +227,16 @@ class FabricService final : public Service {
 
   void give_gids(const std::vector<GidEntry>& gids) {
     management_->mads().set_host_addresses(gids);
+    // The ports share the machine's interface, so if one model heeds its MTU, all must.
+    const bool heeded = std::ranges::any_of(core_->adapters(), [](const adapter::Adapter& adapter) {
+      return adapter.limits().follows_interface_mtu;
+    });
+    const std::uint32_t mtu = heeded ? interface_mtu(gids) : UINT32_MAX;
     for (adapter::Adapter& adapter : core_->adapters()) {
       for (adapter::Port& port : adapter.ports()) {
-        if (port.ethernet()) port.set_gids(gids);
+        if (!port.ethernet()) continue;
+        port.set_interface_mtu(mtu);
+        port.set_gids(gids);
       }
     }
   }

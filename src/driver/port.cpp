@@ -18,6 +18,11 @@ Lid Port::lid() const { return port_of(device_, number_).record().lid; }
 Mac Port::mac() const { return port_of(device_, number_).record().mac; }
 bool Port::up() const { return port_of(device_, number_).up(); }
 void Port::set_up(bool up) const { port_of(device_, number_).set_up(up); }
+Mtu Port::mtu() const { return port_of(device_, number_).mtu(); }
+
+void Port::set_interface_mtu(std::uint32_t bytes) const {
+  port_of(device_, number_).set_interface_mtu(bytes);
+}
 
 std::vector<GidEntry> Port::gids() const {
   const auto table = port_of(device_, number_).gids();

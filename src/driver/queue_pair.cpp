@@ -22,6 +22,11 @@ void PairState::give_back(adapter::Hold hold) const {
 
 Result<> PairState::release() {
   if (object == nullptr || !device.context) return Resource::release();
+  const bool connected = record().connection.state.load() >= QpState::rtr;
+  if (queues && connected && device.adapter.limits().destroys_through_error && core().fail()) {
+    engine::Core& fabric = device.host.core();
+    fabric.engine().attend(device.adapter.state(), record(), fabric.now());
+  }
   const adapter::Hold hold =
       core().handles.size() == 1 ? record().receiving.hold.load() : adapter::Hold{};
   SOFTHCA_TRY(Resource::release());

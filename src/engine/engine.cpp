@@ -137,8 +137,11 @@ bool Engine::arm(AdapterState& adapter, adapter::CqRecord& cq, Notify notify) {
   adapter::CqNews news{};
   {
     adapter::CompletionRing ring(site_, adapter, model_of(adapter), cq);
-    // The request stays in the consumer's record, where the owner's next look finds it.
-    if (!ring) return false;
+    if (!ring) {
+      // The owner's next look finds it.
+      if (notify > cq.arm_owed.load()) cq.arm_owed.store(notify);
+      return false;
+    }
     news = notify == Notify::none ? ring.arm_as_asked(site_) : ring.arm(notify);
   }
   announce(adapter, cq, news);
@@ -152,7 +155,7 @@ std::optional<std::uint32_t> Engine::unrung_request(AdapterState& adapter, QpRec
   }
   const std::uint32_t next = qp.sending.state.next;
   transport::SendRequest request;
-  return SendSide(*this, adapter, qp).fetch(next, request) ? std::optional(next) : std::nullopt;
+  return SendSide(*this, adapter, qp).peek(next, request) ? std::optional(next) : std::nullopt;
 }
 
 }  // namespace softhca::engine

@@ -22,12 +22,20 @@ std::optional<std::uint64_t> timestamp_for(const Engine& engine, const adapter::
     if (!ring) return false;
     news = ring.push(completion, {.qp = Qpn{qp_.identity.load(std::memory_order_relaxed)},
                                   .is_send = true,
-                                  .timestamp = timestamp_for(engine_, cq)});
+                                  .timestamp = timestamp_for(engine_, cq),
+                                  .handle = qp_.completion_handle});
   }
   if (news != adapter::CqNews::none) engine_.announce(adapter_, cq, news);
   if (completion.status != Status::success)
     count_send_error(adapter_.port(qp_.port()), completion.status);
   return true;
+}
+
+bool SendSide::peek(std::uint32_t index, transport::SendRequest& request) {
+  std::uint64_t notes = std::atomic_ref(qp_.sending.notes).load(std::memory_order_relaxed);
+  adapter::RingView ring = ring_;
+  ring.notes = &notes;
+  return ring && model_.fetch_send(ring, index, qp_.connection.parameters.type, request);
 }
 
 adapter::SrqRecord* ReceiveSide::find_srq(Srqn number) {
@@ -59,7 +67,7 @@ std::optional<memory::Domain> ReceiveSide::domain_of(Srqn srq) {
 
 ReceiveSide::Found ReceiveSide::take_from_own_ring(transport::ReceiveRequest& request,
                                                    bool may_wait) {
-  const adapter::RingView ring = engine_.site().view(qp_.owner, qp_.receive_ring);
+  const adapter::RingView ring = view(qp_.owner, qp_.receive_ring);
   if (!ring) return Found::empty;
   QpRecord::Receiving& receiving = qp_.receiving;
   const std::uint32_t consumed = receiving.hold.load(std::memory_order_relaxed).position;
@@ -118,7 +126,7 @@ ReceiveSide::Found ReceiveSide::take_from_srq(Srqn number, transport::ReceiveReq
   const Hold held = qp_.receiving.hold.load(std::memory_order_relaxed);
   adapter::SrqRecord* srq = find_srq(number);
   if (srq == nullptr || (held.from_srq && held.srq != raw(number))) return Found::bad_srq;
-  const adapter::RingView ring = engine_.site().view(srq->owner, srq->ring);
+  const adapter::RingView ring = view(srq->owner, srq->ring);
   if (!ring) return Found::empty;
   if (!held.from_srq) {
     Found found = pop(*srq, number, ring);
@@ -168,7 +176,9 @@ bool ReceiveSide::push(const transport::Completion& completion) {
     news = ring.push(placed,
                      {.qp = Qpn{qp_.identity.load(std::memory_order_relaxed)},
                       .srq = xrc() ? std::optional(Srqn{held.srq}) : std::nullopt,
-                      .timestamp = timestamp_for(engine_, cq)},
+                      .timestamp = timestamp_for(engine_, cq),
+                      .handle = qp_.completion_handle,
+                      .from_srq = held.from_srq},
                      &qp_, held.from_srq ? Hold{} : Hold{.position = held.position + 1});
   }
   if (news != adapter::CqNews::none) engine_.announce(adapter_, cq, news);

@@ -14,7 +14,9 @@ class SendSide final : public transport::SendQueue {
         model_(engine.model_of(adapter)),
         qp_(qp),
         ring_(qp.send_ring.count == 0 ? adapter::RingView{}
-                                      : engine.site().view(qp.owner, qp.send_ring)) {}
+                                      : engine.site().view(qp.owner, qp.send_ring)) {
+    ring_.notes = &qp.sending.notes;
+  }
 
   bool fetch(std::uint32_t index, transport::SendRequest& request) override {
     const QpType type = qp_.connection.parameters.type;
@@ -25,6 +27,8 @@ class SendSide final : public transport::SendQueue {
     return true;
   }
   bool complete(const transport::Completion& completion) override;
+  /// Without the QP's lock: it changes nothing, and only its result can be trusted.
+  bool peek(std::uint32_t index, transport::SendRequest& request);
 
  private:
   const Engine& engine_;
@@ -55,6 +59,11 @@ class ReceiveSide final : public transport::ReceiveQueue {
 
  private:
   [[nodiscard]] bool xrc() const { return qp_.connection.parameters.type == QpType::xrc_target; }
+  [[nodiscard]] adapter::RingView view(ProcessId owner, const adapter::Ring& ring) const {
+    adapter::RingView result = engine_.site().view(owner, ring);
+    result.notes = qp_.receiving.notes.data();
+    return result;
+  }
   adapter::SrqRecord* find_srq(Srqn number);
   Found take_from_own_ring(transport::ReceiveRequest& request, bool may_wait);
   Found take_from_srq(Srqn number, transport::ReceiveRequest& request);

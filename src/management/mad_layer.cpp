@@ -21,6 +21,9 @@ std::uint8_t rate_code(std::uint8_t speed) {
   }
 }
 
+/// 25 Gb/s, the only port that has a single lane.
+constexpr std::uint8_t one_edr_lane = 15;
+
 PortInfo describe(const adapter::Adapter& adapter, const adapter::Port& port) {
   const auto gids = port.gids().first(port.record().gids_used.load());
   return {.id = {adapter.state().index, port.number()},
@@ -28,8 +31,8 @@ PortInfo describe(const adapter::Adapter& adapter, const adapter::Port& port) {
           .link_layer = port.record().link_layer,
           .active = port.up(),
           .lid = port.record().lid,
-          .mtu = adapter.limits().mtu,
-          .rate = rate_code(port.speed()),
+          .mtu = port.mtu(),
+          .rate = port.lanes() == 1 ? one_edr_lane : rate_code(port.speed()),
           .ack_delay = adapter.limits().ack_delay,
           .gids = {gids.begin(), gids.end()},
           .pkeys = {port.pkeys().begin(), port.pkeys().end()}};

@@ -46,6 +46,7 @@ class PageLedger {
   /// Makes those pages anonymous again. Regions must have stopped using them by pointer.
   void give_up(AddressRange range);
 
+  AddressMap& map() { return map_; }
   Remapper& remapper() { return remapper_; }
 
  private:

@@ -10,6 +10,7 @@
 #include "abi/control/readiness.hpp"
 #include "abi/control/socket.hpp"
 #include "preload/descriptors.hpp"
+#include "preload/doorbell_pages.hpp"
 #include "preload/doorbells.hpp"
 #include "preload/environment.hpp"
 #include "preload/heap.hpp"
@@ -197,6 +198,7 @@ void Session::after_fork_in_child() {
     session->ledger().remapper().after_fork_in_child();
   owner_pid.store(::syscall(SYS_getpid));
   doorbells::disconnect_all();
+  doorbell_pages::after_fork_in_child();
   descriptors::after_fork_in_child();
   descriptors::mutex().unlock();
   command_mutex.unlock();

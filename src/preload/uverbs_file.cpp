@@ -4,6 +4,7 @@
 #include "adapter/named_rings.hpp"
 #include "model/catalog.hpp"
 #include "preload/device_files.hpp"
+#include "preload/doorbell_pages.hpp"
 #include "preload/doorbells.hpp"
 
 namespace softhca::preload {
@@ -136,6 +137,10 @@ class Preparation {
     if (!entries.empty() && entries.begin % page_size() != 0) {
       return refuse(reasons::InvalidValue{Quantity::queue_address, entries.begin});
     }
+    if (ring.record_is_doorbell) {
+      SOFTHCA_LET(pages, doorbell_pages::share(session_, file_, model_.doorbell_bytes()));
+      prefix.doorbell_pages = pages;
+    }
     SOFTHCA_TRY(hold_pages(entries));
     return hold_pages(ring.record_range());
   }
@@ -215,6 +220,7 @@ Result<> write_uverbs(Session& session, const OpenFile& file, ByteView written) 
 
 void release_uverbs(Session& session, control::FileId file) {
   doorbells::disconnect(file);
+  doorbell_pages::release(session, file);
   auto at = session.holds.lower_bound({file, ObjectKind{}, 0});
   for (; at != session.holds.end() && at->first.file == file; at = session.holds.erase(at)) {
     for (const PageHold& hold : at->second) session.ledger().release(hold);

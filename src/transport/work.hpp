@@ -47,7 +47,7 @@ struct SendRequest {
   bool signaled;
   bool solicited;
   bool fenced;
-  /// The segments are this process's addresses inside the queue, and have no keys.
+  /// The segments are this process's addresses inside the queue or the request, and have no keys.
   bool inlined;
   /// The queue positions that it takes.
   std::uint32_t span;
@@ -68,6 +68,8 @@ struct SendRequest {
   union Target {
     Target() {}  // NOLINT(modernize-use-equals-default): that would be deleted
     DatagramTarget datagram;
+    /// Or until a connected QP's inline data does, which its queue holds in another order.
+    std::array<std::byte, 256> inline_copy;
   } target;
   SegmentList segments;
   wire::PackedHeaders headers;

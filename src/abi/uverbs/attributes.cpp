@@ -186,7 +186,9 @@ ib_uverbs_ex_query_device_resp response_for(adapter::Adapter& adapter) {
   const adapter::Limits& limits = adapter.limits();
   const auto [major, minor, build] = identity.firmware;
   const std::uint64_t guid = to_big_endian(raw(adapter.state().guid));
-  return {.base = {.fw_ver = std::uint64_t{major} << 32 | std::uint64_t{minor} << 16 | build,
+  return {.base = {.fw_ver = identity.packed_firmware != 0
+                                 ? identity.packed_firmware
+                                 : std::uint64_t{major} << 32 | std::uint64_t{minor} << 16 | build,
                    .node_guid = guid,
                    .sys_image_guid = guid,
                    .max_mr_size = UINT64_MAX,
@@ -224,7 +226,7 @@ ib_uverbs_ex_query_device_resp response_for(adapter::Adapter& adapter) {
 }
 
 ib_uverbs_query_port_resp response_for(const adapter::Port& port, const adapter::Limits& limits) {
-  constexpr std::uint8_t four_lanes = 2;
+  constexpr std::uint8_t one_lane = 1, four_lanes = 2;
   constexpr std::uint8_t subnet_timeout = 18;
   const auto count = [&](adapter::Count what) {
     return static_cast<std::uint32_t>(
@@ -240,10 +242,10 @@ ib_uverbs_query_port_resp response_for(const adapter::Port& port, const adapter:
           .sm_lid = raw(port.subnet_manager()),
           .state = port.state(),
           .max_mtu = raw(limits.mtu),
-          .active_mtu = raw(limits.mtu),
+          .active_mtu = raw(port.mtu()),
           .max_vl_num = 1,
           .subnet_timeout = port.ethernet() ? std::uint8_t{0} : subnet_timeout,
-          .active_width = four_lanes,
+          .active_width = port.lanes() == 1 ? one_lane : four_lanes,
           .active_speed = port.speed(),
           .phys_state = port.physical_state(),
           .link_layer = raw(port.record().link_layer),

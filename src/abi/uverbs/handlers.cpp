@@ -263,6 +263,7 @@ class Handlers {
 }  // namespace
 
 Result<Response> execute(const Call& call) {
+  if (call.prefix.doorbell_pages != 0) call.context->doorbell_pages = call.prefix.doorbell_pages;
   return std::visit(Handlers(call), call.command.request);
 }
 

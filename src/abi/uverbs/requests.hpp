@@ -128,6 +128,8 @@ Result<Command> decode(ByteView written);
 /// What the preload library puts before a command, having prepared its memory.
 struct CommandPrefix {
   memory::AddressRange shared_pages;
+  /// For a command whose rings have doorbells as their records.
+  std::uint64_t doorbell_pages = 0;
 };
 
 /// What the daemon puts before a response.
