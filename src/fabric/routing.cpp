@@ -9,6 +9,8 @@ namespace {
 
 using adapter::PortRecord;
 
+constexpr std::uint32_t vlan_tag_size = 4;
+
 struct Endpoint {
   AdapterState* adapter = nullptr;
   PortNumber port = 0;
@@ -17,6 +19,7 @@ struct Endpoint {
 std::uint8_t overhead_of(const PortRecord& port, const GidEntry* source) {
   std::uint32_t size = wire::bth_size + wire::icrc_size;
   size += port.link_layer == LinkLayer::ethernet ? wire::ethernet_header_size : wire::lrh_size;
+  if (source != nullptr && source->vlan != no_vlan) size += vlan_tag_size;
   if (source != nullptr && source->type == GidType::roce_v2) {
     size += wire::udp_header_size + (source->gid.ipv4() ? wire::ipv4_header_size : wire::grh_size);
   } else if (source != nullptr) {
@@ -25,10 +28,14 @@ std::uint8_t overhead_of(const PortRecord& port, const GidEntry* source) {
   return static_cast<std::uint8_t>(size);
 }
 
-bool has_gid(const PortRecord& port, const Gid& gid, GidType type) {
+/// RoCE v2 is routed from one VLAN to another, and v1 is not.
+bool has_gid(const PortRecord& port, const Gid& gid, const GidEntry& source) {
+  const auto reached = [&](const GidEntry& row) {
+    return row.type == source.type && row.gid == gid &&
+           (row.type != GidType::roce_v1 || row.vlan == source.vlan);
+  };
   return port.up &&
-         std::any_of(port.gids.begin(), port.gids.begin() + port.gids_used.load(),
-                     [&](const GidEntry& row) { return row.type == type && row.gid == gid; });
+         std::any_of(port.gids.begin(), port.gids.begin() + port.gids_used.load(), reached);
 }
 
 /// By LID; or by GID alone, which a real subnet would not do, but programs written for RoCE expect.
@@ -38,7 +45,8 @@ Endpoint find_on_infiniband(const adapter::SharedFabric& fabric, const Address& 
       const PortRecord& port = adapter.port(number);
       if (port.link_layer != LinkLayer::infiniband || !port.up) continue;
       if (port.lid != address.lid && (address.lid != Lid{} || !address.global)) continue;
-      if (!address.global || has_gid(port, address.global->destination, GidType::infiniband)) {
+      if (!address.global ||
+          has_gid(port, address.global->destination, {.type = GidType::infiniband})) {
         return {&adapter, number};
       }
     }
@@ -48,13 +56,13 @@ Endpoint find_on_infiniband(const adapter::SharedFabric& fabric, const Address& 
 
 /// Many ports may have the same address, so the QP's number picks one: the sender's own first.
 Endpoint find_on_ethernet(const adapter::SharedFabric& fabric, Endpoint from, const Gid& gid,
-                          GidType type, Qpn destination, Reason& why) {
+                          const GidEntry& source, Qpn destination, Reason& why) {
   const std::span<AdapterState> adapters = fabric.adapters();
   for (std::size_t step = 0; step < adapters.size(); ++step) {
     AdapterState& adapter = adapters[(from.adapter->index + step) % adapters.size()];
     for (PortNumber turn = 0; turn < adapter.port_count; ++turn) {
       const auto number = static_cast<PortNumber>((from.port - 1 + turn) % adapter.port_count + 1);
-      if (!has_gid(adapter.port(number), gid, type)) continue;
+      if (!has_gid(adapter.port(number), gid, source)) continue;
       const std::uint32_t identity = adapter.identity_of(destination, number);
       const bool its_number = (identity & ~adapter::xrc_qp_bit) - adapter::index_of_qp(identity) ==
                               adapter::qp_number_base(adapter.index);
@@ -106,8 +114,7 @@ Route resolve(const adapter::SharedFabric& fabric, AdapterState& from, const Pat
       port.link_layer == LinkLayer::infiniband
           ? find_on_infiniband(fabric, address)
           : find_on_ethernet(fabric, {&from, address.port}, address.global->destination,
-                             port.gids[address.global->source_gid_index].type, destination,
-                             failure);
+                             port.gids[address.global->source_gid_index], destination, failure);
   route.reachable = to.adapter != nullptr;
   if (!route.reachable) {
     why = failure;
