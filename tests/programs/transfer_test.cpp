@@ -413,11 +413,12 @@ TEST_P(Connection, CarriesTheLongestListsThatTheDeviceReports) {
   EXPECT_TRUE(holds(pair.b.buffer.bytes(pair.b.qp.headroom(), count * 7), 1));
 }
 
-TEST(LargeMessage, AsLongAsThePortAllowsIsWrittenAndReadBackWhole) {
+// Both ends exit with their buffers registered, which saves seconds of moving pages back.
+TEST_IN_CHILD(LargeMessage, AsLongAsThePortAllowsIsWrittenAndReadBackWhole) {
   const std::size_t size = Device().query_port().max_msg_sz;
   Child target([&](const Pipe& parent) {
-    Side side;
-    const Buffer buffer(side.device, size);
+    static Side side;
+    static const Buffer buffer(side.device, size);
     parent.send(side.qp.address());
     side.qp.connect(parent.receive<QpAddress>());
     parent.send(buffer.remote());
@@ -427,8 +428,8 @@ TEST(LargeMessage, AsLongAsThePortAllowsIsWrittenAndReadBackWhole) {
     parent.notify();
     parent.await();
   });
-  Side side;
-  const Buffer buffer(side.device, size);
+  static Side side;
+  static const Buffer buffer(side.device, size);
   fill(buffer.bytes(), 1);
   side.qp.connect(target.receive<QpAddress>());
   target.send(side.qp.address());
