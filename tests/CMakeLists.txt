@@ -20,6 +20,7 @@ function(softhca_tests name folder)
 endfunction()
 
 softhca_tests(unit_tests unit softhca_daemon)
+target_sources(unit_tests PRIVATE ${PROJECT_SOURCE_DIR}/src/preload/address_map.cpp)
 softhca_tests(simulation_tests simulation softhca_management softhca_explain)
 # These know nothing of softhca's code: they are ordinary RDMA programs.
 softhca_tests(program_tests programs ibverbs mlx4 rdmacm)

@@ -95,6 +95,8 @@ transport::Outcome LocalLink::with_responder(AdapterState& there, std::uint32_t 
   if (!locked) return Outcome::busy;
   if (absent() || has_died(peer)) return drop(reasons::NoSuchQp{Qpn{identity}});
   if (locked.inherited() && !receiver.queue.catch_up()) return Outcome::busy;
+  if (peer.connection.state.load() == QpState::error)
+    return drop(reasons::PeerNotReady{QpState::error});
   return deliver(peer);
 }
 

@@ -34,7 +34,8 @@ Result<> Responder::check_state() const {
 }
 
 Outcome Responder::drop(const Reason& reason) {
-  records_.last_refusal = reason;
+  // A failed QP keeps the reason that it failed for.
+  if (connection_.state.load() != QpState::error) records_.last_refusal = reason;
   return Outcome::refused;
 }
 

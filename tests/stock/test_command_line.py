@@ -235,6 +235,15 @@ def test_the_default_runtime_directory_is_private_and_goes_away(user, tmp_path, 
 
 
 @as_root_only
+def test_another_users_session_directory_is_refused(user, tmp_path):
+    os.chown(tmp_path, NOBODY, NOBODY)
+    user.environment = {"PATH": user.environment["PATH"], "XDG_RUNTIME_DIR": str(tmp_path)}
+    refused = user.softhca("run", "true")
+    assert refused.returncode != 0
+    assert refused.stderr.count("\n") == 1 and "owned by another user" in refused.stderr
+
+
+@as_root_only
 def test_it_works_without_root(user):
     home = user.runtime.parent
     install(user, home / "installed")

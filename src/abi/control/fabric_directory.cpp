@@ -31,16 +31,19 @@ std::string variable(const char* name) {
 std::string name_in_shared_directory() { return "softhca-" + std::to_string(::geteuid()); }
 
 /// After `su`, and in containers, the variable often names somebody else's directory, or none.
-bool is_own_directory(const std::string& path) {
-  struct stat status {};
-  return path.starts_with('/') && ::stat(path.c_str(), &status) == 0 && S_ISDIR(status.st_mode) &&
-         status.st_uid == ::geteuid();
-}
-
-std::string runtime_from_environment() {
+Outcome<std::string> runtime_from_environment() {
   if (std::string chosen = variable("SOFTHCA_RUNTIME_DIR"); !chosen.empty()) return chosen;
-  if (const std::string session = variable("XDG_RUNTIME_DIR"); is_own_directory(session)) {
-    return session + "/softhca";
+  const std::string session = variable("XDG_RUNTIME_DIR");
+  struct stat status {};
+  if (session.starts_with('/') && ::stat(session.c_str(), &status) == 0 &&
+      S_ISDIR(status.st_mode)) {
+    if (status.st_uid == ::geteuid()) return session + "/softhca";
+    // One that is open to everybody is a scratch directory, and nobody's session.
+    if ((status.st_mode & S_IWOTH) == 0) {
+      return complain("the runtime directory " + in_quotes(session) +
+                      " is owned by another user (uid " + std::to_string(status.st_uid) + ")" +
+                      advice);
+    }
   }
   const std::string temporary = variable("TMPDIR");
   return (temporary.empty() ? "/tmp" : temporary) + "/" + name_in_shared_directory();
@@ -158,7 +161,8 @@ Outcome<FabricDirectory> FabricDirectory::in(std::string_view runtime, std::stri
 }
 
 Outcome<FabricDirectory> FabricDirectory::named(std::string_view name) {
-  return in(runtime_from_environment(), name);
+  SOFTHCA_LET(runtime, runtime_from_environment());
+  return in(runtime, name);
 }
 
 Outcome<FabricDirectory> FabricDirectory::unique() {
