@@ -86,7 +86,7 @@ bool is_still_at(const UniqueFd& directory, const std::string& path) {
 }
 
 /// Polls, because the holder may be stopped and flock has no time limit.
-Outcome<> lock(const UniqueFd& directory, const std::string& path, Instant deadline) {
+Outcome<> lock_directory(const UniqueFd& directory, const std::string& path, Instant deadline) {
   for (Duration pause = 100us; ::flock(directory.get(), LOCK_EX | LOCK_NB) != 0;
        pause = std::min<Duration>(pause * 2, 2ms)) {
     if (errno != EWOULDBLOCK) return cannot("lock", path);
@@ -193,7 +193,7 @@ Outcome<std::optional<RuntimeLock>> RuntimeLock::acquire(const FabricDirectory& 
     if (!present && if_missing == IfMissing::give_up) return std::nullopt;
     if (!directory && error != ENOENT) return cannot("open the runtime directory", path, error);
     if (!directory || !is_still_at(directory, path)) continue;
-    SOFTHCA_TRY(lock(directory, path, deadline));
+    SOFTHCA_TRY(lock_directory(directory, path, deadline));
     if (is_still_at(directory, path)) return RuntimeLock(fabric, std::move(directory));
   }
 }
