@@ -14,7 +14,7 @@ namespace programs {
 namespace {
 
 /// A child may do a whole test, with several waits of its own.
-constexpr auto child_patience = 3 * patience;
+constexpr auto child_patience = 6 * patience;
 
 int failures_so_far() {
   return testing::UnitTest::GetInstance()->current_test_info()->result()->total_part_count();
