@@ -3,12 +3,14 @@
 #include <strings.h>
 
 #include "model/mlx4/model.hpp"
+#include "model/qedr/model.hpp"
 
 namespace softhca::model {
 namespace {
 
 constinit const mlx4::Model connectx3;
-constexpr std::array<const adapter::Model*, 1> models{&connectx3};
+constinit const qedr::Model fastlinq;
+constexpr std::array<const adapter::Model*, 2> models{&connectx3, &fastlinq};
 
 }  // namespace
 
