@@ -7,7 +7,7 @@ import argparse
 import json
 import platform
 import re
-import resource
+import signal
 import sys
 from dataclasses import asdict, dataclass, field
 from fnmatch import fnmatch
@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import median
 
 from measures import MEASURES, Measure
-from rig import Failure, Rig, Unavailable, make_rig
+from rig import Failure, Rig, make_rig
 
 ROW = "{:<19} {:>13} {:>13}  {:<16} {:>5} {:<13} {}"
 
@@ -36,7 +36,6 @@ class Result:
     ratio: float | None = None
     met: bool | None = None
     error: str | None = None
-    skipped: str | None = None
 
 
 def take(measure: Measure, rig: Rig, rounds: int) -> Result:
@@ -54,9 +53,6 @@ def take(measure: Measure, rig: Rig, rounds: int) -> Result:
     except Failure as failure:
         result.error = str(failure)
         return result
-    except Unavailable as reason:
-        result.skipped = str(reason)
-        return result
 
     judged = result.median = median(result.samples)
     if measure.peer:
@@ -71,8 +67,6 @@ def take(measure: Measure, rig: Rig, rounds: int) -> Result:
 def row_of(result: Result) -> str:
     if result.error:
         return f"{result.name:<19} failed: {result.error}"
-    if result.skipped:
-        return f"{result.name:<19} skipped: {result.skipped}"
 
     def amount(value: float | None) -> str:
         return "" if value is None else f"{value:.{0 if value >= 100 else 2}f} {result.unit:<5}"
@@ -118,10 +112,6 @@ def main() -> int:
     arguments = parse_arguments()
     chosen = [measure for measure in MEASURES
               if any(fnmatch(measure.name, pattern) for pattern in arguments.patterns)]
-    # Debian's cmtime opens two completion channels for each connection.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-
     table = sys.stderr if arguments.json else sys.stdout
     results = []
     with make_rig(arguments.adapter, arguments.memory, arguments.port) as rig:
@@ -141,6 +131,7 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         sys.exit(main())
     except Failure as failure:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from probes import MIB, Probe, cmtime, cmtime_65, idle_mebibytes, perftest, start_milliseconds, ucx
+from probes import MIB, Probe, cmtime, idle_mebibytes, perftest, start_milliseconds, ucx
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,7 @@ MEASURES = [
     Measure("read-bandwidth-1M", MIB_MESSAGE_BANDWIDTH, perftest("ib_read_bw", MIB, LARGE_MESSAGES),
             ucx("ucp_put_bw", MIB, LARGE_MESSAGES)),
     Measure("connections-1000", Unit("/s"), cmtime(1000), at_least=2000),
-    Measure("connections-10000", Unit("/s"), cmtime_65(10_000), cmtime_65(1000),
-            at_least=0.5, at_most=2),
+    Measure("connections-10000", Unit("/s"), cmtime(10_000), cmtime(1000), at_least=0.5, at_most=2),
     Measure("start", Unit("ms"), Probe("softhca run -- true", start_milliseconds), at_most=50),
     Measure("idle-memory", Unit("MiB"), Probe("an idle fabric", idle_mebibytes), at_most=20),
 ]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from rig import BUILD, SOFTHCA, Failure, Rig, Unavailable, free_port
+from rig import SOFTHCA, Failure, Rig, free_port
 
 MIB = 1 << 20
 
@@ -53,40 +53,23 @@ def ucx(test: str, size: int, iterations: int) -> Probe:
 def cmtime(connections: int) -> Probe:
     """Connections per second, counting every step from making the id to being connected."""
     def sample(rig: Rig) -> float:
-        command = [*rig.inside, "cmtime", "-p", str(free_port())]
+        port = free_port()
+        command = [*rig.inside, "cmtime", "-p", str(port)]
 
-        def connect(count: int) -> str:
-            return rig.run(*command, "-s", "127.0.0.1", "-c", str(count))
-
-        def failed(output: str) -> bool:
-            # cmtime exits 0 whatever became of its connections.
-            return "event:" in output or "failure" in output
+        # Not a trial connection: the server's later QPs would use that one's destroyed CQs.
+        def listening() -> bool:
+            status = json.loads(rig.run(SOFTHCA, "status", "--fabric=bench", "--json"))
+            return any(each["port"] == port for each in status["rdma_cm"]["listeners"])
 
         with rig.start(*command, "-b", "127.0.0.1") as server:
-            server.wait_until(lambda: not failed(connect(1)))
-            output = connect(connections)
-        if failed(output):
+            server.wait_until(listening)
+            output = rig.run(*command, "-s", "127.0.0.1", "-c", str(connections))
+        # cmtime exits 0 whatever became of its connections.
+        if "event:" in output or "failure" in output:
             raise Failure(f"some of cmtime's connections failed:\n{output[:2000]}")
         steps = ("create id", "resolve addr", "resolve route", "create qp", "connect")
         milliseconds = sum(figure(rf"^{step} *: *(\d+\.\d\d)", output) for step in steps)
         return 1000 * connections / milliseconds
-    return Probe(f"cmtime -c {connections}", sample)
-
-
-def cmtime_65(connections: int) -> Probe:
-    """The same of rdma-core 65's program, which does not open two files for each connection."""
-    def sample(rig: Rig) -> float:
-        program = BUILD / "rdma-core-65/bin/cmtime"
-        if not program.exists():
-            raise Unavailable("it needs rdma-core 65, which takes micromamba to install")
-        port = free_port()
-        command = [*rig.inside, str(program), "-b", "127.0.0.1", "-C", "127.0.0.1",
-                   "-p", str(port), "-c", str(connections)]
-        with rig.start(*command, "-L") as server:
-            server.wait_until(lambda: server.listens_on(port))
-            output = rig.run(*command)
-            server.finish()
-        return 1e6 * connections / figure(r"^full connect +\d+ +(\d+)", output)
     return Probe(f"cmtime -c {connections}", sample)
 
 

@@ -11,17 +11,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
-BUILD = Path(__file__).resolve().parents[2] / "build"
-SOFTHCA = str(BUILD / "bin/softhca")
+SOFTHCA = str(Path(__file__).resolve().parents[2] / "build/bin/softhca")
 PATIENCE = 120
 
 
 class Failure(Exception):
     """A program gave no figure."""
-
-
-class Unavailable(Exception):
-    """This machine lacks a program."""
 
 
 class Program:
