@@ -20,7 +20,8 @@ class CompletionRing {
     }
   }
 
-  explicit operator bool() const { return static_cast<bool>(locked_); }
+  /// False if it is busy, or this process has no descriptor or address space left to map it.
+  explicit operator bool() const { return locked_ && ring_; }
 
   /// With the entry, and even if this process dies, `receiver`'s hold becomes `hold`.
   CqNews push(const transport::Completion& completion, const CompletionContext& context,

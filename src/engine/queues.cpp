@@ -68,7 +68,8 @@ std::optional<memory::Domain> ReceiveSide::domain_of(Srqn srq) {
 ReceiveSide::Found ReceiveSide::take_from_own_ring(transport::ReceiveRequest& request,
                                                    bool may_wait) {
   const adapter::RingView ring = view(qp_.owner, qp_.receive_ring);
-  if (!ring) return Found::empty;
+  // What this process cannot map, the fabric's owner can.
+  if (!ring) return qp_.receive_ring.count == 0 ? Found::empty : Found::busy;
   QpRecord::Receiving& receiving = qp_.receiving;
   const std::uint32_t consumed = receiving.hold.load(std::memory_order_relaxed).position;
   if (receiving.posted == consumed) {
@@ -127,7 +128,7 @@ ReceiveSide::Found ReceiveSide::take_from_srq(Srqn number, transport::ReceiveReq
   adapter::SrqRecord* srq = find_srq(number);
   if (srq == nullptr || (held.from_srq && held.srq != raw(number))) return Found::bad_srq;
   const adapter::RingView ring = view(srq->owner, srq->ring);
-  if (!ring) return Found::empty;
+  if (!ring) return Found::busy;
   if (!held.from_srq) {
     Found found = pop(*srq, number, ring);
     if (found == Found::empty && await_receive(ring, srq->cursor.load().consumed)) {

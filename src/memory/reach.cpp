@@ -70,7 +70,8 @@ std::optional<WindowFault> fault_in_region(const KeyEntry* region, const Bearer&
   }
   if (fault) return refuse(reasons::KeyRefused{bearer.use, *fault, wanted, key, address, length});
   if (locate(*region, iova, length, extent)) return {};
-  return refuse(reasons::MemoryUnreachable{bearer.use, address});
+  // This process has no descriptor left for the owner's memory, so the fabric's owner must do it.
+  return refuse(reasons::Busy{});
 }
 
 Result<std::uint64_t> Reach::apply(const Extent& word, const AtomicOperation& operation) {

@@ -163,7 +163,7 @@ std::uint64_t PageLedger::share(AddressRange range) {
 
 Result<PageHold> PageLedger::hold_payload(AddressRange bytes, bool writable) {
   SOFTHCA_LET(areas, usable_areas(bytes, writable));
-  PageHold hold{.pages = pages_around(bytes)};
+  PageHold hold{.pages = pages_around(bytes), .writable = writable};
   std::vector<Piece> pieces;
   if (may_remap_payload_) pieces = sharable_pieces(areas, pages_inside(bytes));
   if (!std::ranges::all_of(pieces, &Piece::shared)) {

@@ -12,6 +12,7 @@ namespace softhca::preload {
 struct PageHold {
   AddressRange pages;
   bool queue = false;
+  bool writable = true;
   /// The part that peers may reach by pointer.
   AddressRange shared;
   /// When pages were remapped for it, and how long that took.

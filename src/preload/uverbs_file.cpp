@@ -42,15 +42,16 @@ class Preparation {
       return session_.ledger().check({ring.address, ring.address + ring.length},
                                      writes(request.access));
     }
-    return hold_payload(request.translation, request.access);
+    return hold_payload(request.translation, writes(request.access));
   }
 
   Result<> operator()(const uverbs::ChangeRegion& request) {
-    if (request.translation)
-      return hold_payload(*request.translation, request.access.value_or(Access::none));
     const auto held = session_.holds.find({file_.id, ObjectKind::region, raw(request.region)});
-    if (held == session_.holds.end() || !request.access) return {};
-    return session_.ledger().check(held->second.front().pages, writes(*request.access));
+    if (held == session_.holds.end()) return {};
+    const PageHold& before = held->second.front();
+    const bool writable = request.access ? writes(*request.access) : before.writable;
+    if (request.translation) return hold_payload(*request.translation, writable);
+    return session_.ledger().check(before.pages, writable);
   }
 
   Result<> operator()(const uverbs::CreateCq& request) {
@@ -124,10 +125,10 @@ class Preparation {
                            layout);
   }
 
-  Result<> hold_payload(const adapter::Translation& translation, Access access) {
+  Result<> hold_payload(const adapter::Translation& translation, bool writable) {
     SOFTHCA_TRY(adapter::Region::check(translation));
     const AddressRange bytes{translation.address, translation.address + translation.length};
-    SOFTHCA_LET(hold, session_.ledger().hold_payload(bytes, writes(access)));
+    SOFTHCA_LET(hold, session_.ledger().hold_payload(bytes, writable));
     prefix.shared_pages = holds.emplace_back(hold).shared;
     return {};
   }

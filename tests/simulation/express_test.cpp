@@ -1,0 +1,121 @@
+// A connection's first message takes the transport, and later ones the express path.
+// Nothing that a consumer can see may tell them apart.
+#include "simulation/testbed.hpp"
+
+namespace softhca::testbed {
+namespace {
+
+class Express : public Simulation {
+ protected:
+  Express() {
+    must(qps.a.post_send({.opcode = Opcode::write}));
+    EXPECT_EQ(a.statuses(), Statuses{Status::success});
+    EXPECT_NE(record_of(qps.a).sending.route.proven_at, 0U);
+  }
+
+  Status write(const RemotePlace& to, const std::vector<Segment>& from) const {
+    must(qps.a.post_send({.opcode = Opcode::write, .segments = from, .remote = to}));
+    return a.next().status;
+  }
+  Status write() const { return write(b.memory.remote(), a.at(0, 8)); }
+
+  Pair qps = pair();
+};
+
+TEST(ExpressPath, LeavesTheSameBytesCompletionsSequenceNumbersAndCountersAsTheTransport) {
+  for (const Opcode opcode :
+       {Opcode::send, Opcode::send_with_immediate, Opcode::write, Opcode::write_with_immediate}) {
+    for (const std::uint32_t length : {1, 1024, 5001}) {
+      SCOPED_TRACE(testing::Message() << "opcode " << int{raw(opcode)} << ", length " << length);
+      const Testbed bed;
+      const Pair qps = bed.pair();
+      const auto exchange = [&](unsigned seed) {
+        bed.a.write(0, pattern(length, seed));
+        must(qps.b.post_receive({.segments = bed.b.at(0, 8192)}));
+        must(qps.a.post_send({.opcode = opcode,
+                              .segments = bed.a.at(0, length),
+                              .remote = bed.b.memory.remote(),
+                              .immediate = 7}));
+        EXPECT_EQ(bed.a.statuses(), Statuses{Status::success});
+        EXPECT_EQ(bed.b.read(0, length), pattern(length, seed));
+        const Completion got = bed.b.cq.poll().value_or(Completion{});
+        return std::tuple(got.status, got.opcode, got.length, got.immediate, got.sender.qp,
+                          got.sender.lid);
+      };
+      const auto by_transport = exchange(1);
+      const std::array once{bed.a.port().counters(), bed.b.port().counters()};
+      const std::uint32_t packets = qps.a.query().send_psn.value();
+
+      EXPECT_EQ(exchange(2), by_transport);
+      EXPECT_EQ(qps.a.query().send_psn, Psn(2 * packets));
+      EXPECT_EQ(qps.b.query().receive_psn, Psn(2 * packets));
+      const std::array twice{bed.a.port().counters(), bed.b.port().counters()};
+      for (const int end : {0, 1}) {
+        for (const auto& [name, value] : once[end])
+          EXPECT_EQ(twice[end].at(name), 2 * value) << name;
+      }
+    }
+  }
+}
+
+TEST_F(Express, StillChecksTheRemoteRange) {
+  EXPECT_EQ(write(b.memory.remote(Node::memory_size - 7), a.at(0, 8)), Status::remote_access_error);
+}
+
+TEST_F(Express, StillChecksTheLocalKey) {
+  EXPECT_EQ(write(b.memory.remote(), {{a.at(0, 8)[0].address, 8, Lkey{0x7700}}}),
+            Status::local_protection_error);
+}
+
+TEST_F(Express, NoticesARegionThatHasLostItsAccess) {
+  ASSERT_EQ(write(), Status::success);
+  must(b.memory.reregister({.access = Access::local_write}));
+  EXPECT_EQ(write(), Status::remote_access_error);
+}
+
+TEST_F(Express, NoticesAQpThatHasLostItsAccess) {
+  must(qps.b.modify({.access = Access::remote_read}));
+  // This one proves the connection anew.
+  b.receive(qps.b);
+  must(qps.a.post_send({}));
+  ASSERT_EQ(a.next().status, Status::success);
+  EXPECT_EQ(write(), Status::remote_invalid_request);
+}
+
+TEST_F(Express, NoticesAPulledCable) {
+  b.port().set_up(false);
+  EXPECT_EQ(write(), Status::retries_exceeded);
+}
+
+TEST_F(Express, NoticesAChangedPartition) {
+  must(b.port().set_pkey(0, Pkey{0x8001}));
+  EXPECT_EQ(write(), Status::retries_exceeded);
+}
+
+TEST_F(Express, NoticesAPeerThatHasFailed) {
+  b.adapter.fail();
+  EXPECT_EQ(write(), Status::retries_exceeded);
+}
+
+TEST_F(Express, NoticesAPeerThatNowAnswersToAnotherQp) {
+  must(qps.b.modify({.state = QpState::reset}));
+  const Pair others{a.qp(), qps.b};
+  connect(others);
+  must(others.a.post_send({.opcode = Opcode::write}));
+  ASSERT_EQ(a.next().status, Status::success);
+  EXPECT_EQ(write(), Status::retries_exceeded);
+}
+
+TEST_F(Express, LeavesAMissingOrSmallReceiveToTheTransport) {
+  must(qps.a.post_send({.segments = a.at(0, 300)}));
+  EXPECT_EQ(a.port().counters().at("sq_num_rnr"), 1U);
+  b.receive(qps.b, 1, 1, 300);
+  ASSERT_EQ(a.next().status, Status::success);
+  b.receive(qps.b, 2, 1, 299);
+  must(qps.a.post_send({.segments = a.at(0, 300)}));
+  EXPECT_EQ(a.next().status, Status::remote_invalid_request);
+  EXPECT_EQ(b.statuses(), (Statuses{Status::success, Status::local_length_error}));
+}
+
+}  // namespace
+}  // namespace softhca::testbed
