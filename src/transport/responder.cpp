@@ -321,7 +321,15 @@ Outcome Responder::receive_datagram(const Burst& burst, const Origin& origin,
     Answer unused;
     return reject(burst, delivered.error(), unused);
   }
-  complete(burst, origin, offset + burst.payload.length);
+  Origin reported = origin;
+  // Without a VLAN tag Ethernet has no service level, and later ConnectX adapters name the network
+  // header there. UCX expects that of every adapter, and drops IPv4 datagrams otherwise.
+  if (parameters_.type == QpType::ud && origin.ethernet && grh != nullptr) {
+    constexpr std::uint8_t ipv4_header = 2;
+    const bool ipv6_or_grh = std::to_integer<unsigned>(grh->front()) >> 4 == 6;
+    if (!ipv6_or_grh) reported.service_level = ipv4_header;
+  }
+  complete(burst, reported, offset + burst.payload.length);
   return Outcome::accepted;
 }
 
