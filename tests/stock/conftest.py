@@ -1,6 +1,7 @@
 """The fixtures that give a test its fabric. harness.py has what they are made of."""
 
 import contextlib
+import functools
 import os
 import shutil
 import subprocess
@@ -75,3 +76,16 @@ def make_fabric(installed_softhca, rdma_core):
 def fabric(make_fabric):
     """The default fabric."""
     return make_fabric()
+
+
+@pytest.fixture(scope="session")
+def compile_c(public_directory):
+    """As in `compile_c("cc", "program.c", "-libverbs")`, for a source beside this file."""
+    @functools.cache
+    def build(compiler, source, *libraries):
+        program = public_directory / "-".join([Path(source).stem, compiler, *libraries])
+        subprocess.run([compiler, "-O1", Path(__file__).parent / source, "-o", program, *libraries],
+                       check=True)
+        program.chmod(0o755)
+        return program
+    return build

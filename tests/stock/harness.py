@@ -76,11 +76,11 @@ class Program:
     def wait_for_listener(self, tcp_port):
         """Until this very process listens. Connecting to find out would use up its one accept."""
         def listening():
-            sockets = set()
+            sockets, rows = set(), []
             with contextlib.suppress(OSError):
                 sockets = {os.readlink(link) for link in Path(f"/proc/{self.pid}/fd").iterdir()}
-            rows = [line.split() for table in Path("/proc/net").glob("tcp*")
-                    for line in table.read_text().splitlines()[1:]]
+                rows = [line.split() for table in Path(f"/proc/{self.pid}/net").glob("tcp*")
+                        for line in table.read_text().splitlines()[1:]]
             return any(row[1].endswith(f":{tcp_port:04X}") and row[3] == "0A"
                        and f"socket:[{row[9]}]" in sockets for row in rows)
         self.wait_for(listening, f"it listened on port {tcp_port}")

@@ -1,0 +1,105 @@
+"""Stock UCX, with the counters as witnesses that it did not fall back to TCP or shared memory."""
+
+import re
+
+import pytest
+from harness import INFINIBAND, ROCE, Traffic, each_port, free_port
+
+ITERATIONS = 20
+UCP_TESTS = {
+    "tag_lat": [8, 5000], "tag_bw": [8, 5000, 1 << 20], "tag_sync_lat": [8],
+    "stream_bw": [5000], "ucp_am_bw": [8, 100000], "ucp_put_bw": [8, 5000, 1 << 20],
+    "ucp_get": [8, 5000, 1 << 20],
+    **{f"ucp_{atomic}": [4, 8] for atomic in ("add", "fadd", "swap", "cswap")},
+}
+UCP_BATCH = [(test, size, "") for test, sizes in UCP_TESTS.items() for size in sizes]
+# UCT has no fallback: these are the adapter's own sends, writes, reads and atomics.
+UCT_BATCH = [
+    ("am_lat", 8, "-D short"), ("am_bw", 4000, "-D bcopy"), ("am_bw", 4000, "-D zcopy"),
+    ("put_lat", 8, "-D short"), ("put_bw", 4000, "-D bcopy"), ("put_bw", 1 << 20, "-D zcopy"),
+    ("get", 4000, "-D bcopy"), ("get", 1 << 20, "-D zcopy"),
+    ("add_mr", 8, ""), ("fadd", 8, ""), ("cswap", 8, ""),
+]
+
+
+def assert_no_complaint(*outputs):
+    for output in outputs:
+        assert not re.search(r"UCX +(WARN|ERROR|FATAL)", output), output
+
+
+def run_batch(fabric, batch, *options, env=()):
+    """Gives the number of bytes that the batch has moved at least."""
+    file = fabric.home / "batch"
+    file.write_text("".join(f"row{row} -t {test} -s {size} {flags}\n"
+                            for row, (test, size, flags) in enumerate(batch)))
+    file.chmod(0o644)
+    server, client = fabric.both_ends("ucx_perftest", "-f", "-n", ITERATIONS, "-w", 1, *options,
+                                      client=("-b", file), server=("-b", file), env=env)
+    assert_no_complaint(server, client)
+    assert len(re.findall(rf"row\d+\s+{ITERATIONS} ", client)) == len(batch), client
+    return ITERATIONS * sum(size for _, size, _ in batch)
+
+
+def assert_carried(fabric, port, payload):
+    assert fabric.traffic(port).received_bytes >= payload
+    assert fabric.traffic(INFINIBAND + ROCE - port) == Traffic(0, 0, 0, 0)
+
+
+def test_ucx_finds_both_transports_on_both_ports_and_the_connection_manager(fabric):
+    output = fabric.run("ucx_info", "-d")
+    assert_no_complaint(output)
+    assert set(re.findall(r"Transport: (\w+)\n#\s+Device: mlx4_0:(\d)", output)) == {
+        (transport, port) for transport in ("rc_verbs", "ud_verbs") for port in "12"}
+    assert "Connection manager: rdmacm" in output
+
+
+@each_port
+@pytest.mark.parametrize("transports", ["rc_verbs,ud_verbs", "ud_verbs"])
+def test_tags_puts_gets_and_atomics_cross_the_adapter(fabric, transports, port):
+    env = {"UCX_TLS": transports, "UCX_NET_DEVICES": f"mlx4_0:{port}"}
+    assert_carried(fabric, port, run_batch(fabric, UCP_BATCH, env=env))
+
+
+@each_port
+def test_each_operation_of_the_rc_transport_crosses_the_adapter(fabric, port):
+    options = ("-x", "rc_verbs", "-d", f"mlx4_0:{port}")
+    assert_carried(fabric, port, run_batch(fabric, UCT_BATCH, *options))
+
+
+def test_ucx_sleeps_on_completion_channels(fabric):
+    env = {"UCX_TLS": "rc_verbs,ud_verbs", "UCX_NET_DEVICES": "mlx4_0:1"}
+    batch = [("tag_lat", size, "-I -E sleep") for size in (8, 100000)]
+    assert_carried(fabric, INFINIBAND, run_batch(fabric, batch, env=env))
+
+
+def test_ucx_prefers_the_adapter_to_tcp(fabric):
+    env = {"UCX_TLS": "^sm", "UCX_NET_DEVICES": "mlx4_0:1,mlx4_0:2,lo"}
+    payload = run_batch(fabric, [("tag_bw", 8, ""), ("tag_bw", 1 << 20, "")], env=env)
+    assert sum(fabric.traffic(port).received_bytes for port in (INFINIBAND, ROCE)) >= payload
+
+
+def test_with_every_transport_on_offer_ucx_uses_the_adapter_to_notice_failed_peers(fabric):
+    env = {"UCX_NET_DEVICES": "mlx4_0:1,mlx4_0:2,lo"}
+    payload = run_batch(fabric, [("tag_bw", 1000, "-e")], env=env)
+    assert sum(fabric.traffic(port).received_bytes for port in (INFINIBAND, ROCE)) >= payload
+
+
+def test_a_client_connects_through_rdmacm_and_checks_its_data(fabric):
+    env = {"UCX_TLS": "rc_verbs,ud_verbs", "UCX_SOCKADDR_TLS_PRIORITY": "rdmacm"}
+    size, count = 200000, 50
+    options = ("-p", free_port(), "-q", "-d", f"{size}:{size}")
+    server = fabric.start("io_demo", *options, env=env)
+    server.wait_for_output("started listener")
+    output = fabric.run("io_demo", *options, "-o", "read,write", "-i", count, "-w", 4, "-c", 1,
+                        "127.0.0.1", env=env)
+    assert_no_complaint(output, server.output)
+    assert "Client exit with status 'OK'" in output
+    assert sum(fabric.traffic(port).received_bytes for port in (INFINIBAND, ROCE)) >= size * count
+
+
+@pytest.mark.parametrize("libraries", ["-lc -lucm", "-lucm -lc"])
+def test_ucx_and_the_preload_library_both_hear_of_changes_to_memory(fabric, compile_c, libraries):
+    """What dlsym finds for UCX depends on whether its library comes before libc."""
+    program = compile_c("cc", "memory_events.c", "-libverbs", *libraries.split(), "-lucs")
+    assert fabric.run(program).splitlines() == [
+        f"{call}: heard, correct" for call in ("madvise", "mremap", "realloc")]
