@@ -6,13 +6,27 @@
 #include <chrono>
 #include <functional>
 #include <memory>
-#include <source_location>
 #include <string>
 
 namespace programs {
 
 using namespace std::chrono_literals;
-using Caller = std::source_location;
+
+/// Like std::source_location, which clang-tidy 14 lacks.
+class Caller {
+ public:
+  static Caller current(const char* file = __builtin_FILE(), unsigned line = __builtin_LINE()) {
+    return {file, line};
+  }
+  const char* file_name() const { return file_; }
+  unsigned line() const { return line_; }
+
+ private:
+  Caller(const char* file, unsigned line) : file_(file), line_(line) {}
+
+  const char* file_;
+  unsigned line_;
+};
 
 /// How long a test waits for what must happen: long, because a pass never waits it out.
 constexpr std::chrono::milliseconds patience = 20s;
