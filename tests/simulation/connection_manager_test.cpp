@@ -238,6 +238,14 @@ TEST_F(Cm, AQpThatIsOfferedAgainEndsItsStaleConnection) {
   EXPECT_THAT(take(client), ElementsAre(disconnected));
 }
 
+TEST_F(Cm, AClientAndAServerMayMakeUpTheSameQpNumber) {
+  listen();
+  Id& client = connect(create(), at(ipv4(192, 0, 2, 1)), {.qp = Qpn{5}});
+  ASSERT_TRUE(cm.accept(next_request(), {.qp = Qpn{5}}));
+  run();
+  EXPECT_THAT(take(client), ElementsAre(connect_response));
+}
+
 TEST_F(Cm, RequestsBeyondTheBacklogWaitForRoomOrGoWithTheirPeer) {
   Id& listener = listen(1);
   connect();

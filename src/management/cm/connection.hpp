@@ -43,6 +43,8 @@ struct Connection {
   wire::CommId local_id{};
   wire::CommId remote_id{};
   CmState state = CmState::idle;
+  /// The peer asked for it.
+  bool passive = false;
   /// The consumer's name for it. Without one, it only finishes its disconnection.
   std::optional<std::uint32_t> owner;
   /// A request that the consumer has taken up: a repeated REQ gets an MRA.

@@ -339,7 +339,8 @@ void ConnectionManager::enter(Connection& connection, CmState state) {
 }
 
 void ConnectionManager::forget_peer_qp(const Connection& connection) {
-  unlist(by_peer_qp_, std::pair(connection.remote_guid, connection.remote_qp), connection);
+  unlist(by_peer_qp_, QpKey(connection.remote_guid, connection.remote_qp, connection.passive),
+         connection);
 }
 
 void ConnectionManager::forget_peer(const Connection& connection) {

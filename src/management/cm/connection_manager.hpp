@@ -85,6 +85,9 @@ class ConnectionManager {
     std::uint64_t transaction;
     std::uint32_t vendor_options;
   };
+  /// A peer's GUID and QP, and whether we are passive. The two roles count apart, because a client
+  /// and a server that make their QP numbers up share one adapter here.
+  using QpKey = std::tuple<Guid, Qpn, bool>;
   using SidrKey = std::tuple<Gid, Lid, wire::CommId>;
 
   // connection_manager.cpp
@@ -107,7 +110,7 @@ class ConnectionManager {
   Connection* find(wire::CommId local, wire::CommId remote);
   Connection* find_by_peer(Guid guid, wire::CommId remote);
   void answer(const Arrival& arrival, const wire::CmBody& body);
-  bool end_stale_connection(Guid guid, Qpn qp);
+  bool end_stale_connection(const QpKey& peer);
   void remember_peer(const Connection& connection);
   void await_consumer(Connection& connection, Duration patience, const CmRequest& request);
   void handle_repeated(const Arrival& arrival, Connection& connection, const wire::Req& req);
@@ -134,7 +137,7 @@ class ConnectionManager {
   std::unordered_map<wire::CommId, Connection> connections_;
   /// These find repeated requests, and connections whose peer has forgotten them.
   std::map<std::pair<Guid, wire::CommId>, wire::CommId> by_peer_id_;
-  std::map<std::pair<Guid, Qpn>, wire::CommId> by_peer_qp_;
+  std::map<QpKey, wire::CommId> by_peer_qp_;
   std::map<SidrKey, wire::CommId> by_sidr_request_;
   std::set<std::pair<Instant, wire::CommId>> deadlines_;
 };

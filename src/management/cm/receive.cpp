@@ -65,7 +65,9 @@ void ConnectionManager::handle(const Arrival& arrival, const wire::Req& req) {
     answer(arrival,
            wire::Rej{.remote_id = req.local_id, .subject = CmSubject::req, .reason = reason});
   };
-  if (end_stale_connection(req.guid, req.qp)) return turn_down(RejectReason::stale_connection);
+  if (end_stale_connection({req.guid, req.qp, true})) {
+    return turn_down(RejectReason::stale_connection);
+  }
   const auto type = passive_type(req);
   if (!type) return turn_down(RejectReason::invalid_transport_type);
   if (req.mtu < Mtu::bytes_256 || req.mtu > Mtu::bytes_4096) {
@@ -78,6 +80,7 @@ void ConnectionManager::handle(const Arrival& arrival, const wire::Req& req) {
 
   Connection& connection = create(*route, *type);
   connection.state = CmState::req_received;
+  connection.passive = true;
   connection.remote_id = req.local_id;
   connection.transaction = arrival.transaction;
   connection.service = req.service;
@@ -172,7 +175,7 @@ void ConnectionManager::handle(const Arrival& arrival, const wire::Rep& rep) {
   if (find_by_peer(rep.guid, rep.local_id) != nullptr) return;
 
   const Qpn remote_qp = connection->type == QpType::xrc_initiator ? rep.xrc_qp : rep.qp;
-  if (end_stale_connection(rep.guid, remote_qp)) {
+  if (end_stale_connection({rep.guid, remote_qp, false})) {
     constexpr RejectReason stale = RejectReason::stale_connection;
     answer(arrival, wire::Rej{.local_id = rep.remote_id,
                               .remote_id = rep.local_id,
@@ -277,8 +280,8 @@ void ConnectionManager::await_consumer(Connection& connection, Duration patience
 }
 
 /// A QP has one connection. A peer that offers it again has forgotten the first.
-bool ConnectionManager::end_stale_connection(Guid guid, Qpn qp) {
-  const auto stale = by_peer_qp_.find({guid, qp});
+bool ConnectionManager::end_stale_connection(const QpKey& peer) {
+  const auto stale = by_peer_qp_.find(peer);
   if (stale == by_peer_qp_.end()) return false;
   Connection& connection = connections_.at(stale->second);
   if (connection.state == CmState::established) send_dreq(connection);
@@ -287,7 +290,8 @@ bool ConnectionManager::end_stale_connection(Guid guid, Qpn qp) {
 
 void ConnectionManager::remember_peer(const Connection& connection) {
   by_peer_id_[{connection.remote_guid, connection.remote_id}] = connection.local_id;
-  by_peer_qp_[{connection.remote_guid, connection.remote_qp}] = connection.local_id;
+  by_peer_qp_[{connection.remote_guid, connection.remote_qp, connection.passive}] =
+      connection.local_id;
 }
 
 Connection* ConnectionManager::find(CommId local, CommId remote) {
