@@ -78,7 +78,7 @@ TEST_F(SysfsTree, AChangedRowLeavesTheRowsThatWereEqualAlone) {
   ASSERT_TRUE(tree_->update(device_));
   EXPECT_EQ(read("ports/1/gids/1"), read("ports/1/gids/0"));
   EXPECT_TRUE(std::filesystem::is_empty(path("ports/1/gid_attrs/ndevs")));
-  EXPECT_TRUE(std::filesystem::is_empty(path("device/net")));
+  EXPECT_FALSE(std::filesystem::exists(path("device/net")));
 }
 
 TEST_F(SysfsTree, AnOpenCounterFileShowsEachNewValue) {

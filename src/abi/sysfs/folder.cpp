@@ -51,7 +51,9 @@ Result<> Folder::add_link(const std::string& name, const std::string& target) co
 }
 
 void Folder::remove(const std::string& name) const {
-  ::unlinkat(directory_.get(), name.c_str(), 0);
+  if (::unlinkat(directory_.get(), name.c_str(), 0) != 0 && errno == EISDIR) {
+    ::unlinkat(directory_.get(), name.c_str(), AT_REMOVEDIR);
+  }
 }
 
 Result<> Folder::overwrite(const std::string& name, std::string_view text) const {

@@ -76,6 +76,8 @@ Result<> write_state(const Folder& sys, const Device* before, const Device& devi
   for (const std::string& name : interfaces) {
     SOFTHCA_TRY(net.add_link(name, "/sys/class/net/" + name));
   }
+  // Programs take the folder as a promise of an interface.
+  if (interfaces.empty()) sys.remove(pci_path(device) + "/net");
   return {};
 }
 
