@@ -3,6 +3,7 @@
 #include <strings.h>
 
 #include "model/mlx4/model.hpp"
+#include "model/mthca/model.hpp"
 #include "model/qedr/model.hpp"
 
 namespace softhca::model {
@@ -10,7 +11,8 @@ namespace {
 
 constinit const mlx4::Model connectx3;
 constinit const qedr::Model fastlinq;
-constexpr std::array<const adapter::Model*, 2> models{&connectx3, &fastlinq};
+constinit const mthca::Model infinihost;
+constexpr std::array<const adapter::Model*, 3> models{&connectx3, &fastlinq, &infinihost};
 
 }  // namespace
 

@@ -35,6 +35,7 @@ WITHOUT_RDMA_CM = {
 CONFIGURATIONS = [
     Configuration("mlx4", "mlx4", WITHOUT_RDMA_CM),
     Configuration("mlx4-ethernet", "mlx4,ports=eth", WITHOUT_RDMA_CM),
+    Configuration("mthca", "mthca"),
 ]
 
 
