@@ -2,6 +2,7 @@
 
 #include <infiniband/verbs.h>
 #include <sched.h>
+#include <sys/resource.h>
 
 #include "adapter/context.hpp"
 
@@ -107,6 +108,40 @@ int req_notify_cq(ibv_cq* cq, int solicited_only) {
   return 0;
 }
 
+/// A yield costs nothing on a free core, and little among threads that all yield. But it gives a
+/// thread that computes a whole time slice, and one of another session or control group nothing.
+/// So a thread that keeps losing its core for long takes naps for a while instead.
+[[gnu::noinline]] void give_way() {
+  using namespace std::chrono_literals;
+  constexpr Duration long_absence = 700us;
+  constexpr Duration recently = 50ms;
+  constexpr unsigned naps_in_a_row = 256;
+  constexpr timespec nap{.tv_nsec = 10'000};
+  struct History {
+    Instant last_call, last_loss;
+    long preemptions;
+    unsigned naps_left;
+  };
+  [[gnu::tls_model("initial-exec")]] static thread_local constinit History history{};
+
+  const Instant now = monotonic_now();
+  rusage usage{};
+  if (now - std::exchange(history.last_call, now) > long_absence &&
+      ::getrusage(RUSAGE_THREAD, &usage) == 0 &&
+      std::exchange(history.preemptions, usage.ru_nivcsw) != usage.ru_nivcsw &&
+      now - std::exchange(history.last_loss, now) < recently) {
+    history.naps_left = naps_in_a_row;
+  }
+  if (history.naps_left == 0) {
+    ::sched_yield();
+    return;
+  }
+  --history.naps_left;
+  const int saved = errno;
+  ::syscall(SYS_nanosleep, &nap, nullptr);
+  errno = saved;
+}
+
 /// The poster's thread does the adapter's work, so a poller that keeps a core from it waits for
 /// ever.
 int poll_cq(ibv_cq* cq, int most, ibv_wc* completions) {
@@ -118,7 +153,7 @@ int poll_cq(ibv_cq* cq, int most, ibv_wc* completions) {
   empty_polls = polled == 0 ? empty_polls + 1 : 0;
   if (empty_polls == empty_polls_per_yield) [[unlikely]] {
     empty_polls = 0;
-    ::sched_yield();
+    give_way();
   }
   return polled;
 }
