@@ -28,7 +28,8 @@ def messages_received_by(client):
     assert not re.search("fail|mismatch|warning|error", output), output
     counts = re.findall(r"recv_msgs += +([\d,]+)", output)
     assert counts, output
-    return sum(int(count.replace(",", "")) for count in counts)
+    # A side that spins on memory also counts the message that it awaited when its time ran out.
+    return sum(int(count.replace(",", "")) for count in counts) - 2
 
 
 @pytest.mark.parametrize("group", GROUPS)
