@@ -3,6 +3,7 @@
 #include <netinet/in.h>
 #include <rdma/ib_user_ioctl_verbs.h>
 
+#include "adapter/context.hpp"
 #include "adapter/qp_transitions.hpp"
 #include "base/big_endian.hpp"
 
@@ -82,6 +83,16 @@ Result<> take_specification(FlowRule& rule, Specification type, ByteView filters
       return take_filters<ib_uverbs_flow_tcp_udp_filter>(rule, filters);
   }
   return refuse(reasons::Unsupported{Quantity::flow_rule, raw(type)});
+}
+
+/// What the management agents leave of a pool, so that a program can reach the limit it is told.
+std::uint32_t left_for_programs(const adapter::Adapter& adapter, const adapter::NumberPool& pool,
+                                ObjectKind kind) {
+  std::size_t left = pool.size();
+  for (const adapter::Context* context : adapter.contexts) {
+    if (context->privileged()) left -= context->count(kind);
+  }
+  return static_cast<std::uint32_t>(left);
 }
 
 }  // namespace
@@ -186,6 +197,7 @@ ib_uverbs_ex_query_device_resp response_for(adapter::Adapter& adapter) {
   const adapter::Limits& limits = adapter.limits();
   const auto [major, minor, build] = identity.firmware;
   const std::uint64_t guid = to_big_endian(raw(adapter.state().guid));
+  const std::uint32_t keys = left_for_programs(adapter, adapter.key_numbers, ObjectKind::region);
   return {.base = {.fw_ver = identity.packed_firmware != 0
                                  ? identity.packed_firmware
                                  : std::uint64_t{major} << 32 | std::uint64_t{minor} << 16 | build,
@@ -201,15 +213,17 @@ ib_uverbs_ex_query_device_resp response_for(adapter::Adapter& adapter) {
                    .device_cap_flags = static_cast<std::uint32_t>(identity.capabilities),
                    .max_sge = limits.segments,
                    .max_sge_rd = limits.read_segments,
-                   .max_cq = adapter.cq_numbers.size(),
+                   .max_cq =
+                       left_for_programs(adapter, adapter.cq_numbers, ObjectKind::completion_queue),
                    .max_cqe = limits.cq_entries,
-                   .max_mr = adapter.key_numbers.size(),
-                   .max_pd = adapter.domain_numbers.size(),
+                   .max_mr = keys,
+                   .max_pd = left_for_programs(adapter, adapter.domain_numbers,
+                                               ObjectKind::protection_domain),
                    .max_qp_rd_atom = limits.responder_depth,
                    .max_res_rd_atom = limits.responder_depth * adapter.qp_numbers.size(),
                    .max_qp_init_rd_atom = limits.initiator_depth,
                    .atomic_cap = atomic_among_its_own_qps,
-                   .max_mw = limits.windows ? adapter.key_numbers.size() : 0,
+                   .max_mw = limits.windows ? keys : 0,
                    .max_mcast_grp = limits.multicast_groups,
                    .max_mcast_qp_attach = limits.multicast_members,
                    .max_total_mcast_qp_attach = limits.multicast_groups * limits.multicast_members,
