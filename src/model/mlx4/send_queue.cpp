@@ -200,7 +200,11 @@ bool read_segments(Reader reader, QpType type, SendRequest& request) {
   const std::optional<Opcode> opcode =
       opcodes_by_code[owner_and_opcode & ControlSegment::opcode_mask];
   const std::uint32_t flags = control.flags.get();
-  const std::uint32_t size = (control.fence_and_size & ControlSegment::size_mask) * unit;
+  // The provider grants all of the widest entry, whose size then runs over into the fence bit.
+  const bool widest =
+      ring.log_stride == max_log_send_stride && control.fence_and_size == ControlSegment::fence;
+  const std::uint32_t size = widest ? 1U << max_log_send_stride
+                                    : (control.fence_and_size & ControlSegment::size_mask) * unit;
   const std::uint32_t span = ((size - 1) >> ring.log_stride) + 1;
   const bool fits = size != 0 && (index & (ring.count - 1)) + span <= ring.count;
 
