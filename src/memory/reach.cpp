@@ -148,7 +148,13 @@ Result<> Reach::bind_window(const Bearer& bearer, const WindowBind& bind) {
         remote ? Opcode::send_with_invalidate : Opcode::local_invalidate, fault, raw(key)});
   };
   KeyEntry* window = find(raw(key));
-  if (window == nullptr) return refuse_invalidate(WindowFault::unknown_window);
+  if (window == nullptr) {
+    // Both ends may close a window: the second finds it free, which is no error.
+    const KeyEntry& entry = keys_[index_of_key(raw(key))];
+    const bool free = entry.kind == KeyKind::window_two && entry.key.load() == 0;
+    if (free && entry.domain == bearer.domain) return {};
+    return refuse_invalidate(WindowFault::unknown_window);
+  }
   if (window->kind != KeyKind::window_two) return refuse_invalidate(WindowFault::wrong_type);
   if (window->domain != bearer.domain) return refuse_invalidate(WindowFault::other_domain);
   if (remote && window->qp != bearer.qp) return refuse_invalidate(WindowFault::other_qp);
