@@ -158,6 +158,13 @@ int poll_cq(ibv_cq* cq, int most, ibv_wc* completions) {
   return polled;
 }
 
+/// The provider would read a page on which the hardware counts, and no page of ours can count.
+int query_rt_values(ibv_context* /*context*/, ibv_values_ex* values) {
+  if ((values->comp_mask & ~IBV_VALUES_MASK_RAW_CLOCK) != 0) return EINVAL;
+  values->raw_clock = {.tv_nsec = monotonic_now().time_since_epoch().count()};
+  return 0;
+}
+
 }  // namespace
 
 void connect(std::uint64_t cq_handle, control::FileId file, engine::Engine& engine,
@@ -184,6 +191,10 @@ void connect(std::uint64_t cq_handle, control::FileId file, engine::Engine& engi
   context->ops.bind_mw = bind_mw;
   context->ops.req_notify_cq = req_notify_cq;
   context->ops.poll_cq = poll_cq;
+  verbs_context* extended = verbs_get_ctx_op(context, query_rt_values);
+  if (extended != nullptr && engine.model_of(adapter).limits().timestamps) {
+    extended->query_rt_values = query_rt_values;
+  }
 }
 
 void disconnect(control::FileId file) {
