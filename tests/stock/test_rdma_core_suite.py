@@ -26,15 +26,11 @@ class Configuration:
     excluded: dict = field(default_factory=dict)
 
 
-WITHOUT_RDMA_CM = {
-    f"test_rdmacm.CMTestCase.test_rdmacm_{name}": "the fabric has no rdma_cm device"
-    for name in ["sync_traffic", "async_traffic", "async_reject_traffic", "async_multicast_traffic",
-                 "async_ex_multicast_traffic", "async_ex_leave_multicast_traffic", "async_read",
-                 "async_traffic_external_qp", "async_udp_traffic", "async_write"]}
-
 CONFIGURATIONS = [
-    Configuration("mlx4", "mlx4", WITHOUT_RDMA_CM),
-    Configuration("mlx4-ethernet", "mlx4,ports=eth", WITHOUT_RDMA_CM),
+    Configuration("mlx4", "mlx4", {
+        "test_rdmacm.CMTestCase.test_rdmacm_async_udp_traffic":
+            "it answers through port 1, wherever the IP address is, and here that is port 2"}),
+    Configuration("mlx4-ethernet", "mlx4,ports=eth"),
     Configuration("mthca", "mthca"),
 ]
 
