@@ -1,0 +1,95 @@
+// A seeded random walk over the verbs finds no difference from the reference model, and no leak.
+#include "programs/walk/walk.hpp"
+
+#include <filesystem>
+#include <fstream>
+
+#include "programs/support/pair.hpp"
+
+namespace programs::walk {
+namespace {
+
+SCENARIO_SUITE(RandomWalk, ScenarioTest);
+
+unsigned setting(const char* name, unsigned fallback) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? static_cast<unsigned>(std::stoul(text)) : fallback;
+}
+
+/// The number after the first `key` of a JSON text.
+std::size_t number_in(const std::string& json, const std::string& key) {
+  return std::stoul(json.substr(json.find(':', json.find('"' + key + '"')) + 1));
+}
+
+/// What `softhca status` says that this process has.
+std::vector<std::size_t> objects_in_status() {
+  std::string status = softhca({"status", "--json"});
+  std::erase_if(status, [](char letter) { return std::isspace(letter) != 0; });
+  const std::size_t own = status.find("\"pid\":" + std::to_string(::getpid()) + ",");
+  std::vector<std::size_t> counts;
+  for (const char* key : {"protection_domains", "xrc_domains", "regions", "windows",
+                          "completion_queues", "shared_receive_queues", "queue_pairs", "flows"}) {
+    counts.push_back(number_in(status.substr(own), key));
+  }
+  return counts;
+}
+
+std::vector<std::size_t> objects_in(const Walk& walk) {
+  // The Device has a domain of its own.
+  return {walk.count(Kind::pd) + 1,
+          walk.count(Kind::xrcd),
+          walk.count(Kind::region),
+          walk.count(Kind::window),
+          walk.count(Kind::cq),
+          walk.count(Kind::srq) + walk.count(Kind::xrc_srq),
+          walk.count(Kind::qp) + walk.count(Kind::other_qp),
+          walk.count(Kind::flow)};
+}
+
+std::ptrdiff_t descriptors_of(const std::string& process) {
+  return std::distance(std::filesystem::directory_iterator("/proc/" + process + "/fd"), {});
+}
+
+std::ptrdiff_t shared_mappings() {
+  std::ifstream maps("/proc/self/maps");
+  std::ptrdiff_t count = 0;
+  for (std::string line; std::getline(maps, line);) count += line.find("memfd:") != line.npos;
+  return count;
+}
+
+TEST_P(RandomWalk, FindsNoDifferenceAndNoLeak) {
+  const unsigned first_seed = setting("SOFTHCA_WALK_SEED", link() == Link::roce ? 101 : 1);
+  const unsigned walks = setting("SOFTHCA_WALKS", 8);
+  const std::string daemon = std::to_string(number_in(softhca({"status", "--json"}), "daemon_pid"));
+  // What a process keeps once it has used a device is no leak.
+  EXPECT_EQ(Pair(port).a.qp.execute({IBV_WR_RDMA_WRITE}), IBV_WC_SUCCESS);
+  const std::ptrdiff_t own_descriptors = descriptors_of("self"), mappings = shared_mappings();
+  const std::ptrdiff_t daemon_descriptors = descriptors_of(daemon);
+
+  std::map<ibv_wc_status, int> statuses;
+  std::set<ibv_event_type> events;
+  for (unsigned seed = first_seed; seed < first_seed + walks; ++seed) {
+    SCOPED_TRACE("SOFTHCA_WALK_SEED=" + std::to_string(seed));
+    Walk walk(port, seed);
+    for (int step = 1; step <= 4000; ++step) {
+      ASSERT_NO_THROW(walk.step()) << "at step " << step;
+      if (step % 2000 == 0) {
+        EXPECT_EQ(objects_in_status(), objects_in(walk));
+      }
+      ASSERT_FALSE(HasFailure()) << "at step " << step;
+    }
+    for (const auto& [status, count] : walk.statuses) statuses[status] += count;
+    events.merge(walk.events);
+  }
+  EXPECT_GT(statuses[IBV_WC_SUCCESS], 100 * static_cast<int>(walks));
+  EXPECT_GE(statuses.size(), 9U) << testing::PrintToString(statuses);
+  EXPECT_GE(events.size(), 5U) << testing::PrintToString(events);
+
+  EXPECT_EQ(objects_in_status(), std::vector<std::size_t>(8, 0));
+  EXPECT_EQ(descriptors_of("self"), own_descriptors);
+  EXPECT_EQ(shared_mappings(), mappings);
+  EXPECT_TRUE(eventually([&] { return descriptors_of(daemon) <= daemon_descriptors; }));
+}
+
+}  // namespace
+}  // namespace programs::walk
