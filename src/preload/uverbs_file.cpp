@@ -12,6 +12,10 @@ namespace {
 
 using control::Message;
 
+bool writes(Access access) {
+  return (access & (Access::local_write | Access::bind_window)) != Access::none;
+}
+
 /// Gets one command's memory and descriptors ready for the daemon.
 class Preparation {
  public:
@@ -115,10 +119,6 @@ class Preparation {
   std::optional<OpenFile> channel;
 
  private:
-  static bool writes(Access access) {
-    return (access & (Access::local_write | Access::bind_window)) != Access::none;
-  }
-
   template <class Layout>
   Result<AddressRange> locate(Layout& layout) {
     return adapter::locate(session_.adapter(file_.adapter), session_.engine().site().locker.self,
@@ -192,6 +192,13 @@ Result<> write_uverbs(Session& session, const OpenFile& file, ByteView written) 
     preparation.holds = std::move(former.mapped());
   }
   if (!fresh.empty()) session.holds[{file.id, kind, reply.header.holder}] = std::move(fresh);
+
+  if (const auto* change = std::get_if<uverbs::ChangeRegion>(&command.request)) {
+    const auto held = session.holds.find({file.id, kind, raw(change->region)});
+    if (change->access && held != session.holds.end()) {
+      held->second.front().writable = writes(*change->access);
+    }
+  }
 
   const auto number = load_prefix<uverbs::ResponsePrefix>(reply.body).number;
   const std::span response = std::span(reply.body).subspan(sizeof(uverbs::ResponsePrefix));

@@ -239,6 +239,14 @@ TEST_P(Reregistration, TakesAccessAway) {
   EXPECT_TRUE(is_zero(local->buffer.bytes()));
 }
 
+TEST_P(Reregistration, MovesARegionThatHasLostItsWriteAccessToReadOnlyMemory) {
+  const Mapping other(page);
+  must(::mprotect(other.data(), page, PROT_READ));
+  ASSERT_EQ(change(IBV_REREG_MR_CHANGE_ACCESS, {}, IBV_ACCESS_REMOTE_READ), 0);
+  EXPECT_EQ(change(IBV_REREG_MR_CHANGE_TRANSLATION, other.bytes()), 0);
+  local->buffer.region.reset();
+}
+
 TEST_P(Reregistration, MovesARegionToAnotherDomain) {
   const auto other = own(ibv_alloc_pd(local->device.context()));
   ASSERT_EQ(change(IBV_REREG_MR_CHANGE_PD, {}, 0, other.get()), 0);
