@@ -4,6 +4,7 @@ import pytest
 from harness import INFINIBAND, Traffic, each_rdma_core
 from test_perftest import run_perftest
 from test_pingpong import assert_has, devinfo, pingpong, volume_of_one_end
+from test_rdmacm_tools import LOOPBACK, assert_carried, rping
 
 
 @pytest.fixture
@@ -53,9 +54,5 @@ def test_perftest_runs(fabric, command):
 
 @each_rdma_core
 def test_rping_connects_over_qp1_and_checks_its_data(fabric):
-    command = ["rping", "-a", "127.0.0.1", "-C", 20, "-S", 4000, "-V"]
-    server = fabric.start(*command, "-s")
-    server.wait_for(lambda: fabric.status()["rdma_cm"]["listeners"], "it listened")
-    assert fabric.run(*command, "-c", "-v").count("ping data: rdma-ping-") == 20
-    server.finish()
-    assert fabric.traffic().received_bytes >= 2 * 20 * 4000
+    rping(fabric, LOOPBACK)
+    assert_carried(fabric, 2 * 20 * 4000, INFINIBAND)

@@ -5,6 +5,7 @@ Usage: runner.py SUITE_FOLDER REPORT_FILE [EXCLUDED_TEST...]
 
 import importlib
 import json
+import random
 import re
 import sys
 import unittest
@@ -19,6 +20,8 @@ def cases_of(suite):
 
 
 def outcome_of(case):
+    # Some tests pick attributes at random, and skip if the provider lacks one of them.
+    random.seed(case.id())
     result = unittest.TestResult()
     case.run(result)
     if problems := result.errors + result.failures:
