@@ -143,6 +143,61 @@ TEST_P(Mthca, QueuesWorkWhoseRecordsLieBeyondTheFirstPage) {
   EXPECT_EQ(qp.received().wr_id, 7U);
 }
 
+TEST_P(Mthca, AResizedCqKeepsItsUnreadCompletionsAndTakesMoreFromAnotherProcess) {
+  const auto cq = local->device.create_cq(3);
+  QueuePair qp(local->device, {.receive_cq = cq.get()});
+  Peer sender(port);
+  sender.connect(qp);
+  std::uint64_t posted = 0;
+  std::uint64_t read = 0;
+  for (const int entries : {15, 3, 1023, 7}) {
+    while (posted != read + 3) {
+      qp.receive({}, ++posted);
+      ASSERT_EQ(sender.run([](Side& side) { return side.qp.execute({}); }), IBV_WC_SUCCESS);
+    }
+    EXPECT_EQ(ibv_resize_cq(cq.get(), 1), EINVAL);
+    must(ibv_resize_cq(cq.get(), entries));
+    EXPECT_EQ(cq->cqe, entries);
+    for (int i = 0; i < 2; ++i) EXPECT_EQ(qp.received().wr_id, ++read);
+  }
+}
+
+TEST_P(Mthca, TheDaemonFindsANotificationRequestThatNoHookSaw) {
+  const Device device(port);
+  const auto arm = device.context()->ops.req_notify_cq;
+  const auto channel = own(ibv_create_comp_channel(device.context()));
+  QueuePair qp(device, {.channel = channel.get()});
+  qp.connect(qp.address());
+  // More rounds than the request's sequence number can count.
+  for (int round = 0; round < 5; ++round) {
+    must(arm(qp->send_cq, 0));
+    qp.post({IBV_WR_RDMA_WRITE});
+    ASSERT_TRUE(readable(channel->fd));
+    ibv_cq* cq = nullptr;
+    void* unused = nullptr;
+    must(ibv_get_cq_event(channel.get(), &cq, &unused));
+    ibv_ack_cq_events(cq, 1);
+    EXPECT_EQ(qp.sent().status, IBV_WC_SUCCESS);
+  }
+}
+
+TEST_P(Mthca, AMulticastReachesTheMembersOnEveryInfiniBandPortUntilTheyLeave) {
+  const PortAddress group{.lid = 0xc001, .gid = {{0xff, 0x12, 7}}};
+  Side from(port, {.type = IBV_QPT_UD});
+  from.qp.connect(from.qp.address());
+  from.qp.aim(from.device.path_to(group, true), 0xffffff);
+  for (const Port& where : ports_of(Link::infiniband)) {
+    Side member(where, {.type = IBV_QPT_UD});
+    member.qp.connect(member.qp.address());
+    must(ibv_attach_mcast(member.qp.get(), &group.gid, group.lid));
+    expect_delivered(from, member, 500, 1);
+    must(ibv_detach_mcast(member.qp.get(), &group.gid, group.lid));
+    member.qp.receive({member.buffer.segment(0, KiB)});
+    EXPECT_EQ(from.qp.execute({}), IBV_WC_SUCCESS);
+    EXPECT_TRUE(stays_empty(member.qp->recv_cq));
+  }
+}
+
 TEST_P(MthcaEachType, QueuesOfEveryShapeCarryTheirLongestInlineMessage) {
   const std::uint32_t longest = type() == IBV_QPT_UD ? 428 : 460;
   // No receive queue; one that is shorter than a send; one entry; a receive queue of many pages.
