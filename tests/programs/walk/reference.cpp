@@ -139,7 +139,7 @@ ibv_wc_status Reference::deliver(Object& qp, const ibv_sge& source) {
     return too_long ? IBV_WC_REM_INV_REQ_ERR : IBV_WC_REM_OP_ERR;
   }
   // The model does not say what a GRH holds.
-  std::memcpy(at(target.addr), reinterpret_cast<const void*>(target.addr), headroom);
+  std::memcpy(at(target.addr), base_ + (at(target.addr) - memory.data()), headroom);
   std::memcpy(at(target.addr + headroom), at(source.addr), source.length);
   completions[id] = {qp.receive_cq, IBV_WC_SUCCESS, qp.number, length};
   return IBV_WC_SUCCESS;
