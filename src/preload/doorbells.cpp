@@ -154,6 +154,9 @@ int poll_cq(ibv_cq* cq, int most, ibv_wc* completions) {
   if (empty_polls == empty_polls_per_yield) [[unlikely]] {
     empty_polls = 0;
     give_way();
+    // "Empty" may be long out of date by now, and a program that next learns of its peer's end
+    // would drop the last completions.
+    return wrapped->provider.poll_cq(cq, most, completions);
   }
   return polled;
 }
