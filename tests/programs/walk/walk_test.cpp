@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "programs/support/pair.hpp"
+#include "programs/support/features.hpp"
 
 namespace programs::walk {
 namespace {
@@ -61,8 +61,11 @@ TEST_P(RandomWalk, FindsNoDifferenceAndNoLeak) {
   const unsigned first_seed = setting("SOFTHCA_WALK_SEED", link() == Link::roce ? 101 : 1);
   const unsigned walks = setting("SOFTHCA_WALKS", 8);
   const std::string daemon = std::to_string(number_in(softhca({"status", "--json"}), "daemon_pid"));
-  // What a process keeps once it has used a device is no leak.
-  EXPECT_EQ(Pair(port).a.qp.execute({IBV_WR_RDMA_WRITE}), IBV_WC_SUCCESS);
+  // What a process keeps once it has moved a payload is no leak.
+  {
+    Pair pair(port);
+    expect_delivery(pair.a, pair.b, 1);
+  }
   const std::ptrdiff_t own_descriptors = descriptors_of("self"), mappings = shared_mappings();
   const std::ptrdiff_t daemon_descriptors = descriptors_of(daemon);
 
