@@ -52,21 +52,24 @@ void expect_in_pieces(const Buffer& buffer, std::size_t count, unsigned seed) {
 
 TEST(Limits, OfProtectionDomains) {
   const Device device;
-  exhaust(device.limits.max_pd, 1, [&] { return ibv_alloc_pd(device.context()); });
+  // libmthca keeps one for its CQs.
+  const int existing = is_model(device, "mthca") ? 2 : 1;
+  exhaust(device.limits.max_pd, existing, [&] { return ibv_alloc_pd(device.context()); });
 }
 
 TEST(Limits, OfRequestsInBothQueuesOfAQp) {
   const std::uint32_t most = Device().limits.max_qp_wr;
   Pair pair(any_port(), {.capacity = {most, most, 1, 1, 0}});
   auto& [a, b] = pair;
+  const int full = is_model(a.device, "mthca") ? -1 : ENOMEM;
   for (std::uint32_t id = 0; id < b.qp.capacity.max_recv_wr; ++id) b.qp.receive({}, id);
-  EXPECT_EQ(b.qp.try_receive({}), ENOMEM);
+  EXPECT_EQ(b.qp.try_receive({}), full);
   for (std::uint32_t id = 0; id < a.qp.capacity.max_send_wr; ++id) {
     a.qp.post({.opcode = id < most ? IBV_WR_SEND : IBV_WR_RDMA_WRITE,
                .flags = id < most ? unsigned{IBV_SEND_SIGNALED} : 0U,
                .id = id});
   }
-  EXPECT_EQ(a.qp.try_post({}), ENOMEM);
+  EXPECT_EQ(a.qp.try_post({}), full);
   for (std::uint32_t id = 0; id < most; ++id) {
     ASSERT_EQ(a.qp.sent().wr_id, id);
     ASSERT_EQ(b.qp.received().wr_id, id);
@@ -116,6 +119,9 @@ TEST(Limits, OfRequestsAndSegmentsInAnSrq) {
   QueuePair b(a.device, {.srq = srq.get()});
   connect(a.qp, b);
   for (std::uint32_t id = 0; id < most; ++id) b.receive(pieces(target, id == 0 ? segments : 0), id);
+  ibv_srq_attr granted{};
+  must(ibv_query_srq(srq.get(), &granted));
+  for (std::uint32_t id = most; id < granted.max_wr; ++id) b.receive({}, id);
   EXPECT_NE(b.try_receive({}), 0);
   fill(a.buffer.bytes(), 1);
   for (std::uint32_t id = 0; id < most; ++id) {
@@ -167,6 +173,7 @@ class AllLimits : public testing::Test {
 };
 
 TEST_F(AllLimits, OfQps) {
+  if (is_model(device, "mthca")) GTEST_SKIP() << "one context has too few doorbell records";
   const auto cq = device.create_cq();
   const auto qps = exhaust(limits.max_qp, 0, [&] {
     return create_qp(device, cq.get(), {1, 1, 1, 1, 0});
@@ -175,11 +182,13 @@ TEST_F(AllLimits, OfQps) {
 }
 
 TEST_F(AllLimits, OfCqs) {
+  if (is_model(device, "mthca")) GTEST_SKIP() << "one context has too few doorbell records";
   exhaust(limits.max_cq, 0,
           [&] { return ibv_create_cq(device.context(), 1, nullptr, nullptr, 0); });
 }
 
 TEST_F(AllLimits, OfSrqs) {
+  if (is_model(device, "mthca")) GTEST_SKIP() << "one context has too few doorbell records";
   exhaust(limits.max_srq, 0, [&] { return create_srq(device, 1, 1); });
 }
 

@@ -9,6 +9,7 @@
 #include <future>
 #include <thread>
 
+#include "programs/support/device.hpp"
 #include "programs/support/rdma_cm.hpp"
 
 namespace cm {
@@ -19,6 +20,8 @@ constexpr int consumer_reject = 28;
 constexpr int ethernet_port = 2;
 
 using RdmaCm = TwoChannels;
+
+bool has_roce() { return !programs::ports_of(programs::Link::roce).empty(); }
 
 ibv_qp_attr attributes_of(const Id& id) {
   ibv_qp_attr attributes{};
@@ -107,7 +110,7 @@ TEST_F(RdmaCm, AConnectionCarriesPrivateDataAndMessagesAndEndsInOrder) {
   EXPECT_EQ(request.param.conn.retry_count, 7);
   EXPECT_EQ(request.param.conn.qp_num, active->qp->qp_num);
   EXPECT_EQ(rdma_get_dst_port(passive.get()), rdma_get_src_port(active.get()));
-  EXPECT_EQ(passive->port_num, ethernet_port);
+  EXPECT_EQ(passive->port_num, has_roce() ? ethernet_port : 1);
   add_qp(passive);
   ASSERT_EQ(accept(passive, std::string(196, 'w')), 0);
   EXPECT_EQ(client.expect(RDMA_CM_EVENT_ESTABLISHED).data, std::string(196, 'w'));
@@ -246,6 +249,7 @@ TEST_F(RdmaCm, CallsOutOfTurnAndBadOptionsAreRefused) {
 }
 
 TEST_F(RdmaCm, TypeOfServiceAndTimeoutReachBothQps) {
+  if (!has_roce()) GTEST_SKIP() << "the fabric has no RoCE port";
   const Id listener = server.listen();
   Id active = client.create();
   ASSERT_EQ(set_option(active, RDMA_OPTION_ID_TOS, std::uint8_t{0x68}), 0);
@@ -264,9 +268,16 @@ TEST_F(RdmaCm, AProgramCanSupplyItsOwnPath) {
   const Id active = client.create();
   client.resolve_address(active, loopback(listener));
   const rdma_ib_addr& gids = active->route.addr.addr.ibaddr;
+  ibv_port_attr port{};
+  ASSERT_EQ(ibv_query_port(active->verbs, active->port_num, &port), 0);
   ibv_path_data path{
       .flags = IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL,
-      .path = {.dgid = gids.dgid, .sgid = gids.sgid, .pkey = 0xffff, .mtu = IBV_MTU_512}};
+      .path = {.dgid = gids.dgid,
+               .sgid = gids.sgid,
+               .dlid = htons(port.lid),
+               .slid = htons(port.lid),
+               .pkey = 0xffff,
+               .mtu = IBV_MTU_512}};
   ASSERT_EQ(rdma_set_option(active.get(), RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, &path, sizeof path),
             0);
   client.expect(RDMA_CM_EVENT_ROUTE_RESOLVED);
@@ -375,7 +386,8 @@ TEST_F(RdmaCm, MembersOfAGroupHearEachOtherOnEitherLinkLayer) {
       joined = client.expect(RDMA_CM_EVENT_MULTICAST_JOIN);
     }
     EXPECT_EQ(joined.param.ud.qp_num, 0xffffffU);
-    EXPECT_EQ(joined.param.ud.ah_attr.dlid >= 0xc000, group.storage.ss_family == AF_IB);
+    EXPECT_EQ(joined.param.ud.ah_attr.dlid >= 0xc000,
+              group.storage.ss_family == AF_IB || !has_roce());
     EXPECT_EQ(carry(members[0], members[1], "to all", &joined.param.ud), "to all");
     for (const Id& member : members) EXPECT_EQ(rdma_leave_multicast(member.get(), group.get()), 0);
   }
