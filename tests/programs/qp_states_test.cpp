@@ -210,7 +210,7 @@ TEST_P(ReliableQpStates, AQueryShowsWhatWasSet) {
                             .rnr_retries = 6,
                             .rnr_timer = 21,
                             .initiator_depth = 2,
-                            .responder_depth = 8,
+                            .responder_depth = 4,
                             .global = true};
   QpChange rtr = a.qp.to_rtr(b.qp.address(), settings);
   ibv_ah_attr& path = rtr.attributes.ah_attr;
@@ -228,7 +228,7 @@ TEST_P(ReliableQpStates, AQueryShowsWhatWasSet) {
   EXPECT_EQ(shown.port_num, port.number);
   EXPECT_EQ((std::vector<int>{shown.timeout, shown.retry_cnt, shown.rnr_retry, shown.min_rnr_timer,
                               shown.max_rd_atomic, shown.max_dest_rd_atomic}),
-            (std::vector{19, 5, 6, 21, 2, 8}));
+            (std::vector{19, 5, 6, 21, 2, 4}));
   EXPECT_EQ(std::memcmp(&shown.ah_attr.grh, &path.grh, offsetof(ibv_global_route, traffic_class)),
             0);
   EXPECT_EQ(shown.ah_attr.grh.traffic_class, 0x68);

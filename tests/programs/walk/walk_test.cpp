@@ -34,16 +34,22 @@ std::vector<std::size_t> objects_in_status() {
   return counts;
 }
 
-std::vector<std::size_t> objects_in(const Walk& walk) {
-  // The Device has a domain of its own.
-  return {walk.count(Kind::pd) + 1,
-          walk.count(Kind::xrcd),
-          walk.count(Kind::region),
-          walk.count(Kind::window),
-          walk.count(Kind::cq),
-          walk.count(Kind::srq) + walk.count(Kind::xrc_srq),
-          walk.count(Kind::qp) + walk.count(Kind::other_qp),
-          walk.count(Kind::flow)};
+std::vector<std::size_t> objects_in(const Walk& walk, const Port& port,
+                                    std::vector<std::size_t> before) {
+  // The Device has a domain of its own. libmthca takes another, and a region for each queue.
+  const bool mthca = port.device.starts_with("mthca");
+  const std::size_t queues = walk.count(Kind::cq) + walk.count(Kind::srq) + walk.count(Kind::qp) +
+                             walk.count(Kind::other_qp);
+  const std::vector made{walk.count(Kind::pd) + (mthca ? 2 : 1),
+                         walk.count(Kind::xrcd),
+                         walk.count(Kind::region) + (mthca ? queues : 0),
+                         walk.count(Kind::window),
+                         walk.count(Kind::cq),
+                         walk.count(Kind::srq) + walk.count(Kind::xrc_srq),
+                         walk.count(Kind::qp) + walk.count(Kind::other_qp),
+                         walk.count(Kind::flow)};
+  for (std::size_t at = 0; at < made.size(); ++at) before[at] += made[at];
+  return before;
 }
 
 std::ptrdiff_t descriptors_of(const std::string& process) {
@@ -68,6 +74,8 @@ TEST_P(RandomWalk, FindsNoDifferenceAndNoLeak) {
   }
   const std::ptrdiff_t own_descriptors = descriptors_of("self"), mappings = shared_mappings();
   const std::ptrdiff_t daemon_descriptors = descriptors_of(daemon);
+  // librdmacm keeps its contexts open.
+  const std::vector<std::size_t> before = objects_in_status();
 
   std::map<ibv_wc_status, int> statuses;
   std::set<ibv_event_type> events;
@@ -77,7 +85,7 @@ TEST_P(RandomWalk, FindsNoDifferenceAndNoLeak) {
     for (int step = 1; step <= 4000; ++step) {
       ASSERT_NO_THROW(walk.step()) << "at step " << step;
       if (step % 2000 == 0) {
-        EXPECT_EQ(objects_in_status(), objects_in(walk));
+        EXPECT_EQ(objects_in_status(), objects_in(walk, port, before));
       }
       ASSERT_FALSE(HasFailure()) << "at step " << step;
     }
@@ -88,7 +96,7 @@ TEST_P(RandomWalk, FindsNoDifferenceAndNoLeak) {
   EXPECT_GE(statuses.size(), 9U) << testing::PrintToString(statuses);
   EXPECT_GE(events.size(), 5U) << testing::PrintToString(events);
 
-  EXPECT_EQ(objects_in_status(), std::vector<std::size_t>(8, 0));
+  EXPECT_EQ(objects_in_status(), before);
   EXPECT_EQ(descriptors_of("self"), own_descriptors);
   EXPECT_EQ(shared_mappings(), mappings);
   EXPECT_TRUE(eventually([&] { return descriptors_of(daemon) <= daemon_descriptors; }));
