@@ -34,8 +34,9 @@ class Port {
   [[nodiscard]] std::vector<Pkey> pkeys() const;
   Result<> set_pkey(std::uint16_t index, Pkey pkey) const;
 
-  /// The way from here to `peer`. Ethernet needs a GID, and takes row 0 unless told; InfiniBand
-  /// uses one only if told. The peer's GID is its first of the same type and family.
+  /// The way from here to `peer`. Ethernet needs a GID, and unless told takes the first row that
+  /// the peer can answer; InfiniBand uses one only if told. The peer's GID is its first of the same
+  /// type and family.
   [[nodiscard]] Result<Address> address_of(const Port& peer,
                                            std::optional<std::uint8_t> gid_index = {}) const;
 

@@ -26,6 +26,7 @@ enum class ObjectKind : std::uint8_t {
   multicast_group,
   multicast_member,
   flow,
+  address_handle,
   mac_entry,
   vlan_entry,
   process,

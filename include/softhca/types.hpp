@@ -38,7 +38,7 @@ enum class Notify : std::uint8_t { none, solicited, any };
 enum class Mtu : std::uint8_t { bytes_256 = 1, bytes_512, bytes_1024, bytes_2048, bytes_4096 };
 constexpr std::uint32_t bytes_of(Mtu mtu) { return 128U << raw(mtu); }
 
-enum class Access : std::uint8_t {
+enum class Access : std::uint16_t {
   none = 0,
   local_write = 1,
   remote_write = 2,
@@ -46,6 +46,10 @@ enum class Access : std::uint8_t {
   remote_atomic = 8,
   bind_window = 16,
   zero_based = 32,
+  /// Of a region: its pages are not pinned, and need not exist until they are used.
+  on_demand = 64,
+  flush_global = 256,
+  flush_persistent = 512,
 };
 constexpr Access operator|(Access a, Access b) { return static_cast<Access>(raw(a) | raw(b)); }
 constexpr Access operator&(Access a, Access b) { return static_cast<Access>(raw(a) & raw(b)); }
@@ -67,6 +71,8 @@ enum class Opcode : std::uint8_t {
   send_with_invalidate,
   large_send,
   no_op,
+  atomic_write,
+  flush,
 };
 
 /// How a request ended.

@@ -68,7 +68,10 @@ struct SendRequest {
   /// In host order.
   std::uint32_t immediate = 0;
   std::uint64_t compare = 0;
+  /// Also the value of an atomic write.
   std::uint64_t swap_or_add = 0;
+  /// Without it, a flush is for the whole region.
+  std::optional<std::uint32_t> flush_length;
   /// For a local invalidate or a send with invalidate.
   Rkey invalidate{};
   WindowBinding bind;

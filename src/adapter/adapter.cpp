@@ -35,6 +35,8 @@ Adapter::Adapter(const Site& site, AdapterState& state, const Model& model, std:
       cq_memory(site.fabric, state.cqs, gate),
       srq_memory(site.fabric, state.srqs, gate),
       qp_memory(site.fabric, state.qps, gate),
+      address_numbers(ObjectKind::address_handle, 1, address_capacity, gate),
+      address_memory(site.fabric, state.addresses, gate),
       multicast(state.multicast, model.limits(), gate),
       site_(site),
       state_(state),

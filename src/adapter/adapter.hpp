@@ -56,6 +56,8 @@ class Adapter {
   NumberPool domain_numbers, xrc_domain_numbers, key_numbers, cq_numbers, srq_numbers;
   NumberPool qp_numbers, steering_qp_numbers;
   RecordMemory key_memory, cq_memory, srq_memory, qp_memory;
+  NumberPool address_numbers;
+  RecordMemory address_memory;
   MulticastGroups multicast;
   std::uint64_t cq_overruns = 0;
 

@@ -5,9 +5,9 @@ namespace {
 
 /// Users before what they use.
 constexpr std::array closing_order{
-    ObjectKind::flow,       ObjectKind::queue_pair,       ObjectKind::shared_receive_queue,
-    ObjectKind::window,     ObjectKind::region,           ObjectKind::completion_queue,
-    ObjectKind::xrc_domain, ObjectKind::protection_domain};
+    ObjectKind::flow,           ObjectKind::queue_pair, ObjectKind::shared_receive_queue,
+    ObjectKind::window,         ObjectKind::region,     ObjectKind::completion_queue,
+    ObjectKind::address_handle, ObjectKind::xrc_domain, ObjectKind::protection_domain};
 
 /// Beyond this, a consumer that never reads its events loses the newest.
 constexpr std::size_t max_queued_events = 1U << 18;

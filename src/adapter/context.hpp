@@ -14,8 +14,8 @@ namespace softhca::adapter {
 /// Never 0, and slow to be reused in the whole fabric.
 enum class Handle : std::uint32_t {};
 
-/// A CQ's handle ends in its number, which a program's doorbell has no other way to name.
-inline constexpr unsigned handle_number_bits = 16;
+/// A queue's handle ends in its number, which a program's doorbell has no other way to name.
+inline constexpr unsigned handle_number_bits = 17;
 constexpr std::uint32_t number_in(Handle handle) {
   return raw(handle) % (1U << handle_number_bits);
 }

@@ -1,6 +1,7 @@
 #include "adapter/domains.hpp"
 
 #include <fcntl.h>
+#include <rdma/ib_user_verbs.h>
 #include <sys/stat.h>
 
 namespace softhca::adapter {
@@ -8,6 +9,26 @@ namespace softhca::adapter {
 Result<> ProtectionDomain::create() {
   SOFTHCA_LET(number, Number::take(adapter().domain_numbers));
   number_ = std::move(number);
+  return {};
+}
+
+AddressHandle::~AddressHandle() {
+  if (number_.value() != 0) adapter().state().addresses[number_.value()].live.store(false);
+}
+
+Result<> AddressHandle::create(ProtectionDomain& domain, const Address& address) {
+  if (adapter().limits().address_handles == 0) {
+    return refuse(reasons::Unsupported{Quantity::command, IB_USER_VERBS_CMD_CREATE_AH});
+  }
+  SOFTHCA_TRY(adapter().check(address));
+  SOFTHCA_LET(number, Number::take(adapter().address_numbers, &adapter().address_memory));
+  number_ = std::move(number);
+  domain_ = Use(&domain);
+  AddressRecord& record = adapter().state().addresses[number_.value()];
+  record.domain = domain.number();
+  record.address = address;
+  record.address.service_level %= 16;
+  record.live.store(true);
   return {};
 }
 

@@ -1,4 +1,4 @@
-// Protection domains and XRC domains.
+// Protection domains, their address handles, and XRC domains.
 #pragma once
 
 #include "adapter/context.hpp"
@@ -14,6 +14,23 @@ class ProtectionDomain : public Object {
   [[nodiscard]] memory::Domain number() const { return memory::Domain{number_.value()}; }
 
  private:
+  Number number_;
+};
+
+/// An address that send requests name by number.
+class AddressHandle : public Object {
+ public:
+  static constexpr ObjectKind object_kind = ObjectKind::address_handle;
+  explicit AddressHandle(Context& context) : Object(context, object_kind) {}
+  ~AddressHandle() override;
+
+  Result<> create(ProtectionDomain& domain, const Address& address);
+  [[nodiscard]] transport::AddressNumber number() const {
+    return transport::AddressNumber{number_.value()};
+  }
+
+ private:
+  Use<ProtectionDomain> domain_;
   Number number_;
 };
 

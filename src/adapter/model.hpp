@@ -46,6 +46,13 @@ struct Identity {
   std::uint8_t ethernet_lanes = 4;
   /// ibv_device_attr::fw_ver, for a provider that does not take it as three 16-bit numbers.
   std::uint64_t packed_firmware = 0;
+  /// The device allocates the queues, and the provider maps them from the device file, at the
+  /// offset that equals their address. A layout's `data` is then the address of their first page.
+  bool allocates_queues = false;
+  /// Its doorbells are the commands POST_SEND and REQ_NOTIFY_CQ, and it has no doorbell pages.
+  bool rings_by_command = false;
+  /// Whether its Ethernet ports have RoCE v1 rows beside the v2 ones.
+  bool roce_v1 = true;
 };
 
 struct Limits {
@@ -77,6 +84,11 @@ struct Limits {
   bool follows_interface_mtu = false;
   /// The driver moves a QP to ERR before it destroys it.
   bool destroys_through_error = false;
+  /// 0 if the provider keeps addresses to itself.
+  std::uint32_t address_handles = 0;
+  bool on_demand_paging = false;
+  /// Atomic write, and flush for global visibility.
+  bool placement = false;
 
   [[nodiscard]] constexpr bool has(QpType type) const {
     return raw(type) < 32 && (qp_types >> raw(type) & 1) != 0;
@@ -145,6 +157,30 @@ class Model {
                                             ByteView /*data*/) const {
     return false;
   }
+
+  // Only for a device that allocates its queues.
+
+  /// Tells the provider where they are. `receive` is a QP's, and `ring` any other.
+  [[nodiscard]] virtual Bytes queue_data(const Ring& /*ring*/, const Ring& /*receive*/) const {
+    return {};
+  }
+  [[nodiscard]] virtual Result<SrqLayout> resized_srq_layout(const Ring& /*former*/,
+                                                             std::uint32_t /*requests*/,
+                                                             ByteView /*data*/) const {
+    return refuse(reasons::InvalidValue{Quantity::attribute_mask, 1});
+  }
+  /// Where the provider's part of that command wants the `queue_data`.
+  [[nodiscard]] virtual std::uint64_t resized_srq_response(ByteView /*data*/) const { return 0; }
+
+  // Only for rings that report progress.
+
+  /// Makes a work queue empty, with both indices at 0.
+  virtual void clear_requests(const RingView& /*ring*/) const {}
+  /// The consumer may reuse the entries before `index`.
+  virtual void report_progress(const RingView& /*ring*/, std::uint32_t /*index*/) const {}
+  /// Prepares `to`, with the receives of `from` that lie beyond the first `consumed`.
+  virtual void move_receives(const RingView& /*from*/, const RingView& /*to*/,
+                             std::uint32_t /*consumed*/) const {}
 
   /// Rounds a checked modify as the adapter does.
   virtual void adjust(QpChange& change) const = 0;

@@ -72,6 +72,8 @@ Port::Port(Adapter& adapter, PortNumber number, LinkLayer link_layer, Lid lid)
   record_.guid = Guid{raw(adapter.state().guid) + number};
   const auto guid = std::bit_cast<std::array<std::uint8_t, 8>>(Be64(raw(record_.guid)));
   record_.mac = {guid[0], guid[1], guid[2], guid[5], guid[6], guid[7]};
+  // A vendor id that is no OUI must not make it a group address.
+  record_.mac[0] &= 0xfe;
   record_.pkeys[0] = default_pkey;
   if (!ethernet()) {
     record_.lid = lid;
@@ -178,6 +180,7 @@ void Port::set_gids(std::span<const GidEntry> gids) {
     }
   }
   for (const GidEntry& entry : gids) {
+    if (entry.type == GidType::roce_v1 && !adapter_.model().identity().roce_v1) continue;
     const auto gap =
         std::ranges::find_if(table, [](const GidEntry& row) { return row.gid.empty(); });
     if (gap == table.end() || std::ranges::find(table, entry) != table.end()) continue;

@@ -120,7 +120,9 @@ Result<QpCore::PathRows> QpCore::hold_rows(const QpChange& change, QpState to) c
 void QpCore::apply(const QpChange& change) {
   QpRecord& qp = record();
   transport::Parameters& parameters = qp.connection.parameters;
-  if (change.access) parameters.access = *change.access & remote_access;
+  const Access flushes =
+      parameters.placement ? Access::flush_global | Access::flush_persistent : Access::none;
+  if (change.access) parameters.access = *change.access & (remote_access | flushes);
   if (change.qkey) parameters.qkey = *change.qkey;
   if (change.mtu) parameters.mtu = bytes_of(*change.mtu);
   if (change.retry_count) parameters.retry_count = *change.retry_count % 8;
@@ -188,6 +190,7 @@ void QpCore::reset() {
   qp.connection.parameters = {.type = fixed.type,
                               .signal_all = fixed.signal_all,
                               .shared_receives = fixed.shared_receives,
+                              .placement = adapter_.limits().placement,
                               .number = fixed.number,
                               .domain = fixed.domain,
                               .mtu = mtu,
@@ -206,9 +209,10 @@ void QpCore::reset() {
   qp.sending.notes = 0;
   qp.receiving.notes = {};
   for (const Ring& ring : {qp.send_ring, qp.receive_ring}) {
-    if (!ring.record_is_doorbell) continue;
+    if (!ring.record_is_doorbell && !ring.reports_progress) continue;
     if (const RingView view = adapter_.site().view(qp.owner, ring)) {
       std::memset(view.record, 0, ring.record_size);
+      if (ring.reports_progress) adapter_.model().clear_requests(view);
     }
   }
 }

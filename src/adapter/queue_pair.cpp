@@ -44,6 +44,12 @@ Result<> QueuePair::retire() {
   return core_->handles.size() == 1 ? core_->retire() : Result<>{};
 }
 
+std::optional<std::uint32_t> QueuePair::number_for_handle() const {
+  // An XRC target has no doorbell, and any number of handles.
+  if (core_->type() == QpType::xrc_target) return std::nullopt;
+  return index_of_qp(core_->identity());
+}
+
 void QueuePair::leave_groups() {
   for (const Gid& group : groups_) adapter().multicast.detach(group, core_->identity());
   groups_.clear();

@@ -25,6 +25,7 @@ class QueuePair : public Object {
 
  private:
   Result<> retire() override;
+  [[nodiscard]] std::optional<std::uint32_t> number_for_handle() const override;
   void leave_groups();
 
   Use<ProtectionDomain> domain_;

@@ -63,8 +63,10 @@ Result<> CompletionQueue::create(const CqOptions& options) {
 Result<> CompletionQueue::resize(CqLayout layout) {
   SOFTHCA_TRY(adapter().check_alive());
   SOFTHCA_LET(ring, open_ring(context(), layout.ring));
-  layout.ring.record = record().ring.record;
-  layout.ring.record_size = record().ring.record_size;
+  if (layout.ring.record == 0) {
+    layout.ring.record = record().ring.record;
+    layout.ring.record_size = record().ring.record_size;
+  }
   CompletionRing locked(adapter().site(), adapter().state(), adapter().model(), record());
   if (!locked) return refuse(reasons::Busy{});
   return locked.resize(layout, ring);
@@ -85,7 +87,8 @@ SharedReceiveQueue::~SharedReceiveQueue() {
 }
 
 Result<> SharedReceiveQueue::create(const SrqOptions& options) {
-  SOFTHCA_TRY(open_ring(context(), options.layout.ring));
+  SOFTHCA_LET(ring, open_ring(context(), options.layout.ring));
+  if (options.layout.ring.reports_progress) adapter().model().clear_requests(ring);
   SOFTHCA_LET(taken, Number::take(adapter().srq_numbers, &adapter().srq_memory));
   number_ = std::move(taken);
   domain_ = Use(options.domain);
@@ -112,6 +115,29 @@ Result<> SharedReceiveQueue::set_limit(std::uint32_t limit) {
   SOFTHCA_TRY(at_most(Quantity::srq_limit, limit, layout_.requests));
   record().limit.store(limit);
   return {};
+}
+
+Result<> SharedReceiveQueue::resize(const SrqLayout& layout, std::optional<std::uint32_t> limit) {
+  const auto move = [&]() -> Result<> {
+    SOFTHCA_TRY(adapter().check_alive());
+    SOFTHCA_TRY(at_most(Quantity::srq_limit, limit.value_or(record().limit), layout.requests));
+    SOFTHCA_LET(to, open_ring(context(), layout.ring));
+    const RingView from = adapter().site().view(context().owner(), layout_.ring);
+    const std::uint32_t consumed = record().cursor.load().consumed;
+    SOFTHCA_TRY(at_most(Quantity::receive_requests,
+                        adapter().model().receives_posted(from, consumed), layout.requests));
+    adapter().model().move_receives(from, to, consumed);
+    layout_.ring = record().ring = layout.ring;
+    layout_.requests = layout.requests;
+    if (limit) record().limit.store(*limit);
+    return {};
+  };
+  // Executors keep off an SRQ that is not live.
+  SOFTHCA_TRY(retire());
+  grace_.reset();
+  const Result<> moved = move();
+  record().live.store(true);
+  return moved;
 }
 
 /// No QP refers to an XRC SRQ: packets name it, as they name a key.

@@ -30,7 +30,7 @@ class CompletionQueue : public Object {
   ~CompletionQueue() override;
 
   Result<> create(const CqOptions& options);
-  /// `layout` has no record. After Busy, repeat the call.
+  /// It keeps its record unless `layout` has one. After Busy, repeat the call.
   Result<> resize(CqLayout layout);
 
   [[nodiscard]] Cqn number() const { return Cqn{number_.value()}; }
@@ -66,6 +66,8 @@ class SharedReceiveQueue : public Object {
   Result<> create(const SrqOptions& options);
   /// Asks for one event when fewer than `limit` receives are left.
   Result<> set_limit(std::uint32_t limit);
+  /// Keeps the receives that are posted. After Busy, repeat the call.
+  Result<> resize(const SrqLayout& layout, std::optional<std::uint32_t> limit);
 
   [[nodiscard]] Srqn number() const { return Srqn{number_.value()}; }
   [[nodiscard]] SrqRecord& record() const { return adapter().state().srq(number()); }
@@ -74,6 +76,9 @@ class SharedReceiveQueue : public Object {
 
  private:
   Result<> retire() override;
+  [[nodiscard]] std::optional<std::uint32_t> number_for_handle() const override {
+    return number_.value();
+  }
 
   Use<ProtectionDomain> domain_;
   Use<XrcDomain> xrc_domain_;

@@ -160,6 +160,12 @@ struct alignas(64) SrqRecord {
   HoldIntent intent;
 };
 
+struct AddressRecord {
+  std::atomic<bool> live;
+  memory::Domain domain;
+  Address address;
+};
+
 /// The hw_counters, and the error counters of PortInfo.
 enum class Count : std::uint8_t {
   sq_local_length,

@@ -49,7 +49,13 @@ Result<> Region::check(const Translation& translation) {
   return {};
 }
 
-Result<> Region::check(Access access) {
+Result<> Region::check(Access access, const Limits& limits) {
+  const Access lacking = Access::flush_persistent |
+                         (limits.placement ? Access::none : Access::flush_global) |
+                         (limits.on_demand_paging ? Access::none : Access::on_demand);
+  if ((access & lacking) != Access::none) {
+    return refuse(reasons::Unsupported{Quantity::access_flags, raw(access & lacking)});
+  }
   if ((access & (Access::remote_write | Access::remote_atomic)) != Access::none &&
       !allows(access, Access::local_write)) {
     return refuse(reasons::InvalidValue{Quantity::access_flags, raw(access)});
@@ -66,7 +72,7 @@ void Region::translate(const Translation& translation) {
 }
 
 Result<> Region::create(ProtectionDomain& domain, const Translation& translation, Access access) {
-  SOFTHCA_TRY(check(access));
+  SOFTHCA_TRY(check(access, adapter().limits()));
   SOFTHCA_TRY(check(translation));
   SOFTHCA_TRY(take_key(domain, memory::KeyKind::region));
   translate(translation);
@@ -90,7 +96,7 @@ Result<> Region::retire() {
 
 Result<> Region::change(const RegionChange& change) {
   SOFTHCA_TRY(adapter().check_alive());
-  if (change.access) SOFTHCA_TRY(check(*change.access));
+  if (change.access) SOFTHCA_TRY(check(*change.access, adapter().limits()));
   if (change.translation) SOFTHCA_TRY(check(*change.translation));
   SOFTHCA_TRY(retire());
   if (change.translation) translate(*change.translation);

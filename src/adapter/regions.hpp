@@ -54,7 +54,7 @@ class Region : public KeyedObject {
   Result<> forget_shared_pages(memory::AddressRange range);
 
   static Result<> check(const Translation& translation);
-  static Result<> check(Access access);
+  static Result<> check(Access access, const Limits& limits);
 
  private:
   Result<> retire() override;

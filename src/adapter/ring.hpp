@@ -24,6 +24,9 @@ struct Ring {
   /// The record is a doorbell: unless the layout names it, it lies in the context's doorbell pages,
   /// and it is the adapter that clears it in RESET.
   bool record_is_doorbell = false;
+  /// The adapter tells the consumer which entries it has finished with. Such an SRQ is finished
+  /// with in order, so each of its QPs has a receive ring of one entry, for a copy.
+  bool reports_progress = false;
 
   [[nodiscard]] memory::AddressRange entry_range() const {
     return {entries, entries + (std::uint64_t{count} << log_stride)};

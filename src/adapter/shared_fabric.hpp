@@ -12,6 +12,7 @@ inline constexpr std::uint32_t max_adapters = 256;
 inline constexpr std::uint32_t qp_capacity = 1U << 17;
 inline constexpr std::uint32_t cq_capacity = 1U << 16;
 inline constexpr std::uint32_t srq_capacity = 1U << 16;
+inline constexpr std::uint32_t address_capacity = 1U << 15;
 
 /// Below this lie the firmware's QP numbers; then come the special QPs.
 inline constexpr std::uint32_t first_special_qp = 64;
@@ -54,6 +55,7 @@ struct AdapterState {
   alignas(table_alignment) std::array<CqRecord, cq_capacity> cqs;
   alignas(table_alignment) std::array<SrqRecord, srq_capacity> srqs;
   alignas(table_alignment) memory::KeyTable keys;
+  alignas(table_alignment) std::array<AddressRecord, address_capacity> addresses;
 
   [[nodiscard]] bool has_port(std::uint32_t number) const {
     return number >= 1 && number <= port_count;

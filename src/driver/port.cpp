@@ -35,10 +35,11 @@ Result<> Port::set_gids(std::span<const GidEntry> gids) const {
   if (!gids.empty()) {
     SOFTHCA_TRY(at_most(Quantity::gid_index, gids.size() - 1, port.gids().size() - 1));
   }
+  const bool has_v1 = device_.state().adapter.model().identity().roce_v1;
   constexpr std::uint16_t last_vlan = 4094;
   for (std::size_t index = 0; index < gids.size(); ++index) {
     const GidEntry& entry = gids[index];
-    const bool roce = entry.type == GidType::roce_v1 || entry.type == GidType::roce_v2;
+    const bool roce = (entry.type == GidType::roce_v1 && has_v1) || entry.type == GidType::roce_v2;
     if (entry.gid.empty() || !roce || (entry.vlan != no_vlan && entry.vlan > last_vlan)) {
       return refuse(reasons::InvalidValue{Quantity::gid_index, index});
     }
@@ -64,11 +65,15 @@ Result<Address> Port::address_of(const Port& peer, std::optional<std::uint8_t> g
   Address address{.port = number_, .lid = peer.lid()};
   if (!gid_index && !port.ethernet()) return address;
 
-  const std::uint8_t index = gid_index.value_or(0);
+  const adapter::Port& there = port_of(peer.device_, peer.number_);
+  const auto common = std::ranges::find_if(port.gids(), [&](const GidEntry& own) {
+    return !own.gid.empty() && driver::find_like(there, own.gid, own.type);
+  });
+  const std::uint8_t index = gid_index.value_or(
+      static_cast<std::uint8_t>(common == port.gids().end() ? 0 : common - port.gids().begin()));
   SOFTHCA_TRY(at_most(Quantity::gid_index, index, port.gids().size() - 1));
   const GidEntry& source = port.gids()[index];
   if (source.gid.empty()) return refuse(reasons::EmptyGidEntry{number_, index});
-  const adapter::Port& there = port_of(peer.device_, peer.number_);
   const auto row = driver::find_like(there, source.gid, source.type);
   if (!row) return refuse(reasons::InvalidValue{Quantity::gid_family, index});
   address.global = {.destination = there.gids()[*row].gid,

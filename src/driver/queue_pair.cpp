@@ -96,7 +96,8 @@ Result<> write_send(PairState& qp, const SendRequest& request) {
   const adapter::QpRecord& record = qp.record();
   const QpType type = record.connection.parameters.type;
   SOFTHCA_TRY(adapter.check_alive());
-  SOFTHCA_TRY(at_most(Quantity::opcode, raw(request.opcode), raw(Opcode::no_op)));
+  const Opcode last = adapter.limits().placement ? Opcode::flush : Opcode::no_op;
+  SOFTHCA_TRY(at_most(Quantity::opcode, raw(request.opcode), raw(last)));
   if (!qp.queues) return refuse(reasons::OpcodeNotAllowed{request.opcode, type});
   if (const QpState state = record.connection.state.load(); state < QpState::rts) {
     return refuse(reasons::WrongCurrentState{QpState::rts, state});

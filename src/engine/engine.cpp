@@ -72,6 +72,7 @@ Engine::Engine(const adapter::Site& site, Surroundings& surroundings, const Tuni
     }
   }
   requester.settle();
+  queue.release(qp.sending.state.oldest);
   if (qp.connection.events.load(std::memory_order_relaxed) != 0 && !timer_check) [[unlikely]] {
     if (qp.connection.state.load() == QpState::error) flush_receives(adapter, qp, executor);
     delegate(adapter, qp);

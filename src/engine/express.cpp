@@ -187,6 +187,7 @@ bool still_paired(const memory::Executor& executor, const AdapterState& adapter,
       return false;
     }
     state.retire_all();
+    queue.release(state.oldest);
     if (!queue.fetch(state.next, request)) return true;
   }
   return false;

@@ -14,12 +14,25 @@ std::optional<std::uint64_t> timestamp_for(const Engine& engine, const adapter::
 
 }  // namespace
 
+[[gnu::noinline]] void SendSide::look_up_address(transport::SendRequest& request) const {
+  const std::uint32_t number = raw(request.address_number);
+  const adapter::AddressRecord& record = adapter_.addresses[number % adapter::address_capacity];
+  if (number >= adapter::address_capacity || !record.live.load(std::memory_order_acquire) ||
+      record.domain != qp_.connection.parameters.domain) {
+    request.malformed = true;
+    return;
+  }
+  request.target.datagram.address = record.address;
+}
+
 [[gnu::flatten]] bool SendSide::complete(const transport::Completion& completion) {
   adapter::CqRecord& cq = adapter_.cq(qp_.send_cq);
   adapter::CqNews news{};
   {
     adapter::CompletionRing ring(engine_.site(), adapter_, model_, cq);
     if (!ring) return false;
+    // Whoever sees the completion must find its entry free.
+    release(completion.index + 1);
     news = ring.push(completion, {.qp = Qpn{qp_.identity.load(std::memory_order_relaxed)},
                                   .is_send = true,
                                   .timestamp = timestamp_for(engine_, cq),
@@ -108,6 +121,12 @@ ReceiveSide::Found ReceiveSide::pop(adapter::SrqRecord& srq, Srqn number,
     if (srq.posted == cursor.consumed) return Found::empty;
   }
   const Hold hold{cursor.slot, static_cast<std::uint16_t>(number), true, false};
+  if (srq.ring.reports_progress) {
+    const adapter::RingView copy = engine_.site().view(qp_.owner, qp_.receive_ring);
+    if (!copy) return Found::empty;
+    std::memcpy(copy.entries, ring.entry(cursor.slot),
+                std::size_t{1} << std::min(ring.log_stride, copy.log_stride));
+  }
   srq.intent.before = cursor.consumed;
   srq.intent.hold = hold;
   srq.intent.qp.store(adapter_.index_of(qp_), std::memory_order_release);
@@ -115,6 +134,7 @@ ReceiveSide::Found ReceiveSide::pop(adapter::SrqRecord& srq, Srqn number,
                    std::memory_order_release);
   qp_.receiving.hold.store(hold, std::memory_order_release);
   srq.intent.qp.store(0, std::memory_order_release);
+  if (srq.ring.reports_progress) model_.report_progress(ring, cursor.consumed + 1);
 
   if (srq.posted - (cursor.consumed + 1) < limit && srq.limit.exchange(0) != 0) [[unlikely]] {
     adapter_.srqs_to_attend.add(raw(number));
@@ -123,19 +143,44 @@ ReceiveSide::Found ReceiveSide::pop(adapter::SrqRecord& srq, Srqn number,
   return Found::yes;
 }
 
+ReceiveSide::Found ReceiveSide::pop_or_await(adapter::SrqRecord& srq, Srqn number,
+                                             const adapter::RingView& ring) {
+  Found found = pop(srq, number, ring);
+  if (found == Found::empty && await_receive(ring, srq.cursor.load().consumed)) {
+    found = pop(srq, number, ring);
+  }
+  if (found == Found::yes) qp_.receiving.starved = false;
+  return found;
+}
+
+/// For an SRQ that reuses an entry as soon as it is taken, and that may be resized.
+[[gnu::noinline]] ReceiveSide::Found ReceiveSide::take_copy(Srqn number,
+                                                            transport::ReceiveRequest& request) {
+  adapter::SrqRecord& srq = adapter_.srq(number);
+  if (!qp_.receiving.hold.load(std::memory_order_relaxed).from_srq) {
+    lease_.claim(adapter::claim_on_srq(adapter_.index, number));
+    if (!srq.live.load()) return Found::busy;
+    const adapter::RingView ring = engine_.site().view(srq.owner, srq.ring);
+    const Found found = ring ? pop_or_await(srq, number, ring) : Found::empty;
+    if (found != Found::yes) return found;
+  }
+  const adapter::RingView copy = engine_.site().view(qp_.owner, qp_.receive_ring);
+  if (!copy) return Found::empty;
+  model_.fetch_receive(copy, 0, true, request);
+  request.domain = srq.domain;
+  return Found::yes;
+}
+
 ReceiveSide::Found ReceiveSide::take_from_srq(Srqn number, transport::ReceiveRequest& request) {
   const Hold held = qp_.receiving.hold.load(std::memory_order_relaxed);
   adapter::SrqRecord* srq = find_srq(number);
   if (srq == nullptr || (held.from_srq && held.srq != raw(number))) return Found::bad_srq;
+  if (srq->ring.reports_progress) return take_copy(number, request);
   const adapter::RingView ring = view(srq->owner, srq->ring);
   if (!ring) return Found::busy;
   if (!held.from_srq) {
-    Found found = pop(*srq, number, ring);
-    if (found == Found::empty && await_receive(ring, srq->cursor.load().consumed)) {
-      found = pop(*srq, number, ring);
-    }
+    const Found found = pop_or_await(*srq, number, ring);
     if (found != Found::yes) return found;
-    qp_.receiving.starved = false;
   }
   model_.fetch_receive(ring, qp_.receiving.hold.load().position, true, request);
   request.domain = srq->domain;
@@ -172,6 +217,11 @@ bool ReceiveSide::push(const transport::Completion& completion) {
     if (!ring) return false;
     // Recovering the CQ may have shown that a dead process wrote this very completion.
     if (held.parked && !qp_.receiving.hold.load().parked) return true;
+    if (qp_.receive_ring.reports_progress) {
+      if (const adapter::RingView own = engine_.site().view(qp_.owner, qp_.receive_ring)) {
+        model_.report_progress(own, held.position + 1);
+      }
+    }
     transport::Completion placed = completion;
     placed.index = held.position;
     news = ring.push(placed,

@@ -21,6 +21,9 @@ class SendSide final : public transport::SendQueue {
   bool fetch(std::uint32_t index, transport::SendRequest& request) override {
     const QpType type = qp_.connection.parameters.type;
     if (!ring_ || !model_.fetch_send(ring_, index, type, request)) return false;
+    if (request.address_number != transport::AddressNumber::none) [[unlikely]] {
+      look_up_address(request);
+    }
     if (is_special(type)) [[unlikely]] {
       interpret_headers(adapter_.port(qp_.port()), qp_.port(), request);
     }
@@ -29,8 +32,14 @@ class SendSide final : public transport::SendQueue {
   bool complete(const transport::Completion& completion) override;
   /// Without the QP's lock: it changes nothing, and only its result can be trusted.
   bool peek(std::uint32_t index, transport::SendRequest& request);
+  /// The requests before `index` will not be read again.
+  void release(std::uint32_t index) const {
+    if (qp_.send_ring.reports_progress && ring_) model_.report_progress(ring_, index);
+  }
 
  private:
+  void look_up_address(transport::SendRequest& request) const;
+
   const Engine& engine_;
   AdapterState& adapter_;
   const adapter::Model& model_;
@@ -67,6 +76,8 @@ class ReceiveSide final : public transport::ReceiveQueue {
   adapter::SrqRecord* find_srq(Srqn number);
   Found take_from_own_ring(transport::ReceiveRequest& request, bool may_wait);
   Found take_from_srq(Srqn number, transport::ReceiveRequest& request);
+  Found take_copy(Srqn number, transport::ReceiveRequest& request);
+  Found pop_or_await(adapter::SrqRecord& srq, Srqn number, const adapter::RingView& ring);
   Found pop(adapter::SrqRecord& srq, Srqn number, const adapter::RingView& ring);
   void recover(adapter::SrqRecord& srq);
   bool await_receive(const adapter::RingView& ring, std::uint32_t consumed);

@@ -23,11 +23,11 @@ std::string join_bits(std::string_view prefix, Names names, std::uint32_t bits) 
 }  // namespace
 
 std::string_view name_of(ObjectKind kind) {
-  return nth(
-      {"protection domain", "XRC domain", "memory region", "memory window", "completion channel",
-       "CQ", "SRQ", "QP", "multicast group", "multicast group member", "flow rule",
-       "MAC table entry", "VLAN table entry", "process", "rdma_cm id", "rdma_cm event channel"},
-      raw(kind));
+  return nth({"protection domain", "XRC domain", "memory region", "memory window",
+              "completion channel", "CQ", "SRQ", "QP", "multicast group", "multicast group member",
+              "flow rule", "address handle", "MAC table entry", "VLAN table entry", "process",
+              "rdma_cm id", "rdma_cm event channel"},
+             raw(kind));
 }
 
 std::string_view name_of(Quantity quantity) {
@@ -96,7 +96,8 @@ std::string_view name_of(Opcode opcode) {
   return nth(
       {"IBV_WR_RDMA_WRITE", "IBV_WR_RDMA_WRITE_WITH_IMM", "IBV_WR_SEND", "IBV_WR_SEND_WITH_IMM",
        "IBV_WR_RDMA_READ", "IBV_WR_ATOMIC_CMP_AND_SWP", "IBV_WR_ATOMIC_FETCH_AND_ADD",
-       "IBV_WR_LOCAL_INV", "IBV_WR_BIND_MW", "IBV_WR_SEND_WITH_INV", "IBV_WR_TSO", "a no-op"},
+       "IBV_WR_LOCAL_INV", "IBV_WR_BIND_MW", "IBV_WR_SEND_WITH_INV", "IBV_WR_TSO", "a no-op",
+       "IBV_WR_ATOMIC_WRITE", "IBV_WR_FLUSH"},
       raw(opcode));
 }
 
@@ -151,10 +152,10 @@ std::string_view precondition_of(CmCall call) {
 }
 
 std::string names_in(Access access) {
-  return join_bits(
-      "IBV_ACCESS_",
-      {"LOCAL_WRITE", "REMOTE_WRITE", "REMOTE_READ", "REMOTE_ATOMIC", "MW_BIND", "ZERO_BASED"},
-      raw(access));
+  return join_bits("IBV_ACCESS_",
+                   {"LOCAL_WRITE", "REMOTE_WRITE", "REMOTE_READ", "REMOTE_ATOMIC", "MW_BIND",
+                    "ZERO_BASED", "ON_DEMAND", "HUGETLB", "FLUSH_GLOBAL", "FLUSH_PERSISTENT"},
+                   raw(access));
 }
 
 std::string attribute_names(std::uint32_t mask) {

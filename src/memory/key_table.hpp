@@ -31,9 +31,9 @@ struct alignas(64) KeyEntry {
   /// The whole key while it may be used, else 0. Written last.
   std::atomic<std::uint32_t> key;
   KeyKind kind;
-  Access access;
   /// Whether `shared_pages` still holds.
   std::atomic<bool> shared;
+  Access access;
   ProcessId owner;
   Domain domain;
   /// Where the key's users think that it starts.

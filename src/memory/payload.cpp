@@ -10,7 +10,16 @@ struct Piece {
   Space* space;
   std::uint64_t address;
   std::size_t length;
+  bool unpinned = false;
 
+  [[nodiscard]] Reached read(std::size_t offset, LocalBytes to) const {
+    to.unpinned = unpinned;
+    return space->read(address + offset, to);
+  }
+  [[nodiscard]] Reached write(std::size_t offset, LocalBytes from) const {
+    from.unpinned = unpinned;
+    return space->write(address + offset, from);
+  }
   [[nodiscard]] bool own_unshared() const { return direct == nullptr && space->is_own(); }
   [[nodiscard]] bool in_shared_file() const {
     return direct != nullptr && space != nullptr && direct != pointer_to(address);
@@ -26,6 +35,8 @@ class Cursor {
     Piece piece{nullptr, extent_->space, extent_->address + offset_, extent_->length - offset_};
     if (extent_->direct != nullptr) {
       piece.direct = extent_->direct + offset_;
+    } else if (allows(extent_->region->access, Access::on_demand)) {
+      piece.unpinned = true;
     } else if (extent_->region->shared.load(std::memory_order_relaxed)) {
       const auto [begin, end] = extent_->region->shared_pages;
       if (piece.address < begin) {
@@ -61,11 +72,11 @@ bool copy_in_one_call(const Piece& to, const Piece& from, std::size_t length, st
   if (from.own_unshared()) {
     const LocalBytes bytes{pointer_to(from.address), length, tail};
     if (to.in_shared_file()) return to.space->write_shared(to.address, bytes);
-    if (to.direct == nullptr) return to.space->write(to.address, bytes) == Reached::yes;
+    if (to.direct == nullptr) return to.write(0, bytes) == Reached::yes;
   } else if (to.own_unshared()) {
     const LocalBytes bytes{pointer_to(to.address), length, tail};
     if (from.in_shared_file()) return from.space->read_shared(from.address, bytes);
-    if (from.direct == nullptr) return from.space->read(from.address, bytes) == Reached::yes;
+    if (from.direct == nullptr) return from.read(0, bytes) == Reached::yes;
   }
   return false;
 }
@@ -75,10 +86,10 @@ bool copy_in_one_call(const Piece& to, const Piece& from, std::size_t length, st
   std::array<std::byte, 16384> buffer;
   for (std::size_t done = 0; done < length;) {
     const std::size_t size = std::min(buffer.size(), length - done);
-    const Copied fetched = as_source(from.space->read(from.address + done, {buffer.data(), size}));
+    const Copied fetched = as_source(from.read(done, {buffer.data(), size}));
     if (fetched != Copied::yes) return fetched;
     const LocalBytes bytes{buffer.data(), size, done + size == length ? std::min(tail, size) : 0};
-    const Copied placed = as_target(to.space->write(to.address + done, bytes));
+    const Copied placed = as_target(to.write(done, bytes));
     if (placed != Copied::yes) return placed;
     done += size;
   }
@@ -93,10 +104,10 @@ Copied copy_piece(const Piece& to, const Piece& from, std::size_t length, Order 
   const std::size_t tail = order == Order::any ? 0 : tail_of(to.address, length);
   if (copy_in_one_call(to, from, length, tail)) return Copied::yes;
   if (from.direct != nullptr) {
-    return as_target(to.space->write(to.address, {from.direct, length, tail}));
+    return as_target(to.write(0, {from.direct, length, tail}));
   }
   if (to.direct != nullptr) {
-    return as_source(from.space->read(from.address, {to.direct, length, tail}));
+    return as_source(from.read(0, {to.direct, length, tail}));
   }
   return copy_by_bouncing(to, from, length, tail);
 }

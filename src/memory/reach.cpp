@@ -98,6 +98,30 @@ Result<std::uint64_t> Reach::apply(const Extent& word, const AtomicOperation& op
   return original;
 }
 
+[[gnu::noinline]] Result<> Reach::replace(const Extent& word, std::uint64_t value) {
+  auto& stripes = executor_.commons.atomic_stripes;
+  const Locked stripe(stripes[word.address / 8 % stripes.size()].lock, executor_.locker);
+  if (!stripe) return refuse(reasons::Busy{});
+  const Extent local = extent_of(&value, sizeof value);
+  if (copy(payload_of(word), payload_of(local), Order::last_byte_last) != Copied::yes) {
+    return refuse(reasons::MemoryUnreachable{KeyUse::remote, word.address});
+  }
+  return {};
+}
+
+[[gnu::noinline]] Result<> Reach::check_flush(const Bearer& bearer, Rkey key, std::uint64_t address,
+                                              const Flush& flush) {
+  const KeyEntry* entry = find(raw(key));
+  const bool whole = flush.whole_region && entry != nullptr;
+  if (const auto fault = fault_in(entry, bearer, flush.placement, whole ? entry->iova : address,
+                                  whole ? 0 : flush.length)) {
+    return refuse(
+        reasons::KeyRefused{bearer.use, *fault, flush.placement, raw(key), address, flush.length});
+  }
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  return {};
+}
+
 void unbind(KeyTable& keys, KeyEntry& window) {
   window.key.store(0);
   if (const std::uint32_t region = window.link.exchange(0)) --keys[index_of_key(region)].link;
@@ -115,12 +139,15 @@ void Reach::revoke(KeyEntry& window) {
   while (!grace.over() && monotonic_now() < give_up) spin_pause();
 }
 
-Result<> Reach::bind_window(const Bearer& bearer, const WindowBind& bind) {
+Result<> Reach::bind_window(const Bearer& bearer, WindowBind bind) {
   const auto refuse_bind = [&](WindowFault fault) {
     return refuse(reasons::WindowRefused{Opcode::bind_window, fault, raw(bind.window)});
   };
   executor_.lease.claim(claim_on_key(adapter_, raw(bind.window)));
   KeyEntry& window = keys_[index_of_key(raw(bind.window))];
+  if (bind.type == WindowBind::either_type) {
+    bind.type = window.kind == KeyKind::window_two ? WindowType::two : WindowType::one;
+  }
   if (const auto fault = fault_in(window, bearer, bind)) return refuse_bind(*fault);
   if (bind.length == 0) {
     revoke(window);

@@ -42,6 +42,9 @@ struct Bearer {
 };
 
 struct WindowBind {
+  /// For requests that do not say which type they expect.
+  static constexpr WindowType either_type{};
+
   WindowType type;
   /// Its index names the window; its tag is the new one.
   Rkey window;
@@ -55,6 +58,14 @@ struct AtomicOperation {
   bool compares;
   std::uint64_t compare;
   std::uint64_t swap_or_add;
+};
+
+/// Asks that earlier writes to a range, or to its whole region, be placed.
+struct Flush {
+  /// `flush_global`, `flush_persistent` or both.
+  Access placement;
+  bool whole_region;
+  std::uint32_t length;
 };
 
 /// One thread's means of executing requests, for as long as it holds the lease.
@@ -110,7 +121,12 @@ class Reach {
   /// The word's former value. Refuses with Busy or MemoryUnreachable.
   Result<std::uint64_t> apply(const Extent& word, const AtomicOperation& operation);
 
-  Result<> bind_window(const Bearer& bearer, const WindowBind& bind);
+  /// Replaces the word in one piece. Refuses as `apply` does.
+  Result<> replace(const Extent& word, std::uint64_t value);
+  /// Writes are visible once they are done, so a flush only has to be allowed.
+  Result<> check_flush(const Bearer& bearer, Rkey key, std::uint64_t address, const Flush& flush);
+
+  Result<> bind_window(const Bearer& bearer, WindowBind bind);
   Result<> invalidate_window(const Bearer& bearer, Rkey key);
 
  private:

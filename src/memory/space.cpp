@@ -49,8 +49,10 @@ Result<std::unique_ptr<Space>> Space::open(Kind kind, SpaceHandles handles) {
 
 /// A pid may come to name another address space, by exec or reuse. The call holds on to one
 /// address space and stops at its first fault, so a byte to the canary goes first.
-bool Space::move_by_pid(long call, std::uint64_t address, LocalBytes local) {
-  if (local.size < bulk_size || !pid_works_.load(std::memory_order_relaxed)) return false;
+std::optional<Reached> Space::move_by_pid(long call, std::uint64_t address, LocalBytes local) {
+  // Only these calls heed a page's protection.
+  const bool wanted = local.size >= bulk_size || local.unpinned;
+  if (!wanted || !pid_works_.load(std::memory_order_relaxed)) return std::nullopt;
   std::byte probe{};
   const std::size_t head = local.size - local.tail;
   const std::array<iovec, 3> here{
@@ -60,16 +62,17 @@ bool Space::move_by_pid(long call, std::uint64_t address, LocalBytes local) {
   const long moved =
       ::syscall(call, handles_.pid, here.data(), here.size(), there.data(), there.size(), 0L);
   if (moved <= 0) pid_works_.store(false, std::memory_order_relaxed);
-  return moved == static_cast<long>(local.size + 1);
+  if (moved == static_cast<long>(local.size + 1)) return Reached::yes;
+  return moved > 0 && local.unpinned ? std::optional(Reached::fault) : std::nullopt;
 }
 
 Reached Space::read(std::uint64_t address, LocalBytes local) {
-  if (move_by_pid(SYS_process_vm_readv, address, local)) return Reached::yes;
+  if (const auto moved = move_by_pid(SYS_process_vm_readv, address, local)) return *moved;
   return move_by_file(SYS_preadv, handles_.memory_file, address, local);
 }
 
 Reached Space::write(std::uint64_t address, LocalBytes local) {
-  if (move_by_pid(SYS_process_vm_writev, address, local)) return Reached::yes;
+  if (const auto moved = move_by_pid(SYS_process_vm_writev, address, local)) return *moved;
   return move_by_file(SYS_pwritev, handles_.memory_file, address, local);
 }
 

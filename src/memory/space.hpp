@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "base/bytes.hpp"
@@ -33,6 +34,8 @@ struct LocalBytes {
   std::byte* data;
   std::size_t size;
   std::size_t tail = 0;
+  /// The other side is not pinned, so its present protection counts.
+  bool unpinned = false;
 };
 
 class Space {
@@ -90,7 +93,8 @@ class Space {
     return window + address % (1ULL << window_shift);
   }
   std::byte* map_window(std::uint64_t address);
-  bool move_by_pid(long call, std::uint64_t address, LocalBytes local);
+  /// Empty if the file must do it.
+  std::optional<Reached> move_by_pid(long call, std::uint64_t address, LocalBytes local);
 
   Kind kind_;
   Mapping window_table_;

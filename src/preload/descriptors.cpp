@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include <map>
+#include <tuple>
 
 namespace softhca::preload::descriptors {
 
@@ -17,11 +18,12 @@ constexpr long internal_tag = 61;
 
 struct Table {
   std::map<int, OpenFile> files;
-  std::map<std::pair<dev_t, ino_t>, unsigned> counts;
+  std::map<std::tuple<dev_t, ino_t, off_t>, unsigned> counts;
   std::vector<OpenFile> orphans;
 
   void erase(std::map<int, OpenFile>::iterator entry) {
-    const auto count = counts.find({entry->second.device, entry->second.inode});
+    const auto count =
+        counts.find({entry->second.device, entry->second.inode, entry->second.position});
     if (--count->second == 0) {
       counts.erase(count);
       orphans.push_back(entry->second);
@@ -45,6 +47,7 @@ bool identify(int fd, OpenFile& file) {
   const int saved = errno;
   struct stat status {};
   const bool open = ::syscall(SYS_fstat, fd, &status) == 0;
+  file.position = S_ISREG(status.st_mode) ? ::syscall(SYS_lseek, fd, 0L, SEEK_CUR) : 0;
   errno = saved;
   file.device = status.st_dev;
   file.inode = status.st_ino;
@@ -52,7 +55,7 @@ bool identify(int fd, OpenFile& file) {
 }
 
 bool same_file(const OpenFile& a, const OpenFile& b) {
-  return a.device == b.device && a.inode == b.inode;
+  return a.device == b.device && a.inode == b.inode && a.position == b.position;
 }
 
 }  // namespace
@@ -73,7 +76,7 @@ std::optional<OpenFile> find(int fd) {
 bool remember(int fd, OpenFile file) {
   if (fd >= limit || !identify(fd, file)) return false;
   const std::lock_guard lock(table_mutex);
-  ++table().counts[{file.device, file.inode}];
+  ++table().counts[{file.device, file.inode, file.position}];
   if (const auto stale = table().files.find(fd); stale != table().files.end()) table().erase(stale);
   table().files.emplace(fd, file);
   marks[fd].store(Mark::file);

@@ -26,6 +26,8 @@ struct OpenFile {
   /// Filled in by `remember`.
   dev_t device = 0;
   ino_t inode = 0;
+  /// Tells the openings of one regular file apart.
+  off_t position = 0;
 };
 
 namespace descriptors {

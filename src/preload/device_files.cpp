@@ -6,6 +6,7 @@
 #include <string>
 
 #include "abi/control/device_nodes.hpp"
+#include "model/catalog.hpp"
 #include "preload/next.hpp"
 #include "preload/session.hpp"
 #include "preload/ucma_file.hpp"
@@ -50,7 +51,17 @@ Result<OpenFile> make_own(Session& session, int fd, OpenFile file) {
   SOFTHCA_LET(reply, open_node(session, std::string(control::uverbs_node_prefix) +
                                             std::to_string(file.adapter)));
   file.id = reply.header.other_file;
-  descriptors::set_id(file, file.id);
+  if (!model::get(session.adapter(file.adapter).model).identity().allocates_queues) {
+    descriptors::set_id(file, file.id);
+    return file;
+  }
+  // The provider must map its new queues from this process's file, and not from the parent's.
+  const long flags = (::syscall(SYS_fcntl, fd, F_GETFD) & FD_CLOEXEC) != 0 ? O_CLOEXEC : 0;
+  if (reply.descriptors.empty() || ::syscall(SYS_dup3, reply.descriptors[0].get(), fd, flags) < 0) {
+    close_file(session, file);
+    return refuse(reasons::SystemError{EMFILE});
+  }
+  descriptors::remember(fd, file);
   return file;
 }
 

@@ -1,6 +1,7 @@
 #include "preload/doorbells.hpp"
 
 #include <infiniband/verbs.h>
+#include <rdma/ib_user_verbs.h>
 #include <sched.h>
 #include <sys/resource.h>
 
@@ -17,6 +18,8 @@ struct Wrapped {
   /// Null in the child of a fork.
   engine::Engine* engine = nullptr;
   adapter::AdapterState* adapter = nullptr;
+  /// The device file, if its provider rings by writing to it.
+  int doorbell_file = -1;
   ibv_context_ops provider{};
 };
 
@@ -39,6 +42,7 @@ adapter::QpRecord* record_of(const Wrapped& wrapped, const ibv_qp* qp) {
 }
 
 void ring(const Wrapped& wrapped, const ibv_qp* qp) {
+  if (wrapped.doorbell_file >= 0) return;
   if (adapter::QpRecord* record = record_of(wrapped, qp))
     wrapped.engine->ring(*wrapped.adapter, *record);
 }
@@ -72,7 +76,7 @@ int post_send(ibv_qp* qp, ibv_send_wr* requests, ibv_send_wr** bad) {
       [[unlikely]] {
     record->link_broken.store(true);
   }
-  wrapped->engine->ring(*wrapped->adapter, *record);
+  if (wrapped->doorbell_file < 0) wrapped->engine->ring(*wrapped->adapter, *record);
   return result;
 }
 
@@ -98,7 +102,7 @@ int req_notify_cq(ibv_cq* cq, int solicited_only) {
   const Wrapped* wrapped = find(cq->context);
   if (wrapped == nullptr) return EIO;
   const int result = wrapped->provider.req_notify_cq(cq, solicited_only);
-  if (result != 0 || wrapped->engine == nullptr) return result;
+  if (result != 0 || wrapped->engine == nullptr || wrapped->doorbell_file >= 0) return result;
   adapter::CqRecord& record =
       wrapped->adapter->cq(adapter::Cqn{adapter::number_in(adapter::Handle{cq->handle})});
   if (record.user_handle == address_of(cq) && record.owner == wrapped->engine->site().locker.self) {
@@ -168,7 +172,62 @@ int query_rt_values(ibv_context* /*context*/, ibv_values_ex* values) {
   return 0;
 }
 
+/// An ib_uverbs_post_send, without the flexible array that C++ cannot hold.
+struct PostSend {
+  std::uint64_t response;
+  std::uint32_t qp_handle, wr_count, sge_count, wqe_size;
+};
+static_assert(sizeof(PostSend) == sizeof(ib_uverbs_post_send));
+
+/// The fields of a command, if the bytes are that command.
+template <class Fields>
+std::optional<Fields> command_in(const std::byte* bytes, std::size_t size, std::uint32_t code) {
+  if (size != sizeof(ib_uverbs_cmd_hdr) + sizeof(Fields)) return std::nullopt;
+  const auto header = load<ib_uverbs_cmd_hdr>(bytes);
+  if (header.command != code || header.in_words != size / 4) return std::nullopt;
+  return load<Fields>(bytes + sizeof header);
+}
+
+bool serve(const Wrapped& wrapped, const PostSend& command) {
+  if (command.wr_count != 0) return false;
+  if (wrapped.engine == nullptr) return true;
+  adapter::QpRecord& qp =
+      wrapped.adapter->qp(adapter::number_in(adapter::Handle{command.qp_handle}));
+  if (qp.identity.load(std::memory_order_acquire) == 0 ||
+      qp.owner != wrapped.engine->site().locker.self) {
+    return false;
+  }
+  wrapped.engine->ring(*wrapped.adapter, qp);
+  return true;
+}
+
+bool serve(const Wrapped& wrapped, const ib_uverbs_req_notify_cq& command) {
+  if (wrapped.engine == nullptr) return true;
+  adapter::CqRecord& cq =
+      wrapped.adapter->cq(adapter::Cqn{adapter::number_in(adapter::Handle{command.cq_handle})});
+  if (cq.owner != wrapped.engine->site().locker.self) return false;
+  // No record keeps the request for the daemon to find later.
+  const Notify notify = command.solicited_only != 0 ? Notify::solicited : Notify::any;
+  while (!wrapped.engine->arm(*wrapped.adapter, cq, notify)) ::sched_yield();
+  return true;
+}
+
 }  // namespace
+
+bool hear_command(int fd, const void* bytes, std::size_t size) {
+  const Wrapped* node = contexts.load(std::memory_order_acquire);
+  while (node != nullptr &&
+         (node->context.load(std::memory_order_acquire) == nullptr || node->doorbell_file != fd)) {
+    node = node->next;
+  }
+  if (node == nullptr || bytes == nullptr) return false;
+  const auto* from = static_cast<const std::byte*>(bytes);
+  if (const auto post = command_in<PostSend>(from, size, IB_USER_VERBS_CMD_POST_SEND)) {
+    return serve(*node, *post);
+  }
+  const auto arm = command_in<ib_uverbs_req_notify_cq>(from, size, IB_USER_VERBS_CMD_REQ_NOTIFY_CQ);
+  return arm && serve(*node, *arm);
+}
 
 void connect(std::uint64_t cq_handle, control::FileId file, engine::Engine& engine,
              adapter::AdapterState& adapter) {
@@ -186,6 +245,7 @@ void connect(std::uint64_t cq_handle, control::FileId file, engine::Engine& engi
   node->file = file;
   node->engine = &engine;
   node->adapter = &adapter;
+  node->doorbell_file = engine.model_of(adapter).identity().rings_by_command ? context->cmd_fd : -1;
   if (wrapped_already) return;
   node->provider = context->ops;
   node->context.store(context);

@@ -7,6 +7,9 @@
 
 namespace softhca::preload::doorbells {
 
+/// Serves a `write` that is a doorbell, without a lock or a system call. False if it is none.
+bool hear_command(int fd, const void* bytes, std::size_t size);
+
 // With the session's mutex held.
 
 /// `cq_handle` is the user handle of a CQ that `file` is creating; its context is the one to wrap.

@@ -217,11 +217,35 @@ Result<PageHold> PageLedger::hold_queue(AddressRange bytes) {
   return hold;
 }
 
+Result<PageHold> PageLedger::allocate_queue(std::uint64_t size) {
+  SOFTHCA_LET(mapping, remapper_.allocate(page_ceil(size)));
+  const AddressRange pages{address_of(mapping.data()), address_of(mapping.data()) + mapping.size()};
+  mapping.release();
+  for_each_run(pages, [](AddressRange /*part*/, Run& run) {
+    ++run.holds;
+    ++run.queue_holds;
+    run.state = State::shared;
+  });
+  tidy(pages);
+  return PageHold{.pages = pages, .queue = true, .allocated = true, .shared = pages};
+}
+
+PageHold PageLedger::hold_unpinned(AddressRange bytes) {
+  constexpr std::uint64_t top = memory::shared_file_size;
+  const PageHold hold{.pages =
+                          pages_around({std::min(bytes.begin, top), std::min(bytes.end, top)})};
+  for_each_run(hold.pages, [](AddressRange /*part*/, Run& run) { ++run.holds; });
+  tidy(hold.pages);
+  return hold;
+}
+
 void PageLedger::release(const PageHold& hold) {
+  if (hold.allocated) remapper_.discard(hold.pages);
   const Instant start = monotonic_now();
   std::optional<bool> quiet;
   for_each_run(hold.pages, [&](AddressRange range, Run& run) {
     run.queue_holds -= hold.queue ? 1 : 0;
+    if (hold.allocated) run.state = State::untouched;
     if (--run.holds != 0 || run.state != State::shared) return;
     if (!quiet) quiet = hold.queue || single_threaded();
     run.state = *quiet ? State::untouched : State::detached;

@@ -13,6 +13,8 @@ struct PageHold {
   AddressRange pages;
   bool queue = false;
   bool writable = true;
+  /// The pages are the ledger's own, and go with the hold.
+  bool allocated = false;
   /// The part that peers may reach by pointer.
   AddressRange shared;
   /// When pages were remapped for it, and how long that took.
@@ -34,6 +36,10 @@ class PageLedger {
   Result<PageHold> hold_payload(AddressRange bytes, bool writable);
   /// Always shares.
   Result<PageHold> hold_queue(AddressRange bytes);
+  /// Fresh shared pages, for a device that allocates its queues.
+  Result<PageHold> allocate_queue(std::uint64_t size);
+  /// For a region that is paged on demand: none of it is remapped from now on.
+  PageHold hold_unpinned(AddressRange bytes);
   /// Once no peer uses the pages through this hold any more.
   void release(const PageHold& hold);
 

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <csignal>
 
+#include "base/result.hpp"
 #include "memory/space.hpp"
 
 namespace softhca::preload {
@@ -85,6 +86,19 @@ std::uint64_t Remapper::share(AddressRange range) {
     }
   }
   return range.end;
+}
+
+Result<Mapping> Remapper::allocate(std::uint64_t size) const {
+  SOFTHCA_LET(mapping, Mapping::anonymous(size));
+  const AddressRange range{address_of(mapping.data()), address_of(mapping.data()) + size};
+  punch_hole(file_, range.begin, size);
+  if (!map_over(range, MAP_SHARED, file_)) return refuse_with_errno();
+  return std::move(mapping);
+}
+
+void Remapper::discard(AddressRange range) const {
+  punch_hole(file_, range.begin, range.size());
+  ::syscall(SYS_munmap, range.begin, range.size());
 }
 
 /// Different advice makes two mappings of it, and `mremap` cannot resize across two.
@@ -171,10 +185,13 @@ void Remapper::detach(AddressRange range) {
 /// The child's copies are made now, since the parent goes on writing as soon as it has forked.
 void Remapper::prepare_fork() {
   for (const Area& area : map_.areas_in({0, memory::shared_file_size})) {
-    if (!is_ours(area)) continue;
+    // A provider's view of queues that its device allocated. The engine's own windows are larger.
+    const bool view = area.inode == inode_ && area.device == device_ && area.shared &&
+                      area.range.size() < 2 * memory::Space::contiguous_bytes;
+    if (!is_ours(area) && !view) continue;
     Area* last = copies_.empty() ? nullptr : &copies_.back().area;
     if (last != nullptr && last->range.end == area.range.begin && last->shared == area.shared &&
-        last->protection == area.protection) {
+        last->protection == area.protection && last->offset + last->range.size() == area.offset) {
       last->range.end = area.range.end;
     } else {
       copies_.push_back({area});
@@ -184,7 +201,7 @@ void Remapper::prepare_fork() {
     if (!area.shared) continue;
     if (auto mapping = Mapping::anonymous(area.range.size())) {
       pages = std::move(*mapping);
-      read_stored(area.range, pages.data());
+      read_stored({area.offset, area.offset + area.range.size()}, pages.data());
     }
   }
 }

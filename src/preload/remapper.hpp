@@ -16,6 +16,9 @@ class Remapper {
   /// The range is private, anonymous and writable, and nobody else writes to it meanwhile.
   /// Returns how far it got.
   std::uint64_t share(AddressRange range);
+  /// Zeroed pages that are shared from the start, and their end.
+  [[nodiscard]] Result<Mapping> allocate(std::uint64_t size) const;
+  void discard(AddressRange range) const;
   /// Makes `mremap` fail on the range instead of moving it, since glibc's realloc calls it unseen.
   static void pin_in_place(AddressRange range);
 

@@ -38,13 +38,20 @@ class Preparation {
   }
 
   Result<> operator()(const uverbs::RegisterRegion& request) {
-    SOFTHCA_TRY(adapter::Region::check(request.access));
+    SOFTHCA_TRY(adapter::Region::check(request.access, model_.limits()));
     // Its pages are shared when the queue is created, and take nothing from the payload's budget.
     if (model_.registers_ring(request.translation.iova, request.access, data_)) {
       const adapter::Translation& ring = request.translation;
       SOFTHCA_TRY(adapter::Region::check(ring));
       return session_.ledger().check({ring.address, ring.address + ring.length},
                                      writes(request.access));
+    }
+    if (allows(request.access, Access::on_demand)) {
+      const adapter::Translation& range = request.translation;
+      SOFTHCA_TRY(adapter::Region::check(range));
+      holds.push_back(
+          session_.ledger().hold_unpinned({range.address, range.address + range.length}));
+      return {};
     }
     return hold_payload(request.translation, writes(request.access));
   }
@@ -63,6 +70,9 @@ class Preparation {
       channel = *found;
       request_.header.other_file = found->id;
     }
+    if (allocates()) {
+      return allocate([&](ByteView at) { return model_.cq_layout(request.entries, at); });
+    }
     SOFTHCA_LET(layout, model_.cq_layout(request.entries, data_));
     SOFTHCA_TRY(locate(layout));
     SOFTHCA_TRY(hold_queue(layout.ring.entry_range(), layout.ring));
@@ -71,6 +81,9 @@ class Preparation {
   }
 
   Result<> operator()(const uverbs::ResizeCq& request) {
+    if (allocates()) {
+      return allocate([&](ByteView at) { return model_.resized_cq_layout(request.entries, at); });
+    }
     SOFTHCA_LET(layout, model_.resized_cq_layout(request.entries, data_));
     SOFTHCA_TRY(locate(layout));
     SOFTHCA_TRY(hold_queue(layout.ring.entry_range(), layout.ring));
@@ -85,12 +98,32 @@ class Preparation {
   }
 
   Result<> operator()(const uverbs::CreateSrq& request) {
+    if (allocates()) {
+      return allocate(
+          [&](ByteView at) { return model_.srq_layout(request.requests, request.segments, at); });
+    }
     SOFTHCA_LET(layout, model_.srq_layout(request.requests, request.segments, data_));
     SOFTHCA_TRY(locate(layout));
     return hold_queue(layout.ring.entry_range(), layout.ring);
   }
 
+  Result<> operator()(const uverbs::ModifySrq& request) {
+    if (!request.requests || !allocates()) return {};
+    if (!session_.holds.contains({file_.id, ObjectKind::shared_receive_queue, raw(request.srq)})) {
+      return refuse(reasons::NoSuchObject{ObjectKind::shared_receive_queue, raw(request.srq)});
+    }
+    queue_response = model_.resized_srq_response(data_);
+    if (queue_response == 0) return refuse(reasons::BadMemory{0, false});
+    const adapter::Ring former =
+        session_.adapter(file_.adapter).srq(Srqn{adapter::number_in(request.srq)}).ring;
+    return allocate(
+        [&](ByteView at) { return model_.resized_srq_layout(former, *request.requests, at); });
+  }
+
   Result<> operator()(const uverbs::CreateQp& request) {
+    if (allocates()) {
+      return allocate([&](ByteView at) { return model_.qp_layout(request.shape, at); });
+    }
     SOFTHCA_LET(layout, model_.qp_layout(request.shape, data_));
     SOFTHCA_LET(region, locate(layout));
     if (!region.empty()) {
@@ -117,8 +150,31 @@ class Preparation {
   std::vector<PageHold> holds;
   uverbs::CommandPrefix prefix;
   std::optional<OpenFile> channel;
+  /// What tells the provider of allocated queues, and where it goes if not into the response.
+  Bytes queue_data;
+  std::uint64_t queue_response = 0;
 
  private:
+  using Rings = std::array<adapter::Ring, 2>;
+  static Rings rings_of(const adapter::QpLayout& layout) { return {layout.send, layout.receive}; }
+  static Rings rings_of(const auto& layout) { return {layout.ring}; }
+
+  [[nodiscard]] bool allocates() const { return model_.identity().allocates_queues; }
+
+  /// Laid out from address 0, the queues end at their size.
+  template <class LayOut>
+  Result<> allocate(LayOut lay_out) {
+    SOFTHCA_LET(from_zero, lay_out(bytes_in(prefix.queue_address)));
+    const Rings sized = rings_of(from_zero);
+    SOFTHCA_LET(hold, session_.ledger().allocate_queue(
+                          std::max(sized[0].entry_range().end, sized[1].entry_range().end)));
+    prefix.queue_address = holds.emplace_back(hold).pages.begin;
+    SOFTHCA_LET(layout, lay_out(bytes_in(prefix.queue_address)));
+    const Rings placed = rings_of(layout);
+    queue_data = model_.queue_data(placed[0], placed[1]);
+    return {};
+  }
+
   template <class Layout>
   Result<AddressRange> locate(Layout& layout) {
     return adapter::locate(session_.adapter(file_.adapter), session_.engine().site().locker.self,
@@ -167,7 +223,9 @@ ObjectKind kind_of(const uverbs::Request& request) {
   if (std::holds_alternative<CreateCq>(request) || std::holds_alternative<ResizeCq>(request)) {
     return ObjectKind::completion_queue;
   }
-  if (std::holds_alternative<CreateSrq>(request)) return ObjectKind::shared_receive_queue;
+  if (std::holds_alternative<CreateSrq>(request) || std::holds_alternative<ModifySrq>(request)) {
+    return ObjectKind::shared_receive_queue;
+  }
   return std::holds_alternative<CreateQp>(request) ? ObjectKind::queue_pair : ObjectKind::region;
 }
 
@@ -221,6 +279,14 @@ Result<> write_uverbs(Session& session, const OpenFile& file, ByteView written) 
       session.add_to_channel(adapter::ChannelId{preparation.channel->channel},
                              adapter::Cqn{number});
     }
+  }
+  const Bytes& queues = preparation.queue_data;
+  if (preparation.queue_response != 0) {
+    std::ranges::copy(queues, pointer_to(preparation.queue_response));
+  } else {
+    std::copy_n(queues.begin(),
+                std::min<std::size_t>(queues.size(), command.response.provider_size),
+                response.begin() + command.response.core_size);
   }
   std::ranges::copy(response, pointer_to(command.response.address));
   return {};

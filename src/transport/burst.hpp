@@ -18,7 +18,7 @@ constexpr std::uint32_t packets_for(std::uint64_t length, std::uint32_t mtu) {
 struct OpcodeTraits {
   bool sends = false;    ///< Its payload goes to a receive.
   bool writes = false;   ///< Its payload goes to an rkey.
-  bool fetches = false;  ///< Its answer carries data.
+  bool fetches = false;  ///< Its answer is a response of its own, usually with data.
   bool consumes_receive = false;
   bool on_uc = false;
   bool on_datagram = false;
@@ -28,7 +28,7 @@ struct OpcodeTraits {
 };
 
 inline constexpr auto opcode_traits = [] {
-  std::array<OpcodeTraits, raw(Opcode::no_op) + 1> table{};
+  std::array<OpcodeTraits, raw(Opcode::flush) + 1> table{};
   const OpcodeTraits send{
       .sends = true, .consumes_receive = true, .on_uc = true, .on_datagram = true};
   const OpcodeTraits atomic{.fetches = true, .needs = Access::remote_atomic};
@@ -45,11 +45,15 @@ inline constexpr auto opcode_traits = [] {
   table[raw(Opcode::send_with_invalidate)] = {.sends = true, .consumes_receive = true};
   table[raw(Opcode::large_send)] = {.sends = true, .consumes_receive = true, .on_datagram = true};
   table[raw(Opcode::no_op)] = {.on_uc = true, .on_datagram = true};
+  table[raw(Opcode::atomic_write)] = {.fetches = true, .needs = Access::remote_write};
+  table[raw(Opcode::flush)] = {.fetches = true};
   return table;
 }();
 
 constexpr const OpcodeTraits& traits(Opcode opcode) { return opcode_traits[raw(opcode)]; }
 constexpr bool is_atomic(Opcode opcode) { return traits(opcode).needs == Access::remote_atomic; }
+/// These are answered by a read response without data.
+constexpr bool is_placement(Opcode opcode) { return opcode >= Opcode::atomic_write; }
 
 struct Burst {
   /// As on the wire, only the last packet tells of an immediate or an invalidation.
@@ -70,6 +74,7 @@ struct Burst {
   Rkey rkey;
   std::uint32_t total_length;
   memory::AtomicOperation atomic;
+  memory::Flush flush;
   Srqn srq;
   Qkey qkey;
   memory::Payload payload;

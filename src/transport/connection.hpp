@@ -19,6 +19,8 @@ struct Parameters {
   bool signal_all;
   bool shared_receives;
   bool notify_when_drained;
+  /// Whether it answers atomic writes and flushes.
+  bool placement;
   Access access;
   std::uint8_t initiator_depth;
   std::uint8_t responder_depth;

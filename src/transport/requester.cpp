@@ -144,7 +144,11 @@ Result<> Requester::build(Burst& burst, std::uint32_t max_packets) {
     const std::uint32_t done = state_.next_packet * parameters_.mtu;
     burst.address = RemoteAddress{raw(burst.address) + done};
     burst.total_length = length - done;
-    if (is_atomic(request_.opcode)) burst.atomic = request_.atomic;
+    if (request_.opcode == Opcode::flush) [[unlikely]] {
+      burst.flush = request_.flush;
+    } else if (request_.opcode != Opcode::read) {
+      burst.atomic = request_.atomic;
+    }
     burst.payload = {};
     return {};
   }

@@ -97,6 +97,10 @@ Outcome Responder::replay(const Burst& burst, Answer& answer) {
     const auto read = check_packets(burst).and_then([&] { return execute_read(burst, answer); });
     return read ? Outcome::duplicate : reject(burst, read.error(), answer);
   }
+  if (is_placement(burst.opcode)) {
+    respond(answer, Answer::Kind::read_data, burst.psn);
+    return Outcome::duplicate;
+  }
   if (!is_atomic(burst.opcode)) {
     if (burst.wants_ack) respond(answer, Answer::Kind::ack, state_.expected_psn - 1);
     return Outcome::duplicate;
@@ -182,7 +186,8 @@ Result<> Responder::execute(const Burst& burst, const Origin& origin, Answer& an
   if (kind.sends) return execute_send(burst, origin);
   if (kind.writes) return execute_write(burst, origin);
   SOFTHCA_TRY(burst.opcode == Opcode::read ? execute_read(burst, answer)
-                                           : execute_atomic(burst, answer));
+              : is_atomic(burst.opcode)    ? execute_atomic(burst, answer)
+                                           : execute_placement(burst, answer));
   advance(burst, Message::none, answer.packets);
   answer.message_count = state_.message_count;
   return {};
@@ -291,6 +296,28 @@ Result<> Responder::execute_read(const Burst& burst, Answer& answer) {
   records_.atomics[records_.next_atomic++ % max_responder_depth] = {burst.psn, true, original};
   respond(answer, Answer::Kind::atomic_data, burst.psn);
   answer.original = original;
+  return {};
+}
+
+[[gnu::noinline]] Result<> Responder::execute_placement(const Burst& burst, Answer& answer) {
+  constexpr std::uint32_t size = sizeof(std::uint64_t);
+  if (!parameters_.placement) {
+    return refuse(reasons::OpcodeNotAllowed{burst.opcode, parameters_.type});
+  }
+  if (burst.opcode == Opcode::atomic_write) {
+    if (raw(burst.address) % size != 0) {
+      return refuse(reasons::MisalignedAtomic{raw(burst.address)});
+    }
+    SOFTHCA_TRY(resolve_remote(burst, burst.rkey, burst.address, size));
+    SOFTHCA_TRY(reach_.replace(extents_[0], burst.atomic.swap_or_add));
+  } else {
+    if (!allows(parameters_.access, burst.flush.placement)) {
+      return refuse(reasons::OperationDisabled{burst.flush.placement, parameters_.access});
+    }
+    SOFTHCA_TRY(reach_.check_flush({KeyUse::remote, parameters_.domain, parameters_.number},
+                                   burst.rkey, raw(burst.address), burst.flush));
+  }
+  respond(answer, Answer::Kind::read_data, burst.psn);
   return {};
 }
 

@@ -102,6 +102,7 @@ class Responder {
   Result<> execute_write(const Burst& burst, const Origin& origin);
   Result<> execute_read(const Burst& burst, Answer& answer);
   Result<> execute_atomic(const Burst& burst, Answer& answer);
+  Result<> execute_placement(const Burst& burst, Answer& answer);
   void complete(const Burst& burst, const Origin& origin, std::uint32_t length);
   void advance(const Burst& burst, Message message, std::uint32_t packets);
 

@@ -40,6 +40,9 @@ struct DatagramTarget {
   bool in_headers = false;
 };
 
+/// An address that the adapter keeps for a consumer.
+enum class AddressNumber : std::uint32_t { none };
+
 /// A checked copy of a send queue entry. A codec sets the fields that its opcode uses.
 struct SendRequest {
   Opcode opcode;
@@ -58,12 +61,16 @@ struct SendRequest {
   Srqn srq;
   RemoteAddress remote_address;
   Rkey rkey;
+  /// An atomic write's value is `swap_or_add`; it has no segments.
   memory::AtomicOperation atomic;
+  memory::Flush flush;
   memory::WindowBind bind;
   /// A large send repeats this header before each `large_send_size` bytes.
   const std::byte* large_send_header;
   std::uint32_t large_send_header_size;
   std::uint32_t large_send_size;
+  /// Stands for the target's address, if the codec sets it.
+  AddressNumber address_number = AddressNumber::none;
   /// Left uninitialised until a datagram needs it.
   union Target {
     Target() {}  // NOLINT(modernize-use-equals-default): that would be deleted

@@ -35,6 +35,14 @@ ib_uverbs_qp_dest destination_for(const Address& address) {
   return out;
 }
 
+// Bits of ibv_odp_transport_cap_bits, which older kernel headers lack.
+constexpr std::uint32_t paged_messages = 0b10'0011;
+constexpr std::uint32_t paged_writes = 0b100;
+constexpr std::uint32_t paged_everything = 0xff;
+/// Explicit and implicit regions; then RC, UC and UD.
+constexpr ib_uverbs_odp_caps paging_capabilities{
+    0b11, {paged_everything, paged_messages | paged_writes, paged_messages}};
+
 enum class Specification : std::uint32_t { ethernet = 0x20, ipv4 = 0x30, tcp = 0x40, udp = 0x41 };
 
 void take(FlowFields& fields, const ib_uverbs_flow_eth_filter& in) {
@@ -96,6 +104,15 @@ std::uint32_t left_for_programs(const adapter::Adapter& adapter, const adapter::
 }
 
 }  // namespace
+
+Address address_in(const ib_uverbs_ah_attr& in) {
+  Address address{in.port_num, Lid{in.dlid}, in.sl, in.src_path_bits, in.static_rate};
+  if (in.is_global != 0) {
+    address.global = {load<Gid>(bytes_in(in.grh.dgid).data()), in.grh.flow_label & 0xfffff,
+                      in.grh.sgid_index, in.grh.hop_limit, in.grh.traffic_class};
+  }
+  return address;
+}
 
 Result<QpChange> change_in(const ib_uverbs_modify_qp& in) {
   namespace bit = adapter::attribute;
@@ -227,13 +244,14 @@ ib_uverbs_ex_query_device_resp response_for(adapter::Adapter& adapter) {
                    .max_mcast_grp = limits.multicast_groups,
                    .max_mcast_qp_attach = limits.multicast_members,
                    .max_total_mcast_qp_attach = limits.multicast_groups * limits.multicast_members,
-                   .max_ah = INT32_MAX,
+                   .max_ah = limits.address_handles != 0 ? limits.address_handles : INT32_MAX,
                    .max_srq = adapter.srq_numbers.size(),
                    .max_srq_wr = limits.srq_requests,
                    .max_srq_sge = limits.srq_segments,
                    .max_pkeys = static_cast<std::uint16_t>(adapter.ports().front().pkeys().size()),
                    .local_ca_ack_delay = limits.ack_delay,
                    .phys_port_cnt = adapter.state().port_count},
+          .odp_caps = limits.on_demand_paging ? paging_capabilities : ib_uverbs_odp_caps{},
           .timestamp_mask = limits.timestamps ? (1ULL << 48) - 1 : 0,
           .hca_core_clock = limits.timestamps ? clock_khz : 0,
           .device_cap_flags_ex = identity.capabilities};

@@ -10,6 +10,7 @@ namespace softhca::uverbs {
 /// The adapter's time stamps count nanoseconds.
 inline constexpr std::uint64_t clock_khz = 1'000'000;
 
+Address address_in(const ib_uverbs_ah_attr& in);
 Result<QpChange> change_in(const ib_uverbs_modify_qp& command);
 Result<FlowRule> rule_in(const ib_uverbs_flow_attr& attributes, ByteView specifications);
 

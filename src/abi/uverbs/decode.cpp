@@ -17,6 +17,8 @@ static_assert(sizeof(ib_uverbs_create_qp) == 56 && sizeof(ib_uverbs_create_qp_re
 static_assert(sizeof(ib_uverbs_ex_create_qp) == 64 && sizeof(ib_uverbs_modify_qp) == 112);
 static_assert(sizeof(ib_uverbs_create_srq) == 32 && sizeof(ib_uverbs_create_xsrq) == 48);
 static_assert(sizeof(ib_uverbs_create_srq_resp) == 16 && sizeof(ib_uverbs_query_qp_resp) == 128);
+static_assert(sizeof(ib_uverbs_create_ah) == 56 && sizeof(ib_uverbs_create_ah_resp) == 4);
+static_assert(sizeof(ib_uverbs_modify_srq) == 16 && sizeof(ib_uverbs_resize_cq_resp) == 8);
 static_assert(sizeof(ib_uverbs_create_flow) == 24 && sizeof(ib_uverbs_attach_mcast) == 24);
 
 constexpr std::uint32_t change_translation = 1, change_domain = 2, change_access = 4;
@@ -31,10 +33,7 @@ Result<> check_size(std::size_t given, std::size_t needed) {
 Result<Access> access_of(std::uint32_t flags) {
   constexpr std::uint32_t hints =
       IB_UVERBS_ACCESS_HUGETLB | 0x3ffU * IB_UVERBS_ACCESS_OPTIONAL_FIRST;
-  if ((flags & IB_UVERBS_ACCESS_ON_DEMAND) != 0) {
-    return refuse(reasons::Unsupported{Quantity::access_flags, IB_UVERBS_ACCESS_ON_DEMAND});
-  }
-  if ((flags & ~hints) >= IB_UVERBS_ACCESS_ON_DEMAND) {
+  if ((flags & ~hints) >= 2U * raw(Access::flush_persistent)) {
     return refuse(reasons::InvalidValue{Quantity::access_flags, flags});
   }
   return static_cast<Access>(flags & ~hints);
@@ -83,6 +82,10 @@ Result<Request> parse(const ib_uverbs_alloc_mw& in) {
   return AllocateWindow{Handle{in.pd_handle}, WindowType{in.mw_type}};
 }
 
+Result<Request> parse(const ib_uverbs_create_ah& in) {
+  return CreateAddress{Handle{in.pd_handle}, address_in(in.attr)};
+}
+
 Result<Request> parse(const ib_uverbs_create_cq& in) {
   return CreateCq{in.user_handle, in.cqe, in.comp_vector, in.comp_channel, false};
 }
@@ -114,11 +117,9 @@ Result<Request> parse(const ib_uverbs_create_xsrq& in) {
 }
 
 Result<Request> parse(const ib_uverbs_modify_srq& in) {
-  if ((in.attr_mask & srq_resize) != 0) {
-    return refuse(reasons::InvalidValue{Quantity::attribute_mask, in.attr_mask});
-  }
   return ModifySrq{Handle{in.srq_handle},
-                   (in.attr_mask & srq_limit) != 0 ? std::optional(in.srq_limit) : std::nullopt};
+                   (in.attr_mask & srq_limit) != 0 ? std::optional(in.srq_limit) : std::nullopt,
+                   (in.attr_mask & srq_resize) != 0 ? std::optional(in.max_wr) : std::nullopt};
 }
 
 template <class Fields>
@@ -184,6 +185,9 @@ Result<Request> parse(const ib_uverbs_dereg_mr& in) {
 Result<Request> parse(const ib_uverbs_dealloc_mw& in) {
   return Destroy{ObjectKind::window, Handle{in.mw_handle}};
 }
+Result<Request> parse(const ib_uverbs_destroy_ah& in) {
+  return Destroy{ObjectKind::address_handle, Handle{in.ah_handle}};
+}
 Result<Request> parse(const ib_uverbs_destroy_cq& in) {
   return Destroy{ObjectKind::completion_queue, Handle{in.cq_handle}};
 }
@@ -234,6 +238,9 @@ Result<Command> decode_original(std::uint32_t code, ByteView body, std::uint32_t
     case IB_USER_VERBS_CMD_ALLOC_MW:
       return original<ib_uverbs_alloc_mw, ib_uverbs_alloc_mw_resp>(body, out);
     case IB_USER_VERBS_CMD_DEALLOC_MW: return original<ib_uverbs_dealloc_mw>(body, out);
+    case IB_USER_VERBS_CMD_CREATE_AH:
+      return original<ib_uverbs_create_ah, ib_uverbs_create_ah_resp>(body, out);
+    case IB_USER_VERBS_CMD_DESTROY_AH: return original<ib_uverbs_destroy_ah>(body, out);
     case IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL:
       return original<ib_uverbs_create_comp_channel, ib_uverbs_create_comp_channel_resp>(body, out);
     case IB_USER_VERBS_CMD_CREATE_CQ:

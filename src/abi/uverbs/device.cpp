@@ -1,5 +1,7 @@
 #include "abi/uverbs/device.hpp"
 
+#include <fcntl.h>
+
 #include "abi/uverbs/handlers.hpp"
 #include "adapter/queue_pair.hpp"
 
@@ -19,11 +21,28 @@ void append_exactly(Bytes& to, const Bytes& part, std::size_t size) {
   to.resize(end);
 }
 
+/// The process's own shared file, where its queues lie. A position beyond the end tells this
+/// opening from others, and fails a write that no hook sees.
+Result<UniqueFd> reopen_shared_file(Subsystem& subsystem, ProcessId process) {
+  const memory::SpaceHandles* handles = subsystem.core.handles_of(process);
+  if (handles == nullptr) return refuse(reasons::NoSuchObject{ObjectKind::process, raw(process)});
+  const std::string path = "/proc/self/fd/" + std::to_string(handles->shared_file.get());
+  UniqueFd file = open_file(path.c_str(), O_RDWR);
+  const auto position = static_cast<off_t>(memory::shared_file_size + ++subsystem.openings);
+  if (!file || ::lseek(file.get(), position, SEEK_SET) != position) return refuse_with_errno();
+  return file;
+}
+
 }  // namespace
 
 Result<std::unique_ptr<Device>> Device::open(Subsystem& subsystem, control::FileTable& files,
                                              adapter::Adapter& adapter, control::Message& reply) {
   SOFTHCA_TRY(adapter.check_alive());
+  if (adapter.model().identity().allocates_queues) {
+    SOFTHCA_LET(file, reopen_shared_file(subsystem, files.process()));
+    reply.descriptors.push_back(std::move(file));
+    return std::make_unique<Device>(subsystem, files, adapter, Mapping());
+  }
   const std::size_t size = adapter.model().doorbell_bytes();
   SOFTHCA_LET(file, make_shared_file("softhca-uverbs", size));
   SOFTHCA_LET(doorbells, Mapping::of_file(file.get(), 0, size));
@@ -48,8 +67,12 @@ Device::~Device() { subsystem_.devices.erase(this); }
 Result<> Device::write(control::Message& request, control::Message& reply) {
   const ByteView body = request.body;
   SOFTHCA_LET(command, decode(body.subspan(std::min(body.size(), sizeof(CommandPrefix)))));
+  const auto prefix = load_prefix<CommandPrefix>(body);
+  if (context_->adapter().model().identity().allocates_queues) {
+    command.data = bytes_in(prefix.queue_address);
+  }
   SOFTHCA_LET(response, execute({subsystem_.core, subsystem_.channel_writers, files_, context_,
-                                 command, load_prefix<CommandPrefix>(body), request, reply}));
+                                 command, prefix, request, reply}));
   reply.body = to_bytes(response.prefix);
   append_exactly(reply.body, response.core, command.response.core_size);
   append_exactly(reply.body, response.provider, command.response.provider_size);
@@ -74,7 +97,7 @@ bool Device::serve_suspects() {
 Instant Device::look(Instant now) {
   if (context_->count(ObjectKind::queue_pair) + context_->count(ObjectKind::shared_receive_queue) ==
           0 ||
-      context_->closing()) {
+      context_->closing() || context_->adapter().model().identity().rings_by_command) {
     return never;
   }
   if (now < next_look_) return next_look_;

@@ -14,6 +14,7 @@ struct Subsystem {
   engine::Core& core;
   ChannelWriters channel_writers;
   std::set<Device*> devices;
+  std::uint64_t openings = 0;
 };
 
 class Device final : public control::DeviceFile {

@@ -92,6 +92,13 @@ class Handlers {
                    ib_uverbs_alloc_mw_resp{raw(window->handle()), window->key()});
   }
 
+  Result<Response> operator()(const CreateAddress& request) {
+    SOFTHCA_LET(domain, context_.find<ProtectionDomain>(request.domain));
+    SOFTHCA_LET(address, context_.create<AddressHandle>(*domain, request.address));
+    return created(*address, raw(address->number()),
+                   ib_uverbs_create_ah_resp{raw(address->handle())});
+  }
+
   Result<Response> operator()(const CreateCq& request) {
     SOFTHCA_TRY(at_most(Quantity::completion_vector, request.vector, completion_vectors - 1));
     SOFTHCA_LET(layout, model_.cq_layout(request.entries, call_.command.data));
@@ -140,7 +147,14 @@ class Handlers {
 
   Result<Response> operator()(const ModifySrq& request) {
     SOFTHCA_LET(srq, context_.find<SharedReceiveQueue>(request.srq));
-    if (request.limit) SOFTHCA_TRY(srq->set_limit(*request.limit));
+    if (request.requests) {
+      SOFTHCA_LET(layout, model_.resized_srq_layout(srq->layout().ring, *request.requests,
+                                                    call_.command.data));
+      SOFTHCA_TRY(srq->resize(layout, request.limit));
+      replaces_memory(*srq);
+    } else if (request.limit) {
+      SOFTHCA_TRY(srq->set_limit(*request.limit));
+    }
     return Response{};
   }
 

@@ -36,6 +36,10 @@ struct AllocateWindow {
   Handle domain;
   WindowType type;
 };
+struct CreateAddress {
+  Handle domain;
+  Address address;
+};
 struct CreateCq {
   std::uint64_t user_handle;
   std::uint32_t entries;
@@ -60,6 +64,8 @@ struct CreateSrq {
 struct ModifySrq {
   Handle srq;
   std::optional<std::uint32_t> limit;
+  /// A new size.
+  std::optional<std::uint32_t> requests;
 };
 struct QuerySrq {
   Handle srq;
@@ -103,7 +109,7 @@ struct Destroy {
 using Request = std::variant<GetContext, QueryDevice, QueryPort, CreateChannel, AllocateDomain,
                              OpenXrcDomain, RegisterRegion, ChangeRegion, AllocateWindow, CreateCq,
                              ResizeCq, CreateSrq, ModifySrq, QuerySrq, CreateQp, OpenQp, ModifyQp,
-                             QueryQp, ChangeMembership, CreateFlow, Destroy>;
+                             QueryQp, ChangeMembership, CreateFlow, CreateAddress, Destroy>;
 
 /// Where the answer goes, in the program's memory: the core's part, then the provider's.
 struct ResponseBuffer {
@@ -130,6 +136,8 @@ struct CommandPrefix {
   memory::AddressRange shared_pages;
   /// For a command whose rings have doorbells as their records.
   std::uint64_t doorbell_pages = 0;
+  /// Of the queues that a device allocates.
+  std::uint64_t queue_address = 0;
 };
 
 /// What the daemon puts before a response.
