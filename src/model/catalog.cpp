@@ -5,6 +5,7 @@
 #include "model/mlx4/model.hpp"
 #include "model/mthca/model.hpp"
 #include "model/qedr/model.hpp"
+#include "model/rxe/model.hpp"
 
 namespace softhca::model {
 namespace {
@@ -12,7 +13,9 @@ namespace {
 constinit const mlx4::Model connectx3;
 constinit const qedr::Model fastlinq;
 constinit const mthca::Model infinihost;
-constexpr std::array<const adapter::Model*, 3> models{&connectx3, &fastlinq, &infinihost};
+constinit const rxe::Model soft_roce;
+constexpr std::array<const adapter::Model*, 4> models{&connectx3, &fastlinq, &infinihost,
+                                                      &soft_roce};
 
 }  // namespace
 

@@ -188,6 +188,21 @@ std::optional<Fields> command_in(const std::byte* bytes, std::size_t size, std::
   return load<Fields>(bytes + sizeof header);
 }
 
+/// Before RTS a post is refused. The provider has queued it already, so it is taken out again.
+[[gnu::cold, gnu::noinline]] bool withdraw_early_posts(const Wrapped& wrapped,
+                                                       adapter::QpRecord& qp) {
+  const adapter::Site& site = wrapped.engine->site();
+  for (;; ::sched_yield()) {
+    const Locked locked(qp.sending.lock, site.locker);
+    if (!locked) continue;
+    if (qp.connection.state.load() >= QpState::rts) return false;
+    if (const adapter::RingView ring = site.view(qp.owner, qp.send_ring)) {
+      wrapped.engine->model_of(*wrapped.adapter).clear_requests(ring);
+    }
+    return true;
+  }
+}
+
 bool serve(const Wrapped& wrapped, const PostSend& command) {
   if (command.wr_count != 0) return false;
   if (wrapped.engine == nullptr) return true;
@@ -197,6 +212,7 @@ bool serve(const Wrapped& wrapped, const PostSend& command) {
       qp.owner != wrapped.engine->site().locker.self) {
     return false;
   }
+  if (qp.connection.state.load() < QpState::rts && withdraw_early_posts(wrapped, qp)) return false;
   wrapped.engine->ring(*wrapped.adapter, qp);
   return true;
 }

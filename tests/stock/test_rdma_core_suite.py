@@ -32,6 +32,7 @@ CONFIGURATIONS = [
             "it answers through port 1, wherever the IP address is, and here that is port 2"}),
     Configuration("mlx4-ethernet", "mlx4,ports=eth"),
     Configuration("mthca", "mthca"),
+    Configuration("rxe", "rxe"),
 ]
 
 

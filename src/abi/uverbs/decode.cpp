@@ -267,6 +267,10 @@ Result<Command> decode_original(std::uint32_t code, ByteView body, std::uint32_t
       return original<ib_uverbs_query_qp, ib_uverbs_query_qp_resp>(body, out);
     case IB_USER_VERBS_CMD_DESTROY_QP:
       return original<ib_uverbs_destroy_qp, ib_uverbs_destroy_qp_resp>(body, out);
+    // Doorbells get this far only if the preload library has refused them.
+    case IB_USER_VERBS_CMD_POST_SEND:
+    case IB_USER_VERBS_CMD_REQ_NOTIFY_CQ:
+      return refuse(reasons::InvalidValue{Quantity::command, code});
     case IB_USER_VERBS_CMD_ATTACH_MCAST: return original<ib_uverbs_attach_mcast>(body, out);
     case IB_USER_VERBS_CMD_DETACH_MCAST: return original<ib_uverbs_detach_mcast>(body, out);
     default: return refuse(reasons::Unsupported{Quantity::command, code});

@@ -1,0 +1,75 @@
+// The device that Linux's Soft-RoCE shows to programs: identity and commands in model.cpp, the
+// codec in codec.cpp, and the privileged side in driver.cpp.
+#pragma once
+
+#include "adapter/model.hpp"
+
+namespace softhca::model::rxe {
+
+using adapter::RingView;
+
+class Model final : public adapter::Model {
+ public:
+  [[nodiscard]] const adapter::Identity& identity() const override;
+  [[nodiscard]] const adapter::Limits& limits() const override;
+  [[nodiscard]] std::unique_ptr<adapter::Driver> open_driver(
+      adapter::PageSource& pages) const override;
+
+  [[nodiscard]] Bytes context_data() const override { return {}; }
+  [[nodiscard]] Bytes device_data() const override { return {}; }
+  [[nodiscard]] Bytes object_data(ObjectKind kind, std::uint32_t number) const override;
+  [[nodiscard]] Result<adapter::CqLayout> cq_layout(std::uint32_t entries,
+                                                    ByteView data) const override;
+  [[nodiscard]] Result<adapter::CqLayout> resized_cq_layout(std::uint32_t entries,
+                                                            ByteView data) const override {
+    return cq_layout(entries, data);
+  }
+  [[nodiscard]] Result<adapter::SrqLayout> srq_layout(std::uint32_t requests,
+                                                      std::uint32_t segments,
+                                                      ByteView data) const override;
+  [[nodiscard]] Result<adapter::QpLayout> qp_layout(const adapter::QpShape& shape,
+                                                    ByteView data) const override;
+  [[nodiscard]] Bytes queue_data(const adapter::Ring& ring,
+                                 const adapter::Ring& receive) const override;
+  [[nodiscard]] Result<adapter::SrqLayout> resized_srq_layout(const adapter::Ring& former,
+                                                              std::uint32_t requests,
+                                                              ByteView data) const override;
+  [[nodiscard]] std::uint64_t resized_srq_response(ByteView data) const override;
+
+  // It keeps attributes as they were given, and is rung by commands alone.
+  void adjust(QpChange& /*change*/) const override {}
+  void report(QpAttributes& /*attributes*/) const override {}
+  [[nodiscard]] std::size_t doorbell_bytes() const override { return 0; }
+  adapter::Doorbells take_doorbells(std::byte* /*pages*/) const override { return {}; }
+  [[nodiscard]] Notify armed_for(const RingView& /*cq*/, std::uint32_t /*events*/) const override {
+    return Notify::none;
+  }
+
+  void clear_requests(const RingView& ring) const override;
+  void report_progress(const RingView& ring, std::uint32_t index) const override;
+  void move_receives(const RingView& from, const RingView& to,
+                     std::uint32_t consumed) const override;
+
+  bool fetch_send(const RingView& ring, std::uint32_t index, QpType type,
+                  transport::SendRequest& request) const override;
+  [[nodiscard]] std::uint32_t receives_posted(const RingView& ring,
+                                              std::uint32_t consumed) const override;
+  void fetch_receive(const RingView& ring, std::uint32_t position, bool shared,
+                     transport::ReceiveRequest& request) const override;
+  [[nodiscard]] std::uint32_t next_shared_slot(const RingView& /*ring*/,
+                                               std::uint32_t slot) const override {
+    return slot + 1;
+  }
+
+  void clear_completions(const RingView& ring, std::uint32_t index) const override;
+  [[nodiscard]] std::uint32_t completions_unread(const RingView& ring,
+                                                 std::uint32_t produced) const override;
+  void write_completion(const RingView& ring, std::uint32_t index,
+                        const transport::Completion& completion,
+                        const adapter::CompletionContext& context) const override;
+  [[nodiscard]] bool completion_written(const RingView& ring, std::uint32_t index) const override;
+  [[nodiscard]] std::uint32_t switch_completions(const RingView& from, const RingView& to,
+                                                 std::uint32_t produced) const override;
+};
+
+}  // namespace softhca::model::rxe
