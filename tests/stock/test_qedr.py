@@ -45,7 +45,7 @@ def test_an_unreliable_pingpong_gets_no_qp(make_fabric, kind):
 
 @each_rdma_core
 @pytest.mark.parametrize("command", [
-    "ib_send_lat", "ib_write_bw -q 2", "ib_read_bw", "ib_atomic_lat"])
+    "ib_send_lat", "ib_write_bw -q 2", "ib_read_bw -c XRC", "ib_atomic_lat"])
 def test_perftest_runs(make_fabric, command):
     fabric = make_fabric("qedr")
     _, output = fabric.both_ends(*command.split(), "-n", ROUNDS, "-F")
@@ -68,3 +68,15 @@ def test_the_active_mtu_follows_the_network_interface(installed_softhca, rdma_co
         assert active_mtu() == "1024"
         fabric.run("ip", "link", "set", INTERFACE, "mtu", 9000)
         wait_until(lambda: active_mtu() == "4096", "the new MTU")
+
+
+@each_rdma_core
+def test_rping_connects_through_qp1_and_finds_its_data(make_fabric):
+    fabric = make_fabric("qedr")
+    command = ["rping", "-a", "127.0.0.1", "-C", 20, "-S", SIZE, "-V"]
+    server = fabric.start("stdbuf", "-oL", *command, "-s", "-d")
+    server.wait_for_output("rdma_listen")
+    # It says so just before it listens.
+    wait_until(lambda: "ping data" in fabric.run(*command, "-c", "-v", status=None), "a connection")
+    assert "data mismatch" not in server.finish()
+    assert_carried(fabric, 2 * 20 * SIZE)

@@ -33,6 +33,8 @@ CONFIGURATIONS = [
     Configuration("mlx4-ethernet", "mlx4,ports=eth"),
     Configuration("mthca", "mthca"),
     Configuration("rxe", "rxe"),
+    Configuration("qedr", "qedr", {
+        "test_rdmacm.CMTestCase.test_rdmacm_async_udp_traffic": "a FastLinQ has no UD QPs"}),
 ]
 
 
