@@ -65,6 +65,7 @@ Device::Device(Subsystem& subsystem, control::FileTable& files, adapter::Adapter
 Device::~Device() { subsystem_.devices.erase(this); }
 
 Result<> Device::write(control::Message& request, control::Message& reply) {
+  active_ = true;
   const ByteView body = request.body;
   SOFTHCA_LET(command, decode(body.subspan(std::min(body.size(), sizeof(CommandPrefix)))));
   const auto prefix = load_prefix<CommandPrefix>(body);
@@ -105,7 +106,6 @@ Instant Device::look(Instant now) {
   engine::Engine& engine = subsystem_.core.engine();
   adapter::AdapterState& state = context_->adapter().state();
   const adapter::Doorbells rung = context_->adapter().model().take_doorbells(doorbells_.data());
-  active_ = active_ || rung.send;
   if (rung.arm) {
     context_->for_each<adapter::CompletionQueue>([&](const adapter::CompletionQueue& cq) {
       if (cq.record().channel != adapter::ChannelId::none)
@@ -114,11 +114,17 @@ Instant Device::look(Instant now) {
   }
   if (serve_suspects()) eager_until_ = now + eagerness;
   if (rung.send) {
+    // Some models cannot tell whether a doorbell has been rung, and always say so.
+    std::uint64_t packets = 0;
     context_->for_each<adapter::QueuePair>([&](const adapter::QueuePair& qp) {
+      for (const adapter::Traffic& traffic : qp.core().record().sending.traffic) {
+        packets += traffic.sent_packets.get();
+      }
       if (const auto position = engine.unrung_request(state, qp.core().record())) {
         suspects_.push_back({qp.handle(), *position});
       }
     });
+    if (std::exchange(seen_packets_, packets) != packets) active_ = true;
   }
   next_look_ = now + (now < eager_until_ || !suspects_.empty() ? eager_look : idle_look);
   return next_look_;

@@ -53,6 +53,7 @@ class Device final : public control::DeviceFile {
   Instant next_look_{};
   Instant eager_until_{};
   bool active_ = false;
+  std::uint64_t seen_packets_ = 0;
 };
 
 }  // namespace softhca::uverbs
