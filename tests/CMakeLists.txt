@@ -43,6 +43,7 @@ if(TARGET program_tests AND TARGET softhca_cli)
   softhca_run_program_tests(memory_copy --memory copy)
   # The tests use the first adapter. The second is there to be talked to.
   softhca_run_program_tests(mthca --adapter mthca --adapter mlx4,ports=ib)
+  softhca_run_program_tests(qedr --adapter qedr --adapter mlx4,ports=eth)
   # tools/test installs it.
   set(rdma_core_65 ${PROJECT_BINARY_DIR}/rdma-core-65/lib)
   if(EXISTS ${rdma_core_65}/libibverbs.so.1)

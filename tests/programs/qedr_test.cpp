@@ -99,6 +99,27 @@ TEST_P(Qedr, FailsAGatherListThatOnlyTheProviderWouldTake) {
             IBV_WC_LOC_QP_OP_ERR);
 }
 
+TEST_P(Qedr, ExchangesEveryByteWithAnotherModelAtThePortsOwnMtu) {
+  const Port other = ports_of(Link::roce).back();
+  if (other.device.starts_with("qedr")) GTEST_SKIP() << "the fabric has no other model";
+  constexpr std::size_t size = 50001;
+  for (const auto& [here, there] : {std::pair(port, other), std::pair(other, port)}) {
+    Peer target(there);
+    Side side(here);
+    target.connect(side.qp);
+    fill(side.buffer.bytes(0, size), 1);
+    const ibv_sge source = side.buffer.segment(0, size);
+    target.receive(0, size);
+    EXPECT_EQ(side.qp.execute({.local = {source}}), IBV_WC_SUCCESS);
+    EXPECT_TRUE(target.holds_only(0, size, 1));
+    EXPECT_EQ(side.qp.execute({IBV_WR_RDMA_WRITE, {source}, target.remote(size)}), IBV_WC_SUCCESS);
+    EXPECT_EQ(
+        side.qp.execute({IBV_WR_RDMA_READ, {side.buffer.segment(size, size)}, target.remote(size)}),
+        IBV_WC_SUCCESS);
+    EXPECT_TRUE(holds(side.buffer.bytes(size, size), 1));
+  }
+}
+
 TEST_P(Qedr, NeverHandsOutACompletionOfAQpThatHasBeenResetOrDestroyed) {
   const Device& device = local->device;
   const auto cq = device.create_cq();
@@ -108,7 +129,6 @@ TEST_P(Qedr, NeverHandsOutACompletionOfAQpThatHasBeenResetOrDestroyed) {
     qp->connect(qp->address());
     qp->post({.opcode = IBV_WR_RDMA_WRITE, .id = qp->number()});
   }
-  reset.move_to(IBV_QPS_ERR);
   reset.move_to(IBV_QPS_RESET);
   destroyed.destroy();
   EXPECT_EQ(next_completion(cq.get()).wr_id, stays.number());

@@ -17,11 +17,12 @@ namespace {
 
 constexpr int no_listener = 8;
 constexpr int consumer_reject = 28;
-constexpr int ethernet_port = 2;
 
 using RdmaCm = TwoChannels;
 
 bool has_roce() { return !programs::ports_of(programs::Link::roce).empty(); }
+bool has_infiniband() { return programs::Device().link() == programs::Link::infiniband; }
+bool has_datagrams() { return programs::Device().offers(IBV_QPT_UD); }
 
 ibv_qp_attr attributes_of(const Id& id) {
   ibv_qp_attr attributes{};
@@ -110,7 +111,7 @@ TEST_F(RdmaCm, AConnectionCarriesPrivateDataAndMessagesAndEndsInOrder) {
   EXPECT_EQ(request.param.conn.retry_count, 7);
   EXPECT_EQ(request.param.conn.qp_num, active->qp->qp_num);
   EXPECT_EQ(rdma_get_dst_port(passive.get()), rdma_get_src_port(active.get()));
-  EXPECT_EQ(passive->port_num, has_roce() ? ethernet_port : 1);
+  EXPECT_EQ(passive->port_num, has_roce() ? programs::ports_of(programs::Link::roce)[0].number : 1);
   add_qp(passive);
   ASSERT_EQ(accept(passive, std::string(196, 'w')), 0);
   EXPECT_EQ(client.expect(RDMA_CM_EVENT_ESTABLISHED).data, std::string(196, 'w'));
@@ -159,6 +160,7 @@ TEST_F(RdmaCm, AnIpv6WildcardServesIpv4UnlessItKeepsToItsFamily) {
 }
 
 TEST_F(RdmaCm, AnInfinibandAddressUsesTheInfinibandPortAndHasMorePrivateData) {
+  if (!has_infiniband()) GTEST_SKIP() << "the first port is not InfiniBand";
   const Id listener = server.listen(infiniband_address(infiniband_gid(), 0), RDMA_PS_IB);
   const Address address = infiniband_address(infiniband_gid(), port_of(listener));
   EXPECT_EQ(bind_to(server.create(RDMA_PS_IB), address), EADDRINUSE);
@@ -184,6 +186,7 @@ TEST_F(RdmaCm, AddressesThatAreNotTheMachinesFailAtOnce) {
   ASSERT_EQ(rdma_resolve_addr(id.get(), nullptr, Address("2001:db8:dead::1", 1).get(), 60000), 0);
   client.expect(RDMA_CM_EVENT_ADDR_ERROR, -ENETUNREACH);
 
+  if (!has_infiniband()) return;
   ibv_gid absent = infiniband_gid();
   absent.raw[9] ^= 0xff;
   const Id native = client.create(RDMA_PS_IB);
@@ -195,6 +198,7 @@ TEST_F(RdmaCm, AddressesThatAreNotTheMachinesFailAtOnce) {
 TEST_F(RdmaCm, WithoutAListenerAConnectionIsRejectedAndADatagramServiceUnreachable) {
   const Id stream = client.dial(Address("127.0.0.1", 9));
   client.expect(RDMA_CM_EVENT_REJECTED, no_listener);
+  if (!has_datagrams()) return;
   const Id datagram = client.dial(Address("127.0.0.1", 9), RDMA_PS_UDP);
   client.expect(RDMA_CM_EVENT_UNREACHABLE, 1);
 }
@@ -353,6 +357,7 @@ TEST_F(RdmaCm, WaitingForAnEventHeedsNonBlockingModeSignalsAndCancellation) {
 }
 
 TEST_F(RdmaCm, ADatagramServiceTellsItsQpAndTheWayToIt) {
+  if (!has_datagrams()) GTEST_SKIP() << "the device has no UD QPs";
   const Id listener = server.listen(Address("0.0.0.0"), RDMA_PS_UDP);
   const Id active = client.route(client.create(RDMA_PS_UDP), loopback(listener));
   EXPECT_EQ(connect(active, std::string(181, 'q')), EINVAL);
@@ -373,6 +378,7 @@ TEST_F(RdmaCm, ADatagramServiceTellsItsQpAndTheWayToIt) {
 }
 
 TEST_F(RdmaCm, MembersOfAGroupHearEachOtherOnEitherLinkLayer) {
+  if (!has_datagrams()) GTEST_SKIP() << "the device has no UD QPs";
   for (const Address& group :
        {Address("239.1.2.3"), Address("ff0e::123"), infiniband_address({{0xff, 0x12, 1}}, 0)}) {
     SCOPED_TRACE(group.storage.ss_family);

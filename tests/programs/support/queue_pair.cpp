@@ -63,6 +63,10 @@ int QueuePair::modify(QpChange change) const {
 }
 
 void QueuePair::move_to(ibv_qp_state state, Caller caller) const {
+  // libqedr knows no way to RESET but through ERR.
+  if (state == IBV_QPS_RESET && qp_->state != state && device_.port.device.starts_with("qedr")) {
+    move_to(IBV_QPS_ERR, caller);
+  }
   must(modify({{.qp_state = state}, IBV_QP_STATE}), caller);
 }
 
