@@ -1,6 +1,7 @@
 #include "abi/uverbs/handlers.hpp"
 
 #include "abi/uverbs/attributes.hpp"
+#include "abi/uverbs/doorbell_pages.hpp"
 #include "adapter/named_rings.hpp"
 #include "adapter/queue_pair.hpp"
 
@@ -226,7 +227,9 @@ class Handlers {
 
   Result<Response> operator()(const Destroy& request) {
     SOFTHCA_LET(object, context_.find(request.handle, request.kind));
+    const std::optional<std::uint64_t> doorbells = sole_doorbell_page(*object);
     SOFTHCA_LET(delivered, context_.destroy(*object));
+    if (doorbells) give_back_page(context_, *doorbells);
     call_.reply.header.former_holder = raw(request.handle);
     if (request.kind != ObjectKind::completion_queue)
       return Response{to_bytes(delivered.asynchronous)};
