@@ -3,6 +3,7 @@
 #include <cstring>
 #include <deque>
 #include <future>
+#include <mutex>
 
 #include "programs/support/pair.hpp"
 
@@ -45,10 +46,13 @@ TEST_IN_CHILD(Threads, MakeUseAndDestroyObjectsOfOneContext) {
 TEST_IN_CHILD(Threads, ShareOneQpAndEachRequestRunsOnce) {
   constexpr unsigned rounds = 3000;
   const Pair pair;
+  // libqedr does not lock a CQ.
+  std::mutex polling;
   on_threads([&](unsigned worker) {
     for (unsigned round = 0; round < rounds; ++round) {
-      ASSERT_EQ(pair.a.qp.execute(add_one(pair.a.buffer, pair.b.buffer.remote(), 8 * worker)),
-                IBV_WC_SUCCESS);
+      pair.a.qp.post(add_one(pair.a.buffer, pair.b.buffer.remote(), 8 * worker));
+      const std::lock_guard lock(polling);
+      ASSERT_EQ(pair.a.qp.sent().status, IBV_WC_SUCCESS);
     }
   });
   EXPECT_EQ(pair.b.buffer.word(), workers * rounds);
@@ -81,8 +85,9 @@ TEST_IN_CHILD(Threads, CompleteIntoOneCqAndEachQpStaysInOrder) {
 TEST_IN_CHILD(Threads, ThatComeAndGoInTheirHundredsAreAllServed) {
   const Pair pair;
   for (unsigned round = 0; round < 150; ++round) {
-    on_threads(
-        [&](unsigned) { pair.a.qp.execute(add_one(pair.a.buffer, pair.b.buffer.remote())); });
+    on_threads([&](unsigned) { pair.a.qp.post(add_one(pair.a.buffer, pair.b.buffer.remote())); });
+    // On this thread, since libqedr does not lock a CQ.
+    for (unsigned worker = 0; worker < workers; ++worker) pair.a.qp.sent();
   }
   EXPECT_EQ(pair.b.buffer.word(), 150 * workers);
 }

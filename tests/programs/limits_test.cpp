@@ -63,13 +63,16 @@ TEST(Limits, OfRequestsInBothQueuesOfAQp) {
   auto& [a, b] = pair;
   const int full = is_model(a.device, "mthca") ? -1 : ENOMEM;
   for (std::uint32_t id = 0; id < b.qp.capacity.max_recv_wr; ++id) b.qp.receive({}, id);
-  EXPECT_EQ(b.qp.try_receive({}), full);
+  // libqedr counts only the room in a receive queue, and its error numbers are negative.
+  if (!is_model(b.device, "qedr")) {
+    EXPECT_EQ(b.qp.try_receive({}), full);
+  }
   for (std::uint32_t id = 0; id < a.qp.capacity.max_send_wr; ++id) {
     a.qp.post({.opcode = id < most ? IBV_WR_SEND : IBV_WR_RDMA_WRITE,
                .flags = id < most ? unsigned{IBV_SEND_SIGNALED} : 0U,
                .id = id});
   }
-  EXPECT_EQ(a.qp.try_post({}), full);
+  EXPECT_EQ(a.qp.try_post({}), is_model(a.device, "qedr") ? -full : full);
   for (std::uint32_t id = 0; id < most; ++id) {
     ASSERT_EQ(a.qp.sent().wr_id, id);
     ASSERT_EQ(b.qp.received().wr_id, id);
@@ -98,7 +101,10 @@ TEST(Limits, OfGatherAndScatterLists) {
   const std::size_t granted = a.qp.capacity.max_send_sge;
   EXPECT_EQ(a.qp.execute({IBV_WR_RDMA_WRITE, pieces(a.buffer, granted), b.buffer.remote()}),
             IBV_WC_SUCCESS);
-  EXPECT_NE(a.qp.try_post({.local = pieces(a.buffer, granted + 1)}), 0);
+  // libqedr leaves a list that is too long to the adapter.
+  if (!is_model(a.device, "qedr")) {
+    EXPECT_NE(a.qp.try_post({.local = pieces(a.buffer, granted + 1)}), 0);
+  }
   EXPECT_NE(a.qp.try_receive(pieces(a.buffer, a.qp.capacity.max_recv_sge + 1)), 0);
   EXPECT_EQ(error_of(create_qp(a.device, a.qp->send_cq, {1, 1, most + 1, 1, 0})), EINVAL);
   EXPECT_EQ(error_of(create_qp(a.device, a.qp->send_cq, {1, 1, 1, most + 1, 0})), EINVAL);

@@ -233,7 +233,10 @@ TEST_P(ReliableQpStates, AQueryShowsWhatWasSet) {
             0);
   EXPECT_EQ(shown.ah_attr.grh.traffic_class, 0x68);
   EXPECT_EQ(shown.ah_attr.dlid, path.dlid);
-  EXPECT_EQ(shown.ah_attr.sl, 3);
+  // A FastLinQ keeps no service level, and shows the inline size that every QP has.
+  const bool fastlinq = is_model(a.device, "qedr");
+  if (fastlinq) a.qp.capacity.max_inline_data = 256;
+  EXPECT_EQ(shown.ah_attr.sl, fastlinq ? 0 : 3);
   EXPECT_EQ(std::memcmp(&shown.cap, &a.qp.capacity, sizeof shown.cap), 0);
 }
 

@@ -22,7 +22,9 @@ bool resizes(const Device& device) { return ibv_resize_cq(device.create_cq(1).ge
 TEST_P(CompletionQueues, OneEntryTooManyIsAnOverrunThatFailsItsQpsAndNoOthers) {
   const Device device(port);
   const auto cq = device.create_cq(7);
-  const Loop guilty(device, {.send_cq = cq.get()}), idle(device, {.receive_cq = cq.get()});
+  const auto depth = static_cast<std::uint32_t>(cq->cqe + 1);
+  const Loop guilty(device, {.capacity = {depth, 1, 1, 1, 0}, .send_cq = cq.get()});
+  const Loop idle(device, {.receive_cq = cq.get()});
   const Loop other(device, {});
   for (int id = 0; id < cq->cqe; ++id) guilty.complete(id);
   EXPECT_FALSE(device.has_event());

@@ -20,6 +20,12 @@ ibv_qp* open_target(ibv_xrcd* domain, std::uint32_t number) {
   return ibv_open_qp(domain->context, &shape);
 }
 
+bool opens_targets(const Port& port) {
+  const Device device(port);
+  const auto domain = own(open_domain(device, -1, O_CREAT));
+  return error_of(open_target(domain.get(), 0)) != EOPNOTSUPP;
+}
+
 Owned<ibv_qp> create_target(ibv_xrcd* domain) {
   ibv_qp_init_attr_ex shape{
       .qp_type = IBV_QPT_XRC_RECV, .comp_mask = IBV_QP_INIT_ATTR_XRCD, .xrcd = domain};
@@ -132,7 +138,10 @@ TEST_P(Xrc, AFileNamesOneDomainForAsLongAsAnybodyHasItOpen) {
     EXPECT_EQ(error_of(open_domain(other, file, 0)), 0);
   });
   auto target = create_target(domain.get());
-  EXPECT_EQ(ibv_close_xrcd(domain.get()), EBUSY);
+  // libqedr frees a domain that it has failed to close.
+  if (!is_model(Device(port), "qedr")) {
+    EXPECT_EQ(ibv_close_xrcd(domain.get()), EBUSY);
+  }
   target.reset();
   domain.reset();
   EXPECT_EQ(error_of(open_domain(device, file, 0)), EAGAIN);
@@ -178,6 +187,7 @@ TEST_P(Xrc, OneTargetServesTheSrqsAndMemoryOfSeveralProcesses) {
 }
 
 TEST_P(Xrc, AnOpenedTargetOutlivesTheProcessThatMadeIt) {
+  if (!opens_targets(port)) GTEST_SKIP() << "the provider cannot open a QP";
   Child creator([&](Pipe& parent) {
     const Receiver there(port, file);
     const auto target = create_target(there.domain.get());
@@ -202,6 +212,7 @@ TEST_P(Xrc, AnOpenedTargetOutlivesTheProcessThatMadeIt) {
 }
 
 TEST_P(Xrc, ATargetOpensOnlyInItsOwnDomain) {
+  if (!opens_targets(port)) GTEST_SKIP() << "the provider cannot open a QP";
   const Receiver here(port, file), stranger(port, -1);
   const auto target = create_target(here.domain.get());
   EXPECT_EQ(error_of(open_target(stranger.domain.get(), target->qp_num)), EINVAL);
@@ -210,6 +221,7 @@ TEST_P(Xrc, ATargetOpensOnlyInItsOwnDomain) {
 }
 
 TEST_P(Xrc, AnSrqOfAnotherDomainIsAnInvalidRequestThatEveryHolderHearsOf) {
+  if (!opens_targets(port)) GTEST_SKIP() << "the provider cannot open a QP";
   const Receiver here(port, file), neighbour(port, file), stranger(port, -1);
   const Sender sender(port);
   const auto target = create_target(here.domain.get());

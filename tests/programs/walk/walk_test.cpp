@@ -64,6 +64,7 @@ std::ptrdiff_t shared_mappings() {
 }
 
 TEST_P(RandomWalk, FindsNoDifferenceAndNoLeak) {
+  if (port.device.starts_with("qedr")) GTEST_SKIP() << "the reference lacks libqedr's own states";
   const unsigned first_seed = setting("SOFTHCA_WALK_SEED", link() == Link::roce ? 101 : 1);
   const unsigned walks = setting("SOFTHCA_WALKS", 8);
   const std::string daemon = std::to_string(number_in(softhca({"status", "--json"}), "daemon_pid"));
