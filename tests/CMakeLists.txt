@@ -44,11 +44,13 @@ if(TARGET program_tests AND TARGET softhca_cli)
   # The tests use the first adapter. The second is there to be talked to.
   softhca_run_program_tests(mthca --adapter mthca --adapter mlx4,ports=ib)
   softhca_run_program_tests(qedr --adapter qedr --adapter mlx4,ports=eth)
+  softhca_run_program_tests(rxe --adapter rxe)
   # tools/test installs it.
   set(rdma_core_65 ${PROJECT_BINARY_DIR}/rdma-core-65/lib)
   if(EXISTS ${rdma_core_65}/libibverbs.so.1)
     softhca_run_program_tests(rdma_core_65)
-    set_tests_properties(program_tests.rdma_core_65 PROPERTIES
+    softhca_run_program_tests(rxe_rdma_core_65 --adapter rxe)
+    set_tests_properties(program_tests.rdma_core_65 program_tests.rxe_rdma_core_65 PROPERTIES
                          ENVIRONMENT LD_LIBRARY_PATH=${rdma_core_65})
   endif()
 endif()

@@ -23,9 +23,13 @@ Volume volume_of(const Device& device, const std::string& direction) {
 
 class CountersTest : public ConnectedTest {
  protected:
-  /// What every packet has. The first entry of a RoCE port's GID table has a 40-byte header.
+  /// What every packet has. RoCE v1 has a GRH, and v2 an IP and a UDP header.
   std::size_t framing() const {
-    return (link() == Link::infiniband ? 8 : 14 + 40) + bth + icrc +
+    ibv_gid_entry row{};
+    must(ibv_query_gid_ex(local->device.context(), port.number, 0, &row, 0));
+    const bool ipv4 = row.gid.global.subnet_prefix == 0 && row.gid.raw[10] == 0xff;
+    const std::size_t network = row.gid_type == IBV_GID_TYPE_ROCE_V2 ? (ipv4 ? 20 : 40) + 8 : 40;
+    return (link() == Link::infiniband ? 8 : 14 + network) + bth + icrc +
            (type() == IBV_QPT_UD ? deth : 0);
   }
 

@@ -67,13 +67,17 @@ TEST(Limits, OfRequestsInBothQueuesOfAQp) {
   if (!is_model(b.device, "qedr")) {
     EXPECT_EQ(b.qp.try_receive({}), full);
   }
+  // Some devices free an entry as soon as it is done, and have CQs smaller than their queues.
+  const std::uint32_t sends = std::min<std::uint32_t>(most, a.device.limits.max_cqe);
+  if (sends < most) a.qp.move_to(IBV_QPS_SQD);
   for (std::uint32_t id = 0; id < a.qp.capacity.max_send_wr; ++id) {
-    a.qp.post({.opcode = id < most ? IBV_WR_SEND : IBV_WR_RDMA_WRITE,
-               .flags = id < most ? unsigned{IBV_SEND_SIGNALED} : 0U,
+    a.qp.post({.opcode = id < sends ? IBV_WR_SEND : IBV_WR_RDMA_WRITE,
+               .flags = id < sends ? unsigned{IBV_SEND_SIGNALED} : 0U,
                .id = id});
   }
   EXPECT_EQ(a.qp.try_post({}), is_model(a.device, "qedr") ? -full : full);
-  for (std::uint32_t id = 0; id < most; ++id) {
+  if (sends < most) a.qp.move_to(IBV_QPS_RTS);
+  for (std::uint32_t id = 0; id < sends; ++id) {
     ASSERT_EQ(a.qp.sent().wr_id, id);
     ASSERT_EQ(b.qp.received().wr_id, id);
   }

@@ -1,7 +1,7 @@
 // The key, range, access and domain checks, with the status and the event that each end gets.
 #include <array>
 
-#include "programs/support/pair.hpp"
+#include "programs/support/features.hpp"
 
 namespace programs {
 namespace {
@@ -201,6 +201,11 @@ TEST_P(RemoteProtection, AWriteWithImmediateReportsAWrongKeyInTheReceive) {
 
 TEST_P(RemoteProtection, AMisalignedAtomicIsAnInvalidRequest) {
   start_afresh();
+  if (is_model(local->device, "rxe")) {
+    // Its provider sees that first.
+    EXPECT_EQ(local->qp.try_post(request(IBV_WR_ATOMIC_CMP_AND_SWP, peer->remote(4))), EINVAL);
+    return;
+  }
   expect_failure(request(IBV_WR_ATOMIC_CMP_AND_SWP, peer->remote(4)), IBV_WC_REM_INV_REQ_ERR);
   expect_peer_fails_with(IBV_EVENT_QP_ACCESS_ERR);
 }

@@ -143,6 +143,10 @@ TEST_P(QpStates, AfterResetAQpIsAsNew) {
     for (Side* side : {&a, &b}) {
       side->qp.receive({}, 999);
       if (round % 2 == 0) side->qp.move_to(IBV_QPS_ERR);
+      // This provider leaves a QP's completions in the CQ.
+      if (round % 2 == 0 && is_model(side->device, "rxe")) {
+        expect_completion(side->qp->recv_cq, 999, IBV_WC_WR_FLUSH_ERR);
+      }
       side->qp.move_to(IBV_QPS_RESET);
       EXPECT_TRUE(stays_empty(side->qp->recv_cq, 0ms));
       EXPECT_TRUE(same(side->qp.query(), fresh));

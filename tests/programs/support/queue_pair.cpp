@@ -5,7 +5,8 @@ namespace programs {
 QueuePair::QueuePair(const Device& device, const QpShape& shape) : device_(device) {
   const auto cq_for = [&](ibv_cq* given, Owned<ibv_cq>& made, std::uint32_t entries) {
     if (given != nullptr) return given;
-    made = device.create_cq(static_cast<int>(std::max(entries, 1U)), shape.channel);
+    made = device.create_cq(std::clamp(static_cast<int>(entries), 1, device.limits.max_cqe),
+                            shape.channel);
     return made.get();
   };
   ibv_qp_init_attr attributes{
@@ -16,8 +17,22 @@ QueuePair::QueuePair(const Device& device, const QpShape& shape) : device_(devic
       .qp_type = shape.type,
       .sq_sig_all = shape.signal_all};
   if (shape.srq != nullptr) attributes.cap.max_recv_wr = attributes.cap.max_recv_sge = 0;
-  qp_ = own(ibv_create_qp(device.pd(), &attributes));
-  capacity = attributes.cap;
+  if (shape.operations == 0) {
+    qp_ = own(ibv_create_qp(device.pd(), &attributes));
+    capacity = attributes.cap;
+    return;
+  }
+  ibv_qp_init_attr_ex extended{.send_cq = attributes.send_cq,
+                               .recv_cq = attributes.recv_cq,
+                               .srq = attributes.srq,
+                               .cap = attributes.cap,
+                               .qp_type = attributes.qp_type,
+                               .sq_sig_all = attributes.sq_sig_all,
+                               .comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+                               .pd = device.pd(),
+                               .send_ops_flags = shape.operations};
+  qp_ = own(ibv_create_qp_ex(device.context(), &extended));
+  capacity = extended.cap;
 }
 
 QpChange QueuePair::to_init(const QpSettings& settings) const {

@@ -23,6 +23,8 @@ struct QpShape {
   ibv_srq* srq = nullptr;
   /// For the CQs that the QP makes.
   ibv_comp_channel* channel = nullptr;
+  /// The ibv_qp_create_send_ops_flags of a QP that posts with the ibv_wr_* calls.
+  std::uint64_t operations = 0;
 };
 
 struct QpSettings {
