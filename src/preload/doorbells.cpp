@@ -228,12 +228,11 @@ bool serve(const Wrapped& wrapped, const ib_uverbs_req_notify_cq& command) {
   return true;
 }
 
-}  // namespace
-
-bool hear_command(int fd, const void* bytes, std::size_t size) {
+template <class Matches>
+bool hear(Matches matches, const void* bytes, std::size_t size) {
   const Wrapped* node = contexts.load(std::memory_order_acquire);
   while (node != nullptr &&
-         (node->context.load(std::memory_order_acquire) == nullptr || node->doorbell_file != fd)) {
+         (node->context.load(std::memory_order_acquire) == nullptr || !matches(*node))) {
     node = node->next;
   }
   if (node == nullptr || bytes == nullptr) return false;
@@ -243,6 +242,17 @@ bool hear_command(int fd, const void* bytes, std::size_t size) {
   }
   const auto arm = command_in<ib_uverbs_req_notify_cq>(from, size, IB_USER_VERBS_CMD_REQ_NOTIFY_CQ);
   return arm && serve(*node, *arm);
+}
+
+}  // namespace
+
+bool hear_command(int fd, const void* bytes, std::size_t size) {
+  return hear([&](const Wrapped& node) { return node.doorbell_file == fd; }, bytes, size);
+}
+
+bool hear_command(control::FileId file, const void* bytes, std::size_t size) {
+  return hear([&](const Wrapped& node) { return node.file == file && node.doorbell_file >= 0; },
+              bytes, size);
 }
 
 void connect(std::uint64_t cq_handle, control::FileId file, engine::Engine& engine,

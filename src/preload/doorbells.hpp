@@ -9,6 +9,8 @@ namespace softhca::preload::doorbells {
 
 /// Serves a `write` that is a doorbell, without a lock or a system call. False if it is none.
 bool hear_command(int fd, const void* bytes, std::size_t size);
+/// The same through a copy of the context's descriptor.
+bool hear_command(control::FileId file, const void* bytes, std::size_t size);
 
 // With the session's mutex held.
 
