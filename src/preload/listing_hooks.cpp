@@ -189,7 +189,7 @@ int glob_through_hooks(int flags, Matches* matches, Glob glob) {
 }  // namespace
 }  // namespace softhca::preload
 
-using namespace softhca::preload;  // NOLINT(google-build-using-namespace)
+using namespace softhca::preload;
 
 SOFTHCA_HOOK DIR* opendir(const char* path) {
   return merged_if_junction(with_real_path(path, SOFTHCA_NEXT(opendir)));

@@ -33,7 +33,7 @@ void make_private(const void* start, std::size_t size) {
 }  // namespace
 }  // namespace softhca::preload
 
-using namespace softhca::preload;  // NOLINT(google-build-using-namespace)
+using namespace softhca::preload;
 
 // UCX and Open MPI overwrite the code that dlsym finds under these names. It has to be libc's, or
 // we would miss the program's calls, and they would miss libc's own. A version that is not the

@@ -26,7 +26,7 @@ ssize_t as_shown(char* target, ssize_t length) {
 }  // namespace
 }  // namespace softhca::preload
 
-using namespace softhca::preload;  // NOLINT(google-build-using-namespace)
+using namespace softhca::preload;
 
 /// The next definition of `function`, called with `path` redirected and then the other arguments.
 #define SOFTHCA_REDIRECT(function, path, ...)                       \

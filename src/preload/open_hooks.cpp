@@ -93,7 +93,7 @@ bool takes_mode(int flags) { return (flags & O_CREAT) != 0 || (flags & O_TMPFILE
 }  // namespace
 }  // namespace softhca::preload
 
-using namespace softhca::preload;  // NOLINT(google-build-using-namespace)
+using namespace softhca::preload;
 
 /// Declares `mode`, the argument that follows `flags` if they call for one.
 #define SOFTHCA_READ_MODE(flags)                                          \

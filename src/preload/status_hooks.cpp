@@ -58,7 +58,7 @@ int of_path(int directory, const char* path, Status* status, Query query) {
 }  // namespace
 }  // namespace softhca::preload
 
-using namespace softhca::preload;  // NOLINT(google-build-using-namespace)
+using namespace softhca::preload;
 
 /// Programs built for glibc before 2.33 call the `x` forms. On 64-bit machines their version
 /// argument makes no difference.
