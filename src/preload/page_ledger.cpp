@@ -13,8 +13,8 @@ using namespace std::chrono_literals;
 
 /// Each takes up to three of the process's 65,530 mappings.
 constexpr std::size_t max_remapped_holds = 4096;
-/// Copying more than this would make a registration take seconds.
-constexpr std::uint64_t max_touched_bytes = 1ULL << 30;
+/// Copying more than this would make a registration take a second or so.
+constexpr std::uint64_t max_touched_bytes = 256ULL << 20;
 
 // A remap was wasted if its region lived less than this many times as long as the remap took.
 // After an allowance, waste may take one such part of the program's time.
