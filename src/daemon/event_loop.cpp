@@ -59,6 +59,7 @@ EventLoop::Ending EventLoop::run() {
     present_deferred(now);
     // Replies go out after the step, so that a verb's consequences have happened when it returns.
     Instant deadline = service_.step(now);
+    const bool answered = !replies_.empty();
     if (send_replies()) deadline = now;
     if (stopping_) return Ending::ordered;
 
@@ -69,7 +70,11 @@ EventLoop::Ending EventLoop::run() {
       deadline = std::min(deadline, idle_watch_.note_no_known_users(now));
       if (idle_watch_.expired() && connections_.empty()) return Ending::idle;
     }
-    dispatch(poller_.wait(now, deadline));
+    std::span<const epoll_event> events;
+    const auto next_request = [&] { return !(events = poller_.wait(now, now)).empty(); };
+    if (!answered || deadline <= now || !request_wait_.poll(next_request))
+      events = poller_.wait(now, deadline);
+    dispatch(events);
   }
 }
 

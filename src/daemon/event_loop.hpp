@@ -9,6 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "abi/control/eager_wait.hpp"
 #include "daemon/idle_watch.hpp"
 #include "daemon/poller.hpp"
 #include "daemon/service.hpp"
@@ -75,6 +76,7 @@ class EventLoop {
 
   Service& service_;
   Poller poller_;
+  control::EagerWait request_wait_;
   IdleWatch idle_watch_;
   std::string description_;
   int listener_ = -1;

@@ -1,6 +1,7 @@
 #include "preload/session.hpp"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -30,8 +31,7 @@ constexpr std::size_t max_channel_writers = 64;
 constinit std::mutex command_mutex;
 constinit std::atomic<long> owner_pid{0};
 
-Result<Message> checked_call(const UniqueFd& socket, const Message& request) {
-  auto reply = control::call(socket.get(), request);
+Result<Message> checked(Result<Message> reply) {
   if (reply && reply->header.error != 0) return refuse(reasons::SystemError{reply->header.error});
   return reply;
 }
@@ -116,11 +116,33 @@ Result<> Session::attach() {
   return {};
 }
 
-Result<Message> Session::call(const Message& request) { return checked_call(commands_, request); }
+/// With a reply, or by hanging up.
+bool Session::daemon_has_spoken() const {
+  pollfd socket{.fd = commands_.get(), .events = POLLIN};
+  timespec at_once{};
+  return ::syscall(SYS_ppoll, &socket, 1L, &at_once, nullptr, 0L) != 0;
+}
+
+Result<Message> Session::call(const Message& request) {
+  SOFTHCA_TRY(control::send(commands_.get(), request));
+  reply_wait_.poll([&] { return daemon_has_spoken(); });
+  return checked(control::receive(commands_.get()));
+}
+
+Result<Message> Session::call(const Message& request, std::uint32_t adapter,
+                              const uverbs::Command& command) {
+  QueryCache::Entry* known = queries_.find(fabric_, adapter, command);
+  if (known != nullptr && !known->reply.empty() && !daemon_has_spoken())
+    return Message{.body = known->reply};
+  auto reply = call(request);
+  if (known != nullptr && reply) known->reply = reply->body;
+  return reply;
+}
 
 Result<Message> Session::look_up(control::Request what, Bytes body) {
   const std::lock_guard lock(look_up_mutex_);
-  return checked_call(look_ups_, {.header = {.request = what}, .body = std::move(body)});
+  return checked(
+      control::call(look_ups_.get(), {.header = {.request = what}, .body = std::move(body)}));
 }
 
 Result<memory::SpaceHandles> Session::fetch_space(ProcessId process) {

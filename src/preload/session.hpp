@@ -5,9 +5,11 @@
 #include <map>
 #include <mutex>
 
+#include "abi/control/eager_wait.hpp"
 #include "abi/control/protocol.hpp"
 #include "engine/engine.hpp"
 #include "preload/page_ledger.hpp"
+#include "preload/query_cache.hpp"
 
 namespace softhca::preload {
 
@@ -33,6 +35,9 @@ class Session final : private engine::Surroundings {
 
   /// With the mutex held. The reply's error becomes a refusal.
   Result<control::Message> call(const control::Message& request);
+  /// The same for a uverbs command, which an earlier answer may serve.
+  Result<control::Message> call(const control::Message& request, std::uint32_t adapter,
+                                const uverbs::Command& command);
   PageLedger& ledger() { return *ledger_; }
   std::map<Holder, std::vector<PageHold>> holds;
 
@@ -48,6 +53,7 @@ class Session final : private engine::Surroundings {
 
  private:
   Result<> attach();
+  [[nodiscard]] bool daemon_has_spoken() const;
   Result<control::Message> look_up(control::Request what, Bytes body);
   Result<memory::SpaceHandles> fetch_space(ProcessId process);
   static void prepare_fork();
@@ -61,6 +67,8 @@ class Session final : private engine::Surroundings {
   static inline constinit std::atomic<Session*> current_{nullptr};
 
   UniqueFd commands_;
+  control::EagerWait reply_wait_;
+  QueryCache queries_;
   /// A second connection, since a command may be waiting for the very thread that needs a look-up.
   UniqueFd look_ups_;
   std::mutex look_up_mutex_;

@@ -241,7 +241,7 @@ Result<> write_uverbs(Session& session, const OpenFile& file, ByteView written) 
   SOFTHCA_TRY(std::visit(preparation, command.request));
   request.body = to_bytes(preparation.prefix);
   request.body.insert(request.body.end(), written.begin(), written.end());
-  SOFTHCA_LET(reply, session.call(request));
+  SOFTHCA_LET(reply, session.call(request, file.adapter, command));
 
   // Whatever the preparation still has afterwards is released.
   const ObjectKind kind = kind_of(command.request);
