@@ -52,8 +52,12 @@ Engine::Engine(const adapter::Site& site, Surroundings& surroundings, const Tuni
   SendSide queue(*this, adapter, qp);
   transport::Requester requester(qp.connection, qp.sending.state, queue, reach);
   LocalLink link(*this, executor, adapter, qp, requester);
-  if (timer_check && requester.expire(*timer_check) == transport::Timer::acknowledgement) {
-    adapter.port(qp.port()).count(adapter::Count::sq_timeout);
+  if (timer_check) {
+    // A timeout belongs to the port that it happened on, even if it makes the QP migrate.
+    adapter::PortRecord& port = adapter.port(qp.port());
+    if (requester.expire(*timer_check) == transport::Timer::acknowledgement) {
+      port.count(adapter::Count::sq_timeout);
+    }
   }
 
   const std::uint32_t mtu = std::max(qp.connection.parameters.mtu, 1U);

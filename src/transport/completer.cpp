@@ -134,14 +134,23 @@ void Requester::resume_read() {
   state_.next_psn = state_.unacknowledged_psn;
 }
 
+/// The peer or the consumer may have migrated the QP. What was lost on the old path does not count
+/// against the new one.
+bool Requester::notice_migration() {
+  const std::uint8_t path = connection_.paths().path;
+  if (std::exchange(state_.path, path) == path) return false;
+  state_.retries = 0;
+  return true;
+}
+
 [[gnu::cold, gnu::noinline]] void Requester::retry() {
-  if (state_.retries++ >= parameters_.retry_count) {
+  if (!notice_migration() && state_.retries++ >= parameters_.retry_count) {
     if (!connection_.migrate()) {
       fail(locate(state_.unacknowledged_psn).index,
            reasons::RetriesExceeded{parameters_.retry_count});
       return;
     }
-    state_.retries = 0;
+    notice_migration();
   }
   state_.recovering = true;
   if (state_.timer == Timer::acknowledgement) state_.set_timer(Timer::none);
@@ -217,6 +226,7 @@ void Requester::flush() {
   const std::uint8_t timeout = parameters_.timeouts[connection_.paths().path];
   if (state_.timer == Timer::none) {
     if (state_.unacknowledged_psn == state_.unsent_psn || timeout == 0) return never;
+    notice_migration();
     state_.set_timer(Timer::acknowledgement);
   }
   if (!state_.timer_started) {

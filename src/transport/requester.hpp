@@ -27,6 +27,8 @@ struct RequesterState {
   /// Reads and atomics that have begun and lack their answer.
   std::uint8_t fetches;
   std::uint8_t retries, rnr_retries;
+  /// The path on which `retries` were counted.
+  std::uint8_t path;
   /// It went back once; more signs of the same loss cost nothing.
   bool recovering;
   bool draining;
@@ -128,6 +130,7 @@ class Requester {
   Result<> place(const Answer& answer, std::uint32_t offset);
   void receive_not_ready(const Answer& answer);
   void go_back();
+  bool notice_migration();
   void retry();
   void retry_once();
   bool retire();
