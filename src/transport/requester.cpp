@@ -174,6 +174,10 @@ Result<> Requester::build(Burst& burst, std::uint32_t max_packets) {
   if (request_.large_send_size == 0 || header + request_.large_send_size > parameters_.mtu) {
     return refuse(reasons::BadMessageLength{header + request_.large_send_size, parameters_.mtu});
   }
+  if (packets_ > max_outstanding_packets) {
+    return refuse(reasons::BadMessageLength{
+        burst.total_length, std::uint64_t{request_.large_send_size} * max_outstanding_packets});
+  }
   const std::uint32_t offset = state_.next_packet * request_.large_send_size;
   const std::uint32_t length = std::min(request_.large_send_size, burst.total_length - offset);
   extents_[0] = memory::extent_of(request_.large_send_header, header);
