@@ -68,6 +68,7 @@ class QpCore : public std::enable_shared_from_this<QpCore> {
   Result<> take_number(const QpOptions& options);
   Result<> check_values(QpChange& change, QpState from, QpState to) const;
   [[nodiscard]] Result<> check_path(const Path& path) const;
+  [[nodiscard]] Result<> check_infiniband(PortNumber port) const;
   Result<PathRows> hold_rows(const QpChange& change, QpState to) const;
   void apply(const QpChange& change);
   void apply_paths(const QpChange& change);

@@ -51,6 +51,11 @@ Result<> QpCore::check_path(const Path& path) const {
   return at_most(Quantity::pkey_index, path.pkey_index, port->pkeys().size() - 1);
 }
 
+Result<> QpCore::check_infiniband(PortNumber port) const {
+  if (adapter_.state().port(port).link_layer == LinkLayer::infiniband) return {};
+  return refuse(reasons::WrongLinkLayer{port, LinkLayer::infiniband});
+}
+
 /// Also names the port that a new address implies, and clamps the MTU to the port's.
 Result<> QpCore::check_values(QpChange& change, QpState from, QpState to) const {
   const Limits& limits = adapter_.limits();
@@ -72,12 +77,14 @@ Result<> QpCore::check_values(QpChange& change, QpState from, QpState to) const 
   }
   if (change.alternate_path) {
     SOFTHCA_TRY(check_path(*change.alternate_path));
-    for (const PortNumber used : {number, change.alternate_path->address.port}) {
-      if (adapter_.state().port(used).link_layer != LinkLayer::infiniband) {
-        return refuse(reasons::WrongLinkLayer{used, LinkLayer::infiniband});
-      }
-    }
+    SOFTHCA_TRY(check_infiniband(change.alternate_path->address.port));
   }
+  // An Ethernet address means nothing on another port, and has no alternate.
+  const bool keeps_address = from == QpState::sqd && !change.address && number != record().port();
+  const bool may_migrate =
+      change.migration.value_or(record().connection.paths().state) != MigrationState::migrated;
+  if (keeps_address) SOFTHCA_TRY(check_infiniband(record().port()));
+  if (keeps_address || may_migrate || change.alternate_path) SOFTHCA_TRY(check_infiniband(number));
   if (change.migration) {
     SOFTHCA_TRY(
         at_most(Quantity::migration_state, raw(*change.migration), raw(MigrationState::armed)));
