@@ -193,8 +193,10 @@ Result<> QueuePair::modify(const QpChange& change) const {
     if (qp.queues) qp.queues->reset();
     qp.give_back(hold);
   }
-  // It may have requests to send, to drain or to flush.
-  qp.device.host.core().engine().delegate(qp.device.adapter.state(), qp.record());
+  // It may have requests to send, to drain or to flush, and events.
+  engine::Engine& engine = qp.device.host.core().engine();
+  if (change.state >= QpState::rts) engine.ring(qp.device.adapter.state(), qp.record());
+  engine.delegate(qp.device.adapter.state(), qp.record());
   return {};
 }
 

@@ -3,6 +3,7 @@
 
 #include "base/result.hpp"
 #include "model/mlx4/driver.hpp"
+#include "transport/burst.hpp"
 #include "wire/formats.hpp"
 
 namespace softhca::model::mlx4 {
@@ -114,6 +115,12 @@ void put_connected(Writer& writer, const SendRequest& request) {
   }
 }
 
+/// Only a reliable QP's entries have room for a list after an atomic. On others the adapter refuses
+/// the opcode, whatever follows it.
+bool has_data(QpType type, Opcode opcode) {
+  return !transport::traits(opcode).local() && (is_reliable(type) || !transport::is_atomic(opcode));
+}
+
 Result<> put_data(Writer& writer, std::span<const Segment> segments) {
   for (const Segment& segment : segments) {
     // The length's top bit has another meaning, and to the hardware 0 means 2 GiB.
@@ -179,9 +186,7 @@ Result<std::uint32_t> build_send_entry(std::span<std::byte> entry, QpType type,
   } else if (is_connected(type)) {
     put_connected(writer, request);
   }
-  if (request.opcode != Opcode::bind_window && request.opcode != Opcode::local_invalidate) {
-    SOFTHCA_TRY(put_data(writer, request.segments));
-  }
+  if (has_data(type, request.opcode)) SOFTHCA_TRY(put_data(writer, request.segments));
   if (headers != nullptr) writer.put_inline(std::array<std::byte, wire::icrc_size>{});
   SOFTHCA_TRY(at_most(Quantity::send_stride, writer.size(), entry.size()));
 
