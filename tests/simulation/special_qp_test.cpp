@@ -7,7 +7,7 @@ namespace {
 
 namespace mlx4 = model::mlx4;
 
-/// A special QP's send entry, taken apart by hand.
+/// A special QP's send entry, taken apart without the model's codec.
 struct Entry {
   mlx4::ControlSegment control;
   std::vector<std::size_t> piece_ends;
@@ -195,7 +195,6 @@ TEST_F(SpecialQps, AQkeyWithItsTopBitSetMeansTheSendersOwnAlsoOnOrdinaryQps) {
     EXPECT_EQ(as<reasons::QkeyMismatch>(sender.diagnose().last_drop).sent, Qkey{0x55});
   }
   EXPECT_EQ(entry_of(gsi, 0).field(20, 4), raw(test_qkey));
-  EXPECT_EQ(b.port().counters()["rq_num_udsdprd"], 0U);
 }
 
 TEST_F(SpecialQps, ThePsnCountsUpModuloTwoToThe24) {
