@@ -12,8 +12,7 @@ void PrintTo(const Event& event, std::ostream* out) {
 namespace testbed {
 
 void give_up(const std::string& why, Where where) {
-  throw std::runtime_error(std::string(where.file_name()) + ":" + std::to_string(where.line()) +
-                           ": " + why);
+  throw std::runtime_error(std::string(where.file) + ":" + std::to_string(where.line) + ": " + why);
 }
 
 Node::Node(Adapter on)

@@ -3,7 +3,6 @@
 
 #include <gtest/gtest.h>
 
-#include <source_location>
 #include <stdexcept>
 
 #include "driver/states.hpp"
@@ -20,7 +19,16 @@ using namespace std::chrono_literals;  // NOLINT(google-build-using-namespace)
 using Ids = std::vector<std::uint64_t>;
 using Statuses = std::vector<Status>;
 using Events = std::vector<Event>;
-using Where = std::source_location;
+
+/// The caller's place. The linter's compiler has no std::source_location.
+struct Where {
+  static Where current(const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
+    return {file, line};
+  }
+
+  const char* file;
+  int line;
+};
 
 inline constexpr PortNumber infiniband = 1;
 inline constexpr PortNumber ethernet = 2;
