@@ -5,6 +5,7 @@
 #include <rdma/mlx4-abi.h>
 
 #include "adapter/shared_fabric.hpp"
+#include "model/commands.hpp"
 #include "model/mlx4/formats.hpp"
 
 namespace softhca::model::mlx4 {
@@ -40,12 +41,6 @@ constexpr adapter::Identity connectx3_pro{
     .ethernet_speed = 4,
 };
 
-constexpr std::uint32_t bits_of(std::initializer_list<QpType> types) {
-  std::uint32_t bits = 0;
-  for (const QpType type : types) bits |= 1U << raw(type);
-  return bits;
-}
-
 constexpr adapter::Limits connectx3_limits{
     .qp_types = bits_of({QpType::smi, QpType::gsi, QpType::rc, QpType::uc, QpType::ud,
                          QpType::raw_packet, QpType::xrc_initiator, QpType::xrc_target}),
@@ -72,14 +67,6 @@ constexpr adapter::Limits connectx3_limits{
 /// Codes of ibv_rate: 2.5, 10, 30, 5, 20 and 40 Gb/s, then 14 and 56.
 constexpr std::uint32_t static_rates = 0b1'1000'1111'1100;
 constexpr std::uint8_t slowest_rate = 2;
-
-template <class Command>
-Result<Command> command_in(ByteView data) {
-  if (data.size() < sizeof(Command)) {
-    return refuse(reasons::ShortCommand{static_cast<std::uint32_t>(data.size()), sizeof(Command)});
-  }
-  return load<Command>(data.data());
-}
 
 Result<> check_aligned(std::uint64_t address, std::uint64_t alignment) {
   if (address == 0 || address % alignment != 0) {

@@ -5,6 +5,7 @@
 #include <rdma/mthca-abi.h>
 
 #include "adapter/shared_fabric.hpp"
+#include "model/commands.hpp"
 #include "model/mthca/formats.hpp"
 #include "model/mthca/geometry.hpp"
 
@@ -38,8 +39,7 @@ constexpr adapter::Identity arbel{
 };
 
 constexpr adapter::Limits arbel_limits{
-    .qp_types = 1U << raw(QpType::smi) | 1U << raw(QpType::gsi) | 1U << raw(QpType::rc) |
-                1U << raw(QpType::uc) | 1U << raw(QpType::ud),
+    .qp_types = bits_of({QpType::smi, QpType::gsi, QpType::rc, QpType::uc, QpType::ud}),
     .qp_requests = 16384,
     .segments = 27,
     .read_segments = 27,
@@ -65,14 +65,6 @@ std::uint8_t supported_rate(std::uint8_t rate) {
   constexpr std::uint8_t gbps_2_5 = 2, gbps_10 = 3, gbps_5 = 5, gbps_20 = 6, gbps_14 = 11;
   if (rate == gbps_14) return gbps_10;
   return rate == gbps_2_5 || rate == gbps_5 || rate == gbps_10 ? rate : gbps_20;
-}
-
-template <class Command>
-Result<Command> command_in(ByteView data) {
-  if (data.size() < sizeof(Command)) {
-    return refuse(reasons::ShortCommand{static_cast<std::uint32_t>(data.size()), sizeof(Command)});
-  }
-  return load<Command>(data.data());
 }
 
 /// A record has an index in the context's table, whose pages the provider allocates.

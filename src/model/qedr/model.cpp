@@ -5,6 +5,7 @@
 #include <rdma/qedr-abi.h>
 
 #include "adapter/shared_fabric.hpp"
+#include "model/commands.hpp"
 #include "model/qedr/formats.hpp"
 
 namespace softhca::model::qedr {
@@ -38,8 +39,7 @@ constexpr adapter::Identity fastlinq{
 };
 
 constexpr adapter::Limits fastlinq_limits{
-    .qp_types = 1U << raw(QpType::gsi) | 1U << raw(QpType::rc) | 1U << raw(QpType::xrc_initiator) |
-                1U << raw(QpType::xrc_target),
+    .qp_types = bits_of({QpType::gsi, QpType::rc, QpType::xrc_initiator, QpType::xrc_target}),
     .qp_requests = max_requests,
     .segments = max_segments,
     .read_segments = max_segments,
@@ -75,14 +75,6 @@ constexpr std::uint32_t doorbells_end = first_cq_doorbell + adapter::cq_capacity
 
 std::uint16_t connection_of(adapter::RingKind kind, std::uint32_t qp) {
   return static_cast<std::uint16_t>(2 * qp + (kind == adapter::RingKind::send ? 1 : 0));
-}
-
-template <class Command>
-Result<Command> command_in(ByteView data) {
-  if (data.size() < sizeof(Command)) {
-    return refuse(reasons::ShortCommand{static_cast<std::uint32_t>(data.size()), sizeof(Command)});
-  }
-  return load<Command>(data.data());
 }
 
 adapter::Ring chain_of(std::uint32_t elements, std::uint8_t log_size, std::uint8_t record_size) {

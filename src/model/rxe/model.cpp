@@ -2,6 +2,7 @@
 #include "model/rxe/model.hpp"
 
 #include "adapter/shared_fabric.hpp"
+#include "model/commands.hpp"
 #include "model/rxe/formats.hpp"
 
 namespace softhca::model::rxe {
@@ -41,8 +42,7 @@ constexpr std::uint32_t most_inline_bytes = most_segments * sizeof(DataSegment);
 constexpr std::uint32_t most_requests = memory::Space::contiguous_bytes / 1024 - 1;
 
 constexpr adapter::Limits soft_roce_limits{
-    .qp_types = 1U << raw(QpType::gsi) | 1U << raw(QpType::rc) | 1U << raw(QpType::uc) |
-                1U << raw(QpType::ud),
+    .qp_types = bits_of({QpType::gsi, QpType::rc, QpType::uc, QpType::ud}),
     .qp_requests = most_requests,
     .segments = most_segments,
     .read_segments = most_segments,
