@@ -82,6 +82,16 @@ Result<> renew_cm_channel(int fd) {
   return refuse(reasons::SystemError{EMFILE});
 }
 
+/// As `read` of one byte. A cancellation point.
+ssize_t wait_for_token(int fd, const OpenFile& file) {
+  char token = 0;
+  const ssize_t tokens = SOFTHCA_NEXT(read)(fd, &token, sizeof token);
+  if (tokens != 0) return tokens;
+  // The pipe also hangs up when another thread closes the descriptor. Linux would go on waiting.
+  const auto now = descriptors::find(fd);
+  return now && now->inode == file.inode ? 0 : ::pause();
+}
+
 /// Empty if the event has been purged.
 Result<Bytes> take_async_event(Session& session, const OpenFile& file) {
   const std::lock_guard lock(Session::mutex());
@@ -122,8 +132,7 @@ ssize_t write_cm_command(int fd, OpenFile file, ByteView written) {
   }
   const bool waits = asks_for_cm_event(written);
   for (;;) {
-    char token = 0;
-    if (waits && SOFTHCA_NEXT(read)(fd, &token, sizeof token) < 0) return -1;
+    if (waits && wait_for_token(fd, file) < 0) return -1;
     const ssize_t result = as_system_call([&]() -> Result<std::size_t> {
       const std::lock_guard lock(Session::mutex());
       SOFTHCA_LET(session, Session::join());
@@ -193,8 +202,7 @@ ssize_t read_file(int fd, const OpenFile& file, void* bytes, std::size_t size) {
     return fail_with(EINVAL);
   }
   for (;;) {
-    char token = 0;
-    const ssize_t tokens = SOFTHCA_NEXT(read)(fd, &token, sizeof token);
+    const ssize_t tokens = wait_for_token(fd, file);
     if (tokens < 0) return -1;
     const ssize_t taken = as_system_call([&] { return take_event(file, tokens == 0, bytes); });
     if (taken != 0) return taken;
