@@ -132,6 +132,8 @@ PortCounters Port::counters() const {
   TrafficTotals traffic = past_traffic;
   for (const auto& [index, qp] : adapter_.qps) qp->add_traffic(number_, traffic);
   const auto count = [&](Count what) { return record_.counts[raw(what)].load(); };
+  traffic.received_packets += count(Count::stray_packets);
+  traffic.received_bytes += count(Count::stray_bytes);
   const auto unicast = [&](std::uint64_t all, Count multicast) {
     return all - std::min(all, count(multicast));
   };

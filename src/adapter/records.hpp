@@ -197,6 +197,9 @@ enum class Count : std::uint8_t {
   link_downed,
   multicast_sent,
   multicast_received,
+  /// What has reached the port, and no QP that could count it.
+  stray_packets,
+  stray_bytes,
   size,
 };
 

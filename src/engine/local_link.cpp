@@ -96,6 +96,11 @@ bool LocalLink::report(const transport::Burst& burst, Outcome outcome, const Rou
   } else {
     port.count(adapter::Count::transmit_discards);
   }
+  if ((std::exchange(missed_, false) || !route.reachable) && route.to_port != 0) [[unlikely]] {
+    auto& counts = engine_.site().fabric.adapters()[route.to_adapter].port(route.to_port).counts;
+    counts[raw(adapter::Count::stray_packets)] += volume.packets;
+    counts[raw(adapter::Count::stray_bytes)] += volume.bytes;
+  }
   requester_.sent(burst);
   return true;
 }

@@ -58,6 +58,11 @@ class LocalLink {
                          Deliver deliver);
   [[nodiscard]] bool has_died(const QpRecord& peer) const;
   Outcome drop(const Reason& reason);
+  /// The burst has reached a port, and no QP there.
+  Outcome miss(const Reason& reason) {
+    missed_ = true;
+    return drop(reason);
+  }
   static Outcome refuse_at(QpRecord& peer, const Reason& reason);
   void conclude(AdapterState& there, QpRecord& peer, Receiver& receiver, Outcome outcome,
                 transport::Answer::Kind nak);
@@ -81,6 +86,7 @@ class LocalLink {
   AdapterState& adapter_;
   QpRecord& qp_;
   transport::Requester& requester_;
+  bool missed_ = false;
 };
 
 /// Runs `deliver(peer)` with the peer's responder locked, if there is such a QP.
@@ -89,14 +95,14 @@ transport::Outcome LocalLink::with_responder(AdapterState& there, std::uint32_t 
                                              Receiver& receiver, Deliver deliver) {
   QpRecord& peer = there.qp(identity);
   const auto absent = [&] { return identity == 0 || peer.identity.load() != identity; };
-  if (absent()) return drop(reasons::NoSuchQp{Qpn{identity}});
+  if (absent()) return miss(reasons::NoSuchQp{Qpn{identity}});
   if (peer.wanted.load(std::memory_order_relaxed)) return Outcome::busy;
   const Locked locked(peer.receiving.lock, executor_.locker);
   if (!locked) return Outcome::busy;
-  if (absent() || has_died(peer)) return drop(reasons::NoSuchQp{Qpn{identity}});
+  if (absent() || has_died(peer)) return miss(reasons::NoSuchQp{Qpn{identity}});
   if (locked.inherited() && !receiver.queue.catch_up()) return Outcome::busy;
   if (peer.connection.state.load() == QpState::error)
-    return drop(reasons::PeerNotReady{QpState::error});
+    return miss(reasons::PeerNotReady{QpState::error});
   return deliver(peer);
 }
 

@@ -14,6 +14,8 @@ constexpr std::uint32_t vlan_tag_size = 4;
 struct Endpoint {
   AdapterState* adapter = nullptr;
   PortNumber port = 0;
+  /// False if the port has the address, and no QP can be there.
+  bool serves = true;
 };
 
 std::uint8_t overhead_of(const PortRecord& port, const GidEntry* source) {
@@ -58,11 +60,13 @@ Endpoint find_on_infiniband(const adapter::SharedFabric& fabric, const Address& 
 Endpoint find_on_ethernet(const adapter::SharedFabric& fabric, Endpoint from, const Gid& gid,
                           const GidEntry& source, Qpn destination, Reason& why) {
   const std::span<AdapterState> adapters = fabric.adapters();
+  Endpoint first{.serves = false};
   for (std::size_t step = 0; step < adapters.size(); ++step) {
     AdapterState& adapter = adapters[(from.adapter->index + step) % adapters.size()];
     for (PortNumber turn = 0; turn < adapter.port_count; ++turn) {
       const auto number = static_cast<PortNumber>((from.port - 1 + turn) % adapter.port_count + 1);
       if (!has_gid(adapter.port(number), gid, source)) continue;
+      if (first.adapter == nullptr) first = {&adapter, number, false};
       const std::uint32_t identity = adapter.identity_of(destination, number);
       const bool its_number = (identity & ~adapter::xrc_qp_bit) - adapter::index_of_qp(identity) ==
                               adapter::qp_number_base(adapter.index);
@@ -76,7 +80,7 @@ Endpoint find_on_ethernet(const adapter::SharedFabric& fabric, Endpoint from, co
                           : Reason(reasons::PeerOnOtherPort{number, expected});
     }
   }
-  return {};
+  return first;
 }
 
 }  // namespace
@@ -115,12 +119,9 @@ Route resolve(const adapter::SharedFabric& fabric, AdapterState& from, const Pat
           ? find_on_infiniband(fabric, address)
           : find_on_ethernet(fabric, {&from, address.port}, address.global->destination,
                              port.gids[address.global->source_gid_index], destination, failure);
-  route.reachable = to.adapter != nullptr;
-  if (!route.reachable) {
-    why = failure;
-    return route;
-  }
-  route.to_adapter = to.adapter->index;
+  route.reachable = to.adapter != nullptr && to.serves;
+  if (!route.reachable) why = failure;
+  if (to.adapter != nullptr) route.to_adapter = to.adapter->index;
   route.to_port = to.port;
   return route;
 }

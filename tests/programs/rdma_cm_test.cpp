@@ -381,6 +381,7 @@ TEST_F(RdmaCm, MembersOfAGroupHearEachOtherOnEitherLinkLayer) {
   if (!has_datagrams()) GTEST_SKIP() << "the device has no UD QPs";
   for (const Address& group :
        {Address("239.1.2.3"), Address("ff0e::123"), infiniband_address({{0xff, 0x12, 1}}, 0)}) {
+    if (group.storage.ss_family == AF_IB && !has_infiniband()) continue;
     SCOPED_TRACE(group.storage.ss_family);
     std::array<Id, 2> members;
     Event joined{};
