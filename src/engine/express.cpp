@@ -20,52 +20,62 @@ class Express {
 
   /// False if nothing has changed that the transport would not do again.
   bool deliver(const SendRequest& request) {
-    if (!is_ordinary(request)) return false;
-    const auto length = static_cast<std::uint32_t>(request.segments.length);
-    Extents source;
-    if (!gather(request, length, source)) return false;
-    const memory::Payload payload{source.data(), 0, length};
-    const std::uint32_t packets = transport::packets_for(length, qp_.connection.parameters.mtu);
-    if (!(request.opcode == Opcode::write ? write(request, payload, packets)
-                                          : place_in_receive(request, payload, packets))) {
+    // One copy of the code for the commonest shape of each, with the loops and choices gone.
+    const std::uint32_t pieces = request.segments.count;
+    if (request.opcode == Opcode::write && pieces == 1) return deliver(request, Opcode::write, 1);
+    if (request.opcode == Opcode::send && pieces == 1) return deliver(request, Opcode::send, 1);
+    return is_ordinary(request.opcode) && pieces <= most_segments &&
+           deliver(request, request.opcode, pieces);
+  }
+
+ private:
+  static bool is_ordinary(Opcode opcode) {
+    return opcode == Opcode::write || opcode == Opcode::send ||
+           opcode == Opcode::send_with_immediate || opcode == Opcode::write_with_immediate;
+  }
+
+  bool deliver(const SendRequest& request, Opcode opcode, std::uint32_t segment_count) {
+    const transport::Parameters& parameters = qp_.connection.parameters;
+    if (request.malformed || request.segments.length == 0 ||
+        request.segments.length > std::min(engine_.tuning().burst_bytes, parameters.max_message) ||
+        !peer_.receiving.state.awaits_message_at(qp_.sending.state.next_psn)) {
       return false;
     }
-    count(request.opcode, packets, length);
+    const auto length = static_cast<std::uint32_t>(request.segments.length);
+    Extents source;
+    if (!gather(request, segment_count, source)) return false;
+    const memory::Payload payload{source.data(), 0, length};
+    const std::uint32_t packets = transport::packets_for(length, parameters.mtu);
+    if (!(opcode == Opcode::write ? write(request, payload, packets)
+                                  : place_in_receive(request, payload, packets))) {
+      return false;
+    }
+    count(opcode, packets, length);
     qp_.sending.state.sent_and_acknowledged(request.span, packets);
     return true;
   }
 
- private:
-  [[nodiscard]] bool is_ordinary(const SendRequest& request) const {
-    const Opcode opcode = request.opcode;
-    return !request.malformed && request.segments.count <= most_segments &&
-           request.segments.length - 1 <
-               std::min(engine_.tuning().burst_bytes, qp_.connection.parameters.max_message) &&
-           (opcode == Opcode::write || opcode == Opcode::send ||
-            opcode == Opcode::send_with_immediate || opcode == Opcode::write_with_immediate) &&
-           peer_.receiving.state.awaits_message_at(qp_.sending.state.next_psn);
-  }
-
-  bool gather(const SendRequest& request, std::uint32_t length, Extents& extents) {
-    if (request.inlined) {
-      for (std::uint32_t i = 0; i < request.segments.count; ++i) {
-        const memory::Segment& segment = request.segments.entries[i];
-        extents[i] = memory::extent_of(pointer_to(segment.address), segment.length);
+  bool gather(const SendRequest& request, std::uint32_t segment_count, Extents& extents) {
+    memory::Reach reach(executor_, here_.keys, here_.index);
+    for (std::uint32_t i = 0; i < segment_count; ++i) {
+      const auto& [address, length, key] = request.segments.entries[i];
+      if (request.inlined) {
+        extents[i] = memory::extent_of(pointer_to(address), length);
+      } else if (!reach.resolve_region(qp_.connection.parameters.domain, raw(key), Access::none,
+                                       address, length, extents[i])) {
+        return false;
       }
-      return true;
     }
-    return resolve(here_, qp_.connection.parameters.domain, request.segments, Access::none, length,
-                   extents);
+    return true;
   }
 
-  bool resolve(AdapterState& adapter, memory::Domain domain, const transport::SegmentList& list,
-               Access wanted, std::uint32_t length, Extents& extents) {
-    memory::Reach reach(executor_, adapter.keys, adapter.index);
+  bool scatter(const transport::ReceiveRequest& receive, std::uint32_t length, Extents& extents) {
+    memory::Reach reach(executor_, there_.keys, there_.index);
     for (std::uint32_t i = 0; length != 0; ++i) {
-      const memory::Segment& segment = list.entries[i];
+      const memory::Segment& segment = receive.segments.entries[i];
       const std::uint32_t size = std::min(length, segment.length);
-      if (!reach.resolve_region(domain, raw(segment.key), wanted, segment.address, size,
-                                extents[i])) {
+      if (!reach.resolve_region(receive.domain, raw(segment.key), Access::local_write,
+                                segment.address, size, extents[i])) {
         return false;
       }
       length -= size;
@@ -87,8 +97,7 @@ class Express {
   bool copy_to_receive(const transport::ReceiveRequest& receive, const memory::Payload& payload) {
     Extents target;
     return receive.segments.count <= most_segments && payload.length <= receive.segments.length &&
-           resolve(there_, receive.domain, receive.segments, Access::local_write, payload.length,
-                   target) &&
+           scatter(receive, payload.length, target) &&
            memory::copy({target.data(), 0, payload.length}, payload) == memory::Copied::yes;
   }
 

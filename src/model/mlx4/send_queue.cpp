@@ -186,16 +186,11 @@ bool read_segments(Reader reader, QpType type, SendRequest& request) {
   }
 }
 
-}  // namespace
-
-[[gnu::flatten]] bool Model::fetch_send(const RingView& ring, std::uint32_t index, QpType type,
-                                        SendRequest& request) const {
-  std::byte* entry = ring.entry(index);
-  const std::uint32_t owner_and_opcode = to_big_endian(
-      std::atomic_ref(*reinterpret_cast<std::uint32_t*>(entry)).load(std::memory_order_acquire));
-  if (((owner_and_opcode & ControlSegment::owner) != 0) != ((index & ring.count) != 0))
-    return false;
-
+/// Out of line, so that finding the queue empty costs no set-up.
+[[gnu::flatten, gnu::noinline]] void read_entry(const RingView& ring, std::uint32_t index,
+                                                std::uint32_t owner_and_opcode, QpType type,
+                                                SendRequest& request) {
+  const std::byte* entry = ring.entry(index);
   const auto control = load<ControlSegment>(entry);
   const std::optional<Opcode> opcode =
       opcodes_by_code[owner_and_opcode & ControlSegment::opcode_mask];
@@ -221,6 +216,18 @@ bool read_segments(Reader reader, QpType type, SendRequest& request) {
   request.segments.clear();
   request.malformed =
       !opcode || !fits || !read_segments({entry + sizeof control, entry + size}, type, request);
+}
+
+}  // namespace
+
+bool Model::fetch_send(const RingView& ring, std::uint32_t index, QpType type,
+                       SendRequest& request) const {
+  std::byte* entry = ring.entry(index);
+  const std::uint32_t owner_and_opcode = to_big_endian(
+      std::atomic_ref(*reinterpret_cast<std::uint32_t*>(entry)).load(std::memory_order_acquire));
+  if (((owner_and_opcode & ControlSegment::owner) != 0) != ((index & ring.count) != 0))
+    return false;
+  read_entry(ring, index, owner_and_opcode, type, request);
   return true;
 }
 
