@@ -31,16 +31,21 @@ foreach(name unit_tests simulation_tests)
   endif()
 endforeach()
 
-# softhca_run_program_tests(NAME [OPTION...]): one run, with these options of `softhca run`.
+# softhca_run_program_tests(NAME [OPTION...]): one run, with these options of `softhca run`,
+# and without the tests in `left_out`.
 function(softhca_run_program_tests name)
   add_test(NAME program_tests.${name}
-           COMMAND softhca_cli run --private ${ARGN} -- $<TARGET_FILE:program_tests>)
+           COMMAND softhca_cli run --private ${ARGN} -- $<TARGET_FILE:program_tests>
+                   --gtest_filter=-${left_out})
 endfunction()
 
 if(TARGET program_tests AND TARGET softhca_cli)
   add_dependencies(program_tests softhca_cli)
   softhca_run_program_tests(memory_auto --memory auto)
+  # The two slowest depend on neither the model nor the release of rdma-core.
+  set(left_out ManyConnections.*)
   softhca_run_program_tests(memory_copy --memory copy)
+  set(left_out ${left_out}:LargeMessage.*)
   # The tests use the first adapter. The second is there to be talked to.
   softhca_run_program_tests(mthca --adapter mthca --adapter mlx4,ports=ib)
   softhca_run_program_tests(qedr --adapter qedr --adapter mlx4,ports=eth)

@@ -45,3 +45,16 @@ def test_rping_checks_its_bytes_over_rdma_cm(rxe):
     rxe.run("rping", "-c", *options)
     server.finish()
     assert rxe.traffic().received_bytes > 2 * 5 * 4000
+
+
+@pytest.mark.parametrize("model, device, port", [("qedr", "qedr0", 1), ("mlx4", "mlx4_0", 2)])
+def test_it_talks_to_the_other_roce_models(make_fabric, model, device, port):
+    fabric = make_fabric("rxe", model)
+    # The others list each address for RoCE v1 first, and then for v2.
+    outputs = fabric.both_ends("ibv_rc_pingpong", "-n", ROUNDS, "-s", 16384, "-c",
+                               server=["-d", "rxe0", "-g", 0],
+                               client=["-d", device, "-i", port, "-g", 1])
+    for output in outputs:
+        assert f"{ROUNDS} iters in" in output and "invalid data" not in output
+    assert fabric.traffic(1, "rxe0").received_bytes > ROUNDS * 16384
+    assert fabric.traffic(port, device).received_bytes > ROUNDS * 16384
