@@ -61,6 +61,8 @@ TEST_P(Qedr, AnswersACreateWithTheIdTwoConnectionsTwoDoorbellsAndAtomics) {
                                  .send_cq_handle = cq->handle,
                                  .recv_cq_handle = cq->handle,
                                  .qp_type = IBV_QPT_RC};
+  std::memcpy(command.data(), &header, sizeof header);
+  std::memcpy(&command[sizeof header], &core, sizeof core);
   const auto create = [&](std::uint64_t send_length) {
     const qedr_create_qp_ureq own{1,
                                   2,
@@ -68,9 +70,7 @@ TEST_P(Qedr, AnswersACreateWithTheIdTwoConnectionsTwoDoorbellsAndAtomics) {
                                   send_length,
                                   reinterpret_cast<std::uintptr_t>(receives.data()),
                                   page};
-    std::memcpy(command.data(), &header, sizeof header);
-    std::memcpy(&command[sizeof header], &core, sizeof core);
-    std::memcpy(&command[sizeof header + sizeof core], &own, sizeof own);
+    std::memcpy(&command[command.size() - sizeof own], &own, sizeof own);
     return ::write(device.context()->cmd_fd, command.data(), command.size()) < 0 ? errno : 0;
   };
   for (const std::uint64_t wrong : {0UL, 100UL, 1UL << 40}) EXPECT_EQ(create(wrong), EINVAL);

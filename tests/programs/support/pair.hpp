@@ -53,9 +53,10 @@ class Peer {
     if constexpr (std::is_void_v<Value>) {
       call({thunk, sizeof action, 0}, &action, nullptr);
     } else {
-      static_assert(std::is_trivially_copyable_v<Value> && sizeof(Value) <= largest_value);
+      constexpr std::size_t size = sizeof(Value);  // NOLINT(bugprone-sizeof-expression): any type
+      static_assert(std::is_trivially_copyable_v<Value> && size <= largest_value);
       Value value{};
-      call({thunk, sizeof action, sizeof value}, &action, &value);
+      call({thunk, sizeof action, size}, &action, &value);
       return value;
     }
   }
