@@ -7,6 +7,7 @@
 
 #include "abi/control/device_nodes.hpp"
 #include "model/catalog.hpp"
+#include "preload/event_readers.hpp"
 #include "preload/next.hpp"
 #include "preload/session.hpp"
 #include "preload/ucma_file.hpp"
@@ -125,23 +126,44 @@ ssize_t fail_with(int error) {
   return -1;
 }
 
+ssize_t send_cm_command(const OpenFile& file, ByteView written, UnreadEvents unread) {
+  return as_system_call([&]() -> Result<std::size_t> {
+    const std::lock_guard lock(Session::mutex());
+    SOFTHCA_LET(session, Session::join());
+    SOFTHCA_TRY(write_ucma(*session, file, written, unread));
+    return written.size();
+  });
+}
+
+ssize_t take_cm_event(int fd, const OpenFile& file, ByteView written) {
+  note_event_reader(file.id, true);
+  ssize_t result = 0;
+  // The token's event may have been purged meanwhile.
+  while ((result = wait_for_token(fd, file)) >= 0 &&
+         (result = send_cm_command(file, written, UnreadEvents::purge)) < 0 && errno == EAGAIN) {
+  }
+  note_event_reader(file.id, false);
+  return result;
+}
+
+ssize_t give_cm_command(const OpenFile& file, ByteView written) {
+  const int saved = errno;
+  for (ReaderCourtesy courtesy(file.id); destroys_cm_id(written) && courtesy.owed();
+       courtesy.wait()) {
+    const ssize_t result = send_cm_command(file, written, UnreadEvents::refuse);
+    if (result >= 0 || errno != EBUSY) return result;
+    errno = saved;
+  }
+  return send_cm_command(file, written, UnreadEvents::purge);
+}
+
 ssize_t write_cm_command(int fd, OpenFile file, ByteView written) {
   if (file.id == FileId::none) {
     if (as_system_call([&] { return renew_cm_channel(fd).map([] { return 0; }); }) < 0) return -1;
     file = descriptors::find(fd).value_or(file);
   }
-  const bool waits = asks_for_cm_event(written);
-  for (;;) {
-    if (waits && wait_for_token(fd, file) < 0) return -1;
-    const ssize_t result = as_system_call([&]() -> Result<std::size_t> {
-      const std::lock_guard lock(Session::mutex());
-      SOFTHCA_LET(session, Session::join());
-      SOFTHCA_TRY(write_ucma(*session, file, written));
-      return written.size();
-    });
-    // The token's event may have been purged meanwhile.
-    if (result >= 0 || !waits || errno != EAGAIN) return result;
-  }
+  return asks_for_cm_event(written) ? take_cm_event(fd, file, written)
+                                    : give_cm_command(file, written);
 }
 
 }  // namespace

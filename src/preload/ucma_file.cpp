@@ -21,7 +21,11 @@ bool asks_for_cm_event(ByteView written) {
          load_prefix<rdma_ucm_cmd_hdr>(written).cmd == RDMA_USER_CM_CMD_GET_EVENT;
 }
 
-Result<> write_ucma(Session& session, const OpenFile& file, ByteView written) {
+bool destroys_cm_id(ByteView written) {
+  return load_prefix<rdma_ucm_cmd_hdr>(written).cmd == RDMA_USER_CM_CMD_DESTROY_ID;
+}
+
+Result<> write_ucma(Session& session, const OpenFile& file, ByteView written, UnreadEvents unread) {
   const auto header = load_prefix<rdma_ucm_cmd_hdr>(written);
   if (written.size() < sizeof header + header.in || header.in > ucma::max_command_size) {
     return refuse(reasons::InvalidValue{Quantity::command_size, written.size()});
@@ -35,6 +39,8 @@ Result<> write_ucma(Session& session, const OpenFile& file, ByteView written) {
   } else if (header.cmd == RDMA_USER_CM_CMD_MIGRATE_ID) {
     const auto fd = static_cast<int>(load_prefix<rdma_ucm_migrate_id>(command).fd);
     if (const auto named = descriptors::find(fd)) request.header.other_file = named->id;
+  } else if (unread == UnreadEvents::refuse) {
+    request.body.push_back(ucma::spare_unread_events);
   }
   SOFTHCA_LET(reply, session.call(request));
 

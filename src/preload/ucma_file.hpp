@@ -10,7 +10,12 @@ class Session;
 /// Whether the command is GET_EVENT, whose writer must first take a token from the descriptor.
 bool asks_for_cm_event(ByteView written);
 
+bool destroys_cm_id(ByteView written);
+
+/// What destroying an id does if it has some: `refuse` fails with EBUSY.
+enum class UnreadEvents : std::uint8_t { purge, refuse };
+
 /// Carries out a command and fills its response. With the session's mutex held.
-Result<> write_ucma(Session& session, const OpenFile& file, ByteView written);
+Result<> write_ucma(Session& session, const OpenFile& file, ByteView written, UnreadEvents unread);
 
 }  // namespace softhca::preload

@@ -6,6 +6,7 @@
 #include <rdma/rdma_user_cm.h>
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 
 namespace softhca::ucma {
@@ -24,6 +25,9 @@ struct WriteEventCommand {
 
 inline constexpr std::uint32_t user_event = 18;
 inline constexpr std::uint32_t library_event = 19;
+
+/// Follows a DESTROY_ID that is to fail with EBUSY while the id has unread events.
+inline constexpr std::byte spare_unread_events{1};
 
 /// How many unread events an id may have when its program adds one.
 inline constexpr std::uint32_t max_written_events = 65536;

@@ -62,6 +62,9 @@ Outcome create_id(const Call& call, const rdma_ucm_create_id& command) {
 Outcome destroy_id(const Call& call, const rdma_ucm_destroy_id& command) {
   SOFTHCA_TRY(call.need_room(sizeof(rdma_ucm_destroy_id_resp)));
   SOFTHCA_LET(context, call.context(command.id));
+  if (load_prefix<std::byte>(call.appended) == spare_unread_events && !context->queued.empty()) {
+    return refuse(reasons::SystemError{EBUSY});
+  }
   return call.respond(command.response, bytes_in(call.device.destroy(*context)));
 }
 
