@@ -19,6 +19,7 @@ using control::Request;
 constexpr Duration first_pause = std::chrono::microseconds(100);
 constexpr Duration longest_pause = std::chrono::milliseconds(10);
 constexpr int source_bits = 8;
+constexpr std::size_t most_watched = 16;
 
 Bytes identity() { return to_bytes(control::DaemonIdentity{::getpid()}); }
 
@@ -59,7 +60,6 @@ EventLoop::Ending EventLoop::run() {
     present_deferred(now);
     // Replies go out after the step, so that a verb's consequences have happened when it returns.
     Instant deadline = service_.step(now);
-    const bool answered = !replies_.empty();
     if (send_replies()) deadline = now;
     if (stopping_) return Ending::ordered;
 
@@ -70,12 +70,46 @@ EventLoop::Ending EventLoop::run() {
       deadline = std::min(deadline, idle_watch_.note_no_known_users(now));
       if (idle_watch_.expired() && connections_.empty()) return Ending::idle;
     }
-    std::span<const epoll_event> events;
-    const auto next_request = [&] { return !(events = poller_.wait(now, now)).empty(); };
-    if (!answered || deadline <= now || !request_wait_.poll(next_request))
-      events = poller_.wait(now, deadline);
-    dispatch(events);
+    dispatch(wait(now, deadline));
   }
+}
+
+/// The descriptors are always looked at after the mailboxes, for the sake of `dispatch`'s order.
+std::span<const epoll_event> EventLoop::wait(Instant now, Instant deadline) {
+  std::span<const epoll_event> events;
+  const auto look = [&] {
+    const bool mail = find_mail();
+    events = poller_.wait(now, now);
+    return mail || !events.empty();
+  };
+  const bool eager = std::exchange(expects_mail_, false) && deadline > now;
+  if (eager && request_wait_.poll(look)) return events;
+  if (!find_mail() && deadline > now) {
+    for (const auto& [id, mailbox] : watched_) mailbox->set_watched(false);
+    find_mail();
+    watched_.clear();
+  }
+  return poller_.wait(now, with_mail_.empty() ? deadline : now);
+}
+
+bool EventLoop::find_mail() {
+  for (const auto& [id, mailbox] : watched_) {
+    if (mailbox->has_request()) with_mail_.push_back(id);
+  }
+  return !with_mail_.empty();
+}
+
+void EventLoop::watch_mailbox(ConnectionId id, control::Mailbox& mailbox) {
+  const std::pair entry(id, &mailbox);
+  if (std::ranges::find(watched_, entry) != watched_.end()) return;
+  if (watched_.size() == most_watched) {
+    const auto [oldest, its_mailbox] = watched_.front();
+    its_mailbox->set_watched(false);
+    if (its_mailbox->has_request()) with_mail_.push_back(oldest);
+    watched_.erase(watched_.begin());
+  }
+  mailbox.set_watched(true);
+  watched_.push_back(entry);
 }
 
 void EventLoop::dispatch(std::span<const epoll_event> events) {
@@ -93,15 +127,18 @@ void EventLoop::dispatch(std::span<const epoll_event> events) {
       joined_.erase(id);
     }
   }
+  std::vector<ConnectionId> mail = std::exchange(with_mail_, {});
   for (const epoll_event& event : events) {
     const std::uint64_t number = event.data.u64 >> source_bits;
     switch (source_of(event)) {
       case Source::listener: accept_connections(); break;
       case Source::other: other_sources_[number](); break;
-      case Source::socket: read_request(ConnectionId{number}); break;
+      case Source::socket: read_request(ConnectionId{number}, Way::socket); break;
+      case Source::bell: mail.push_back(ConnectionId{number}); break;
       default: break;
     }
   }
+  for (const ConnectionId id : mail) read_request(id, Way::mailbox);
 }
 
 bool EventLoop::accept_connections() {
@@ -130,17 +167,22 @@ bool EventLoop::turn_one_away() {
   return found;
 }
 
-void EventLoop::read_request(ConnectionId id) {
+void EventLoop::read_request(ConnectionId id, Way way) {
   const auto found = connections_.find(id);
   if (found == connections_.end() || stopping_) return;
   Connection& connection = found->second;
+  // A ring may come after its request has been found.
+  if (way == Way::mailbox && !connection.mailbox->has_request()) return;
   // A connection carries one request at a time.
-  if (deferred_.contains(id)) return drop(id);
+  if (std::exchange(connection.asked_by, way) != Way::none) return drop(id);
 
-  auto request = control::receive(connection.socket.get());
+  if (way == Way::mailbox) watch_mailbox(id, *connection.mailbox);
+  auto request =
+      way == Way::mailbox ? connection.mailbox->take() : control::receive(connection.socket.get());
   if (!request) {
     const int error = request.error().error_number();
     if (error == EMFILE) return reply_with_error(id, error, "the daemon has no descriptors left");
+    connection.asked_by = Way::none;
     if (error != EAGAIN) drop(id);
     return;
   }
@@ -154,6 +196,7 @@ void EventLoop::read_request(ConnectionId id) {
 
   switch (request->header.request) {
     case Request::join: return join(id, connection, *request);
+    case Request::open_mailbox: return open_mailbox(id, connection);
     case Request::down:
       connection.awaits_end = true;
       replies_.emplace_back(id, Message{});
@@ -167,6 +210,18 @@ void EventLoop::read_request(ConnectionId id) {
   if (!present(id, *request)) {
     deferred_[id] = {std::move(*request), first_pause, monotonic_now() + first_pause};
   }
+}
+
+void EventLoop::open_mailbox(ConnectionId id, Connection& connection) {
+  if (connection.mailbox) return reply_with_error(id, EEXIST, "the connection has a mailbox");
+  Message reply;
+  auto mailbox = control::Mailbox::create(reply);
+  const Result<> made =
+      mailbox ? poller_.watch(mailbox->bell(), token(Source::bell, raw(id)), EPOLLIN | EPOLLET)
+              : refuse(mailbox.error());
+  if (!made) return reply_with_error(id, made.error().error_number(), "cannot make a mailbox");
+  connection.mailbox = std::move(*mailbox);
+  replies_.emplace_back(id, std::move(reply));
 }
 
 Result<> EventLoop::adopt_owner(ConnectionId id, Connection& connection, Message& request) {
@@ -239,7 +294,7 @@ bool EventLoop::send_replies() {
   for (const auto& [id, reply] : replies_) {
     const auto found = connections_.find(id);
     // A full socket belongs to a client that does not read its replies.
-    if (found != connections_.end() && !control::send(found->second.socket.get(), reply)) {
+    if (found != connections_.end() && !send_reply(found->second, reply)) {
       drop(id);
       dropped = true;
     }
@@ -248,12 +303,23 @@ bool EventLoop::send_replies() {
   return dropped;
 }
 
+Result<> EventLoop::send_reply(Connection& connection, const Message& reply) {
+  const int socket = connection.socket.get();
+  if (std::exchange(connection.asked_by, Way::none) != Way::mailbox) {
+    return control::send(socket, reply);
+  }
+  expects_mail_ = expects_mail_ || connection.mailbox->client_runs_elsewhere();
+  return connection.mailbox->answer(socket, reply);
+}
+
 void EventLoop::drop(ConnectionId id) {
   const auto node = connections_.extract(id);
   if (node.empty()) return;
   const Connection& connection = node.mapped();
   poller_.forget(connection.socket.get());
   if (connection.owner) poller_.forget(connection.owner.get());
+  if (connection.mailbox) poller_.forget(connection.mailbox->bell());
+  std::erase_if(watched_, [&](const auto& entry) { return entry.first == id; });
   deferred_.erase(id);
   if (connection.is_user) --users_;
   if (connection.known_to_service) service_.disconnected(id);
@@ -264,6 +330,7 @@ std::vector<UniqueFd> EventLoop::close_connections() {
   for (auto& [id, connection] : connections_) {
     if (connection.awaits_end) waiting.push_back(std::move(connection.socket));
   }
+  watched_.clear();
   connections_.clear();
   joined_.clear();
   deferred_.clear();

@@ -9,7 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "abi/control/eager_wait.hpp"
+#include "abi/control/mailbox.hpp"
 #include "daemon/idle_watch.hpp"
 #include "daemon/poller.hpp"
 #include "daemon/service.hpp"
@@ -41,11 +41,16 @@ class EventLoop {
   std::vector<UniqueFd> close_connections();
 
  private:
+  enum class Way : std::uint8_t { none, socket, mailbox };
+
   struct Connection {
     UniqueFd socket;
     int pid = 0;
     /// A pidfd, whose process's end ends the connection.
     UniqueFd owner;
+    std::optional<control::Mailbox> mailbox;
+    /// The way that the request came which has not been answered yet.
+    Way asked_by = Way::none;
     bool known_to_service = false;
     /// Looking at a fabric, as `status` does, is no use of it.
     bool is_user = false;
@@ -58,12 +63,17 @@ class EventLoop {
     Instant due;
   };
 
-  enum class Source : std::uint8_t { timer, listener, other, socket, owner, joined };
+  enum class Source : std::uint8_t { timer, listener, other, socket, bell, owner, joined };
   static std::uint64_t token(Source source, std::uint64_t number);
 
+  std::span<const epoll_event> wait(Instant now, Instant deadline);
+  /// Notes the watched mailboxes that hold a request, and returns whether there are any.
+  bool find_mail();
+  void watch_mailbox(ConnectionId id, control::Mailbox& mailbox);
   void dispatch(std::span<const epoll_event> events);
   bool turn_one_away();
-  void read_request(ConnectionId id);
+  void read_request(ConnectionId id, Way way);
+  void open_mailbox(ConnectionId id, Connection& connection);
   Result<> adopt_owner(ConnectionId id, Connection& connection, control::Message& request);
   void join(ConnectionId id, Connection& connection, const control::Message& request);
   bool present(ConnectionId id, control::Message& request);
@@ -71,6 +81,7 @@ class EventLoop {
   void reply_with_error(ConnectionId id, int error, std::string_view text);
   /// Returns whether a connection had to be dropped.
   bool send_replies();
+  Result<> send_reply(Connection& connection, const control::Message& reply);
   void drop(ConnectionId id);
   [[nodiscard]] bool has_known_users() const { return users_ > 0 || !joined_.empty(); }
 
@@ -90,6 +101,12 @@ class EventLoop {
   std::map<ConnectionId, UniqueFd> joined_;
   std::map<ConnectionId, Deferred> deferred_;
   std::vector<std::pair<ConnectionId, control::Message>> replies_;
+  /// The mailboxes that were used last, whose clients do not ring until the daemon has slept.
+  std::vector<std::pair<ConnectionId, control::Mailbox*>> watched_;
+  /// Those that are to be read after the next look for endings.
+  std::vector<ConnectionId> with_mail_;
+  /// A client has just been answered, and can make its next request while the daemon polls.
+  bool expects_mail_ = false;
   std::size_t users_ = 0;
   bool ever_joined_ = false;
   bool stopping_ = false;

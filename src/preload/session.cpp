@@ -1,7 +1,6 @@
 #include "preload/session.hpp"
 
 #include <fcntl.h>
-#include <poll.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -74,6 +73,8 @@ Result<> Session::attach() {
     if (!connected) return refuse(connected.error());
     *socket = hide(std::move(*connected));
   }
+  SOFTHCA_LET(mailbox, control::MailboxClient::open(commands_.get(), hide));
+  mailbox_ = std::move(mailbox);
   SOFTHCA_LET(shared_file, make_shared_file("softhca-memory", memory::shared_file_size));
   UniqueFd memory_file = open_file("/proc/self/mem", O_RDWR);
   if (!memory_file) return refuse_with_errno();
@@ -116,23 +117,12 @@ Result<> Session::attach() {
   return {};
 }
 
-/// With a reply, or by hanging up.
-bool Session::daemon_has_spoken() const {
-  pollfd socket{.fd = commands_.get(), .events = POLLIN};
-  timespec at_once{};
-  return ::syscall(SYS_ppoll, &socket, 1L, &at_once, nullptr, 0L) != 0;
-}
-
-Result<Message> Session::call(const Message& request) {
-  SOFTHCA_TRY(control::send(commands_.get(), request));
-  reply_wait_.poll([&] { return daemon_has_spoken(); });
-  return checked(control::receive(commands_.get()));
-}
+Result<Message> Session::call(const Message& request) { return checked(mailbox_.call(request)); }
 
 Result<Message> Session::call(const Message& request, std::uint32_t adapter,
                               const uverbs::Command& command) {
   QueryCache::Entry* known = queries_.find(fabric_, adapter, command);
-  if (known != nullptr && !known->reply.empty() && !daemon_has_spoken())
+  if (known != nullptr && !known->reply.empty() && !mailbox_.daemon_has_gone())
     return Message{.body = known->reply};
   auto reply = call(request);
   if (known != nullptr && reply) known->reply = reply->body;

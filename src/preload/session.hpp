@@ -5,8 +5,7 @@
 #include <map>
 #include <mutex>
 
-#include "abi/control/eager_wait.hpp"
-#include "abi/control/protocol.hpp"
+#include "abi/control/mailbox.hpp"
 #include "engine/engine.hpp"
 #include "preload/page_ledger.hpp"
 #include "preload/query_cache.hpp"
@@ -53,7 +52,6 @@ class Session final : private engine::Surroundings {
 
  private:
   Result<> attach();
-  [[nodiscard]] bool daemon_has_spoken() const;
   Result<control::Message> look_up(control::Request what, Bytes body);
   Result<memory::SpaceHandles> fetch_space(ProcessId process);
   static void prepare_fork();
@@ -67,7 +65,7 @@ class Session final : private engine::Surroundings {
   static inline constinit std::atomic<Session*> current_{nullptr};
 
   UniqueFd commands_;
-  control::EagerWait reply_wait_;
+  control::MailboxClient mailbox_;
   QueryCache queries_;
   /// A second connection, since a command may be waiting for the very thread that needs a look-up.
   UniqueFd look_ups_;

@@ -11,7 +11,7 @@
 namespace softhca::control {
 
 /// Changes whenever a message or the layout of the shared state does.
-inline constexpr std::uint32_t protocol_version = 1;
+inline constexpr std::uint32_t protocol_version = 2;
 
 inline constexpr std::size_t max_body_size = 32 * std::size_t{1024};
 inline constexpr std::size_t max_descriptors = 4;
@@ -30,6 +30,7 @@ enum class Request : std::uint32_t {
   // From any process under `run`.
   refresh_counters,  ///< Brings the counter files in sysfs up to date.
   // From a program that has opened a device; see device_file.hpp.
+  open_mailbox,  ///< Reply: see mailbox.hpp.
   attach,
   open_file,
   write_file,
