@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from control_path import memory_among, round_of, time_among
+from limits import limit_time
 from probes import MIB, Probe, cmtime, idle_mebibytes, perftest, start_milliseconds, ucx
 
 
@@ -50,6 +52,15 @@ MEASURES = [
             ucx("ucp_put_bw", MIB, LARGE_MESSAGES)),
     Measure("connections-1000", Unit("/s"), cmtime(1000), at_least=2000),
     Measure("connections-10000", Unit("/s"), cmtime(10_000), cmtime(1000), at_least=0.5, at_most=2),
+    Measure("event-latency-8", MICROSECONDS, perftest("ib_send_lat", 8, 10_000, "-e"),
+            limit_time("eventfd"), at_most=1.5),
+    Measure("register-4K", MICROSECONDS, round_of("register"), limit_time("unix-socket"),
+            at_most=4),
+    Measure("connect-qp", MICROSECONDS, round_of("connect"), limit_time("unix-socket"), at_most=12),
+    *(Measure(f"{kind}-time-{count}", MICROSECONDS, time_among(kind, count), time_among(kind, 1000),
+              at_most=2) for kind in ("qps", "regions") for count in (10_000, 100_000)),
+    *(Measure(f"{kind}-memory-{count}", Unit("B"), memory_among(kind, count), at_most=most)
+      for kind, most in (("qps", 2048), ("regions", None)) for count in (1000, 10_000, 100_000)),
     Measure("start", Unit("ms"), Probe("softhca run -- true", start_milliseconds), at_most=50),
     Measure("idle-memory", Unit("MiB"), Probe("an idle fabric", idle_mebibytes), at_most=20),
 ]
