@@ -6,7 +6,7 @@ softhca_folder(base base tl::expected fmt::fmt-header-only)
 target_include_directories(softhca_base PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_features(softhca_base PUBLIC cxx_std_20)
 
-softhca_folder(wire wire softhca_base)
+softhca_folder(wire wire softhca_base ${LIBDEFLATE})
 softhca_folder(memory memory softhca_base)
 softhca_folder(transport transport softhca_memory softhca_wire)
 softhca_folder(adapter adapter softhca_transport)

@@ -68,10 +68,12 @@ struct UdpHeader {
 };
 
 struct Bth {
-  static constexpr std::uint8_t ud_send = 0x64;
-  static constexpr std::uint8_t ud_send_with_immediate = 0x65;
   static constexpr std::uint8_t solicited = 0x80;
+  static constexpr std::uint8_t migrated = 0x40;
   static constexpr unsigned pad_shift = 4;
+  static constexpr std::uint8_t version_mask = 0x0f;
+  /// Above the PSN.
+  static constexpr std::uint32_t wants_ack = 1U << 31;
 
   std::uint8_t opcode;
   std::uint8_t flags;

@@ -24,7 +24,8 @@ std::uint16_t checksum_of(ByteView header) {
 
 }  // namespace
 
-Grh make_grh(const GidEntry& source, const GlobalRoute& route, std::uint32_t transport_size) {
+Grh make_grh(const GidEntry& source, const GlobalRoute& route, std::uint32_t transport_size,
+             std::uint16_t ipv4_id) {
   Grh grh{};
   const bool udp = source.type == GidType::roce_v2;
   const std::uint32_t payload_size = transport_size + (udp ? udp_header_size : 0);
@@ -32,6 +33,7 @@ Grh make_grh(const GidEntry& source, const GlobalRoute& route, std::uint32_t tra
     Ipv4Header header{.version_and_length = 0x45,
                       .type_of_service = route.traffic_class,
                       .total_length = static_cast<std::uint16_t>(ipv4_header_size + payload_size),
+                      .id = ipv4_id,
                       .flags_and_offset = dont_fragment,
                       .time_to_live = route.hop_limit,
                       .protocol = IPPROTO_UDP,

@@ -1,0 +1,178 @@
+// Masking the variant fields, and running a CRC backwards.
+#include "wire/icrc.hpp"
+
+#include <libdeflate.h>
+
+#include "wire/formats.hpp"
+
+namespace softhca::wire {
+namespace {
+
+constexpr std::byte ones{0xff};
+/// The byte of the BTH with the congestion bits.
+constexpr std::size_t variant_bth_byte = 4;
+
+std::uint32_t extend(std::uint32_t crc, ByteView bytes) {
+  // A null pointer would start afresh.
+  return bytes.empty() ? crc : libdeflate_crc32(crc, bytes.data(), bytes.size());
+}
+
+/// The least significant byte goes first.
+std::uint32_t in_wire_order(std::uint32_t crc) { return __builtin_bswap32(to_big_endian(crc)); }
+
+std::uint32_t icrc_in(ByteView packet) {
+  return in_wire_order(load<std::uint32_t>(packet.last(icrc_size).data()));
+}
+
+bool plausible(ByteView packet) {
+  return packet.size() >= bth_size + icrc_size && packet.size() <= max_packet_size &&
+         packet.size() % 4 == 0;
+}
+
+// Polynomials modulo that of CRC-32, with the constant term in the top bit.
+constexpr std::uint32_t modulus = 0xedb88320;
+constexpr std::uint32_t unit = 0x80000000;
+
+constexpr std::uint32_t times_x(std::uint32_t p) { return p >> 1 ^ (p & 1) * modulus; }
+constexpr std::uint32_t over_x(std::uint32_t p) {
+  return (p & unit) != 0 ? (p ^ modulus) << 1 | 1 : p << 1;
+}
+
+std::uint32_t multiply(std::uint32_t a, std::uint32_t b) {
+  std::uint32_t product = 0;
+  for (; a != 0; a <<= 1, b = times_x(b)) product ^= (a >> 31) * b;
+  return product;
+}
+
+/// Entry n undoes n words of zeros.
+constexpr auto rewinders = [] {
+  std::array<std::uint32_t, (ipv4_header_size + udp_header_size + max_packet_size) / 4> table{};
+  std::uint32_t factor = unit;
+  for (std::uint32_t& entry : table) {
+    entry = factor;
+    for (int bit = 0; bit < 32; ++bit) factor = over_x(factor);
+  }
+  return table;
+}();
+
+constexpr auto vcrc_steps = [] {
+  constexpr unsigned reflected_polynomial = 0xd008;
+  std::array<std::uint16_t, 256> table{};
+  for (unsigned byte = 0; byte < table.size(); ++byte) {
+    unsigned crc = byte;
+    for (int bit = 0; bit < 8; ++bit) crc = crc >> 1 ^ (crc & 1) * reflected_polynomial;
+    table[byte] = static_cast<std::uint16_t>(crc);
+  }
+  return table;
+}();
+
+}  // namespace
+
+Icrc Icrc::after(After kind, ByteView network) {
+  Icrc icrc;
+  icrc.kind_ = kind;
+  // Ones stand for an LRH that a router would replace, or that Ethernet does not have.
+  const std::size_t start = kind == After::lrh ? 0 : lrh_size;
+  icrc.size_ = static_cast<std::uint8_t>(start + network.size());
+  std::byte* const header = std::fill_n(icrc.prefix_.data(), start, ones);
+  std::ranges::copy(network, header);
+  const auto mask = [&](std::size_t offset, std::size_t size) {
+    std::fill_n(header + offset, size, ones);
+  };
+  if (kind == After::lrh) {
+    header[0] |= std::byte{0xf0};
+  } else if (kind == After::ipv4) {
+    mask(offsetof(Ipv4Header, type_of_service), 1);
+    mask(offsetof(Ipv4Header, time_to_live), 1);
+    mask(offsetof(Ipv4Header, checksum), 2);
+  } else {
+    header[0] |= std::byte{0x0f};
+    mask(1, 3);
+    mask(offsetof(Ipv6Header, hop_limit), 1);
+  }
+  if (kind >= After::ipv4)
+    mask(network.size() - udp_header_size + offsetof(UdpHeader, checksum), 2);
+  return icrc;
+}
+
+Icrc Icrc::over_udp(const Gid& source, const Gid& destination, std::uint16_t source_port) {
+  const struct {
+    Grh ip;
+    UdpHeader udp;
+  } headers{make_grh({.gid = source, .type = GidType::roce_v2}, {.destination = destination}, 0),
+            {source_port, UdpHeader::roce_v2_port, 0, 0}};
+  return source.ipv4()
+             ? after(After::ipv4, bytes_in(headers).last(ipv4_header_size + udp_header_size))
+             : after(After::ipv6, bytes_in(headers));
+}
+
+std::uint32_t Icrc::begin(const std::byte* bth, std::size_t packet_size,
+                          std::uint16_t ipv4_id) const {
+  auto prefix = prefix_;
+  const auto set = [&](std::size_t offset, std::size_t value) {
+    store(&prefix[offset], Be16(static_cast<std::uint16_t>(value)));
+  };
+  if (kind_ >= After::ipv4) {
+    const std::size_t udp_length = udp_header_size + packet_size;
+    set(size_ - udp_header_size + offsetof(UdpHeader, length), udp_length);
+    if (kind_ == After::ipv4) {
+      set(lrh_size + offsetof(Ipv4Header, total_length), ipv4_header_size + udp_length);
+      set(lrh_size + offsetof(Ipv4Header, id), ipv4_id);
+    } else {
+      set(lrh_size + offsetof(Ipv6Header, payload_length), udp_length);
+    }
+  }
+  std::copy_n(bth, bth_size, &prefix[size_]);
+  prefix[size_ + variant_bth_byte] = ones;
+  return extend(0, {prefix.data(), size_ + bth_size});
+}
+
+std::uint32_t Icrc::compute(ByteView packet, std::uint16_t ipv4_id) const {
+  return extend(begin(packet.data(), packet.size(), ipv4_id),
+                packet.subspan(bth_size, packet.size() - bth_size - icrc_size));
+}
+
+Trailer Icrc::trailer(ByteView headers, ByteView payload, std::uint16_t ipv4_id) const {
+  const std::size_t pad = -payload.size() % 4;
+  Trailer trailer{.size = static_cast<std::uint8_t>(pad + icrc_size), .bytes = {}};
+  std::uint32_t crc =
+      begin(headers.data(), headers.size() + payload.size() + trailer.size, ipv4_id);
+  crc = extend(extend(crc, headers.subspan(bth_size)), payload);
+  store(&trailer.bytes[pad], in_wire_order(extend(crc, {trailer.bytes.data(), pad})));
+  return trailer;
+}
+
+void Icrc::seal(std::span<std::byte> packet, std::uint16_t ipv4_id) const {
+  std::byte* const end = packet.last(icrc_size).data();
+  const unsigned pad = load<Bth>(packet.data()).flags >> Bth::pad_shift & 3;
+  std::fill(end - pad, end, std::byte{});
+  store(end, in_wire_order(compute(packet, ipv4_id)));
+}
+
+bool Icrc::matches(ByteView packet, std::uint16_t ipv4_id) const {
+  return plausible(packet) && compute(packet, ipv4_id) == icrc_in(packet);
+}
+
+std::optional<std::uint16_t> Icrc::recover_id(ByteView packet) const {
+  if (!plausible(packet)) return std::nullopt;
+  const std::uint32_t difference = compute(packet, 0) ^ icrc_in(packet);
+  if (difference == 0) return 0;
+  if (kind_ != After::ipv4) return std::nullopt;
+  // A CRC is linear, so the difference is that of the word with the ID and the flags, moved on by
+  // all the words from there to the ICRC. Only the ID may differ.
+  const std::size_t distance =
+      ipv4_header_size - offsetof(Ipv4Header, id) + udp_header_size + packet.size() - icrc_size;
+  const std::uint32_t word = multiply(difference, rewinders[distance / 4]);
+  if (word > UINT16_MAX) return std::nullopt;
+  return __builtin_bswap16(static_cast<std::uint16_t>(word));
+}
+
+std::array<std::byte, vcrc_size> vcrc_of(ByteView bytes) {
+  unsigned crc = 0xffff;
+  for (const std::byte byte : bytes) {
+    crc = crc >> 8 ^ vcrc_steps[(crc ^ std::to_integer<unsigned>(byte)) & 0xff];
+  }
+  return {static_cast<std::byte>(~crc), static_cast<std::byte>(~crc >> 8)};
+}
+
+}  // namespace softhca::wire
