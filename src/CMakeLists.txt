@@ -15,6 +15,7 @@ softhca_folder(fabric fabric softhca_adapter)
 softhca_folder(engine engine softhca_fabric softhca_model)
 softhca_folder(driver driver softhca_engine)
 softhca_folder(management management softhca_driver)
+softhca_folder(config config softhca_engine softhca_explain)
 softhca_folder(explain explain softhca_base)
 
 # The embedded API. Its users see include/ and nothing of src/.
@@ -29,7 +30,7 @@ softhca_folder(control abi/control softhca_base)
 softhca_folder(sysfs abi/sysfs softhca_base)
 softhca_folder(uverbs abi/uverbs softhca_control softhca_engine)
 softhca_folder(ucma abi/ucma softhca_control softhca_management)
-softhca_folder(daemon daemon softhca_uverbs softhca_ucma softhca_sysfs softhca_explain nlohmann_json::nlohmann_json)
+softhca_folder(daemon daemon softhca_config softhca_uverbs softhca_ucma softhca_sysfs softhca_explain nlohmann_json::nlohmann_json)
 
 # The preload library lives in other people's processes: it brings its own C++ runtime, shows
 # nothing but its hooks, and calls those directly, whoever else defines them.

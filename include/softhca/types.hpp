@@ -214,10 +214,16 @@ struct GidEntry {
   bool operator==(const GidEntry&) const = default;
 };
 
+inline constexpr std::uint8_t max_virtual_functions = 63;
+
 struct AdapterSpec {
   std::string model;
   /// Empty: the ports that the model usually has.
   std::vector<LinkLayer> ports;
+  /// Each is a device of its own, and they follow their physical function.
+  std::uint8_t virtual_functions = 0;
+  /// The network interface whose addresses the Ethernet ports have. Empty: all interfaces.
+  std::string netdev;
 
   bool operator==(const AdapterSpec&) const = default;
 };

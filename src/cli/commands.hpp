@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/complaint.hpp"
+#include "config/options.hpp"
 
 namespace softhca::cli {
 
@@ -20,15 +21,15 @@ using FabricName = std::optional<std::string>;
 struct RunOptions {
   FabricName fabric;
   bool is_private = false;
-  std::vector<std::string> adapters;
+  config::Wanted wanted;
   std::optional<std::string> memory;
+  bool quiet = false;
   std::vector<std::string> command;
 };
 
 struct DaemonOptions {
   std::string directory;
   bool is_private = false;
-  std::vector<std::string> adapters;
 };
 
 /// Returns only if the program could not be started.

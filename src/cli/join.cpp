@@ -6,7 +6,6 @@
 #include <cstdlib>
 
 #include "abi/control/lifetime.hpp"
-#include "cli/adapter_option.hpp"
 #include "cli/client.hpp"
 #include "daemon/daemon.hpp"
 
@@ -39,9 +38,7 @@ void close_from(int first) {
 Outcome<> spawn_daemon(const Wish& wish, const std::string& executable, int listener) {
   std::vector<std::string> command{executable, "daemon", "--directory", wish.fabric.path()};
   if (wish.is_private) command.emplace_back("--private");
-  for (const AdapterSpec& adapter : wish.adapters) {
-    command.push_back("--adapter=" + option_text(adapter));
-  }
+  SOFTHCA_TRY(config::save(wish.wanted.description, wish.fabric.path()));
   // Twice, so that the program never finds the daemon among its children.
   const pid_t child = ::fork();
   if (child == 0) {
@@ -57,10 +54,24 @@ Outcome<> spawn_daemon(const Wish& wish, const std::string& executable, int list
   return {};
 }
 
-Outcome<UniqueFd> connect_or_start(const Wish& wish, const std::string& executable) {
+/// A connection to a daemon, and how its fabric compares with the wish.
+struct Contact {
+  UniqueFd daemon;
+  bool prefers_new = false;
+  std::optional<std::string> contradiction;
+};
+
+Contact compare(const Wish& wish, UniqueFd daemon) {
+  const auto running = config::load(wish.fabric.path());
+  if (!running) return {std::move(daemon), true, "with options that this softhca cannot read"};
+  return {std::move(daemon), *running != wish.wanted.description || !config::is_reusable(*running),
+          config::contradiction(wish.wanted, *running)};
+}
+
+Outcome<Contact> connect_or_start(const Wish& wish, const std::string& executable) {
   SOFTHCA_LET(lock, RuntimeLock::acquire(wish.fabric, RuntimeLock::IfMissing::create, patience));
   SOFTHCA_LET(running, lock->connect());
-  if (running) return std::move(running);
+  if (running) return compare(wish, std::move(running));
   lock->sweep();
   SOFTHCA_LET(listener, lock->create_fabric());
   // The connection waits in the socket's queue while the daemon starts.
@@ -69,14 +80,15 @@ Outcome<UniqueFd> connect_or_start(const Wish& wish, const std::string& executab
     const Outcome<> spawned = spawn_daemon(wish, executable, listener.get());
     if (!spawned) connection = refuse(spawned.error());
   }
-  if (!connection) lock->remove_fabric();
-  return connection;
+  if (connection) return Contact{std::move(*connection)};
+  lock->remove_fabric();
+  return refuse(connection.error());
 }
 
-control::Message join_request(const Wish& wish) {
-  control::Message request{.header = {.request = control::Request::join},
-                           .body = to_bytes(control::JoinTerms{.exact = wish.exact ? 1U : 0U})};
-  control::append_text(request.body, option_text(wish.adapters));
+control::Message join_request(const Contact& contact) {
+  control::Message request{
+      .header = {.request = control::Request::join},
+      .body = to_bytes(control::JoinTerms{contact.prefers_new, contact.contradiction.has_value()})};
   if (UniqueFd self{::syscall(SYS_pidfd_open, ::getpid(), 0)}) {
     request.header.has_pidfd = 1;
     request.descriptors.push_back(std::move(self));
@@ -88,15 +100,14 @@ control::Message join_request(const Wish& wish) {
 
 Outcome<int> join(const Wish& wish, const std::string& executable) {
   for (int attempt = 0; attempt < max_attempts; ++attempt) {
-    SOFTHCA_LET(daemon, connect_or_start(wish, executable));
-    SOFTHCA_LET(reply, ask(wish.fabric, daemon, join_request(wish)));
+    SOFTHCA_LET(contact, connect_or_start(wish, executable));
+    SOFTHCA_LET(reply, ask(wish.fabric, contact.daemon, join_request(contact)));
     if (!reply) continue;
     if (reply->header.error == 0) return load_prefix<control::DaemonIdentity>(reply->body).pid;
     if (reply->header.error != EEXIST) return refuse(complaint_in(*reply));
-    return complain(mention(wish.fabric) + " is in use with other adapters (" +
-                    complaint_in(*reply).text +
-                    "); leave out --adapter to join it, use --private or another --fabric, or end "
-                    "it with 'softhca down --fabric " +
+    return complain(mention(wish.fabric) + " is in use " + contact.contradiction.value_or("") +
+                    "; leave out the options that differ to join it, use --private or another "
+                    "--fabric, or end it with 'softhca down --fabric " +
                     wish.fabric.name() + "'");
   }
   return refuse(complaint_about_hang_ups(wish.fabric));

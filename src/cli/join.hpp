@@ -5,14 +5,13 @@
 #include <vector>
 
 #include "abi/control/fabric_directory.hpp"
+#include "config/options.hpp"
 
 namespace softhca::cli {
 
 struct Wish {
   control::FabricDirectory fabric;
-  std::vector<AdapterSpec> adapters;
-  /// Whether the user named the adapters, so that a fabric with others will not do.
-  bool exact = false;
+  config::Wanted wanted;
   bool is_private = false;
 };
 

@@ -4,8 +4,9 @@
 #include <CLI/Formatter.hpp>
 #include <cstdio>
 
-#include "cli/adapter_option.hpp"
 #include "cli/commands.hpp"
+#include "cli/fabric_arguments.hpp"
+#include "config/adapter_option.hpp"
 
 namespace softhca::cli {
 
@@ -32,27 +33,35 @@ CLI::Option* add_fabric(CLI::App& command, FabricName& name) {
       ->type_name("NAME");
 }
 
-CLI::Option* add_adapters(CLI::App& command, Words& adapters) {
-  const std::string help = "Add an adapter; repeatable. Models: " + model_list();
-  return command.add_option("--adapter", adapters, help)
-      ->type_name("MODEL[,ports=ib+eth]")
-      ->allow_extra_args(false);
+/// Only for the help: `split_off_command` takes them out of CLI11's way.
+void list_fabric_options(CLI::App& command) {
+  for (const config::Option& option : config::options()) {
+    if (option.help.empty()) continue;
+    command.add_option("--" + std::string(option.name))
+        ->description(std::string(option.help))
+        ->type_name(std::string(option.value_name))
+        ->group("Options of the fabric");
+  }
 }
 
-/// Takes the program and its arguments off `words`, so that CLI11 never interprets them.
-Words split_off_command(const CLI::App& run, Words& words) {
-  if (words.empty() || words.front() != run.get_name()) return {};
+/// Takes the fabric's options and the program off `words`, so that CLI11 never interprets them.
+Outcome<FabricArguments> split_off_command(const CLI::App& run, Words& words, Words& command) {
+  FabricArguments arguments;
+  if (words.empty() || words.front() != run.get_name()) return arguments;
   auto word = words.begin() + 1;
   while (word != words.end() && *word != "--" && word->starts_with('-')) {
+    SOFTHCA_LET(taken, arguments.take({word, words.end()}));
+    word = words.erase(word, word + static_cast<std::ptrdiff_t>(taken));
+    if (taken != 0) continue;
     const CLI::Option* option = run.get_option_no_throw(*word++);
     if (option != nullptr && option->get_items_expected_min() > 0 && word != words.end() &&
         *word != "--") {
       ++word;
     }
   }
-  Words command(word != words.end() && *word == "--" ? word + 1 : word, words.end());
+  command.assign(word != words.end() && *word == "--" ? word + 1 : word, words.end());
   words.erase(word, words.end());
-  return command;
+  return arguments;
 }
 
 int fail_usage(const CLI::App& app, const std::string& text) {
@@ -79,15 +88,16 @@ int parse_and_execute(Words words) {
 
   RunOptions run_options;
   CLI::App& run_command = *app.add_subcommand("run", "Run a program with RDMA adapters");
-  run_command.footer(
-      "After the options: -- PROGRAM [ARGUMENT...]\n"
-      "The program's exit status and signals pass through.");
+  run_command.footer("Adapter models: " + config::model_list() +
+                     "\nAfter the options: -- PROGRAM [ARGUMENT...]\n"
+                     "The program's exit status and signals pass through.");
   CLI::Option* named = add_fabric(run_command, run_options.fabric);
   run_command
       .add_flag("--private", run_options.is_private,
                 "Start a fabric for this program and its children alone")
       ->excludes(named);
-  add_adapters(run_command, run_options.adapters);
+  list_fabric_options(run_command);
+  run_command.add_flag("--quiet", run_options.quiet, "Do not explain failures on standard error");
   add_text(run_command, "--memory", run_options.memory,
            "copy: never remap registered memory, at a cost in speed")
       ->type_name("auto|copy");
@@ -116,9 +126,9 @@ int parse_and_execute(Words words) {
   CLI::App& daemon_command = *app.add_subcommand("daemon")->group("");
   daemon_command.add_option("--directory", daemon_options.directory)->required();
   daemon_command.add_flag("--private", daemon_options.is_private);
-  add_adapters(daemon_command, daemon_options.adapters);
 
-  run_options.command = split_off_command(run_command, words);
+  const auto fabric_arguments = split_off_command(run_command, words, run_options.command);
+  if (!fabric_arguments) return fail(fabric_arguments.error(), exit_usage);
   try {
     app.parse(Words(words.rbegin(), words.rend()));
   } catch (const CLI::Success& request) {
@@ -136,6 +146,9 @@ int parse_and_execute(Words words) {
     if (memory != "auto" && memory != "copy") {
       return fail_usage(app, "--memory takes 'auto' or 'copy', not " + in_quotes(memory));
     }
+    const auto wanted = fabric_arguments->wanted();
+    if (!wanted) return fail(wanted.error(), exit_usage);
+    run_options.wanted = *wanted;
     return run(run_options);
   }
   if (port_command.parsed()) {

@@ -3,9 +3,9 @@
 
 #include <charconv>
 
-#include "cli/adapter_option.hpp"
 #include "cli/client.hpp"
 #include "cli/commands.hpp"
+#include "config/options.hpp"
 #include "daemon/daemon.hpp"
 
 namespace softhca::cli {
@@ -47,12 +47,10 @@ Outcome<> send_switch(const FabricDirectory& fabric, const control::PortSwitch& 
 
 Outcome<> be_daemon(const DaemonOptions& options) {
   SOFTHCA_LET(fabric, FabricDirectory::at(options.directory));
-  SOFTHCA_LET(adapters, parse_adapters(options.adapters));
+  SOFTHCA_LET(description, config::load(fabric.path()));
   // A shared fabric waits for the user's next command; nobody will look for a private one.
-  return daemon::serve({.fabric = fabric,
-                        .adapters = adapters,
-                        .description = option_text(adapters),
-                        .linger = options.is_private ? 200ms : 2s});
+  return daemon::serve(
+      {.fabric = fabric, .description = description, .linger = options.is_private ? 200ms : 2s});
 }
 
 int exit_status_of(const Outcome<>& outcome) { return outcome ? 0 : fail(outcome.error()); }

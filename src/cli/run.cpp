@@ -4,7 +4,6 @@
 #include <cstdlib>
 #include <filesystem>
 
-#include "cli/adapter_option.hpp"
 #include "cli/client.hpp"
 #include "cli/commands.hpp"
 #include "cli/join.hpp"
@@ -82,6 +81,7 @@ Outcome<> enter_fabric(const Wish& wish, const RunOptions& options) {
   ::setenv("ASAN_OPTIONS", sanitizer_options().c_str(), 1);
   ::setenv(control::directory_variable, wish.fabric.path().c_str(), 1);
   if (options.memory) ::setenv(control::memory_variable, options.memory->c_str(), 1);
+  if (options.quiet) ::setenv("SOFTHCA_QUIET", "1", 1);
   return {};
 }
 
@@ -96,8 +96,6 @@ int fail_to_execute(const std::string& name, int error) {
 }  // namespace
 
 int run(const RunOptions& options) {
-  const auto adapters = parse_adapters(options.adapters);
-  if (!adapters) return fail(adapters.error(), exit_usage);
   const auto fabric =
       options.is_private ? control::FabricDirectory::unique() : choose_fabric(options.fabric);
   if (!fabric) return fail(fabric.error(), exit_usage);
@@ -105,7 +103,7 @@ int run(const RunOptions& options) {
   const auto program = find_program(name);
   if (!program) return fail_to_execute(name, program.error().error_number());
 
-  const Wish wish{*fabric, *adapters, !options.adapters.empty(), options.is_private};
+  const Wish wish{*fabric, options.wanted, options.is_private};
   if (const Outcome<> entered = enter_fabric(wish, options); !entered) return fail(entered.error());
   if (const auto obstacle = obstacle_to_preloading(*program)) warn(*obstacle);
 

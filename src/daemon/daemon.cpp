@@ -101,10 +101,9 @@ Result<> run_fabric(const Settings& settings, const UniqueFd& signals) {
   std::vector<GidEntry> gids =
       gid_table(read_host_addresses().value_or(std::vector<HostAddress>()), {});
   SOFTHCA_LET(poller, Poller::create());
-  SOFTHCA_LET(service, start_service(directory, settings.adapters, gids));
+  SOFTHCA_LET(service, start_service(directory, settings.description, gids));
 
-  EventLoop loop(*service, std::move(poller), IdleWatch(directory, settings.linger),
-                 settings.description);
+  EventLoop loop(*service, std::move(poller), IdleWatch(directory, settings.linger));
   SOFTHCA_TRY(loop.start(listener_descriptor));
   SOFTHCA_TRY(loop.add_source(signals.get(), [&] { loop.stop(); }));
   if (address_changes) {

@@ -1,10 +1,8 @@
 // A daemon's life: from the socket that `run` made for it, to leaving nothing behind.
 #pragma once
 
-#include <string>
-#include <vector>
-
 #include "abi/control/fabric_directory.hpp"
+#include "config/description.hpp"
 
 namespace softhca::daemon {
 
@@ -13,9 +11,7 @@ inline constexpr int listener_descriptor = 3;
 
 struct Settings {
   control::FabricDirectory fabric;
-  std::vector<AdapterSpec> adapters;
-  /// What `run` calls these adapters.
-  std::string description;
+  config::Description description;
   /// How long to stay after the last user has gone.
   Duration linger{};
 };

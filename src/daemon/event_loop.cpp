@@ -25,11 +25,8 @@ Bytes identity() { return to_bytes(control::DaemonIdentity{::getpid()}); }
 
 }  // namespace
 
-EventLoop::EventLoop(Service& service, Poller poller, IdleWatch idle_watch, std::string description)
-    : service_(service),
-      poller_(std::move(poller)),
-      idle_watch_(std::move(idle_watch)),
-      description_(std::move(description)) {}
+EventLoop::EventLoop(Service& service, Poller poller, IdleWatch idle_watch)
+    : service_(service), poller_(std::move(poller)), idle_watch_(std::move(idle_watch)) {}
 
 std::uint64_t EventLoop::token(Source source, std::uint64_t number) {
   static_assert(raw(Source::timer) == Poller::timer_token);
@@ -241,9 +238,9 @@ void EventLoop::join(ConnectionId id, Connection& connection, const Message& req
     return reply_with_error(id, EINVAL, "malformed request");
   }
   const auto terms = load<control::JoinTerms>(request.body.data());
-  if (control::text_in(request.body).substr(sizeof terms) != description_) {
+  if (terms.prefers_new != 0) {
     if (ever_joined_ && !has_known_users() && !idle_watch_.has_unseen_users()) return stop();
-    if (terms.exact != 0) return reply_with_error(id, EEXIST, description_);
+    if (terms.contradicts != 0) return reply_with_error(id, EEXIST, "");
   }
 
   // The connection closes when `run` becomes the program, so the process is watched by itself.

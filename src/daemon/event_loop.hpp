@@ -21,12 +21,11 @@ class EventLoop {
   enum class Ending : std::uint8_t {
     /// Nobody needs the fabric. It may be run again, if somebody has come meanwhile.
     idle,
-    /// By `down`, by a signal, or to make way for a fabric with other adapters.
+    /// By `down`, by a signal, or to make way for a fabric with other options.
     ordered,
   };
 
-  /// `description` is what a `join` has to match.
-  EventLoop(Service& service, Poller poller, IdleWatch idle_watch, std::string description);
+  EventLoop(Service& service, Poller poller, IdleWatch idle_watch);
 
   /// The listener stays the caller's.
   Result<> start(int listener);
@@ -89,7 +88,6 @@ class EventLoop {
   Poller poller_;
   control::EagerWait request_wait_;
   IdleWatch idle_watch_;
-  std::string description_;
   int listener_ = -1;
   /// Given up to turn a connection away when there are no descriptors left.
   UniqueFd spare_;

@@ -281,10 +281,11 @@ class FabricService final : public Service {
 }  // namespace
 
 Result<std::unique_ptr<Service>> start_service(const std::string& directory,
-                                               const std::vector<AdapterSpec>& adapters,
+                                               const config::Description& description,
                                                const std::vector<GidEntry>& host_gids) {
   // One burst a turn, so that one program's long retry holds nobody else up.
-  SOFTHCA_LET(core, engine::Core::create({.adapters = adapters, .tuning = {.bursts_per_turn = 1}}));
+  SOFTHCA_LET(core, engine::Core::create(
+                        {.adapters = description.adapters, .tuning = {.bursts_per_turn = 1}}));
   SOFTHCA_LET(tree, sysfs::Tree::create(directory));
   UniqueFd wake(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   if (!wake) return refuse_with_errno();

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "abi/control/protocol.hpp"
+#include "config/description.hpp"
 #include "softhca/reason.hpp"
 
 namespace softhca::daemon {
@@ -43,7 +44,7 @@ class Service {
 
 /// Builds the adapters, and their sysfs tree under `directory`/root.
 Result<std::unique_ptr<Service>> start_service(const std::string& directory,
-                                               const std::vector<AdapterSpec>& adapters,
+                                               const config::Description& description,
                                                const std::vector<GidEntry>& host_gids);
 
 }  // namespace softhca::daemon

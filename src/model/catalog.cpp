@@ -41,7 +41,8 @@ const adapter::Model& get(adapter::ModelId id) { return *models[raw(id) % models
 Result<AdapterSpec> complete(const AdapterSpec& spec) {
   SOFTHCA_LET(id, find(spec.model));
   const adapter::Identity& identity = get(id).identity();
-  AdapterSpec whole{std::string(identity.name), spec.ports};
+  AdapterSpec whole = spec;
+  whole.model = identity.name;
   if (whole.ports.empty()) {
     whole.ports.assign(identity.default_ports.begin(),
                        identity.default_ports.begin() + identity.default_port_count);

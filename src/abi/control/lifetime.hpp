@@ -9,11 +9,12 @@
 
 namespace softhca::control {
 
-/// The start of a `join` request. A description of the wanted adapters follows, which the daemon
-/// only compares with its own. If they differ and the fabric is idle, it ends without a reply.
+/// The body of a `join` request. `run` has compared its description with the fabric's.
 struct JoinTerms {
-  /// Whether a fabric in use with other adapters is refused: EEXIST, with its description.
-  std::uint32_t exact = 0;
+  /// If the fabric is idle, it ends without a reply, and so makes way for a new one.
+  std::uint32_t prefers_new = 0;
+  /// If it is in use, the reply is EEXIST.
+  std::uint32_t contradicts = 0;
 };
 
 /// The body of a successful reply to `join` and `status`.

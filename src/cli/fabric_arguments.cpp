@@ -1,0 +1,48 @@
+#include "cli/fabric_arguments.hpp"
+
+#include <algorithm>
+
+namespace softhca::cli {
+namespace {
+
+using config::Option;
+
+/// After an option whose value may be left out, a word can also be the program.
+bool is_optional_value(const Option& option, std::span<const std::string> rest) {
+  if (rest.empty() || rest.front().starts_with('-')) return false;
+  config::Description trial;
+  return (rest.size() > 1 && rest[1] == "--") || option.set(trial, rest.front()).has_value();
+}
+
+}  // namespace
+
+Outcome<std::size_t> FabricArguments::take(std::span<const std::string> words) {
+  const std::string& word = words.front();
+  const std::string name = word.substr(0, word.find('='));
+  const Option* option = name.starts_with("--") ? config::find_option(name.substr(2)) : nullptr;
+  if (option == nullptr || option->help.empty()) return 0;
+  const auto is_same = [&](const auto& setting) { return setting.first == option; };
+  if (option->form != Option::Form::repeatable && std::ranges::any_of(settings_, is_same)) {
+    return complain(name + " is given twice");
+  }
+  const std::span<const std::string> rest = words.subspan(1);
+  if (name != word ||
+      (option->form == Option::Form::optional_value && !is_optional_value(*option, rest))) {
+    settings_.emplace_back(option, word.substr(std::min(name.size() + 1, word.size())));
+    return 1;
+  }
+  if (rest.empty() || rest.front().starts_with("--")) {
+    return complain(name + " needs a value: " + std::string(option->value_name));
+  }
+  settings_.emplace_back(option, rest.front());
+  return 2;
+}
+
+Outcome<config::Wanted> FabricArguments::wanted() const {
+  config::Wanted wanted;
+  for (const auto& [option, value] : settings_) SOFTHCA_TRY(wanted.set(*option, value));
+  wanted.finish();
+  return wanted;
+}
+
+}  // namespace softhca::cli

@@ -1,0 +1,119 @@
+#include "config/adapter_option.hpp"
+
+#include <net/if.h>
+
+#include <algorithm>
+
+#include "config/text.hpp"
+#include "model/catalog.hpp"
+
+namespace softhca::config {
+namespace {
+
+Outcome<> set_ports(AdapterSpec& adapter, std::string_view text) {
+  for (const std::string_view port : split(text, '+')) {
+    const std::string kind = lowercase(port);
+    if (kind != "ib" && kind != "eth") {
+      return complain("unknown port type " + in_quotes(port) +
+                      "; join 'ib' and 'eth' with '+', as in ports=ib+eth");
+    }
+    adapter.ports.push_back(kind == "ib" ? LinkLayer::infiniband : LinkLayer::ethernet);
+  }
+  return {};
+}
+
+std::string show_ports(const AdapterSpec& adapter) {
+  std::string text;
+  for (const LinkLayer port : adapter.ports) {
+    text.append(text.empty() ? "" : "+").append(port == LinkLayer::infiniband ? "ib" : "eth");
+  }
+  return text;
+}
+
+Outcome<> set_functions(AdapterSpec& adapter, std::string_view text) {
+  SOFTHCA_LET(count, parse_number("'vfs'", text, 0, max_virtual_functions));
+  adapter.virtual_functions = static_cast<std::uint8_t>(count);
+  return {};
+}
+
+std::string show_functions(const AdapterSpec& adapter) {
+  return adapter.virtual_functions != 0 ? std::to_string(adapter.virtual_functions) : "";
+}
+
+Outcome<> set_netdev(AdapterSpec& adapter, std::string_view name) {
+  if (name.empty() || name.size() >= IFNAMSIZ || name.find_first_of("/, ") != name.npos ||
+      printable(name) != name) {
+    return complain(in_quotes(name) + " is not the name of a network interface");
+  }
+  adapter.netdev = name;
+  return {};
+}
+
+struct Key {
+  std::string_view name;
+  Outcome<> (*set)(AdapterSpec&, std::string_view);
+  /// Empty if it is not set.
+  std::string (*show)(const AdapterSpec&);
+};
+
+constexpr std::array keys{
+    Key{"ports", set_ports, show_ports},
+    Key{"vfs", set_functions, show_functions},
+    Key{"netdev", set_netdev, [](const AdapterSpec& adapter) { return adapter.netdev; }},
+};
+
+}  // namespace
+
+Outcome<AdapterSpec> adapter_of_model(std::string_view model) {
+  if (model::find(model)) return AdapterSpec{.model = lowercase(model)};
+  return complain("unknown adapter model " + in_quotes(model) +
+                  "; the models are: " + model_list());
+}
+
+Outcome<> set_adapter_key(AdapterSpec& adapter, std::string_view key, std::string_view value) {
+  const auto* found = std::ranges::find(keys, lowercase(key), &Key::name);
+  if (found == keys.end()) {
+    return complain("unknown adapter key " + in_quotes(key) +
+                    "; the keys are: " + list_of(adapter_keys()));
+  }
+  return found->set(adapter, value);
+}
+
+std::vector<std::string_view> adapter_keys() {
+  std::vector<std::string_view> names(keys.size());
+  std::ranges::transform(keys, names.begin(), &Key::name);
+  return names;
+}
+
+Outcome<AdapterSpec> parse_adapter(std::string_view text) {
+  const std::vector<std::string_view> parts = split(text, ',');
+  SOFTHCA_LET(adapter, adapter_of_model(parts.front()));
+  std::vector<std::string> seen;
+  for (const std::string_view part : std::span(parts).subspan(1)) {
+    const std::string_view key = part.substr(0, part.find('='));
+    if (std::ranges::count(seen, lowercase(key)) != 0) {
+      return complain(in_quotes(key) + " appears twice in " + in_quotes(text));
+    }
+    seen.push_back(lowercase(key));
+    SOFTHCA_TRY(set_adapter_key(adapter, key, part.substr(std::min(key.size() + 1, part.size()))));
+  }
+  auto complete = model::complete(adapter);
+  if (!complete) {
+    return complain("cannot build the adapter " + in_quotes(text) + ": " +
+                    describe(complete.error()));
+  }
+  return *complete;
+}
+
+std::string option_text(const AdapterSpec& adapter) {
+  std::string text = adapter.model;
+  for (const Key& key : keys) {
+    const std::string value = key.show(adapter);
+    if (!value.empty()) text.append(",").append(key.name).append("=").append(value);
+  }
+  return text;
+}
+
+std::string model_list() { return list_of(model::names()); }
+
+}  // namespace softhca::config

@@ -1,0 +1,231 @@
+#include "config/options.hpp"
+
+#include <arpa/inet.h>
+
+#include <algorithm>
+#include <climits>
+
+#include "config/adapter_option.hpp"
+#include "config/files.hpp"
+#include "config/text.hpp"
+#include "model/catalog.hpp"
+
+namespace softhca::config {
+namespace {
+
+using Form = Option::Form;
+
+constexpr std::size_t max_saved_size = std::size_t{64} << 20;
+constexpr const char* saved_name = "/description";
+
+template <auto field>
+Values show_text(const Description& description) {
+  return description.*field ? Values{*(description.*field)} : Values{};
+}
+
+Outcome<> add_adapter(Description& description, std::string_view text) {
+  SOFTHCA_LET(adapter, parse_adapter(text));
+  std::size_t devices = 1 + std::size_t{adapter.virtual_functions};
+  for (const AdapterSpec& other : description.adapters) devices += 1U + other.virtual_functions;
+  if (devices > model::max_adapters) {
+    return complain("too many adapters; a fabric has at most " +
+                    std::to_string(model::max_adapters) + ", virtual functions included");
+  }
+  description.adapters.push_back(adapter);
+  return {};
+}
+
+Values show_adapters(const Description& description) {
+  Values values;
+  for (const AdapterSpec& adapter : description.adapters) values.push_back(option_text(adapter));
+  return values;
+}
+
+/// "NAME:NUMBER".
+Outcome<CableEnd> parse_end(std::string_view text) {
+  const std::size_t colon = text.rfind(':');
+  SOFTHCA_LET(port, parse_number("a port", text.substr(colon + 1), 1, max_switch_ports));
+  return CableEnd{std::string(text.substr(0, colon)), static_cast<PortNumber>(port)};
+}
+
+std::string show_end(const CableEnd& end) { return end.node + ":" + std::to_string(end.port); }
+
+Outcome<> add_switch(Description& description, std::string_view text) {
+  SOFTHCA_LET(last_port, parse_end(text));
+  description.topology.switches.push_back({last_port.node, last_port.port});
+  return {};
+}
+
+Values show_switches(const Description& description) {
+  Values values;
+  for (const SwitchSpec& one : description.topology.switches) {
+    values.push_back(show_end({one.name, one.ports}));
+  }
+  return values;
+}
+
+Outcome<> add_cable(Description& description, std::string_view text) {
+  const std::vector<std::string_view> ends = split(text, '\n');
+  SOFTHCA_LET(from, parse_end(ends.front()));
+  SOFTHCA_LET(to, parse_end(ends.back()));
+  description.topology.cables.push_back({from, to});
+  return {};
+}
+
+Values show_cables(const Description& description) {
+  Values values;
+  for (const Cable& cable : description.topology.cables) {
+    values.push_back(show_end(cable.from) + "\n" + show_end(cable.to));
+  }
+  return values;
+}
+
+Outcome<> set_subnet_manager(Description& description, std::string_view text) {
+  const std::string choice = lowercase(text);
+  if (choice != "builtin" && choice != "none") {
+    return complain("the subnet manager is 'builtin' or 'none', not " + in_quotes(text));
+  }
+  description.topology.subnet_manager =
+      choice == "none" ? SubnetManager::none : SubnetManager::builtin;
+  return {};
+}
+
+Values show_subnet_manager(const Description& description) {
+  return description.topology.subnet_manager == SubnetManager::none ? Values{"none"} : Values{};
+}
+
+Outcome<> set_listen(Description& description, std::string_view text) {
+  const int family = text.find(':') == text.npos ? AF_INET : AF_INET6;
+  std::array<char, INET6_ADDRSTRLEN> usual{};
+  if (in6_addr address{}; !text.empty()) {
+    if (::inet_pton(family, std::string(text).c_str(), &address) != 1) {
+      return complain("cannot listen on " + in_quotes(text) + ": it is no IPv4 or IPv6 address");
+    }
+    ::inet_ntop(family, &address, usual.data(), usual.size());
+  }
+  description.listen = usual.data();
+  return {};
+}
+
+Outcome<> set_capture(Description& description, std::string_view path) {
+  if (path.empty()) return complain("the capture file needs a name");
+  SOFTHCA_LET(absolute, absolute_path(path));
+  description.capture = absolute;
+  return {};
+}
+
+Outcome<> add_fault(Description& description, std::string_view text) {
+  description.faults.emplace_back(text);
+  return {};
+}
+
+Outcome<> set_seed(Description& description, std::string_view text) {
+  SOFTHCA_LET(seed, parse_number("the seed", text, 0, UINT64_MAX));
+  description.seed = seed;
+  return {};
+}
+
+Values show_seed(const Description& description) {
+  return description.seed ? Values{std::to_string(*description.seed)} : Values{};
+}
+
+Outcome<> set_strict(Description& description, std::string_view checks) {
+  if (!checks.empty() && !checks.starts_with("no-")) {
+    return complain("--strict takes the checks to leave out, not " + in_quotes(checks));
+  }
+  description.strict = checks;
+  return {};
+}
+
+constexpr std::array table{
+    Option{"adapter", Form::repeatable, "MODEL[,KEY=VALUE...]",
+           "Add an adapter; repeatable. Keys: ports=ib+eth, vfs=N, netdev=INTERFACE", add_adapter,
+           show_adapters},
+    Option{"switch", Form::repeatable, "", "", add_switch, show_switches},
+    Option{"cable", Form::repeatable, "", "", add_cable, show_cables},
+    Option{"subnet-manager", Form::one_value, "builtin|none",
+           "none: InfiniBand ports wait for opensm", set_subnet_manager, show_subnet_manager},
+    Option{"listen", Form::optional_value, "[ADDRESS]",
+           "Speak RoCEv2 with other machines, on UDP port 4791", set_listen,
+           show_text<&Description::listen>},
+    Option{"capture", Form::one_value, "FILE", "Write all packets to a pcapng file", set_capture,
+           show_text<&Description::capture>},
+    Option{"fault", Form::repeatable, "SPEC", "Inject a fault, such as drop=2%; repeatable",
+           add_fault, [](const Description& description) { return description.faults; }},
+    Option{"seed", Form::one_value, "N", "The seed of all that is left to chance", set_seed,
+           show_seed},
+    Option{"strict", Form::optional_value, "[no-CHECK,...]",
+           "Find the mistakes that hardware lets pass", set_strict,
+           show_text<&Description::strict>},
+};
+
+std::string in_words(const Option& option, const Values& values) {
+  constexpr std::size_t most_shown = 4;
+  const std::string name(option.name);
+  if (option.help.empty()) return "with other " + name + (name.ends_with("h") ? "es" : "s");
+  if (values.empty()) return "without --" + name;
+  std::string text = "with";
+  for (const std::string& value : std::span(values).first(std::min(values.size(), most_shown))) {
+    text += " --" + name + (value.empty() ? "" : " ") + printable(value);
+  }
+  if (values.size() <= most_shown) return text;
+  return text + " and " + std::to_string(values.size() - most_shown) + " more";
+}
+
+}  // namespace
+
+std::span<const Option> options() { return table; }
+
+const Option* find_option(std::string_view name) {
+  const auto* found = std::ranges::find(table, name, &Option::name);
+  return found != table.end() ? found : nullptr;
+}
+
+Outcome<> Wanted::set(const Option& option, std::string_view value) {
+  if (value.find('\0') != value.npos) return complain(in_quotes(value) + " holds a null character");
+  if (std::ranges::count(named, &option) == 0) named.push_back(&option);
+  return option.set(description, value);
+}
+
+void Wanted::finish() {
+  if (!description.adapters.empty()) return;
+  description.adapters.push_back(*parse_adapter(model::names().front()));
+}
+
+std::optional<std::string> contradiction(const Wanted& wanted, const Description& running) {
+  for (const Option* option : wanted.named) {
+    const Values values = option->show(running);
+    if (values != option->show(wanted.description)) return in_words(*option, values);
+  }
+  return std::nullopt;
+}
+
+bool is_reusable(const Description& description) {
+  return !description.capture && description.faults.empty() && !description.seed &&
+         !description.strict && description.topology.subnet_manager == SubnetManager::builtin;
+}
+
+Outcome<> save(const Description& description, const std::string& directory) {
+  std::string text;
+  for (const Option& option : table) {
+    for (const std::string& value : option.show(description)) {
+      text.append(option.name).append("=").append(value).push_back('\0');
+    }
+  }
+  return write_file(directory + saved_name, text);
+}
+
+Outcome<Description> load(const std::string& directory) {
+  SOFTHCA_LET(text, read_file(directory + saved_name, max_saved_size));
+  Description description;
+  for (const std::string_view setting : split(text, '\0')) {
+    if (setting.empty()) continue;
+    const std::size_t equals = setting.find('=');
+    const Option* option = find_option(setting.substr(0, equals));
+    if (option == nullptr) return complain("unknown setting " + in_quotes(setting));
+    SOFTHCA_TRY(option->set(description, setting.substr(equals + 1)));
+  }
+  return description;
+}
+
+}  // namespace softhca::config
