@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <map>
 #include <memory>
 #include <set>
@@ -15,8 +16,10 @@ namespace softhca::adapter {
 
 class CompletionQueue;
 class Context;
+class Object;
 class QpCore;
 class SharedReceiveQueue;
+struct EventsDelivered;
 struct XrcDomainCore;
 
 /// A file's device and inode.
@@ -60,6 +63,10 @@ class Adapter {
   RecordMemory address_memory;
   MulticastGroups multicast;
   std::uint64_t cq_overruns = 0;
+
+  // For whoever keeps the history of objects. Either may be empty.
+  std::function<void(const Object&, const EventsDelivered&)> on_destroy;
+  std::function<void(const QpCore&, const QpChange& asked)> on_modify;
 
   // Objects enter and leave these themselves.
   std::set<Context*> contexts;

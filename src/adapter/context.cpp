@@ -51,6 +51,7 @@ Result<EventsDelivered> Context::destroy(Object& object) {
   if (object.users_ != 0) return refuse(reasons::InUse{object.kind(), object.users_});
   SOFTHCA_TRY(object.retire());
   const EventsDelivered delivered{object.events_delivered_, object.completion_events_delivered()};
+  if (adapter_.on_destroy) adapter_.on_destroy(object, delivered);
   for (const std::uint64_t event : object.queued_events_) events_.erase(event);
   if (!object.queued_events_.empty() && on_events_removed) on_events_removed();
   const Handle handle = object.handle();

@@ -34,6 +34,7 @@ class Object {
   [[nodiscard]] ObjectKind kind() const { return kind_; }
   [[nodiscard]] Handle handle() const { return handle_; }
   void post(EventType type);
+  [[nodiscard]] std::size_t events_unread() const { return queued_events_.size(); }
 
   /// What the consumer knows it by in events.
   std::uint64_t user_handle = 0;

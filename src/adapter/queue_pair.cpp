@@ -36,6 +36,12 @@ Result<> QueuePair::create(XrcDomain& domain, Qpn number) {
   return {};
 }
 
+Result<> QueuePair::modify(const QpChange& change) {
+  SOFTHCA_TRY(core_->modify(change, context().privileged()));
+  if (adapter().on_modify) adapter().on_modify(*core_, change);
+  return {};
+}
+
 Result<> QueuePair::retire() {
   if (!groups_.empty() && !context().privileged() && !context().closing()) {
     return refuse(reasons::InUse{object_kind, static_cast<std::uint32_t>(groups_.size())});

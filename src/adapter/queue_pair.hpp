@@ -18,10 +18,11 @@ class QueuePair : public Object {
   Result<> create(XrcDomain& domain, Qpn number);
 
   [[nodiscard]] QpCore& core() const { return *core_; }
-  Result<> modify(const QpChange& change) { return core_->modify(change, context().privileged()); }
+  Result<> modify(const QpChange& change);
 
   Result<> attach(const Gid& group, Lid lid);
   Result<> detach(const Gid& group);
+  [[nodiscard]] const std::set<Gid>& groups() const { return groups_; }
 
  private:
   Result<> retire() override;

@@ -59,6 +59,8 @@ struct QpRecord {
   bool blocks_own_multicast;
   /// See Model::refusal_breaks_link.
   std::atomic<bool> link_broken;
+  /// The daemon keeps an explanation for whoever polls this QP's error, and so learns the wr_id.
+  std::atomic<bool> explanation_waits;
   ProcessId owner;
   transport::Connection connection;
   Cqn send_cq, receive_cq;
@@ -142,6 +144,8 @@ struct alignas(64) CqRecord {
   std::uint64_t user_handle;
   std::uint64_t arm_record;
   std::uint64_t notes;
+  /// Its consumer is known to use ibv_poll_cq, where the preload library sees each error.
+  std::atomic<bool> polls_are_heard;
 };
 
 struct alignas(64) SrqRecord {

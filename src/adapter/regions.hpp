@@ -20,10 +20,10 @@ class KeyedObject : public Object {
   ~KeyedObject() override;
 
   [[nodiscard]] std::uint32_t key() const { return key_; }
+  [[nodiscard]] memory::KeyEntry& entry() const;
 
  protected:
   Result<> take_key(ProtectionDomain& domain, memory::KeyKind kind);
-  [[nodiscard]] memory::KeyEntry& entry() const;
   /// Call it after making the entry unusable. Busy until nobody who used it still does.
   Result<> await_users();
   void set_domain(ProtectionDomain& domain);

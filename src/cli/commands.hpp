@@ -35,6 +35,7 @@ struct DaemonOptions {
 /// Returns only if the program could not be started.
 int run(const RunOptions& options);
 int status(const FabricName& name, bool as_json);
+int log(const FabricName& name, bool follow, bool as_json);
 int down(const FabricName& name);
 int switch_port(const FabricName& name, const std::string& port, bool up);
 int serve(const DaemonOptions& options);

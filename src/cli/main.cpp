@@ -109,6 +109,13 @@ int parse_and_execute(Words words) {
   add_fabric(status_command, fabric);
   status_command.add_flag("--json", as_json, "Print JSON");
 
+  bool follow = false;
+  CLI::App& log_command =
+      *app.add_subcommand("log", "Show the explanations of a whole fabric")->footer("");
+  add_fabric(log_command, fabric);
+  log_command.add_flag("--follow,-f", follow, "Wait for the fabric, and go on until it ends");
+  log_command.add_flag("--json", as_json, "Print one JSON object a line");
+
   std::string port;
   std::string state;
   CLI::App& port_command = *app.add_subcommand("port", "Pull or plug a port's cable")->footer("");
@@ -158,6 +165,7 @@ int parse_and_execute(Words words) {
     return switch_port(fabric, port, state == "up");
   }
   if (status_command.parsed()) return status(fabric, as_json);
+  if (log_command.parsed()) return log(fabric, follow, as_json);
   if (down_command.parsed()) return down(fabric);
   if (daemon_command.parsed()) return serve(daemon_options);
   return fail_usage(app, "no command given");

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <filesystem>
 
+#include "abi/control/explaining.hpp"
 #include "cli/client.hpp"
 #include "cli/commands.hpp"
 #include "cli/join.hpp"
@@ -80,8 +81,8 @@ Outcome<> enter_fabric(const Wish& wish, const RunOptions& options) {
   ::setenv("LD_PRELOAD", preload_list(library).c_str(), 1);
   ::setenv("ASAN_OPTIONS", sanitizer_options().c_str(), 1);
   ::setenv(control::directory_variable, wish.fabric.path().c_str(), 1);
+  if (options.quiet) ::setenv(control::quiet_variable, "1", 1);
   if (options.memory) ::setenv(control::memory_variable, options.memory->c_str(), 1);
-  if (options.quiet) ::setenv("SOFTHCA_QUIET", "1", 1);
   return {};
 }
 

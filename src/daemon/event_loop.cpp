@@ -199,6 +199,7 @@ void EventLoop::read_request(ConnectionId id, Way way) {
       replies_.emplace_back(id, Message{});
       return stop();
     case Request::status:
+    case Request::inspect:
     case Request::set_port: break;
     default:
       if (!std::exchange(connection.is_user, true)) ++users_;

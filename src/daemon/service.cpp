@@ -9,6 +9,7 @@
 #include "abi/uverbs/device.hpp"
 #include "adapter/regions.hpp"
 #include "base/complaint.hpp"
+#include "daemon/debugger/debugger.hpp"
 #include "daemon/host_addresses.hpp"
 #include "daemon/publishing.hpp"
 #include "driver/host.hpp"
@@ -54,6 +55,7 @@ class FabricService final : public Service {
   void disconnected(ConnectionId connection) override {
     auto entry = processes_.extract(connection);
     if (!entry) return;
+    debugger_.ended(entry.mapped()->process());
     core_->fabric().processes().mark_dead(entry.mapped()->process());
     dead_.push_back(std::move(entry.mapped()));
     clean_up();
@@ -100,6 +102,9 @@ class FabricService final : public Service {
       case Request::status: return report_status(reply);
       case Request::set_port:
         return set_port(load_prefix<control::PortSwitch>(request.body), reply);
+      case Request::explain: return debugger_.explain(request, reply);
+      case Request::inspect:
+        return debugger_.inspect(load_prefix<control::Inspection>(request.body), reply);
       case Request::refresh_counters: return publish_counters(tree_, *core_);
       case Request::attach: return attach(caller, request, reply);
       case Request::find_process: return find_process(load_prefix<ProcessId>(request.body), reply);
@@ -153,6 +158,7 @@ class FabricService final : public Service {
     processes_.emplace(caller.connection,
                        std::make_unique<Process>(
                            id, caller.pid, std::string(text_in(attachment.name)), last_file_));
+    debugger_.attached(id, caller.pid, std::string(text_in(attachment.name)));
     reply.body = to_bytes(id);
     return {};
   }
@@ -264,6 +270,7 @@ class FabricService final : public Service {
   }
 
   std::unique_ptr<engine::Core> core_;
+  Debugger debugger_{*core_};
   sysfs::Tree tree_;
   UniqueFd wake_;
   uverbs::Subsystem uverbs_;

@@ -93,6 +93,7 @@ void Core::attend(QpAddress qp, Instant now) {
   const Instant deadline = engine_->attend(adapter.state(), adapter.state().qps[qp.second], now);
   adapter.report_qp_events(qp.second);
   if (deadline == never) return;
+  if (witness != nullptr) witness->waits(name_of(adapter.state(), adapter.state().qps[qp.second]));
   const Instant next = std::max(deadline, now + Duration(1));
   deadlines_.emplace(qp, next);
   timers_.emplace(next, qp);

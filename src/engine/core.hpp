@@ -32,6 +32,18 @@ class SharedPages {
   int file_ = -1;
 };
 
+/// Whoever explains what goes wrong in a fabric. The first two are as in Surroundings.
+class Witness {
+ public:
+  virtual void report(const Incident& incident) = 0;
+  virtual void tell(ProcessId reader, Tone tone, std::string_view text) = 0;
+  /// The QP has been run, and waits for a timer.
+  virtual void waits(QpName qp) = 0;
+
+ protected:
+  ~Witness() = default;
+};
+
 class Core final : private Surroundings {
  public:
   struct Options {
@@ -73,12 +85,20 @@ class Core final : private Surroundings {
   /// Once the process has died and its objects have gone.
   void dismiss(ProcessId process);
 
+  void tell(ProcessId reader, Tone tone, std::string_view text) override {
+    if (witness != nullptr) witness->tell(reader, tone, text);
+  }
+  Witness* witness = nullptr;
+
  private:
   /// An adapter's index and a QP's.
   using QpAddress = std::pair<std::uint32_t, std::uint32_t>;
 
   Result<> start();
   void wake_owner() override { woken_ = true; }
+  void report(const Incident& incident) override {
+    if (witness != nullptr) witness->report(incident);
+  }
   void run_chores(Instant now);
   void attend_flagged(Instant now);
   void attend(QpAddress qp, Instant now);

@@ -38,7 +38,9 @@ Engine::Engine(const adapter::Site& site, Surroundings& surroundings, const Tuni
   if (news == adapter::CqNews::event) {
     surroundings_.signal(cq.channel.load());
   } else if (news == adapter::CqNews::overrun) {
-    adapter.cqs_to_attend.add(static_cast<std::uint32_t>(&cq - adapter.cqs.data()));
+    const auto number = static_cast<std::uint32_t>(&cq - adapter.cqs.data());
+    surroundings_.report({.kind = Incident::Kind::overrun, .qp = {adapter.index}, .cq = number});
+    adapter.cqs_to_attend.add(number);
     site_.attend(adapter);
     surroundings_.wake_owner();
   }

@@ -4,11 +4,16 @@
 #include <vector>
 
 #include "adapter/completion_ring.hpp"
+#include "engine/incident.hpp"
 
 namespace softhca::engine {
 
 using adapter::AdapterState;
 using adapter::QpRecord;
+
+inline QpName name_of(const AdapterState& adapter, const QpRecord& qp) {
+  return {adapter.index, qp.identity.load()};
+}
 
 /// What the engine needs from the process that runs it. None of it lies on the usual path.
 class Surroundings {
@@ -18,6 +23,11 @@ class Surroundings {
   virtual void wake_owner() = 0;
   /// A CQ of this channel has one more event.
   virtual void signal(adapter::ChannelId channel) = 0;
+  /// Returns once the fabric's owner has seen the state as it is now. Locks may be held.
+  virtual void report(const Incident& incident) = 0;
+  /// Writes a headline and its details, one a line, to the reader's standard error and the fabric's
+  /// log. Messages that differ only in numbers collapse. Locks may be held.
+  virtual void tell(ProcessId reader, Tone tone, std::string_view text) = 0;
 
  protected:
   ~Surroundings() = default;
@@ -65,6 +75,11 @@ class Engine {
   /// Acts on what a CQ has said, once it is unlocked.
   void announce(AdapterState& adapter, adapter::CqRecord& cq, adapter::CqNews news) const;
   void delegate(AdapterState& adapter, const QpRecord& qp) const;
+  /// For what can happen once a packet: a few a second get through.
+  void report_sparingly(Incident incident) const;
+  /// The burst that `sender` has in hand will not arrive. The caller holds its sending lock.
+  void report_drop(AdapterState& adapter, QpRecord& sender, QpName recipient,
+                   const Reason& reason) const;
 
  private:
   Instant run(memory::Executor& executor, AdapterState& adapter, QpRecord& qp,
@@ -78,6 +93,7 @@ class Engine {
   memory::Commons& commons_;
   memory::ProcessLeases& leases_;
   std::vector<const adapter::Model*> models_;
+  mutable IncidentThrottle throttle_;
 };
 
 }  // namespace softhca::engine

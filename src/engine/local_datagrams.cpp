@@ -89,6 +89,7 @@ transport::Outcome LocalLink::deliver_copy(const Datagram& datagram,
                     volume_of(burst, type(), route),
                     multicast};
   if (!route.reachable) {
+    engine_.report_drop(adapter_, qp_, {}, qp_.sending.last_drop);
     report(burst, Outcome::refused, route, datagram.volume);
     return;
   }

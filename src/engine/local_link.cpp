@@ -66,9 +66,18 @@ void LocalLink::conclude(AdapterState& there, QpRecord& peer, Receiver& receiver
   if (outcome == Outcome::refused) [[unlikely]] {
     const Reason& reason = peer.receiving.records.last_refusal;
     drop(reason);
+    engine_.report_drop(adapter_, qp_, name_of(there, peer), reason);
     count_refusal(there.port(peer.port()), peer.connection.parameters.type, reason, nak);
   } else if (outcome == Outcome::duplicate) [[unlikely]] {
     there.port(peer.port()).count(adapter::Count::rq_duplicate);
+    if (const auto& state = peer.receiving.state; state.message_count == 0 && state.received == 0) {
+      // It repeats nothing: the two ends started at different PSNs.
+      engine_.report_sparingly({.kind = Incident::Kind::dropped,
+                                .qp = name_of(adapter_, qp_),
+                                .reason = reasons::OutOfSequence{qp_.sending.state.next_psn.value(),
+                                                                 state.expected_psn.value()},
+                                .recipient = name_of(there, peer)});
+    }
   }
   const transport::EventSet events = peer.connection.events.load(std::memory_order_relaxed);
   if (events != 0) [[unlikely]] {
@@ -136,6 +145,7 @@ void LocalLink::carry_connected(const transport::Burst& burst, std::uint32_t max
   const Route& route = refresh(qp_.sending.route, adapter_, qp_);
   const Volume volume = volume_of(burst, type(), route);
   if (!route.reachable) [[unlikely]] {
+    engine_.report_drop(adapter_, qp_, {}, qp_.sending.last_drop);
     report(burst, Outcome::refused, route, volume);
     return;
   }
@@ -182,6 +192,7 @@ void LocalLink::hear(const Answer& answer, const Route& back, Qpn addressee) {
   if (back.to_adapter != adapter_.index || addressee != qp_.connection.parameters.number ||
       !admits(qp_, back, answer.migrated)) [[unlikely]] {
     drop(reasons::AnswerMisdirected{addressee});
+    engine_.report_drop(adapter_, qp_, {}, qp_.sending.last_drop);
     return;
   }
   count_received(qp_.sending.traffic, back.to_port, volume_of(answer, back));

@@ -59,8 +59,9 @@ class LocalLink {
   [[nodiscard]] bool has_died(const QpRecord& peer) const;
   Outcome drop(const Reason& reason);
   /// The burst has reached a port, and no QP there.
-  Outcome miss(const Reason& reason) {
+  Outcome miss(QpName recipient, const Reason& reason) {
     missed_ = true;
+    engine_.report_drop(adapter_, qp_, recipient, reason);
     return drop(reason);
   }
   static Outcome refuse_at(QpRecord& peer, const Reason& reason);
@@ -95,14 +96,15 @@ transport::Outcome LocalLink::with_responder(AdapterState& there, std::uint32_t 
                                              Receiver& receiver, Deliver deliver) {
   QpRecord& peer = there.qp(identity);
   const auto absent = [&] { return identity == 0 || peer.identity.load() != identity; };
-  if (absent()) return miss(reasons::NoSuchQp{Qpn{identity}});
+  if (absent()) return miss({there.index, identity}, reasons::NoSuchQp{Qpn{identity}});
   if (peer.wanted.load(std::memory_order_relaxed)) return Outcome::busy;
   const Locked locked(peer.receiving.lock, executor_.locker);
   if (!locked) return Outcome::busy;
-  if (absent() || has_died(peer)) return miss(reasons::NoSuchQp{Qpn{identity}});
+  if (absent() || has_died(peer))
+    return miss({there.index, identity}, reasons::NoSuchQp{Qpn{identity}});
   if (locked.inherited() && !receiver.queue.catch_up()) return Outcome::busy;
   if (peer.connection.state.load() == QpState::error)
-    return miss(reasons::PeerNotReady{QpState::error});
+    return miss({there.index, identity}, reasons::PeerNotReady{QpState::error});
   return deliver(peer);
 }
 

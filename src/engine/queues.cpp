@@ -26,6 +26,18 @@ std::optional<std::uint64_t> timestamp_for(const Engine& engine, const adapter::
 }
 
 [[gnu::flatten]] bool SendSide::complete(const transport::Completion& completion) {
+  return completion.status == Status::success ? push(completion) : complete_failed(completion);
+}
+
+[[gnu::cold, gnu::noinline]] bool SendSide::complete_failed(
+    const transport::Completion& completion) {
+  report_failure(completion);
+  if (!push(completion)) return false;
+  count_send_error(adapter_.port(qp_.port()), completion.status);
+  return true;
+}
+
+bool SendSide::push(const transport::Completion& completion) {
   adapter::CqRecord& cq = adapter_.cq(qp_.send_cq);
   adapter::CqNews news{};
   {
@@ -39,8 +51,6 @@ std::optional<std::uint64_t> timestamp_for(const Engine& engine, const adapter::
                                   .handle = qp_.completion_handle});
   }
   if (news != adapter::CqNews::none) engine_.announce(adapter_, cq, news);
-  if (completion.status != Status::success)
-    count_send_error(adapter_.port(qp_.port()), completion.status);
   return true;
 }
 

@@ -30,6 +30,8 @@ class SendSide final : public transport::SendQueue {
     return true;
   }
   bool complete(const transport::Completion& completion) override;
+  void posted_early(const transport::SendRequest& request) override;
+  RequestFacts facts_at(std::uint32_t index);
   /// Without the QP's lock: it changes nothing, and only its result can be trusted.
   bool peek(std::uint32_t index, transport::SendRequest& request);
   /// The requests before `index` will not be read again.
@@ -39,6 +41,9 @@ class SendSide final : public transport::SendQueue {
 
  private:
   void look_up_address(transport::SendRequest& request) const;
+  bool push(const transport::Completion& completion);
+  bool complete_failed(const transport::Completion& completion);
+  void report_failure(const transport::Completion& completion);
 
   const Engine& engine_;
   AdapterState& adapter_;
@@ -65,6 +70,7 @@ class ReceiveSide final : public transport::ReceiveQueue {
   Found take(Srqn srq, transport::ReceiveRequest& request) override;
   Found take_own(transport::ReceiveRequest& request) override;
   void complete(const transport::Completion& completion) override;
+  void failed(const transport::Burst& burst, const Reason& reason, Status status) override;
 
  private:
   [[nodiscard]] bool xrc() const { return qp_.connection.parameters.type == QpType::xrc_target; }

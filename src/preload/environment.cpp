@@ -9,7 +9,7 @@
 #include <climits>
 #include <string_view>
 
-#include "abi/control/protocol.hpp"
+#include "abi/control/explaining.hpp"
 
 namespace softhca::preload {
 namespace {
@@ -17,6 +17,7 @@ namespace {
 // Threads that race to fill these in write the same values.
 std::array<char, PATH_MAX> directory;
 bool remap_payload = true;
+bool quiet = false;
 std::atomic<bool> captured;
 
 /// Not getenv, which some programs replace with one that is not ready this early.
@@ -38,6 +39,7 @@ void capture() {
     path.copy(directory.data(), path.size());
   }
   remap_payload = variable(control::memory_variable) != "copy";
+  quiet = !variable(control::quiet_variable).empty();
   captured.store(true, std::memory_order_release);
 }
 
@@ -62,6 +64,11 @@ void take_lease() {
 const char* fabric_directory() {
   capture();
   return directory[0] != '\0' ? directory.data() : nullptr;
+}
+
+bool is_quiet() {
+  capture();
+  return quiet;
 }
 
 bool may_remap_payload() {

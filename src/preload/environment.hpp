@@ -6,6 +6,9 @@ namespace softhca::preload {
 /// Null outside a fabric.
 const char* fabric_directory();
 
+/// True under `--quiet`.
+bool is_quiet();
+
 /// False under `--memory copy`.
 bool may_remap_payload();
 

@@ -13,6 +13,7 @@
 #include "preload/doorbell_pages.hpp"
 #include "preload/doorbells.hpp"
 #include "preload/environment.hpp"
+#include "preload/explanations.hpp"
 #include "preload/heap.hpp"
 
 namespace softhca::preload {
@@ -62,6 +63,7 @@ Result<Session*> Session::join() {
   }
   auto session = std::make_unique<Session>();
   SOFTHCA_TRY(session->attach());
+  explanations::introduce(*session);
   // Never destroyed: other threads may go on while the process exits.
   current_.store(session.release());
   return current();
@@ -129,10 +131,21 @@ Result<Message> Session::call(const Message& request, std::uint32_t adapter,
   return reply;
 }
 
-Result<Message> Session::look_up(control::Request what, Bytes body) {
+Result<Message> Session::look_up(const Message& request) {
   const std::lock_guard lock(look_up_mutex_);
-  return checked(
-      control::call(look_ups_.get(), {.header = {.request = what}, .body = std::move(body)}));
+  return checked(control::call(look_ups_.get(), request));
+}
+
+Result<Message> Session::look_up(control::Request what, Bytes body) {
+  return look_up({.header = {.request = what}, .body = std::move(body)});
+}
+
+void Session::report(const engine::Incident& incident) {
+  explanations::ask(*this, explanations::Topic::incident, bytes_in(incident));
+}
+
+void Session::tell(ProcessId reader, engine::Tone tone, std::string_view text) {
+  explanations::tell(*this, reader, tone, text);
 }
 
 Result<memory::SpaceHandles> Session::fetch_space(ProcessId process) {

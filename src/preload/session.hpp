@@ -37,6 +37,8 @@ class Session final : private engine::Surroundings {
   /// The same for a uverbs command, which an earlier answer may serve.
   Result<control::Message> call(const control::Message& request, std::uint32_t adapter,
                                 const uverbs::Command& command);
+  /// From any thread and under any lock, on a connection whose requests are never deferred.
+  Result<control::Message> look_up(const control::Message& request);
   PageLedger& ledger() { return *ledger_; }
   std::map<Holder, std::vector<PageHold>> holds;
 
@@ -61,6 +63,8 @@ class Session final : private engine::Surroundings {
   Instant now() override { return monotonic_now(); }
   void wake_owner() override;
   void signal(adapter::ChannelId channel) override;
+  void report(const engine::Incident& incident) override;
+  void tell(ProcessId reader, engine::Tone tone, std::string_view text) override;
 
   static inline constinit std::atomic<Session*> current_{nullptr};
 

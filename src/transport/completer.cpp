@@ -121,6 +121,7 @@ void Requester::resume_read() {
     fail(locate(answer.psn).index, reasons::RnrRetriesExceeded{parameters_.rnr_retry_count});
     return;
   }
+  ++state_.resends;
   state_.retries = 0;
   state_.rnr_timer = answer.rnr_timer;
   state_.set_timer(Timer::receiver_not_ready);
@@ -152,6 +153,7 @@ bool Requester::notice_migration() {
     }
     notice_migration();
   }
+  ++state_.resends;
   state_.recovering = true;
   if (state_.timer == Timer::acknowledgement) state_.set_timer(Timer::none);
   go_back();
@@ -219,6 +221,8 @@ void Requester::flush() {
   } else if (qp_state == QpState::sqd && state_.draining && !begun(state_.oldest)) {
     state_.draining = false;
     if (parameters_.notify_when_drained) connection_.raise(EventType::send_queue_drained);
+  } else if (qp_state < QpState::rts && load(state_.next)) {
+    queue_.posted_early(request_);
   }
 }
 

@@ -40,6 +40,8 @@ struct RequesterState {
   std::uint32_t failed;
   Instant deadline;
   Reason last_failure;
+  /// How often it has gone back since RESET, for whatever cause.
+  std::uint32_t resends;
 
   void start_at(Psn psn) { oldest_psn = unacknowledged_psn = next_psn = unsent_psn = psn; }
   void set_timer(Timer kind) {

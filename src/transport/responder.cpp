@@ -151,6 +151,7 @@ Outcome Responder::receive_expected(const Burst& burst, const Origin& origin, An
 
   if (reliable()) respond(answer, verdict.nak, burst.psn);
   records_.failure = reason;
+  queue_.failed(burst, reason, holds_receive_ ? verdict.status : Status::success);
   connection_.fail();
   if (holds_receive_) {
     queue_.complete({.status = verdict.status, .opcode = burst.opcode, .id = request_.id});

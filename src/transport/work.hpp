@@ -11,6 +11,8 @@
 
 namespace softhca::transport {
 
+struct Burst;
+
 inline constexpr std::uint32_t max_segments = 64;
 
 /// Only the first `count` entries are ever initialised.
@@ -126,6 +128,8 @@ class SendQueue {
   virtual bool fetch(std::uint32_t index, SendRequest& request) = 0;
   /// False if the completion queue is busy, and has not taken it.
   virtual bool complete(const Completion& completion) = 0;
+  /// The request stays where it is, since the QP has not reached RTS.
+  virtual void posted_early(const SendRequest& /*request*/) {}
 
  protected:
   ~SendQueue() = default;
@@ -143,6 +147,9 @@ class ReceiveQueue {
   virtual Found take_own(ReceiveRequest& request) = 0;
   /// Ends the receive that was taken.
   virtual void complete(const Completion& completion) = 0;
+  /// The burst is about to put the QP into the error state. A receive will end with `status`,
+  /// unless that is success.
+  virtual void failed(const Burst& /*burst*/, const Reason& /*reason*/, Status /*status*/) {}
 
  protected:
   ~ReceiveQueue() = default;

@@ -27,6 +27,7 @@ enum class Request : std::uint32_t {
   status,    ///< Reply: a descriptor of a file with the status as JSON.
   down,      ///< Ends the fabric.
   set_port,  ///< Body: PortSwitch.
+  inspect,   ///< See explaining.hpp.
   // From any process under `run`.
   refresh_counters,  ///< Brings the counter files in sysfs up to date.
   // From a program that has opened a device; see device_file.hpp.
@@ -40,6 +41,7 @@ enum class Request : std::uint32_t {
   // From a program's engine, on a second connection. Never deferred.
   find_process,
   signal_channel,
+  explain,
 };
 
 /// An open device file or event channel; unique in the fabric.

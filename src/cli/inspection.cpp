@@ -1,0 +1,45 @@
+#include "cli/inspection.hpp"
+
+#include <cstdio>
+
+#include "abi/control/lifetime.hpp"
+
+namespace softhca::cli {
+namespace {
+
+std::string contents_of(const UniqueFd& file) {
+  std::string text;
+  std::array<char, 16384> block{};
+  while (true) {
+    const auto offset = static_cast<off_t>(text.size());
+    const ssize_t size = ::pread(file.get(), block.data(), block.size(), offset);
+    if (size <= 0) return text;
+    text.append(block.data(), size);
+  }
+}
+
+}  // namespace
+
+Outcome<std::optional<Report>> fetch_report(const control::FabricDirectory& fabric,
+                                            const control::Message& request) {
+  SOFTHCA_LET(answer, ask_if_running(fabric, request));
+  if (!answer) return std::nullopt;
+  const control::Message& reply = answer->reply;
+  return Report{load_prefix<control::DaemonIdentity>(reply.body).pid,
+                reply.descriptors.empty() ? "" : contents_of(reply.descriptors[0])};
+}
+
+Outcome<std::optional<Report>> inspect(const control::FabricDirectory& fabric,
+                                       const control::Inspection& inspection) {
+  return fetch_report(
+      fabric, {.header = {.request = control::Request::inspect}, .body = to_bytes(inspection)});
+}
+
+Outcome<> print(const std::string& text) {
+  if (std::fputs(text.c_str(), stdout) < 0 || std::fflush(stdout) != 0) {
+    return cannot("write to", "standard output");
+  }
+  return {};
+}
+
+}  // namespace softhca::cli
