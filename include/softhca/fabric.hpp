@@ -130,6 +130,8 @@ struct FabricOptions {
   /// If not 0, a QP sends that many single packets and then rests for 500 µs, so that traffic
   /// stays in flight.
   std::uint32_t packets_per_turn = 0;
+  /// Of all that is left to chance.
+  std::uint64_t seed = 1;
 };
 
 class Fabric : public driver::Handle<driver::Host> {

@@ -210,6 +210,17 @@ struct Busy {
   static constexpr int error = EAGAIN;
 };
 
+/// A fault that the user asked for.
+struct Injected {
+  /// Its number in `softhca fault list`.
+  std::uint32_t fault;
+  /// The errno of a verb, or the status of a request.
+  std::uint16_t number;
+  Status status;
+  /// The first word of its spec.
+  std::array<char, 16> kind;
+};
+
 // Requests that complete with an error.
 struct KeyRefused {
   KeyUse use;
@@ -371,15 +382,15 @@ using All =
     List<None, AboveLimit, InvalidValue, Unsupported, PrivilegedOnly, Exhausted, NoSuchObject,
          InUse, BadTransition, WrongAttributes, WrongCurrentState, StillDraining, PortsDiffer,
          GrhRequired, EmptyGidEntry, WrongLinkLayer, BadMemory, NoXrcDomain, XrcDomainExists,
-         QueueFull, ShortCommand, DeviceFailed, SystemError, Busy, KeyRefused, MemoryUnreachable,
-         MalformedEntry, OpcodeNotAllowed, BadMessageLength, WindowRefused, ReceiveTooSmall,
-         OperationDisabled, OpcodeOutOfSequence, MtuMismatch, LengthMismatch, MisalignedAtomic,
-         BadXrcSrq, RefusedByPeer, BadResponse, RetriesExceeded, RnrRetriesExceeded, CqOverrun,
-         PortDown, NoRoute, NoSuchQp, PeerNotReady, PeerOnOtherPort, ServiceMismatch, PkeyMismatch,
-         QkeyMismatch, OutOfSequence, NoReceive, AnswerMisdirected, UnknownHandle, UnknownOption,
-         OutOfTurn, AlreadyConnected, NoEvent, FamiliesDiffer, WrongPortSpace, PortInUse,
-         PortOverlapsWildcard, NoFreePort, ForeignAddress, NoPortForAddress, AddressUnreachable,
-         NoListener>;
+         QueueFull, ShortCommand, DeviceFailed, SystemError, Busy, Injected, KeyRefused,
+         MemoryUnreachable, MalformedEntry, OpcodeNotAllowed, BadMessageLength, WindowRefused,
+         ReceiveTooSmall, OperationDisabled, OpcodeOutOfSequence, MtuMismatch, LengthMismatch,
+         MisalignedAtomic, BadXrcSrq, RefusedByPeer, BadResponse, RetriesExceeded,
+         RnrRetriesExceeded, CqOverrun, PortDown, NoRoute, NoSuchQp, PeerNotReady, PeerOnOtherPort,
+         ServiceMismatch, PkeyMismatch, QkeyMismatch, OutOfSequence, NoReceive, AnswerMisdirected,
+         UnknownHandle, UnknownOption, OutOfTurn, AlreadyConnected, NoEvent, FamiliesDiffer,
+         WrongPortSpace, PortInUse, PortOverlapsWildcard, NoFreePort, ForeignAddress,
+         NoPortForAddress, AddressUnreachable, NoListener>;
 
 template <class Kind, class... Kinds>
 constexpr int index_in(List<Kinds...> /*list*/) {

@@ -46,12 +46,15 @@ constexpr std::array<std::pair<std::string_view, Count>, 23> hw_counter_names{{
 }};
 
 /// Faults of cables and switches, which a link made of memory does not have.
-constexpr std::array<std::string_view, 10> faultless_counters{
-    "VL15_dropped",        "excessive_buffer_overrun_errors",
-    "link_error_recovery", "local_link_integrity_errors",
-    "port_rcv_errors",     "port_rcv_remote_physical_errors",
-    "port_xmit_wait",      "port_rcv_switch_relay_errors",
-    "symbol_error",        "port_xmit_constraint_errors"};
+constexpr std::array<std::string_view, 9> faultless_counters{"VL15_dropped",
+                                                             "excessive_buffer_overrun_errors",
+                                                             "link_error_recovery",
+                                                             "local_link_integrity_errors",
+                                                             "port_rcv_remote_physical_errors",
+                                                             "port_xmit_wait",
+                                                             "port_rcv_switch_relay_errors",
+                                                             "symbol_error",
+                                                             "port_xmit_constraint_errors"};
 
 }  // namespace
 
@@ -150,6 +153,7 @@ PortCounters Port::counters() const {
       {"multicast_rcv_packets", count(Count::multicast_received)},
       {"port_xmit_discards", count(Count::transmit_discards)},
       {"port_rcv_constraint_errors", count(Count::bad_pkey)},
+      {"port_rcv_errors", count(Count::receive_errors)},
       {"link_downed", count(Count::link_downed)},
   };
   for (const std::string_view name : faultless_counters) result.counters.push_back({name, 0});

@@ -198,6 +198,8 @@ enum class Count : std::uint8_t {
   bad_pkey,
   bad_qkey,
   transmit_discards,
+  /// Packets with a bad CRC.
+  receive_errors,
   link_downed,
   multicast_sent,
   multicast_received,

@@ -79,9 +79,15 @@ struct alignas(table_alignment) FabricState {
   std::uint32_t adapter_count;
   /// Changes whenever a route may have.
   std::atomic<std::uint32_t> topology;
+  /// Bits of fabric::Tap: what capture and faults want to see. Set before `topology` changes.
+  std::atomic<std::uint32_t> taps;
+  /// All that is left to chance comes from it.
+  std::uint64_t seed;
   alignas(64) FlagSet<max_adapters> adapters_to_attend;
   std::uint32_t last_handle;
   memory::Commons commons;
+  /// Room for fabric::TapState. Without capture and faults none of it is touched.
+  alignas(table_alignment) std::array<std::byte, 52 << 20> tap_state;
 };
 
 class SharedFabric {

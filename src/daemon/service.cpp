@@ -8,6 +8,7 @@
 #include "abi/ucma/file.hpp"
 #include "abi/uverbs/device.hpp"
 #include "adapter/regions.hpp"
+#include "base/chance.hpp"
 #include "base/complaint.hpp"
 #include "daemon/debugger/debugger.hpp"
 #include "daemon/host_addresses.hpp"
@@ -28,6 +29,11 @@ constexpr Duration counter_period = 100ms;
 
 std::string_view text_in(std::span<const char> field) {
   return {field.data(), ::strnlen(field.data(), field.size())};
+}
+
+/// Short enough to type again.
+std::uint64_t fresh_seed() {
+  return Chance(monotonic_now().time_since_epoch().count()).below(1'000'000'000);
 }
 
 class FabricService final : public Service {
@@ -291,8 +297,9 @@ Result<std::unique_ptr<Service>> start_service(const std::string& directory,
                                                const config::Description& description,
                                                const std::vector<GidEntry>& host_gids) {
   // One burst a turn, so that one program's long retry holds nobody else up.
-  SOFTHCA_LET(core, engine::Core::create(
-                        {.adapters = description.adapters, .tuning = {.bursts_per_turn = 1}}));
+  SOFTHCA_LET(core, engine::Core::create({.adapters = description.adapters,
+                                          .tuning = {.bursts_per_turn = 1},
+                                          .seed = description.seed.value_or(fresh_seed())}));
   SOFTHCA_LET(tree, sysfs::Tree::create(directory));
   UniqueFd wake(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   if (!wake) return refuse_with_errno();

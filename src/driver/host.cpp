@@ -51,6 +51,7 @@ Host::~Host() {
 Result<engine::Core*> Host::build(const FabricOptions& options) {
   if (options.adapters.empty()) return refuse(reasons::InvalidValue{Quantity::adapters, 0});
   engine::Core::Options wanted{.adapters = options.adapters};
+  wanted.seed = options.seed;
   if (options.clock == Clock::virtual_time) {
     virtual_now_.emplace();
     wanted.clock = [this] { return *virtual_now_; };

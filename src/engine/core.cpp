@@ -29,6 +29,7 @@ Result<std::unique_ptr<Core>> Core::create(Options options) {
 }
 
 Result<> Core::start() {
+  fabric_.state().seed = options_.seed;
   SOFTHCA_LET(file, make_shared_file("softhca-memory", memory::shared_file_size));
   SOFTHCA_LET(space, memory::Space::open(memory::Space::Kind::trusted,
                                          {std::move(file), open_file("/proc/self/mem", O_RDWR)}));

@@ -50,6 +50,7 @@ class Core final : private Surroundings {
     std::vector<AdapterSpec> adapters;
     std::function<Instant()> clock = monotonic_now;
     Tuning tuning;
+    std::uint64_t seed = 0;
   };
 
   static Result<std::unique_ptr<Core>> create(Options options);

@@ -14,6 +14,10 @@ using fmt::format;
 using std::string;
 
 string words(None /*r*/) { return "no reason"; }
+string words(Injected r) {
+  return format("injected by fault {} ({}); see 'softhca fault list'", r.fault,
+                std::string_view(r.kind.data(), ::strnlen(r.kind.data(), r.kind.size())));
+}
 string words(AboveLimit r) {
   return format("{} is {}, and the limit is {}", name_of(r.what), r.asked, r.limit);
 }

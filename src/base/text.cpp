@@ -1,11 +1,11 @@
-#include "config/text.hpp"
+#include "base/text.hpp"
 
 #include <algorithm>
 #include <cctype>
 #include <charconv>
 #include <numeric>
 
-namespace softhca::config {
+namespace softhca {
 namespace {
 
 /// How many letters must be inserted, deleted, replaced or swapped with their neighbour.
@@ -77,4 +77,4 @@ std::string suggestion(std::string_view word, std::span<const std::string_view> 
   return nearest.empty() ? "" : "; did you mean " + in_quotes(nearest) + "?";
 }
 
-}  // namespace softhca::config
+}  // namespace softhca
