@@ -136,22 +136,21 @@ ssize_t send_cm_command(const OpenFile& file, ByteView written, UnreadEvents unr
 }
 
 ssize_t take_cm_event(int fd, const OpenFile& file, ByteView written) {
-  note_event_reader(file.id, true);
+  note_event_reader(file.id);
   ssize_t result = 0;
   // The token's event may have been purged meanwhile.
   while ((result = wait_for_token(fd, file)) >= 0 &&
          (result = send_cm_command(file, written, UnreadEvents::purge)) < 0 && errno == EAGAIN) {
   }
-  note_event_reader(file.id, false);
   return result;
 }
 
 ssize_t give_cm_command(const OpenFile& file, ByteView written) {
   const int saved = errno;
-  for (ReaderCourtesy courtesy(file.id); destroys_cm_id(written) && courtesy.owed();
-       courtesy.wait()) {
+  while (destroys_cm_id(written) && is_read_by_another_thread(file.id)) {
     const ssize_t result = send_cm_command(file, written, UnreadEvents::refuse);
     if (result >= 0 || errno != EBUSY) return result;
+    wait_for_event_reader(file.id);
     errno = saved;
   }
   return send_cm_command(file, written, UnreadEvents::purge);

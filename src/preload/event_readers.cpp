@@ -7,13 +7,15 @@
 #include <atomic>
 #include <string>
 
+#include "preload/session.hpp"
+
 namespace softhca::preload {
 namespace {
 
 using namespace std::chrono_literals;
 
 constexpr timespec nap{.tv_nsec = 50'000};
-constexpr unsigned looks_that_prove_sleep = 4;
+constexpr unsigned looks_that_prove_sleep = 3;
 /// A reader that has computed for this long was not about to read.
 constexpr Duration most_computing = 20ms;
 constexpr Duration longest_wait = 2s;
@@ -22,7 +24,7 @@ struct Reader {
   std::atomic<control::FileId> channel;
   /// Its processor-time clock, which names the thread without a system call.
   std::atomic<clockid_t> clock;
-  std::atomic<bool> reading;
+  std::atomic<unsigned> reads;
 };
 
 /// Of two channels that share a place, the one that was read last has it.
@@ -47,39 +49,45 @@ bool is_asleep(clockid_t clock) {
   return !state.starts_with(") R") && !state.starts_with(") D");
 }
 
+/// Empty if the thread has ended.
+std::optional<Duration> time_computed(clockid_t clock) {
+  timespec used{};
+  if (::clock_gettime(clock, &used) != 0) return std::nullopt;
+  return std::chrono::seconds(used.tv_sec) + Duration(used.tv_nsec);
+}
+
+/// librdmacm follows an event up with commands on its id, and sleeps in them.
+bool command_in_progress() { return !std::unique_lock(Session::mutex(), std::try_to_lock); }
+
+bool falls_asleep(clockid_t clock) {
+  const Instant give_up = monotonic_now() + longest_wait;
+  const Duration most = time_computed(clock).value_or(Duration{}) + most_computing;
+  for (unsigned looks = 0; looks < looks_that_prove_sleep;) {
+    ::syscall(SYS_nanosleep, &nap, nullptr);
+    if (time_computed(clock).value_or(most) >= most || monotonic_now() > give_up) return false;
+    looks = is_asleep(clock) && !command_in_progress() ? looks + 1 : 0;
+  }
+  return true;
+}
+
 }  // namespace
 
-void note_event_reader(control::FileId channel, bool reading) {
+void note_event_reader(control::FileId channel) {
   Reader& reader = reader_of(channel);
   reader.clock = own_clock();
-  reader.reading = reading;
+  ++reader.reads;
   reader.channel = channel;
 }
 
-bool ReaderCourtesy::owed() const {
-  const Reader& reader = reader_of(channel_);
-  return reader.channel == channel_ && reader.clock != own_clock();
+bool is_read_by_another_thread(control::FileId channel) {
+  const Reader& reader = reader_of(channel);
+  return reader.channel == channel && reader.clock != own_clock();
 }
 
-void ReaderCourtesy::wait() {
-  const int saved = errno;
-  Reader& reader = reader_of(channel_);
-  ::syscall(SYS_nanosleep, &nap, nullptr);
-  timespec used{};
-  const bool ended = ::clock_gettime(reader.clock, &used) != 0;
-  const Duration readers_time = std::chrono::seconds(used.tv_sec) + Duration(used.tv_nsec);
-  if (!began_) {
-    began_ = monotonic_now();
-    readers_time_at_first_ = readers_time;
-  }
-  looks_asleep_ = !reader.reading && is_asleep(reader.clock) ? looks_asleep_ + 1 : 0;
-  if (ended || looks_asleep_ == looks_that_prove_sleep ||
-      readers_time - readers_time_at_first_ > most_computing ||
-      monotonic_now() - *began_ > longest_wait) {
-    // Until it reads again, so that it holds up one command and not each.
-    reader.channel = control::FileId::none;
-  }
-  errno = saved;
+void wait_for_event_reader(control::FileId channel) {
+  Reader& reader = reader_of(channel);
+  const unsigned reads = reader.reads;
+  if (!falls_asleep(reader.clock) || reader.reads == reads) reader.channel = control::FileId::none;
 }
 
 }  // namespace softhca::preload

@@ -5,31 +5,16 @@
 // wins, and programs rely on it: rping of rdma-core 65 would hang in pthread_join.
 #pragma once
 
-#include <ctime>
-#include <optional>
-
 #include "abi/control/protocol.hpp"
 
 namespace softhca::preload {
 
-/// The calling thread enters or leaves a request for the channel's next event.
-void note_event_reader(control::FileId channel, bool reading);
+/// The calling thread asks for the channel's next event.
+void note_event_reader(control::FileId channel);
+bool is_read_by_another_thread(control::FileId channel);
 
-/// One command's patience with a channel's reader. Plain data.
-class ReaderCourtesy {
- public:
-  explicit ReaderCourtesy(control::FileId channel) : channel_(channel) {}
-
-  /// Whether another thread reads the channel, and is still worth waiting for.
-  [[nodiscard]] bool owed() const;
-  /// Naps. It gives the reader up if that sleeps elsewhere, is busy with other work, or has ended.
-  void wait();
-
- private:
-  control::FileId channel_;
-  std::optional<Instant> began_;
-  Duration readers_time_at_first_{};
-  unsigned looks_asleep_ = 0;
-};
+/// Returns once the reader has gone to sleep. One that has not read meanwhile, computes for long
+/// or has ended is forgotten until it reads again, so that it holds up one command and not each.
+void wait_for_event_reader(control::FileId channel);
 
 }  // namespace softhca::preload
