@@ -52,7 +52,8 @@ set_target_properties(softhca_preload PROPERTIES OUTPUT_NAME softhca-preload
 # preload library pays for that at link time; everything else links the ordinary object code.
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NOT SOFTHCA_SANITIZE)
   foreach(name memory transport model engine)
-    target_compile_options(softhca_${name} PRIVATE -flto -ffat-lto-objects)
+    # Wide loads of fields that were just stored one by one stall until those stores are done.
+    target_compile_options(softhca_${name} PRIVATE -flto -ffat-lto-objects -fno-tree-slp-vectorize)
   endforeach()
   target_link_options(softhca_preload PRIVATE -flto -flto-partition=one -O2)
   target_link_options(softhca_memory INTERFACE

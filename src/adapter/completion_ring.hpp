@@ -11,9 +11,11 @@ enum class CqNews : std::uint8_t { none, event, overrun };
 class CompletionRing {
  public:
   CompletionRing(const Site& site, AdapterState& adapter, const Model& model, CqRecord& cq)
-      : adapter_(adapter), model_(model), cq_(cq), locked_(cq.lock, site.locker) {
-    if (!locked_) return;
-    ring_ = site.view(cq.owner, cq.ring);
+      : adapter_(adapter),
+        model_(model),
+        cq_(cq),
+        locked_(cq.lock, site.locker),
+        ring_(locked_ ? site.view(cq.owner, cq.ring) : RingView{}) {
     ring_.notes = &cq.notes;
     if (locked_.inherited()) [[unlikely]] {
       recover();
@@ -45,6 +47,8 @@ class CompletionRing {
       cq_.intent.qp.store(0, std::memory_order_release);
     }
     cq_.produced = index + 1;
+    if (receiver != nullptr && cq_.room > lookahead)
+      prefetch_to_write(ring_.entry(index + lookahead));
 
     const bool solicits = completion.solicited || completion.status != Status::success;
     if (solicits) cq_.solicited_until = cq_.produced;
@@ -59,6 +63,10 @@ class CompletionRing {
   Result<> resize(const CqLayout& layout, const RingView& to);
 
  private:
+  /// The consumer has read the coming entries' lines, a lap ago, and getting one back takes as long
+  /// as several messages. It watches only the next one.
+  static constexpr std::uint32_t lookahead = 6;
+
   bool find_room();
   CqNews fire();
   void recover();

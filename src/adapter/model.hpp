@@ -210,6 +210,11 @@ class Model {
 
   virtual bool fetch_send(const RingView& ring, std::uint32_t index, QpType type,
                           transport::SendRequest& request) const = 0;
+  enum class Fetched : std::uint8_t { nothing, other, plain, last_plain };
+  /// On an RC QP. It goes by `fetch_send`, unless a model has a quicker way. `last_plain` says that
+  /// nothing was posted behind it.
+  virtual Fetched fetch_plain(const RingView& ring, std::uint32_t index,
+                              transport::PlainRequest& plain) const;
   /// How many receives lie posted beyond the first `consumed`.
   [[nodiscard]] virtual std::uint32_t receives_posted(const RingView& ring,
                                                       std::uint32_t consumed) const = 0;

@@ -143,7 +143,7 @@ Result<> SharedReceiveQueue::resize(const SrqLayout& layout, std::optional<std::
 /// No QP refers to an XRC SRQ: packets name it, as they name a key.
 Result<> SharedReceiveQueue::retire() {
   record().live.store(false);
-  const memory::Commons& commons = adapter().site().fabric.state().commons;
+  memory::Commons& commons = adapter().site().fabric.state().commons;
   if (!grace_) {
     grace_.emplace(commons.processes, commons.leases,
                    claim_on_srq(adapter().state().index, number()));

@@ -25,6 +25,8 @@ struct Route {
   std::uint32_t stamp;
   /// The topology under which a message and its acknowledgement have taken it, or 0.
   std::uint32_t proven_at;
+  /// Given to it and to the peer's way back at that moment, and to no other route; or 0.
+  std::uint32_t pairing;
   bool reachable;
   PortNumber from_port;
   PortNumber to_port;
@@ -34,7 +36,7 @@ struct Route {
   /// The bytes of each packet that are neither payload nor extended transport headers.
   std::uint8_t overhead;
 
-  void forget() { stamp = proven_at = 0; }
+  void forget() { stamp = proven_at = pairing = 0; }
 };
 
 struct Traffic {

@@ -28,7 +28,7 @@ void KeyedObject::set_domain(ProtectionDomain& domain) {
 }
 
 Result<> KeyedObject::await_users() {
-  const memory::Commons& commons = adapter().site().fabric.state().commons;
+  memory::Commons& commons = adapter().site().fabric.state().commons;
   if (!grace_) {
     grace_.emplace(commons.processes, commons.leases,
                    memory::claim_on_key(adapter().state().index, key_));

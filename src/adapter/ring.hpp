@@ -51,6 +51,8 @@ struct RingView {
   /// What the codec remembers between calls, for rings in which an index alone finds no entry.
   /// It starts as zero, and only the holder of the ring's lock has it.
   std::uint64_t* notes = nullptr;
+  /// Of a QP's own receives: how many are known to be posted, from the one that is fetched on.
+  std::uint32_t posted = 0;
 
   explicit operator bool() const { return entries != nullptr; }
   /// For rings whose count is a power of two.

@@ -85,6 +85,7 @@ struct alignas(table_alignment) FabricState {
   std::uint64_t seed;
   alignas(64) FlagSet<max_adapters> adapters_to_attend;
   std::uint32_t last_handle;
+  std::atomic<std::uint32_t> last_pairing;
   memory::Commons commons;
   /// Room for fabric::TapState. Without capture and faults none of it is touched.
   alignas(table_alignment) std::array<std::byte, 52 << 20> tap_state;

@@ -16,6 +16,15 @@ inline void spin_pause() {
 #endif
 }
 
+/// Fetches a cache line for writing. Compilers use the x86 instruction only if told of the model.
+inline void prefetch_to_write(const std::byte* line) {
+#if defined(__x86_64__)
+  asm volatile("prefetchw %0" : : "m"(*line));
+#else
+  __builtin_prefetch(line, 1);
+#endif
+}
+
 /// Who takes a lock, and how long it may wait for a holder that is slow or stopped.
 struct Locker {
   const ProcessTable* processes = nullptr;

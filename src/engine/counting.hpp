@@ -39,16 +39,32 @@ inline Volume volume_of(const transport::Answer& answer, const adapter::Route& r
 
 using PortTraffic = std::array<adapter::Traffic, adapter::max_ports>;
 
-inline void count_sent(PortTraffic& traffic, PortNumber port, Volume volume) {
-  adapter::Traffic& of_port = traffic[(port - 1U) % traffic.size()];
-  of_port.sent_packets += volume.packets;
-  of_port.sent_bytes += volume.bytes;
+inline adapter::Traffic& traffic_of(PortTraffic& traffic, PortNumber port) {
+  return traffic[(port - 1U) % traffic.size()];
 }
 
+inline void count_sent(adapter::Traffic& traffic, Volume volume) {
+  traffic.sent_packets += volume.packets;
+  traffic.sent_bytes += volume.bytes;
+}
+inline void count_sent(PortTraffic& traffic, PortNumber port, Volume volume) {
+  count_sent(traffic_of(traffic, port), volume);
+}
+
+inline void count_received(adapter::Traffic& traffic, Volume volume) {
+  traffic.received_packets += volume.packets;
+  traffic.received_bytes += volume.bytes;
+}
 inline void count_received(PortTraffic& traffic, PortNumber port, Volume volume) {
-  adapter::Traffic& of_port = traffic[(port - 1U) % traffic.size()];
-  of_port.received_packets += volume.packets;
-  of_port.received_bytes += volume.bytes;
+  count_received(traffic_of(traffic, port), volume);
+}
+
+inline void count_exchange(adapter::Traffic& near, adapter::Traffic& far, Volume message,
+                           Volume answer) {
+  count_sent(near, message);
+  count_received(far, message);
+  count_sent(far, answer);
+  count_received(near, answer);
 }
 
 void count_send_error(adapter::PortRecord& port, Status status);

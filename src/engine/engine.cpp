@@ -21,7 +21,8 @@ Engine::Engine(const adapter::Site& site, Surroundings& surroundings, const Tuni
       surroundings_(surroundings),
       tuning_(tuning),
       commons_(site.fabric.state().commons),
-      leases_(commons_.leases[ProcessTable::slot_of(site.locker.self)]) {
+      leases_(commons_.leases[ProcessTable::slot_of(site.locker.self)]),
+      lanes_(site.fabric.adapters().size()) {
   for (const AdapterState& adapter : site.fabric.adapters()) {
     models_.push_back(&model::get(adapter.model));
   }
@@ -86,17 +87,26 @@ Engine::Engine(const adapter::Site& site, Surroundings& surroundings, const Tuni
   return requester.waiting() ? requester.deadline(surroundings_.now()) : never;
 }
 
+/// The caller holds the sending lock.
+[[gnu::noinline]] void Engine::run_and_announce(memory::Lease& lease, AdapterState& adapter,
+                                                QpRecord& qp) {
+  memory::Executor executor{commons_, site_.spaces, site_.locker, lease};
+  const Instant deadline = run(executor, adapter, qp, std::nullopt);
+  Instant& announced = qp.sending.announced;
+  if (deadline == never || (announced != Instant{} && announced <= deadline)) return;
+  announced = deadline;
+  delegate(adapter, qp);
+}
+
 [[gnu::flatten]] void Engine::ring(AdapterState& adapter, QpRecord& qp) {
   if (!qp.wanted.load(std::memory_order_relaxed)) [[likely]] {
     const Locked locked(qp.sending.lock, site_.locker);
     if (locked) [[likely]] {
       memory::Lease lease(leases_);
-      memory::Executor executor{commons_, site_.spaces, site_.locker, lease};
-      if (run_express(*this, executor, adapter, qp)) return;
-      const Instant deadline = run(executor, adapter, qp, std::nullopt);
-      Instant& announced = qp.sending.announced;
-      if (deadline == never || (announced != Instant{} && announced <= deadline)) return;
-      announced = deadline;
+      if (!lanes_ || !run_express(*this, lease, adapter, qp, lanes_.of(adapter, qp))) [[unlikely]] {
+        run_and_announce(lease, adapter, qp);
+      }
+      return;
     }
   }
   delegate(adapter, qp);

@@ -5,6 +5,7 @@
 
 #include "adapter/completion_ring.hpp"
 #include "engine/incident.hpp"
+#include "engine/lane.hpp"
 
 namespace softhca::engine {
 
@@ -82,6 +83,7 @@ class Engine {
                    const Reason& reason) const;
 
  private:
+  void run_and_announce(memory::Lease& lease, AdapterState& adapter, QpRecord& qp);
   Instant run(memory::Executor& executor, AdapterState& adapter, QpRecord& qp,
               std::optional<Instant> timer_check);
   bool flush_receives(AdapterState& adapter, QpRecord& qp, memory::Executor& executor);
@@ -93,6 +95,7 @@ class Engine {
   memory::Commons& commons_;
   memory::ProcessLeases& leases_;
   std::vector<const adapter::Model*> models_;
+  Lanes lanes_;
   mutable IncidentThrottle throttle_;
 };
 

@@ -6,200 +6,272 @@
 namespace softhca::engine {
 namespace {
 
-using transport::SendRequest;
+using memory::CachedKey;
+using memory::Segment;
+using transport::PlainRequest;
+using transport::ReceiveRequest;
 
-constexpr std::uint32_t most_segments = 8;
-using Extents = std::array<memory::Extent, most_segments>;
-
-/// A locked pair of QPs whose routes are proven.
-class Express {
- public:
-  Express(const Engine& engine, memory::Executor& executor, AdapterState& here, QpRecord& qp,
-          AdapterState& there, QpRecord& peer)
-      : engine_(engine), executor_(executor), here_(here), qp_(qp), there_(there), peer_(peer) {}
-
-  /// False if nothing has changed that the transport would not do again.
-  bool deliver(const SendRequest& request) {
-    // One copy of the code for the commonest shape of each, with the loops and choices gone.
-    const std::uint32_t pieces = request.segments.count;
-    if (request.opcode == Opcode::write && pieces == 1) return deliver(request, Opcode::write, 1);
-    if (request.opcode == Opcode::send && pieces == 1) return deliver(request, Opcode::send, 1);
-    return is_ordinary(request.opcode) && pieces <= most_segments &&
-           deliver(request, request.opcode, pieces);
-  }
-
- private:
-  static bool is_ordinary(Opcode opcode) {
-    return opcode == Opcode::write || opcode == Opcode::send ||
-           opcode == Opcode::send_with_immediate || opcode == Opcode::write_with_immediate;
-  }
-
-  bool deliver(const SendRequest& request, Opcode opcode, std::uint32_t segment_count) {
-    const transport::Parameters& parameters = qp_.connection.parameters;
-    if (request.malformed || request.segments.length == 0 ||
-        request.segments.length > std::min(engine_.tuning().burst_bytes, parameters.max_message) ||
-        !peer_.receiving.state.awaits_message_at(qp_.sending.state.next_psn)) {
-      return false;
-    }
-    const auto length = static_cast<std::uint32_t>(request.segments.length);
-    Extents source;
-    if (!gather(request, segment_count, source)) return false;
-    const memory::Payload payload{source.data(), 0, length};
-    const std::uint32_t packets = transport::packets_for(length, parameters.mtu);
-    if (!(opcode == Opcode::write ? write(request, payload, packets)
-                                  : place_in_receive(request, payload, packets))) {
-      return false;
-    }
-    count(opcode, packets, length);
-    qp_.sending.state.sent_and_acknowledged(request.span, packets);
-    return true;
-  }
-
-  bool gather(const SendRequest& request, std::uint32_t segment_count, Extents& extents) {
-    memory::Reach reach(executor_, here_.keys, here_.index);
-    for (std::uint32_t i = 0; i < segment_count; ++i) {
-      const auto& [address, length, key] = request.segments.entries[i];
-      if (request.inlined) {
-        extents[i] = memory::extent_of(pointer_to(address), length);
-      } else if (!reach.resolve_region(qp_.connection.parameters.domain, raw(key), Access::none,
-                                       address, length, extents[i])) {
-        return false;
-      }
-    }
-    return true;
-  }
-
-  bool scatter(const transport::ReceiveRequest& receive, std::uint32_t length, Extents& extents) {
-    memory::Reach reach(executor_, there_.keys, there_.index);
-    for (std::uint32_t i = 0; length != 0; ++i) {
-      const memory::Segment& segment = receive.segments.entries[i];
-      const std::uint32_t size = std::min(length, segment.length);
-      if (!reach.resolve_region(receive.domain, raw(segment.key), Access::local_write,
-                                segment.address, size, extents[i])) {
-        return false;
-      }
-      length -= size;
-    }
-    return true;
-  }
-
-  bool copy_to_rkey(const SendRequest& request, const memory::Payload& payload) {
-    const transport::Parameters& parameters = peer_.connection.parameters;
-    memory::Extent target;
-    return allows(parameters.access, Access::remote_write) &&
-           memory::Reach(executor_, there_.keys, there_.index)
-               .resolve_region(parameters.domain, raw(request.rkey), Access::remote_write,
-                               raw(request.remote_address), payload.length, target) &&
-           memory::copy(memory::payload_of(target), payload, memory::Order::last_byte_last) ==
-               memory::Copied::yes;
-  }
-
-  bool copy_to_receive(const transport::ReceiveRequest& receive, const memory::Payload& payload) {
-    Extents target;
-    return receive.segments.count <= most_segments && payload.length <= receive.segments.length &&
-           scatter(receive, payload.length, target) &&
-           memory::copy({target.data(), 0, payload.length}, payload) == memory::Copied::yes;
-  }
-
-  bool write(const SendRequest& request, const memory::Payload& payload, std::uint32_t packets) {
-    if (!copy_to_rkey(request, payload)) return false;
-    peer_.receiving.state.received_whole(packets);
-    return true;
-  }
-
-  bool place_in_receive(const SendRequest& request, const memory::Payload& payload,
-                        std::uint32_t packets) {
-    ReceiveSide queue(engine_, executor_.lease, there_, peer_);
-    transport::ReceiveRequest receive;
-    if (queue.take(Srqn{}, receive) != ReceiveSide::Found::yes ||
-        !(request.opcode == Opcode::write_with_immediate ? copy_to_rkey(request, payload)
-                                                         : copy_to_receive(receive, payload))) {
-      return false;
-    }
-    peer_.receiving.state.received_whole(packets);
-    transport::Origin origin = origin_of(qp_, qp_.sending.route, qp_.path().address);
-    origin.pkey_index = peer_.path().pkey_index;
-    queue.complete({.opcode = request.opcode,
-                    .solicited = request.solicited,
-                    .id = receive.id,
-                    .length = payload.length,
-                    .immediate = request.immediate,
-                    .origin = origin});
-    return true;
-  }
-
-  void count(Opcode opcode, std::uint32_t packets, std::uint32_t length) {
-    const adapter::Route& route = qp_.sending.route;
-    const Volume message = volume_of(opcode, true, packets, length, route.overhead);
-    const Volume ack{1, peer_.receiving.route.overhead + wire::aeth_size};
-    count_sent(qp_.sending.traffic, route.from_port, message);
-    count_received(qp_.sending.traffic, route.from_port, ack);
-    count_received(peer_.receiving.traffic, route.to_port, message);
-    count_sent(peer_.receiving.traffic, route.to_port, ack);
-  }
-
-  const Engine& engine_;
-  memory::Executor& executor_;
-  AdapterState& here_;
-  QpRecord& qp_;
-  AdapterState& there_;
-  QpRecord& peer_;
+/// The sending end. The caller holds the QP's sending lock.
+struct Sender {
+  const Engine& engine;
+  memory::Lease& lease;
+  AdapterState& adapter;
+  QpRecord& qp;
+  Lane& lane;
 };
 
-/// Whether `peer`, which is locked, is still what `qp` has proven its route against.
-bool still_paired(const memory::Executor& executor, const AdapterState& adapter, const QpRecord& qp,
-                  const QpRecord& peer) {
+/// False unless the QP and its peer have proven their routes against each other.
+[[gnu::noinline]] bool open_lane(const Sender& sender) {
+  const auto& [engine, lease, adapter, qp, lane] = sender;
+  const adapter::Site& site = engine.site();
+  const adapter::Route& route = qp.sending.route;
+  if (route.proven_at != site.fabric.state().topology.load()) return false;
+  AdapterState& there = site.fabric.adapters()[route.to_adapter];
+  QpRecord& peer = there.qp(raw(qp.destination));
+  if (peer.identity.load() != raw(qp.destination) || peer.wanted.load()) return false;
+  const Locked locked(peer.receiving.lock, site.locker);
+  if (!locked) return false;
+  if (locked.inherited()) ReceiveSide(engine, lease, there, peer).catch_up();
   const adapter::Route& back = peer.receiving.route;
-  return peer.identity.load() == raw(qp.destination) &&
-         back.proven_at == qp.sending.route.proven_at && back.to_adapter == adapter.index &&
-         peer.destination == qp.connection.parameters.number &&
-         peer.connection.state.load() != QpState::error &&
-         !executor.commons.processes.may_have_ended(peer.owner);
+  if (locked.inherited() || peer.identity.load() != raw(qp.destination) ||
+      back.pairing != route.pairing || peer.destination != qp.connection.parameters.number) {
+    return false;
+  }
+
+  const transport::Parameters& parameters = qp.connection.parameters;
+  lane = {.topology = route.proven_at,
+          .longest_message = std::min(engine.tuning().burst_bytes, parameters.max_message),
+          .peer = &peer,
+          .model = &engine.model_of(adapter),
+          .near_traffic = &traffic_of(qp.sending.traffic, route.from_port),
+          .far_traffic = &traffic_of(peer.receiving.traffic, route.to_port),
+          .log_mtu = static_cast<std::uint8_t>(std::countr_zero(parameters.mtu)),
+          .overhead = route.overhead,
+          .ack_size = static_cast<std::uint8_t>(back.overhead + wire::aeth_size),
+          .peer_takes_writes = allows(peer.connection.parameters.access, Access::remote_write),
+          .signal_all = parameters.signal_all,
+          .reports_progress = qp.send_ring.reports_progress,
+          .requests = site.view(qp.owner, qp.send_ring),
+          .there = &there,
+          .peer_model = &engine.model_of(there),
+          .origin = origin_of(qp, route, qp.path().address)};
+  lane.requests.notes = &qp.sending.notes;
+  lane.origin.pkey_index = peer.path().pkey_index;
+  if (!peer.connection.parameters.shared_receives) {
+    lane.receives = site.view(peer.owner, peer.receive_ring);
+    lane.receives.notes = peer.receiving.notes.data();
+  }
+  if (lane.requests) lane.pairing = route.pairing;
+  return lane.pairing != 0;
+}
+
+bool resolve(const Sender& sender, AdapterState& adapter, memory::Domain domain, Access access,
+             const Segment& bytes, CachedKey& cache, memory::Extent& extent) {
+  const adapter::Site& site = sender.engine.site();
+  memory::Executor executor{site.fabric.state().commons, site.spaces, site.locker, sender.lease};
+  if (!memory::Reach(executor, adapter.keys, adapter.index)
+           .resolve_region(domain, raw(bytes.key), access, bytes.address, bytes.length, extent)) {
+    return false;
+  }
+  if (extent.direct != nullptr) cache = CachedKey(bytes.key, extent);
+  return true;
+}
+
+[[gnu::noinline, gnu::flatten]] bool resolve_source(const Sender& sender,
+                                                    const PlainRequest& request,
+                                                    memory::Extent& extent) {
+  extent = memory::extent_of(pointer_to(request.data.address), request.data.length);
+  return request.inlined || resolve(sender, sender.adapter, sender.qp.connection.parameters.domain,
+                                    Access::none, request.data, sender.lane.source, extent);
+}
+
+/// Where a payload goes: into the peer's memory by rkey, or into a receive.
+struct Target {
+  Segment bytes;
+  memory::Domain domain;
+  bool by_rkey;
+};
+
+[[gnu::noinline, gnu::flatten]] bool copy_by_key_tables(const Sender& sender,
+                                                        const PlainRequest& request,
+                                                        const Target& target) {
+  Lane& lane = sender.lane;
+  memory::Extent from;
+  memory::Extent to;
+  return resolve_source(sender, request, from) &&
+         resolve(sender, *lane.there, target.domain,
+                 target.by_rkey ? Access::remote_write : Access::local_write, target.bytes,
+                 target.by_rkey ? lane.write_target : lane.receive_target, to) &&
+         memory::copy(memory::payload_of(to), memory::payload_of(from),
+                      target.by_rkey ? memory::Order::last_byte_last : memory::Order::any) ==
+             memory::Copied::yes;
+}
+
+bool copy_by_cached_keys(const Lane& lane, const PlainRequest& request, const CachedKey& key,
+                         const Segment& target) {
+  if (!key.grants(target) || !(request.inlined || lane.source.grants(request.data))) [[unlikely]] {
+    return false;
+  }
+  const std::uint64_t source = request.data.address;
+  memory::copy_with_tail_last(key.at(target.address),
+                              request.inlined ? pointer_to(source) : lane.source.at(source),
+                              target.length);
+  return true;
+}
+
+bool copy_to_rkey(const Sender& sender, const Lane& lane, const PlainRequest& request) {
+  const Segment target{raw(request.remote_address), request.data.length, Lkey{raw(request.rkey)}};
+  // The key is only ever cached for a peer that takes writes.
+  return copy_by_cached_keys(lane, request, lane.write_target, target) ||
+         (lane.peer_takes_writes &&
+          copy_by_key_tables(sender, request,
+                             {target, lane.peer->connection.parameters.domain, true}));
+}
+
+bool copy_to_receive(const Sender& sender, const PlainRequest& request,
+                     const ReceiveRequest& receive) {
+  const Segment& first = receive.segments.entries[0];
+  if (receive.segments.count == 0 || request.data.length > first.length) return false;
+  const Segment target{first.address, request.data.length, first.key};
+  return copy_by_cached_keys(sender.lane, request, sender.lane.receive_target, target) ||
+         copy_by_key_tables(sender, request, {target, receive.domain, false});
+}
+
+[[gnu::noinline, gnu::flatten]] bool place_in_receive(const Sender& sender,
+                                                      const PlainRequest& request,
+                                                      std::uint32_t packets) {
+  Lane& lane = sender.lane;
+  // A request that fails at home must take nothing from the peer's SRQ.
+  if (memory::Extent source; !request.inlined && !lane.source.grants(request.data) &&
+                             !resolve_source(sender, request, source)) [[unlikely]] {
+    return false;
+  }
+  ReceiveSide queue(sender.engine, sender.lease, *lane.there, *lane.peer_model, *lane.peer);
+  ReceiveRequest receive;
+  if (!queue.take_at_once(lane.receives, receive) &&
+      queue.take(Srqn{}, receive) != ReceiveSide::Found::yes) {
+    return false;
+  }
+  if (!(request.opcode == Opcode::write_with_immediate
+            ? copy_to_rkey(sender, lane, request)
+            : copy_to_receive(sender, request, receive))) {
+    return false;
+  }
+  lane.peer->receiving.state.received_whole(packets);
+  queue.complete_connected({.opcode = request.opcode,
+                            .solicited = request.solicited,
+                            .id = receive.id,
+                            .length = request.data.length,
+                            .immediate = request.immediate,
+                            .origin = lane.origin});
+  return true;
+}
+
+/// False if nothing has changed that the transport would not do again.
+bool deliver(const Sender& sender, const Lane& lane, QpRecord& qp, QpRecord& peer,
+             const PlainRequest& request) {
+  const std::uint32_t length = request.data.length;
+  // An empty message wraps round to the longest.
+  if (length - 1 >= lane.longest_message ||
+      !peer.receiving.state.awaits_message_at(qp.sending.state.next_psn)) [[unlikely]] {
+    return false;
+  }
+  const std::uint32_t packets = ((length - 1) >> lane.log_mtu) + 1;
+  std::uint64_t bytes = 0;
+  if (request.opcode == Opcode::write) {
+    if (!copy_to_rkey(sender, lane, request)) return false;
+    peer.receiving.state.received_whole(packets);
+    bytes = volume_of(Opcode::write, true, packets, length, lane.overhead).bytes;
+  } else {
+    if (!place_in_receive(sender, request, packets)) return false;
+    bytes = volume_of(request.opcode, true, packets, length, lane.overhead).bytes;
+  }
+  count_exchange(*lane.near_traffic, *lane.far_traffic, {packets, bytes}, {1, lane.ack_size});
+  qp.sending.state.sent_and_acknowledged(request.span, packets);
+  return true;
+}
+
+/// False if the CQ is busy: the transport then owes the completion.
+[[gnu::noinline, gnu::flatten]] bool complete(const Sender& sender, const PlainRequest& request) {
+  transport::RequesterState& state = sender.qp.sending.state;
+  if (SendSide(sender.engine, sender.adapter, *sender.lane.model, sender.qp, sender.lane.requests)
+          .complete({.opcode = request.opcode,
+                     .index = state.oldest,
+                     .id = request.id,
+                     .length = request.data.length})) {
+    return true;
+  }
+  state.set_timer(transport::Timer::resume);
+  return false;
+}
+
+[[gnu::cold, gnu::noinline]] void catch_up(const Sender& sender) {
+  ReceiveSide(sender.engine, sender.lease, *sender.lane.there, *sender.lane.peer).catch_up();
+}
+
+void follow_lease(Lane& lane, const memory::Lease& lease) {
+  const std::uint32_t era = lease.slot()->era.load();
+  if (lane.era == era && lane.slot == lease.slot()) [[likely]] {
+    return;
+  }
+  lane.source = lane.write_target = lane.receive_target = {};
+  lane.slot = lease.slot();
+  lane.era = era;
 }
 
 }  // namespace
 
-[[gnu::flatten]] bool run_express(const Engine& engine, memory::Executor& executor,
-                                  AdapterState& adapter, QpRecord& qp) {
-  const adapter::SharedFabric& fabric = engine.site().fabric;
+[[gnu::flatten]] bool run_express(const Engine& engine, memory::Lease& lease, AdapterState& adapter,
+                                  QpRecord& qp, Lane& lane) {
+  using Fetched = adapter::Model::Fetched;
   transport::RequesterState& state = qp.sending.state;
-  if (qp.sending.route.proven_at != fabric.state().topology.load() || !state.idle() ||
-      qp.connection.state.load() != QpState::rts) {
+  const std::uint32_t pairing = qp.sending.route.pairing;
+  if (pairing == 0 || !state.idle() || qp.connection.state.load() != QpState::rts) [[unlikely]] {
     return false;
   }
-  SendSide queue(engine, adapter, qp);
-  SendRequest request;
-  if (!queue.fetch(state.next, request)) return true;
-
-  AdapterState& there = fabric.adapters()[qp.sending.route.to_adapter];
-  QpRecord& peer = there.qp(raw(qp.destination));
-  if (peer.identity.load() != raw(qp.destination) || peer.wanted.load()) return false;
-  const Locked locked(peer.receiving.lock, executor.locker);
-  if (!locked) return false;
-  if (locked.inherited()) {
-    ReceiveSide(engine, executor.lease, there, peer).catch_up();
+  const Sender sender{engine, lease, adapter, qp, lane};
+  if (lane.pairing != pairing && !open_lane(sender)) [[unlikely]] {
     return false;
   }
-  if (!still_paired(executor, adapter, qp, peer)) return false;
+  const adapter::FabricState& fabric = engine.site().fabric.state();
+  QpRecord& peer = *lane.peer;
+  if (lane.topology != fabric.topology.load() || peer.identity.load() == 0 || peer.wanted.load())
+      [[unlikely]] {
+    return false;
+  }
+  const Locked locked(peer.receiving.lock, engine.site().locker);
+  if (!locked || locked.inherited()) [[unlikely]] {
+    if (locked) catch_up(sender);
+    return false;
+  }
+  if (peer.receiving.route.pairing != pairing || peer.identity.load() != raw(qp.destination) ||
+      peer.connection.state.load() == QpState::error ||
+      fabric.commons.processes.may_have_ended(peer.owner)) [[unlikely]] {
+    return false;
+  }
+  follow_lease(lane, lease);
 
-  Express express(engine, executor, adapter, qp, there, peer);
   // The transport takes over after one burst's worth, which bounds the time that the peer is
   // locked.
-  constexpr std::uint64_t least_work = 4096;
-  for (std::uint64_t work = 0; work < engine.tuning().burst_bytes;
-       work += std::max(request.segments.length, least_work)) {
-    const std::uint32_t index = state.next;
-    if (!express.deliver(request)) return false;
-    if ((request.signaled || qp.connection.parameters.signal_all) &&
-        !queue.complete(transport::completion_of(request, index, Status::success))) {
-      state.set_timer(transport::Timer::resume);
+  constexpr std::uint32_t least_work = 4096;
+  PlainRequest request;
+  for (std::uint64_t work = 0;;) {
+    const Fetched fetched = lane.model->fetch_plain(lane.requests, state.next, request);
+    if (fetched < Fetched::plain) [[unlikely]] {
+      return fetched == Fetched::nothing;
+    }
+    if (!deliver(sender, lane, qp, peer, request) ||
+        ((request.signaled || lane.signal_all) && !complete(sender, request))) [[unlikely]] {
       return false;
     }
     state.retire_all();
-    queue.release(state.oldest);
-    if (!queue.fetch(state.next, request)) return true;
+    if (lane.reports_progress) lane.model->report_progress(lane.requests, state.oldest);
+    if (fetched == Fetched::last_plain) [[likely]] {
+      return true;
+    }
+    work += std::max(request.data.length, least_work);
+    if (work >= engine.tuning().burst_bytes) return false;
   }
-  return false;
 }
 
 }  // namespace softhca::engine

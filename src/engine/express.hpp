@@ -10,8 +10,8 @@
 namespace softhca::engine {
 
 /// The caller holds the QP's sending lock. True if the send queue is now empty.
-bool run_express(const Engine& engine, memory::Executor& executor, AdapterState& adapter,
-                 QpRecord& qp);
+bool run_express(const Engine& engine, memory::Lease& lease, AdapterState& adapter, QpRecord& qp,
+                 Lane& lane);
 
 /// Whether a pair that has just exchanged a message and its acknowledgement may use it.
 inline bool suits_express(const QpRecord& sender, const QpRecord& receiver) {

@@ -90,7 +90,7 @@ std::optional<memory::Domain> ReceiveSide::domain_of(Srqn srq) {
 
 ReceiveSide::Found ReceiveSide::take_from_own_ring(transport::ReceiveRequest& request,
                                                    bool may_wait) {
-  const adapter::RingView ring = view(qp_.owner, qp_.receive_ring);
+  adapter::RingView ring = view(qp_.owner, qp_.receive_ring);
   // What this process cannot map, the fabric's owner can.
   if (!ring) return qp_.receive_ring.count == 0 ? Found::empty : Found::busy;
   QpRecord::Receiving& receiving = qp_.receiving;
@@ -102,10 +102,25 @@ ReceiveSide::Found ReceiveSide::take_from_own_ring(transport::ReceiveRequest& re
     receiving.posted = consumed + posted;
     receiving.starved = false;
   }
-  model_.fetch_receive(ring, consumed, false, request);
-  if (receiving.posted - consumed > 1) __builtin_prefetch(ring.entry(consumed + 1));
-  request.domain = qp_.connection.parameters.domain;
+  fetch_own(ring, consumed, request);
   return Found::yes;
+}
+
+bool ReceiveSide::take_at_once(adapter::RingView& ring, transport::ReceiveRequest& request) {
+  const Hold held = qp_.receiving.hold.load(std::memory_order_relaxed);
+  if (!ring || held.parked || qp_.receiving.posted == held.position) return false;
+  fetch_own(ring, held.position, request);
+  return true;
+}
+
+void ReceiveSide::fetch_own(adapter::RingView& ring, std::uint32_t position,
+                            transport::ReceiveRequest& request) {
+  ring.posted = qp_.receiving.posted - position;
+  model_.fetch_receive(ring, position, false, request);
+  request.domain = qp_.connection.parameters.domain;
+  // The consumer has written the next ones, so they have to come from its cache.
+  constexpr std::uint32_t lookahead = 8;
+  __builtin_prefetch(ring.entry(position + std::min(lookahead, ring.posted - 1)));
 }
 
 /// The dead holder's step counts if it moved the cursor.
@@ -197,8 +212,8 @@ ReceiveSide::Found ReceiveSide::take_from_srq(Srqn number, transport::ReceiveReq
   return Found::yes;
 }
 
-[[gnu::flatten]] ReceiveSide::Found ReceiveSide::take(Srqn srq,
-                                                      transport::ReceiveRequest& request) {
+[[gnu::flatten, gnu::noinline]] ReceiveSide::Found ReceiveSide::take(
+    Srqn srq, transport::ReceiveRequest& request) {
   if (qp_.receiving.hold.load(std::memory_order_relaxed).parked && !catch_up()) [[unlikely]] {
     return Found::busy;
   }
@@ -213,14 +228,18 @@ ReceiveSide::Found ReceiveSide::take_own(transport::ReceiveRequest& request) {
   return held.from_srq ? take_from_srq(Srqn{held.srq}, request) : Found::empty;
 }
 
-bool ReceiveSide::push(const transport::Completion& completion) {
+bool ReceiveSide::push(transport::Completion& completion) {
   const Hold held = qp_.receiving.hold.load(std::memory_order_relaxed);
-  const adapter::SrqRecord* srq = xrc() ? find_srq(Srqn{held.srq}) : nullptr;
-  if (xrc() && srq == nullptr) {
-    qp_.receiving.hold.store({});
-    return true;
+  if (!xrc()) return push(completion, held, adapter_.cq(qp_.receive_cq), std::nullopt);
+  if (const adapter::SrqRecord* srq = find_srq(Srqn{held.srq})) {
+    return push(completion, held, adapter_.cq(srq->cq), Srqn{held.srq});
   }
-  adapter::CqRecord& cq = adapter_.cq(xrc() ? srq->cq : qp_.receive_cq);
+  qp_.receiving.hold.store({});
+  return true;
+}
+
+bool ReceiveSide::push(transport::Completion& completion, Hold held, adapter::CqRecord& cq,
+                       std::optional<Srqn> xrc_srq) {
   adapter::CqNews news{};
   {
     adapter::CompletionRing ring(engine_.site(), adapter_, model_, cq);
@@ -232,11 +251,10 @@ bool ReceiveSide::push(const transport::Completion& completion) {
         model_.report_progress(own, held.position + 1);
       }
     }
-    transport::Completion placed = completion;
-    placed.index = held.position;
-    news = ring.push(placed,
+    completion.index = held.position;
+    news = ring.push(completion,
                      {.qp = Qpn{qp_.identity.load(std::memory_order_relaxed)},
-                      .srq = xrc() ? std::optional(Srqn{held.srq}) : std::nullopt,
+                      .srq = xrc_srq,
                       .timestamp = timestamp_for(engine_, cq),
                       .handle = qp_.completion_handle,
                       .from_srq = held.from_srq},
@@ -248,15 +266,22 @@ bool ReceiveSide::push(const transport::Completion& completion) {
   return true;
 }
 
-[[gnu::flatten]] void ReceiveSide::complete(const transport::Completion& completion) {
-  if (push(completion)) [[likely]] {
-    return;
-  }
+[[gnu::cold, gnu::noinline]] void ReceiveSide::park(const transport::Completion& completion) {
   qp_.receiving.parked = completion;
   Hold held = qp_.receiving.hold.load();
   held.parked = true;
   qp_.receiving.hold.store(held);
   engine_.delegate(adapter_, qp_);
+}
+
+[[gnu::flatten]] void ReceiveSide::complete(const transport::Completion& completion) {
+  transport::Completion placed = completion;
+  if (!push(placed)) park(placed);
+}
+
+void ReceiveSide::complete_connected(transport::Completion&& completion) {
+  const Hold held = qp_.receiving.hold.load(std::memory_order_relaxed);
+  if (!push(completion, held, adapter_.cq(qp_.receive_cq), std::nullopt)) park(completion);
 }
 
 [[gnu::cold, gnu::noinline]] bool ReceiveSide::catch_up() {

@@ -17,6 +17,9 @@ class SendSide final : public transport::SendQueue {
                                       : engine.site().view(qp.owner, qp.send_ring)) {
     ring_.notes = &qp.sending.notes;
   }
+  SendSide(const Engine& engine, AdapterState& adapter, const adapter::Model& model, QpRecord& qp,
+           const adapter::RingView& ring)
+      : engine_(engine), adapter_(adapter), model_(model), qp_(qp), ring_(ring) {}
 
   bool fetch(std::uint32_t index, transport::SendRequest& request) override {
     const QpType type = qp_.connection.parameters.type;
@@ -56,11 +59,10 @@ class SendSide final : public transport::SendQueue {
 class ReceiveSide final : public transport::ReceiveQueue {
  public:
   ReceiveSide(const Engine& engine, memory::Lease& lease, AdapterState& adapter, QpRecord& qp)
-      : engine_(engine),
-        lease_(lease),
-        adapter_(adapter),
-        model_(engine.model_of(adapter)),
-        qp_(qp) {}
+      : ReceiveSide(engine, lease, adapter, engine.model_of(adapter), qp) {}
+  ReceiveSide(const Engine& engine, memory::Lease& lease, AdapterState& adapter,
+              const adapter::Model& model, QpRecord& qp)
+      : engine_(engine), lease_(lease), adapter_(adapter), model_(model), qp_(qp) {}
 
   /// Finishes what an earlier holder left: a parked completion, or a step that it died in.
   /// False while a lock that this needs is busy.
@@ -68,8 +70,12 @@ class ReceiveSide final : public transport::ReceiveQueue {
 
   std::optional<memory::Domain> domain_of(Srqn srq) override;
   Found take(Srqn srq, transport::ReceiveRequest& request) override;
+  /// The same from a view of the QP's own ring, if a receive is known to be there.
+  bool take_at_once(adapter::RingView& ring, transport::ReceiveRequest& request);
   Found take_own(transport::ReceiveRequest& request) override;
   void complete(const transport::Completion& completion) override;
+  /// The same on an RC QP.
+  void complete_connected(transport::Completion&& completion);
   void failed(const transport::Burst& burst, const Reason& reason, Status status) override;
 
  private:
@@ -81,13 +87,19 @@ class ReceiveSide final : public transport::ReceiveQueue {
   }
   adapter::SrqRecord* find_srq(Srqn number);
   Found take_from_own_ring(transport::ReceiveRequest& request, bool may_wait);
+  void fetch_own(adapter::RingView& ring, std::uint32_t position,
+                 transport::ReceiveRequest& request);
   Found take_from_srq(Srqn number, transport::ReceiveRequest& request);
   Found take_copy(Srqn number, transport::ReceiveRequest& request);
   Found pop_or_await(adapter::SrqRecord& srq, Srqn number, const adapter::RingView& ring);
   Found pop(adapter::SrqRecord& srq, Srqn number, const adapter::RingView& ring);
   void recover(adapter::SrqRecord& srq);
   bool await_receive(const adapter::RingView& ring, std::uint32_t consumed);
-  bool push(const transport::Completion& completion);
+  /// They give the completion its index. False if the CQ is busy.
+  bool push(transport::Completion& completion);
+  bool push(transport::Completion& completion, adapter::Hold held, adapter::CqRecord& cq,
+            std::optional<Srqn> xrc_srq);
+  void park(const transport::Completion& completion);
 
   const Engine& engine_;
   memory::Lease& lease_;

@@ -30,19 +30,20 @@ bool holds(const LeaseSlot& slot, Claim claim) {
   }
 }
 
-Grace::Grace(const ProcessTable& processes, const LeaseTable& leases, Claim claim,
+Grace::Grace(const ProcessTable& processes, LeaseTable& leases, Claim claim,
              const LeaseSlot* except)
     : processes_(&processes) {
   std::atomic_thread_fence(std::memory_order_seq_cst);
   for (std::uint32_t index = 0; index < processes.slots_used(); ++index) {
     const ProcessId process = processes.running_in(index);
     if (process == ProcessId::none) continue;
-    const auto& [slots_used, slots] = leases[index];
+    auto& [slots_used, slots] = leases[index];
     for (std::size_t i = 0; i < std::min<std::size_t>(slots_used.load(), slots.size()); ++i) {
+      if (!holds(slots[i], claim)) continue;
+      // A lease that begins after the look at its turn finds the new era.
+      ++slots[i].era;
       const std::uint32_t turn = slots[i].turn.load();
-      if (turn % 2 == 1 && &slots[i] != except && holds(slots[i], claim)) {
-        users_.push_back({process, &slots[i], turn});
-      }
+      if (turn % 2 == 1 && &slots[i] != except) users_.push_back({process, &slots[i], turn});
     }
   }
 }

@@ -18,12 +18,16 @@ struct alignas(64) LeaseSlot {
   std::atomic<std::uint32_t> turn;
   /// More than `claims` holds means that everything is claimed.
   std::atomic<std::uint32_t> count;
-  std::array<std::atomic<Claim>, 14> claims;
+  /// Changes when the claims are dropped, and when something that is claimed dies or changes.
+  std::atomic<std::uint32_t> era;
+  std::array<std::atomic<Claim>, 13> claims;
 };
 
 struct ProcessLeases {
+  static constexpr std::size_t capacity = 63;
+
   std::atomic<std::uint32_t> slots_used;
-  std::array<LeaseSlot, 63> slots;
+  std::array<LeaseSlot, capacity> slots;
 };
 
 using LeaseTable = std::array<ProcessLeases, ProcessTable::capacity>;
@@ -71,8 +75,10 @@ class Lease {
   }
   void find_slot(ProcessLeases& leases);
   void forget_if_crowded() {
-    if (slot_->count.load(std::memory_order_relaxed) > slot_->claims.size() / 2) {
+    constexpr std::uint32_t crowd = 8;
+    if (slot_->count.load(std::memory_order_relaxed) > crowd) [[unlikely]] {
       slot_->count.store(0, std::memory_order_relaxed);
+      ++slot_->era;
     }
   }
 
@@ -85,7 +91,7 @@ class Lease {
 /// The leases that may still use an object that has just been marked dead.
 class Grace {
  public:
-  Grace(const ProcessTable& processes, const LeaseTable& leases, Claim claim,
+  Grace(const ProcessTable& processes, LeaseTable& leases, Claim claim,
         const LeaseSlot* except = nullptr);
 
   [[nodiscard]] bool over() const;

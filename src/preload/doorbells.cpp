@@ -3,9 +3,9 @@
 #include <infiniband/verbs.h>
 #include <rdma/ib_user_verbs.h>
 #include <sched.h>
-#include <sys/resource.h>
 
 #include "adapter/context.hpp"
+#include "preload/poll_pacer.hpp"
 
 namespace softhca::preload::doorbells {
 namespace {
@@ -25,7 +25,9 @@ struct Wrapped {
 
 constinit std::atomic<Wrapped*> contexts{nullptr};
 
-Wrapped* find(const ibv_context* context) {
+[[gnu::tls_model("initial-exec")]] thread_local constinit PollPacer pacer;
+
+[[gnu::always_inline]] inline Wrapped* find(const ibv_context* context) {
   Wrapped* node = contexts.load(std::memory_order_acquire);
   while (node != nullptr && node->context.load(std::memory_order_acquire) != context)
     node = node->next;
@@ -69,6 +71,7 @@ int post_send(ibv_qp* qp, ibv_send_wr* requests, ibv_send_wr** bad) {
   if (wrapped == nullptr) return EIO;
   adapter::QpRecord* record = record_of(*wrapped, qp);
   if (record == nullptr) return wrapped->provider.post_send(qp, requests, bad);
+  pacer.note_send();
   const int result = record->link_broken.load(std::memory_order_relaxed)
                          ? post_mending(*wrapped, *record, qp, requests, bad)
                          : wrapped->provider.post_send(qp, requests, bad);
@@ -112,57 +115,11 @@ int req_notify_cq(ibv_cq* cq, int solicited_only) {
   return 0;
 }
 
-/// A yield costs nothing on a free core, and little among threads that all yield. But it gives a
-/// thread that computes a whole time slice, and one of another session or control group nothing.
-/// So a thread that keeps losing its core for long takes naps for a while instead.
-[[gnu::noinline]] void give_way() {
-  using namespace std::chrono_literals;
-  constexpr Duration long_absence = 700us;
-  constexpr Duration recently = 50ms;
-  constexpr unsigned naps_in_a_row = 256;
-  constexpr timespec nap{.tv_nsec = 10'000};
-  struct History {
-    Instant last_call, last_loss;
-    long preemptions;
-    unsigned naps_left;
-  };
-  [[gnu::tls_model("initial-exec")]] static thread_local constinit History history{};
-
-  const Instant now = monotonic_now();
-  rusage usage{};
-  if (now - std::exchange(history.last_call, now) > long_absence &&
-      ::getrusage(RUSAGE_THREAD, &usage) == 0 &&
-      std::exchange(history.preemptions, usage.ru_nivcsw) != usage.ru_nivcsw &&
-      now - std::exchange(history.last_loss, now) < recently) {
-    history.naps_left = naps_in_a_row;
-  }
-  if (history.naps_left == 0) {
-    ::sched_yield();
-    return;
-  }
-  --history.naps_left;
-  const int saved = errno;
-  ::syscall(SYS_nanosleep, &nap, nullptr);
-  errno = saved;
-}
-
-/// The poster's thread does the adapter's work, so a poller that keeps a core from it waits for
-/// ever.
 int poll_cq(ibv_cq* cq, int most, ibv_wc* completions) {
-  constexpr unsigned empty_polls_per_yield = 512;
-  [[gnu::tls_model("initial-exec")]] static thread_local unsigned empty_polls = 0;
   const Wrapped* wrapped = find(cq->context);
   if (wrapped == nullptr) return -EIO;
-  const int polled = wrapped->provider.poll_cq(cq, most, completions);
-  empty_polls = polled == 0 ? empty_polls + 1 : 0;
-  if (empty_polls == empty_polls_per_yield) [[unlikely]] {
-    empty_polls = 0;
-    give_way();
-    // "Empty" may be long out of date by now, and a program that next learns of its peer's end
-    // would drop the last completions.
-    return wrapped->provider.poll_cq(cq, most, completions);
-  }
-  return polled;
+  return pacer.poll(most, completions,
+                    [&] { return wrapped->provider.poll_cq(cq, most, completions); });
 }
 
 /// The provider would read a page on which the hardware counts, and no page of ours can count.

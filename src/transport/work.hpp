@@ -84,6 +84,23 @@ struct SendRequest {
   wire::PackedHeaders headers;
 };
 
+/// The commonest requests in brief: an RC send or write, with or without an immediate, of one piece
+/// of data. The fields are as in SendRequest.
+struct PlainRequest {
+  Opcode opcode;
+  bool inlined;
+  bool signaled;
+  bool solicited;
+  std::uint32_t span;
+  std::uint64_t id;
+  std::uint32_t immediate;
+  Rkey rkey;
+  RemoteAddress remote_address;
+  memory::Segment data;
+  /// Room for inline data that its queue holds in pieces.
+  std::array<std::byte, 1024> joined;
+};
+
 struct ReceiveRequest {
   std::uint64_t id;
   memory::Domain domain;

@@ -67,6 +67,34 @@ TEST_F(Express, StillChecksTheLocalKey) {
             Status::local_protection_error);
 }
 
+TEST_F(Express, ChecksEveryRequestAgainstAKeyThatItHasCached) {
+  ASSERT_EQ(write(), Status::success);
+  ASSERT_EQ(write(b.memory.remote(Node::memory_size - 8), a.at(0, 8)), Status::success);
+  EXPECT_EQ(write(b.memory.remote(Node::memory_size - 7), a.at(0, 8)), Status::remote_access_error);
+}
+
+TEST_F(Express, ChecksTheSourceAgainstAKeyThatItHasCached) {
+  ASSERT_EQ(write(), Status::success);
+  const Segment first = a.at(0, 8)[0];
+  EXPECT_EQ(write(b.memory.remote(), {{first.address - 1, 8, first.key}}),
+            Status::local_protection_error);
+}
+
+TEST_F(Express, FillsEachReceiveOfAFullRingThatIsRefilledAsItGoes) {
+  constexpr unsigned depth = 16;
+  for (unsigned id = 0; id < depth; ++id) {
+    must(qps.b.post_receive({.id = id, .segments = b.at(8 * id, 8)}));
+  }
+  for (unsigned id = 0; id < 5 * depth; ++id) {
+    a.write(0, pattern(8, id));
+    must(qps.a.post_send({.segments = a.at(0, 8)}));
+    ASSERT_EQ(a.next().status, Status::success);
+    ASSERT_EQ(b.next().id, id);
+    ASSERT_EQ(b.read(8 * id, 8), pattern(8, id));
+    must(qps.b.post_receive({.id = id + depth, .segments = b.at(8 * (id + depth), 8)}));
+  }
+}
+
 TEST_F(Express, NoticesARegionThatHasLostItsAccess) {
   ASSERT_EQ(write(), Status::success);
   must(b.memory.reregister({.access = Access::local_write}));

@@ -30,6 +30,27 @@ ReceiveOpcode receive_opcode(Opcode sent) {
   }
 }
 
+/// A consumer that refills a full ring writes to the very line that is being consumed. So, as the
+/// hardware does, read a line once all of its entries are posted, and take them from the copy.
+const std::byte* own_receive_entry(const RingView& ring, std::uint32_t position) {
+  static_assert(adapter::receive_note_words * sizeof *ring.notes > cache_line);
+  const std::uint32_t per_line = cache_line >> ring.log_stride;
+  if (per_line <= 1 || ring.count < per_line) return ring.entry(position);
+  const std::uint32_t within = position & (per_line - 1);
+  // The line's first position, made unlike the zero that the notes start with.
+  const std::uint64_t name = ~std::uint64_t{position - within};
+  auto* copy = reinterpret_cast<std::byte*>(ring.notes + 1);
+  if (ring.notes[0] != name) {
+    ring.notes[0] = 0;
+    if (within + ring.posted < per_line) return ring.entry(position);
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    std::memcpy(copy, ring.entry(position - within), cache_line);
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    ring.notes[0] = name;
+  }
+  return copy + (within << ring.log_stride);
+}
+
 }  // namespace
 
 std::uint32_t Model::receives_posted(const RingView& ring, std::uint32_t consumed) const {
@@ -38,7 +59,7 @@ std::uint32_t Model::receives_posted(const RingView& ring, std::uint32_t consume
 
 void Model::fetch_receive(const RingView& ring, std::uint32_t position, bool shared,
                           transport::ReceiveRequest& request) const {
-  const std::byte* entry = ring.entry(position);
+  const std::byte* entry = shared ? ring.entry(position) : own_receive_entry(ring, position);
   const std::byte* end = entry + (1U << ring.log_stride);
   request.id = 0;
   request.segments.clear();
@@ -67,34 +88,38 @@ std::uint32_t Model::completions_unread(const RingView& ring, std::uint32_t prod
 void Model::write_completion(const RingView& ring, std::uint32_t index,
                              const transport::Completion& completion,
                              const adapter::CompletionContext& context) const {
+  // Filled in place: copying it from the stack would wait for every earlier store.
+  auto& entry = *reinterpret_cast<CompletionEntry*>(ring.entry(index) + CompletionEntry::offset);
+  const std::uint8_t owner = owner_for(ring, index);
   const transport::Origin& origin = completion.origin;
   const ReceiveOpcode received = receive_opcode(completion.opcode);
-  CompletionEntry entry{
-      .qp = raw(context.qp),
-      .immediate = received == ReceiveOpcode::send ? origin.pkey_index : completion.immediate,
-      .grh_path_bits_source = (origin.global ? CompletionEntry::has_grh : 0) |
-                              std::uint32_t{origin.path_bits} << 24 |
-                              (context.srq ? raw(*context.srq) : raw(origin.qp)),
-      .level_and_lid =
-          std::uint32_t{origin.service_level} << (origin.ethernet ? 29 : 28) | raw(origin.lid),
-      .length = completion.length,
-      .index = static_cast<std::uint16_t>(completion.index)};
+  std::uint8_t opcode = context.is_send ? send_opcodes[raw(completion.opcode)] : raw(received);
+  Syndrome syndrome{};
+  if (completion.status != Status::success) [[unlikely]] {
+    syndrome = *std::ranges::find(syndromes, completion.status, &Syndrome::status);
+    opcode = CompletionEntry::error_opcode;
+  }
+  entry.qp = raw(context.qp);
+  entry.immediate = received == ReceiveOpcode::send ? origin.pkey_index : completion.immediate;
+  entry.grh_path_bits_source = (origin.global ? CompletionEntry::has_grh : 0) |
+                               std::uint32_t{origin.path_bits} << 24 |
+                               (context.srq ? raw(*context.srq) : raw(origin.qp));
+  entry.level_and_lid =
+      std::uint32_t{origin.service_level} << (origin.ethernet ? 29 : 28) | raw(origin.lid);
+  entry.checksum_status = 0;
+  entry.length = completion.length;
+  entry.index = static_cast<std::uint16_t>(completion.index);
+  entry.vendor_error = syndrome.vendor_error;
+  entry.syndrome = syndrome.code;
+  entry.reserved = 0;
+  entry.timestamp_low = {};
   if (context.timestamp) [[unlikely]] {
     entry.level_and_lid = static_cast<std::uint32_t>(*context.timestamp >> 16);
     entry.timestamp_low = {static_cast<std::uint8_t>(*context.timestamp >> 8),
                            static_cast<std::uint8_t>(*context.timestamp)};
   }
-  std::uint8_t opcode = context.is_send ? send_opcodes[raw(completion.opcode)] : raw(received);
-  if (completion.status != Status::success) [[unlikely]] {
-    const auto* syndrome = std::ranges::find(syndromes, completion.status, &Syndrome::status);
-    opcode = CompletionEntry::error_opcode;
-    entry.syndrome = syndrome->code;
-    entry.vendor_error = syndrome->vendor_error;
-  }
-  std::memcpy(ring.entry(index) + CompletionEntry::offset, &entry,
-              offsetof(CompletionEntry, owner_and_opcode));
-  last_byte_of(ring, index)
-      .store(owner_for(ring, index) | (context.is_send ? CompletionEntry::is_send : 0) | opcode,
+  std::atomic_ref(entry.owner_and_opcode)
+      .store(owner | (context.is_send ? CompletionEntry::is_send : 0) | opcode,
              std::memory_order_release);
 }
 

@@ -218,17 +218,76 @@ bool read_segments(Reader reader, QpType type, SendRequest& request) {
       !opcode || !fits || !read_segments({entry + sizeof control, entry + size}, type, request);
 }
 
+std::uint32_t first_word_of(const std::byte* entry) {
+  return to_big_endian(
+      __atomic_load_n(reinterpret_cast<const std::uint32_t*>(entry), __ATOMIC_ACQUIRE));
+}
+
+bool is_posted(const RingView& ring, std::uint32_t index, std::uint32_t owner_and_opcode) {
+  return ((owner_and_opcode & ControlSegment::owner) != 0) == ((index & ring.count) != 0);
+}
+
+/// False unless the entry lies in one cache line.
+template <Opcode opcode>
+bool read_short_entry(const std::byte* entry, transport::PlainRequest& plain) {
+  constexpr std::uint32_t head =
+      sizeof(ControlSegment) + (opcode == Opcode::write ? sizeof(RemoteSegment) : 0);
+  const std::uint32_t units = load<std::uint8_t>(entry + offsetof(ControlSegment, fence_and_size)) &
+                              ControlSegment::size_mask;
+  const std::uint32_t word = load<Be32>(entry + head).get();
+  plain.inlined = (word & DataSegment::inlined) != 0;
+  if (plain.inlined) {
+    const std::uint32_t length = word & ~DataSegment::inlined;
+    if (units > cache_line / unit || units * unit != head + in_whole_units(sizeof word + length)) {
+      return false;
+    }
+    plain.data = {address_of(entry + head + sizeof word), length};
+  } else {
+    if (units != head / unit + 1) return false;
+    plain.data = {load<Be64>(entry + head + offsetof(DataSegment, address)).get(), word,
+                  Lkey{load<Be32>(entry + head + offsetof(DataSegment, lkey)).get()}};
+  }
+  const std::uint32_t flags = load<Be32>(entry + offsetof(ControlSegment, flags)).get();
+  plain.signaled = (flags & ControlSegment::signaled) != 0;
+  if constexpr (opcode == Opcode::write) {
+    const auto remote = load<RemoteSegment>(entry + sizeof(ControlSegment));
+    plain.remote_address = RemoteAddress{remote.address.get()};
+    plain.rkey = Rkey{remote.rkey.get()};
+  } else {
+    plain.solicited = (flags & ControlSegment::solicited) != 0;
+    plain.immediate = 0;
+  }
+  plain.opcode = opcode;
+  plain.span = 1;
+  plain.id = 0;
+  return true;
+}
+
 }  // namespace
 
 bool Model::fetch_send(const RingView& ring, std::uint32_t index, QpType type,
                        SendRequest& request) const {
-  std::byte* entry = ring.entry(index);
-  const std::uint32_t owner_and_opcode = to_big_endian(
-      std::atomic_ref(*reinterpret_cast<std::uint32_t*>(entry)).load(std::memory_order_acquire));
-  if (((owner_and_opcode & ControlSegment::owner) != 0) != ((index & ring.count) != 0))
-    return false;
+  const std::uint32_t owner_and_opcode = first_word_of(ring.entry(index));
+  if (!is_posted(ring, index, owner_and_opcode)) return false;
   read_entry(ring, index, owner_and_opcode, type, request);
   return true;
+}
+
+Model::Fetched Model::fetch_plain(const RingView& ring, std::uint32_t index,
+                                  transport::PlainRequest& plain) const {
+  const std::byte* entry = ring.entry(index);
+  const std::byte* next = ring.entry(index + 1);
+  const std::uint32_t owner_and_opcode = first_word_of(entry);
+  if (!is_posted(ring, index, owner_and_opcode)) return Fetched::nothing;
+  const bool more = is_posted(ring, index + 1, first_word_of(next));
+  const std::uint32_t code = owner_and_opcode & ControlSegment::opcode_mask;
+  if (code == send_opcodes[raw(Opcode::write)]
+          ? read_short_entry<Opcode::write>(entry, plain)
+          : code == send_opcodes[raw(Opcode::send)] && read_short_entry<Opcode::send>(entry, plain))
+      [[likely]] {
+    return more ? Fetched::plain : Fetched::last_plain;
+  }
+  return adapter::Model::fetch_plain(ring, index, plain);
 }
 
 }  // namespace softhca::model::mlx4

@@ -1,0 +1,55 @@
+#include "preload/poll_pacer.hpp"
+
+#include <sched.h>
+#include <sys/resource.h>
+
+#include <cerrno>
+#include <utility>
+
+#include "base/shared_lock.hpp"
+#include "base/system.hpp"
+
+namespace softhca::preload {
+
+using namespace std::chrono_literals;
+
+[[gnu::noinline]] void PollPacer::let_a_batch_form() {
+  constexpr Duration pause = 2us;
+  const Instant until = monotonic_now() + pause;
+  while (monotonic_now() < until) spin_pause();
+}
+
+/// A yield costs nothing on a free core, and little among threads that all yield. But it gives a
+/// thread that computes a whole time slice, and one of another session or control group nothing.
+/// So a thread that keeps losing its core for long takes naps for a while instead.
+[[gnu::noinline]] void PollPacer::give_way() {
+  constexpr Duration long_absence = 700us;
+  constexpr Duration recently = 50ms;
+  constexpr unsigned naps_in_a_row = 256;
+  constexpr timespec nap{.tv_nsec = 10'000};
+  struct History {
+    Instant last_call, last_loss;
+    long preemptions;
+    unsigned naps_left;
+  };
+  [[gnu::tls_model("initial-exec")]] static thread_local constinit History history{};
+
+  const Instant now = monotonic_now();
+  rusage usage{};
+  if (now - std::exchange(history.last_call, now) > long_absence &&
+      ::getrusage(RUSAGE_THREAD, &usage) == 0 &&
+      std::exchange(history.preemptions, usage.ru_nivcsw) != usage.ru_nivcsw &&
+      now - std::exchange(history.last_loss, now) < recently) {
+    history.naps_left = naps_in_a_row;
+  }
+  if (history.naps_left == 0) {
+    ::sched_yield();
+    return;
+  }
+  --history.naps_left;
+  const int saved = errno;
+  ::syscall(SYS_nanosleep, &nap, nullptr);
+  errno = saved;
+}
+
+}  // namespace softhca::preload
