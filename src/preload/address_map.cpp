@@ -1,5 +1,6 @@
 #include "preload/address_map.hpp"
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <sys/auxv.h>
 #include <sys/ioctl.h>
@@ -11,6 +12,8 @@
 #include <span>
 #include <string>
 #include <string_view>
+
+#include "base/bytes.hpp"
 
 namespace softhca::preload {
 namespace {
@@ -84,6 +87,40 @@ void for_each_line(int file, Visitor visit) {
   }
 }
 
+void look_up_touched(AddressRange range, const std::function<void(AddressRange)>& visit) {
+  constexpr std::uint64_t present_or_swapped = 3ULL << 62;
+  const std::uint64_t page = page_size();
+  const UniqueFd pagemap = open_file("/proc/self/pagemap", O_RDONLY);
+  std::array<std::uint64_t, 1024> entries;
+  AddressRange run{range.begin, range.begin};
+  while (pagemap && run.end < range.end) {
+    const std::size_t count = std::min(entries.size(), (range.end - run.end) / page);
+    const std::size_t size = count * sizeof entries[0];
+    if (::syscall(SYS_pread64, pagemap.get(), entries.data(), size,
+                  run.end / page * sizeof entries[0]) != static_cast<long>(size)) {
+      break;
+    }
+    for (const std::uint64_t entry : std::span(entries).first(count)) {
+      if ((entry & present_or_swapped) == 0) {
+        if (!run.empty()) visit(run);
+        run.begin = run.end + page;
+      }
+      run.end += page;
+    }
+  }
+  if (run.begin < range.end) visit({run.begin, range.end});
+}
+
+bool is_asleep(std::string_view thread) {
+  const std::string path = "/proc/self/task/" + std::string(thread) + "/status";
+  bool asleep = false;
+  for_each_line(open_file(path.c_str(), O_RDONLY).get(), [&](std::string_view line) {
+    asleep = line.starts_with("State:\tS");
+    return !line.starts_with("State:");
+  });
+  return asleep;
+}
+
 }  // namespace
 
 std::vector<Area> AddressMap::areas_in(AddressRange range) {
@@ -94,6 +131,17 @@ std::vector<Area> AddressMap::areas_in(AddressRange range) {
     parse(range, areas);
   }
   return areas;
+}
+
+bool AddressMap::above_a_guard(std::uint64_t address) {
+  constexpr std::uint64_t deepest_stack = 64ULL << 20;
+  constexpr std::uint64_t widest_guard = 64ULL << 10;
+  const std::vector<Area> areas =
+      areas_in({address - std::min(address, deepest_stack), address + 1});
+  if (areas.size() < 2) return false;
+  const Area& below = areas[areas.size() - 2];
+  return below.protection == PROT_NONE && below.range.end == areas.back().range.begin &&
+         below.range.size() <= widest_guard;
 }
 
 bool AddressMap::query(AddressRange range, std::vector<Area>& areas) {
@@ -126,29 +174,18 @@ void AddressMap::parse(AddressRange range, std::vector<Area>& areas) {
 }
 
 void for_each_touched(AddressRange range, const std::function<void(AddressRange)>& visit) {
-  constexpr std::uint64_t present_or_swapped = 3ULL << 62;
   constexpr std::uint64_t few_pages = 16;
-  const std::uint64_t page = page_size();
-  const UniqueFd pagemap =
-      range.size() > few_pages * page ? open_file("/proc/self/pagemap", O_RDONLY) : UniqueFd();
-  std::array<std::uint64_t, 1024> entries;
-  AddressRange run{range.begin, range.begin};
-  while (pagemap && run.end < range.end) {
-    const std::size_t count = std::min(entries.size(), (range.end - run.end) / page);
-    const std::size_t size = count * sizeof entries[0];
-    if (::syscall(SYS_pread64, pagemap.get(), entries.data(), size,
-                  run.end / page * sizeof entries[0]) != static_cast<long>(size)) {
-      break;
-    }
-    for (const std::uint64_t entry : std::span(entries).first(count)) {
-      if ((entry & present_or_swapped) == 0) {
-        if (!run.empty()) visit(run);
-        run.begin = run.end + page;
-      }
-      run.end += page;
-    }
+  if (range.size() > few_pages * page_size()) {
+    look_up_touched(range, visit);
+  } else if (!range.empty()) {
+    visit(range);
   }
-  if (run.begin < range.end) visit({run.begin, range.end});
+}
+
+bool never_touched(AddressRange range) {
+  bool touched = false;
+  look_up_touched(range, [&](AddressRange /*run*/) { touched = true; });
+  return !touched;
 }
 
 bool single_threaded() {
@@ -156,6 +193,22 @@ bool single_threaded() {
   struct stat status {};
   return ::syscall(SYS_newfstatat, AT_FDCWD, "/proc/self/task", &status, 0) == 0 &&
          status.st_nlink == links_with_one_thread;
+}
+
+bool other_threads_asleep() {
+  const UniqueFd threads = open_file("/proc/self/task", O_RDONLY | O_DIRECTORY);
+  std::array<char, 4096> listing;
+  std::size_t awake = 0;
+  long size = 0;
+  while ((size = ::syscall(SYS_getdents64, threads.get(), listing.data(), listing.size())) > 0) {
+    for (const char* entry = listing.data(); entry < listing.data() + size;) {
+      const char* name = entry + offsetof(dirent64, d_name);
+      if (*name != '.' && !is_asleep(name) && ++awake > 1) return false;
+      entry += load<std::uint16_t>(
+          reinterpret_cast<const std::byte*>(entry + offsetof(dirent64, d_reclen)));
+    }
+  }
+  return size == 0;
 }
 
 bool has_pinned_pages() {

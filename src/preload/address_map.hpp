@@ -31,6 +31,8 @@ class AddressMap {
 
   /// In order, and cut to `range`.
   std::vector<Area> areas_in(AddressRange range);
+  /// Whether the mapping at `address` looks like a thread's stack.
+  bool above_a_guard(std::uint64_t address);
 
  private:
   bool query(AddressRange range, std::vector<Area>& areas);
@@ -44,7 +46,10 @@ class AddressMap {
 /// hidden.
 void for_each_touched(AddressRange range, const std::function<void(AddressRange)>& visit);
 
+bool never_touched(AddressRange range);
+
 bool single_threaded();
+bool other_threads_asleep();
 /// Whether the program has locked pages, or the kernel holds some for I/O.
 bool has_pinned_pages();
 

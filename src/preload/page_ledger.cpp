@@ -142,8 +142,7 @@ std::vector<PageLedger::Piece> PageLedger::sharable_pieces(const std::vector<Are
 
 bool PageLedger::worth_remapping(const std::vector<Piece>& pieces, Instant now) {
   if (remapped_holds_ >= max_remapped_holds ||
-      waste_repaid_at_ > now + payback_factor * waste_allowance || !single_threaded() ||
-      has_pinned_pages()) {
+      waste_repaid_at_ > now + payback_factor * waste_allowance || has_pinned_pages()) {
     return false;
   }
   if (pieces.back().range.end - pieces.front().range.begin <= max_touched_bytes) return true;
@@ -155,8 +154,8 @@ bool PageLedger::worth_remapping(const std::vector<Piece>& pieces, Instant now) 
   return touched <= max_touched_bytes;
 }
 
-std::uint64_t PageLedger::share(AddressRange range) {
-  range.end = remapper_.share(range);
+std::uint64_t PageLedger::share(AddressRange range, bool others_may_write) {
+  range.end = others_may_write ? remapper_.share_among_threads(range) : remapper_.share(range);
   for_each_run(range, [](AddressRange /*part*/, Run& run) { run.state = State::shared; });
   return range.end;
 }
@@ -176,7 +175,8 @@ Result<PageHold> PageLedger::hold_payload(AddressRange bytes, bool writable) {
     }
   }
   for (const auto& [range, shared] : pieces) {
-    hold.shared = {pieces.front().range.begin, shared ? range.end : share(range)};
+    hold.shared = {pieces.front().range.begin,
+                   shared ? range.end : share(range, !single_threaded())};
     if (!shared) Remapper::pin_in_place({range.begin, hold.shared.end});
     if (hold.shared.end != range.end) break;
   }
@@ -204,7 +204,7 @@ Result<PageHold> PageLedger::hold_queue(AddressRange bytes) {
         if (remapper_.is_shared(area)) continue;
         if (!is_ordinary(area))
           return refuse(reasons::InvalidValue{Quantity::queue_address, bytes.begin});
-        if (share(area.range) != area.range.end) return refuse(reasons::SystemError{ENOMEM});
+        if (share(area.range, false) != area.range.end) return refuse(reasons::SystemError{ENOMEM});
       }
     }
     return {};

@@ -80,7 +80,7 @@ class PageLedger {
   Result<std::vector<Area>> usable_areas(AddressRange bytes, bool writable);
   std::vector<Piece> sharable_pieces(const std::vector<Area>& areas, AddressRange whole_pages);
   bool worth_remapping(const std::vector<Piece>& pieces, Instant now);
-  std::uint64_t share(AddressRange range);
+  std::uint64_t share(AddressRange range, bool others_may_write);
   void note_waste(const PageHold& hold, Instant released_at);
 
   int memory_file_;

@@ -9,6 +9,7 @@
 
 #include "base/result.hpp"
 #include "memory/space.hpp"
+#include "preload/write_barrier.hpp"
 
 namespace softhca::preload {
 namespace {
@@ -86,6 +87,16 @@ std::uint64_t Remapper::share(AddressRange range) {
     }
   }
   return range.end;
+}
+
+std::uint64_t Remapper::share_among_threads(AddressRange range) {
+  if (map_.above_a_guard(range.begin)) return range.begin;
+  const SignalsBlocked blocked;
+  const auto barrier = WriteBarrier::raise(range);
+  if (!barrier) return range.begin;
+  if (!barrier->untouched()) return share(range);
+  punch_hole(file_, range.begin, range.size());
+  return map_over(range, MAP_SHARED, file_) ? range.end : range.begin;
 }
 
 Result<Mapping> Remapper::allocate(std::uint64_t size) const {

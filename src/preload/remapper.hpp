@@ -16,6 +16,8 @@ class Remapper {
   /// The range is private, anonymous and writable, and nobody else writes to it meanwhile.
   /// Returns how far it got.
   std::uint64_t share(AddressRange range);
+  /// The same while other threads may write. It gets nowhere unless it can make them wait.
+  std::uint64_t share_among_threads(AddressRange range);
   /// Zeroed pages that are shared from the start, and their end.
   [[nodiscard]] Result<Mapping> allocate(std::uint64_t size) const;
   void discard(AddressRange range) const;

@@ -1,5 +1,8 @@
 // Registration may move pages onto shared memory. Each test here is a way in which a program could
 // tell, if that were done naively.
+#include <fcntl.h>
+#include <linux/userfaultfd.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
 #include <ucontext.h>
@@ -77,19 +80,61 @@ TEST_IN_CHILD(Remapping, TakesWholePagesOnlyAndKeepsTheirContentsBothWays) {
   EXPECT_TRUE(holds(part, 2));
 }
 
+/// Whether this process may make other threads wait at a page: all that they do, or with
+/// UFFD_USER_MODE_ONLY only their own instructions.
+bool can_hold_threads(int flags) {
+  const long faults = ::prctl(PR_GET_SECCOMP) == 0 ? ::syscall(SYS_userfaultfd, flags) : -1;
+  return faults >= 0 && ::close(static_cast<int>(faults)) == 0 && fast_path_is_on();
+}
+
 TEST_IN_CHILD(Remapping, LosesNoUpdateOfAnotherThreadDuringRegistration) {
   Target target;
-  Tally tally;
-  {
-    const std::jthread counter = tally.keep_counting();
-    for (int round = 0; round < 100; ++round) {
+  for (int round = 0; round < 30; ++round) {
+    Tally tally;
+    {
+      const std::jthread counter = tally.keep_counting();
       const auto region = target.expose(tally.memory.bytes());
-      ASSERT_EQ(remapped(tally.memory.bytes()), 0U);
+      if (!can_hold_threads(0)) {
+        ASSERT_EQ(remapped(tally.memory.bytes()), 0U);
+      }
       ASSERT_EQ(target.peer_writes(remote_of(*region) + 8, page - 8, round), IBV_WC_SUCCESS);
       ASSERT_TRUE(holds(tally.memory.bytes(8, page - 8), round));
     }
+    tally.expect_nothing_lost();
   }
-  tally.expect_nothing_lost();
+}
+
+TEST_IN_CHILD(Remapping, FailsNoSystemCallOfAnotherThreadDuringRegistration) {
+  Target target;
+  const int zeroes = ::open("/dev/zero", O_RDONLY);
+  for (int round = 0; round < 30; ++round) {
+    const Mapping memory(size);
+    fill(memory.bytes(), 1);
+    const std::jthread reader([&](const std::stop_token& stop) {
+      while (!stop.stop_requested()) ASSERT_EQ(::read(zeroes, memory.data(), size), size);
+    });
+    target.expose(memory.bytes());
+  }
+}
+
+TEST_IN_CHILD(Remapping, TakesUntouchedPagesWhileAnotherThreadSleeps) {
+  if (!can_hold_threads(UFFD_USER_MODE_ONLY)) return;
+  Target target;
+  std::promise<void> done;
+  const std::jthread sleeper([finished = done.get_future()] { finished.wait(); });
+  // Until the thread has fallen asleep.
+  EXPECT_TRUE(eventually([&] {
+    // The first page keeps the rest from joining a stack that lies below it.
+    const Mapping memory(page + size);
+    must(::mprotect(memory.data(), page, PROT_READ));
+    const Bytes fresh = memory.bytes(page);
+    const auto region = target.expose(fresh);
+    if (remapped(fresh) != size) return false;
+    EXPECT_TRUE(is_zero(fresh));
+    target.exercise(*region, fresh);
+    return true;
+  }));
+  done.set_value();
 }
 
 TEST(Remapping, LosesNoUpdateOfAThreadThatStartedBeforeDeregistration) {
