@@ -14,10 +14,11 @@ from fnmatch import fnmatch
 from pathlib import Path
 from statistics import median
 
+import chart
 from measures import MEASURES, Measure
 from rig import Failure, Rig, make_rig
 
-ROW = "{:<19} {:>13} {:>13}  {:<16} {:>5} {:<13} {}"
+ROW = "{:<21} {:>13} {:>13}  {:<16} {:>5} {:<13} {}"
 
 
 @dataclass
@@ -66,7 +67,7 @@ def take(measure: Measure, rig: Rig, rounds: int) -> Result:
 
 def row_of(result: Result) -> str:
     if result.error:
-        return f"{result.name:<19} failed: {result.error}"
+        return f"{result.name:<21} failed: {result.error}"
 
     def amount(value: float | None) -> str:
         return "" if value is None else f"{value:.{0 if value >= 100 else 2}f} {result.unit:<5}"
@@ -99,6 +100,8 @@ def parse_arguments() -> argparse.Namespace:
                         help="as for softhca run")
     parser.add_argument("--port", type=int, default=1, help="the port for perftest (default: 1)")
     parser.add_argument("--json", action="store_true", help="print every sample, as JSON")
+    parser.add_argument("--chart", type=argparse.FileType("a"), metavar="FILE",
+                        help="instead, draw latency and bandwidth against message size, as SVG")
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -115,6 +118,10 @@ def main() -> int:
     table = sys.stderr if arguments.json else sys.stdout
     results = []
     with make_rig(arguments.adapter, arguments.memory, arguments.port) as rig:
+        if arguments.chart:
+            picture = chart.draw(chart.measure_panels(rig, arguments.rounds))
+            Path(arguments.chart.name).write_text(picture, encoding="utf-8")
+            return 0
         print(f"{describe_machine()}; CPUs {rig.cpus[0]} and {rig.cpus[1]};",
               f"medians of {arguments.rounds}\n", file=table)
         print(ROW.format("measure", "softhca      ", "peer      ", "", "ratio", "(range)", "goal"),

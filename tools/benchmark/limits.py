@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from probes import Probe, figure
+from probes import Probe, figure, rate_of
 from rig import SOFTHCA, Rig
 
 
@@ -22,4 +22,4 @@ def limit_time(name: str, size: int = 8) -> Probe:
 
 def limit_rate(name: str, size: int) -> Probe:
     """Steps per µs, as `perftest` gives a rate."""
-    return Probe(name, lambda rig: 1 / limit_time(name, size).sample(rig))
+    return rate_of(limit_time(name, size))

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from control_path import memory_among, round_of, time_among
-from limits import limit_time
-from probes import MIB, Probe, cmtime, idle_mebibytes, perftest, start_milliseconds, ucx
+from data_path import by_system_call, traffic
+from limits import limit_rate, limit_time
+from probes import MIB, Probe, cmtime, idle_mebibytes, perftest, rate_of, start_milliseconds, ucx
 
 
 @dataclass(frozen=True)
@@ -33,23 +34,38 @@ MIB_MESSAGE_BANDWIDTH = Unit("GiB/s", 1e6 / 1024)
 ROUND_TRIPS = 200_000
 SMALL_MESSAGES = 5_000_000
 LARGE_MESSAGES = 10_000
+WRITE_RATE = perftest("ib_write_bw", 8, SMALL_MESSAGES)
 
 MEASURES = [
     Measure("send-latency-8", MICROSECONDS, perftest("ib_send_lat", 8, ROUND_TRIPS),
-            ucx("tag_lat", 8, ROUND_TRIPS), at_most=2),
+            ucx("tag_lat", 8, ROUND_TRIPS), at_most=1),
     Measure("write-latency-8", MICROSECONDS, perftest("ib_write_lat", 8, ROUND_TRIPS),
-            ucx("ucp_put_lat", 8, ROUND_TRIPS)),
+            ucx("ucp_put_lat", 8, ROUND_TRIPS), at_most=1.3),
     Measure("send-rate-8", MESSAGE_RATE, perftest("ib_send_bw", 8, SMALL_MESSAGES),
-            ucx("tag_bw", 8, SMALL_MESSAGES)),
-    Measure("write-rate-8", MESSAGE_RATE, perftest("ib_write_bw", 8, SMALL_MESSAGES),
             ucx("tag_bw", 8, SMALL_MESSAGES), at_least=1),
+    Measure("write-rate-8", MESSAGE_RATE, WRITE_RATE, ucx("tag_bw", 8, SMALL_MESSAGES), at_least=2),
     Measure("send-bandwidth-1M", MIB_MESSAGE_BANDWIDTH, perftest("ib_send_bw", MIB, LARGE_MESSAGES),
-            ucx("tag_bw", MIB, LARGE_MESSAGES)),
-    Measure("write-bandwidth-1M", MIB_MESSAGE_BANDWIDTH,
-            perftest("ib_write_bw", MIB, LARGE_MESSAGES), ucx("ucp_put_bw", MIB, LARGE_MESSAGES),
-            at_least=0.8),
-    Measure("read-bandwidth-1M", MIB_MESSAGE_BANDWIDTH, perftest("ib_read_bw", MIB, LARGE_MESSAGES),
-            ucx("ucp_put_bw", MIB, LARGE_MESSAGES)),
+            ucx("tag_bw", MIB, LARGE_MESSAGES), at_least=2),
+    *(Measure(f"{kind}-bandwidth-1M", MIB_MESSAGE_BANDWIDTH,
+              perftest(f"ib_{kind}_bw", MIB, LARGE_MESSAGES),
+              ucx("ucp_put_bw", MIB, LARGE_MESSAGES), at_least=0.9) for kind in ("write", "read")),
+    Measure("copy-latency-8", MICROSECONDS, by_system_call(perftest("ib_send_lat", 8, 50_000)),
+            limit_time("process_vm_writev"), at_most=1.3),
+    Measure("copy-bandwidth-1M", MIB_MESSAGE_BANDWIDTH,
+            by_system_call(perftest("ib_write_bw", MIB, 4000)),
+            limit_rate("process_vm_writev", MIB), at_least=0.85),
+    Measure("write-rate-1000-qps", MESSAGE_RATE, perftest("ib_write_bw", 8, 5000, "-q", "1000"),
+            WRITE_RATE, at_least=0.5),
+    Measure("write-rate-2-threads", MESSAGE_RATE, rate_of(traffic("2 threads", "writers", 2)),
+            rate_of(traffic("1 thread", "writers", 1)), at_least=1.7),
+    *(Measure(f"buffer-{name}", MICROSECONDS, traffic(name, "pingpong", size, *shape),
+              traffic("whole pages", "pingpong", size, "pages"))
+      for name, size, *shape in (("malloc-64", 64, "malloc"), ("malloc-5000", 5000, "malloc"),
+                                 ("threads", 64, "pages", "threads"),
+                                 ("threads-fresh", 64, "pages", "threads-fresh"))),
+    Measure("buffer-64M-read", MIB_MESSAGE_BANDWIDTH,
+            rate_of(traffic("64 MiB, read", "stream", MIB, 64 * MIB)),
+            limit_rate("memcpy", MIB)),
     Measure("connections-1000", Unit("/s"), cmtime(1000), at_least=2000),
     Measure("connections-10000", Unit("/s"), cmtime(10_000), cmtime(1000), at_least=0.5, at_most=2),
     Measure("event-latency-8", MICROSECONDS, perftest("ib_send_lat", 8, 10_000, "-e"),

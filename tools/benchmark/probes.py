@@ -26,6 +26,11 @@ def figure(pattern: str, output: str) -> float:
     return float(found[1])
 
 
+def rate_of(probe: Probe) -> Probe:
+    """Steps per µs, of a probe that gives the µs of one."""
+    return Probe(probe.name, lambda rig: 1 / probe.sample(rig))
+
+
 def perftest(program: str, size: int, iterations: int, *options: str) -> Probe:
     """The median latency in µs, or else the mean of messages per µs."""
     def sample(rig: Rig) -> float:

@@ -1,6 +1,7 @@
 """A fabric of the benchmark's own, and pinned pairs of programs inside or outside it."""
 
 import contextlib
+import copy
 import os
 import shlex
 import socket
@@ -86,6 +87,12 @@ class Rig:
         self.environment = os.environ | {"SOFTHCA_RUNTIME_DIR": runtime, "LC_ALL": "C"}
         #: What precedes a command that is to see the adapters.
         self.inside = [SOFTHCA, "run", "--fabric=bench", f"--memory={memory}", "--"]
+
+    def with_memory(self, memory: str) -> "Rig":
+        other = copy.copy(self)
+        other.inside = [f"--memory={memory}" if word.startswith("--memory=") else word
+                        for word in self.inside]
+        return other
 
     @contextlib.contextmanager
     def start(self, *command: str) -> Iterator[Program]:
