@@ -59,7 +59,13 @@ std::ptrdiff_t descriptors_of(const std::string& process) {
 std::ptrdiff_t shared_mappings() {
   std::ifstream maps("/proc/self/maps");
   std::ptrdiff_t count = 0;
-  for (std::string line; std::getline(maps, line);) count += line.find("memfd:") != line.npos;
+  // How many of the large windows onto a process's memory it takes depends on where things lie.
+  constexpr std::uint64_t window = 512 * MiB;
+  for (std::string line; std::getline(maps, line);) {
+    const std::uint64_t size =
+        std::stoull(line.substr(line.find('-') + 1), nullptr, 16) - std::stoull(line, nullptr, 16);
+    count += line.find("memfd:") != line.npos && size < window;
+  }
   return count;
 }
 
