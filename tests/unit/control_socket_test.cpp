@@ -103,8 +103,7 @@ class EventLoop : public ControlSocket {
  protected:
   daemon::EventLoop::Ending run(RecordingService& service) {
     const std::ofstream lease(directory_ + "/lease");
-    loop_.emplace(service, daemon::Poller::create().value(), daemon::IdleWatch(directory_, 8ms),
-                  "");
+    loop_.emplace(service, daemon::Poller::create().value(), daemon::IdleWatch(directory_, 8ms));
     EXPECT_TRUE(loop_->start(listener_.get()));
     return loop_->run();
   }

@@ -62,8 +62,7 @@ class Mailbox : public testing::Test {
     ASSERT_NE(::mkdtemp(directory_.data()), nullptr);
     const std::ofstream lease(directory_ + "/lease");
     listener_ = control::listen_in(directory_.c_str()).value();
-    loop_.emplace(service_, daemon::Poller::create().value(), daemon::IdleWatch(directory_, 1h),
-                  "");
+    loop_.emplace(service_, daemon::Poller::create().value(), daemon::IdleWatch(directory_, 1h));
     ASSERT_TRUE(loop_->start(listener_.get()));
     ASSERT_TRUE(loop_->add_source(stop_.get(), [&] { loop_->stop(); }));
     daemon_ = std::thread([&] { loop_->run(); });
