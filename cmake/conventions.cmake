@@ -16,6 +16,8 @@ add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wno-sign-conversion
                     -Wno-missing-field-initializers -Werror)
 # GCC sees the unused half of a tl::expected as uninitialised.
 add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+# A folder's sources are included into one file, and GCC then takes them for headers.
+add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>)
 add_compile_options(-ffunction-sections -fdata-sections)
 add_link_options(-Wl,--gc-sections)
 
@@ -23,6 +25,19 @@ if(SOFTHCA_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)
   add_link_options(-fsanitize=address,undefined)
 endif()
+
+# softhca_compile_by_folder(TARGET): each folder's sources become one translation unit. Most of a
+# file's compile time goes to its headers, so this is about three times quicker. The price is that
+# the names private to a file must differ within its folder.
+function(softhca_compile_by_folder target)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+endfunction()
 
 # softhca_folder(NAME FOLDER [DEPENDENCY...]): the static library softhca_NAME, of all of FOLDER.
 function(softhca_folder name folder)
@@ -34,4 +49,5 @@ function(softhca_folder name folder)
   endif()
   add_library(softhca_${name} STATIC ${sources})
   target_link_libraries(softhca_${name} PUBLIC ${ARGN})
+  softhca_compile_by_folder(softhca_${name})
 endfunction()

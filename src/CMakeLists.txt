@@ -38,6 +38,10 @@ file(GLOB preload_sources CONFIGURE_DEPENDS preload/*.cpp)
 set(preload_exports ${CMAKE_CURRENT_SOURCE_DIR}/preload/exports.map)
 add_library(softhca_preload MODULE ${preload_sources})
 target_link_libraries(softhca_preload PRIVATE softhca_uverbs)
+softhca_compile_by_folder(softhca_preload)
+# Each of these has its own view of libc's declarations, and must not call its own hooks by mistake.
+file(GLOB hook_sources preload/*_hooks.cpp preload/no_exceptions.cpp preload/heap.cpp)
+set_source_files_properties(${hook_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # libc's headers would rename or inline the functions that the hooks define, and promise the
 # compiler that no path is null.
 target_compile_options(softhca_preload PRIVATE -U_FORTIFY_SOURCE -U_FILE_OFFSET_BITS -U_TIME_BITS
@@ -67,5 +71,6 @@ target_link_libraries(softhca_cli PRIVATE softhca_daemon CLI11::CLI11 nlohmann_j
 set_source_files_properties(cli/main.cpp PROPERTIES COMPILE_DEFINITIONS
                             SOFTHCA_VERSION="${PROJECT_VERSION}")
 set_target_properties(softhca_cli PROPERTIES OUTPUT_NAME softhca)
+softhca_compile_by_folder(softhca_cli)
 add_dependencies(softhca_cli softhca_preload)
 add_custom_target(softhca DEPENDS softhca_cli)

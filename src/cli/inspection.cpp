@@ -7,7 +7,7 @@
 namespace softhca::cli {
 namespace {
 
-std::string contents_of(const UniqueFd& file) {
+std::string whole_text_of(const UniqueFd& file) {
   std::string text;
   std::array<char, 16384> block{};
   while (true) {
@@ -26,7 +26,7 @@ Outcome<std::optional<Report>> fetch_report(const control::FabricDirectory& fabr
   if (!answer) return std::nullopt;
   const control::Message& reply = answer->reply;
   return Report{load_prefix<control::DaemonIdentity>(reply.body).pid,
-                reply.descriptors.empty() ? "" : contents_of(reply.descriptors[0])};
+                reply.descriptors.empty() ? "" : whole_text_of(reply.descriptors[0])};
 }
 
 Outcome<std::optional<Report>> inspect(const control::FabricDirectory& fabric,

@@ -24,7 +24,7 @@ std::string time_of_day(double seconds) {
   return text.data();
 }
 
-std::string render(const Json& entry) {
+std::string render_entry(const Json& entry) {
   const auto text_at = [](const Json& value) { return printable(value.get<std::string>()); };
   std::string text = time_of_day(entry.at("time").get<double>()) + " ";
   if (entry.at("pid") != 0) {
@@ -46,7 +46,7 @@ Outcome<std::uint64_t> print_entries(std::string_view lines, bool as_json, std::
     const Json entry = Json::parse(line, nullptr, false);
     if (!entry.is_object()) return complain("the daemon's log is not valid JSON");
     last = entry.at("sequence").get<std::uint64_t>();
-    text += as_json ? std::string(line) + "\n" : render(entry);
+    text += as_json ? std::string(line) + "\n" : render_entry(entry);
   }
   SOFTHCA_TRY(print(text));
   return last;

@@ -21,7 +21,7 @@ Result<std::uint16_t> accepted_pkey(const adapter::PortRecord& port, const QpRec
   return refuse(reasons::PkeyMismatch{sent, port.pkeys[own]});
 }
 
-bool serves(QpType receiver, QpType sender) {
+bool takes_datagrams_of(QpType receiver, QpType sender) {
   const bool by_qkey = receiver == QpType::ud || receiver == QpType::gsi;
   return receiver == sender || (by_qkey && (sender == QpType::ud || sender == QpType::gsi));
 }
@@ -34,7 +34,7 @@ transport::Outcome LocalLink::deliver(const Datagram& datagram,
   Receiver receiver(engine_, executor_, there, there.qp(recipient.identity));
   const auto arrive = [&](QpRecord& peer) {
     const QpType peer_type = peer.connection.parameters.type;
-    if (!serves(peer_type, type()))
+    if (!takes_datagrams_of(peer_type, type()))
       return refuse_at(peer, reasons::ServiceMismatch{type(), peer_type});
     if (peer.port() == 0) return refuse_at(peer, reasons::PeerNotReady{QpState::reset});
     if (peer.port() != recipient.port) {

@@ -15,7 +15,7 @@ namespace softhca::preload {
 namespace {
 
 // Threads that race to fill these in write the same values.
-std::array<char, PATH_MAX> directory;
+std::array<char, PATH_MAX> directory_path;
 bool remap_payload = true;
 bool quiet = false;
 std::atomic<bool> captured;
@@ -35,8 +35,8 @@ void capture() {
   // A sanitizer may call a hook before libc has set `environ`.
   if (captured.load(std::memory_order_acquire) || environ == nullptr) return;
   const std::string_view path = variable(control::directory_variable);
-  if (path.starts_with('/') && path.size() < directory.size()) {
-    path.copy(directory.data(), path.size());
+  if (path.starts_with('/') && path.size() < directory_path.size()) {
+    path.copy(directory_path.data(), path.size());
   }
   remap_payload = variable(control::memory_variable) != "copy";
   quiet = !variable(control::quiet_variable).empty();
@@ -46,7 +46,7 @@ void capture() {
 /// Keeps the fabric alive while this process or a fork of it lives. The mapping holds the lock, so
 /// the program sees no descriptor and cannot close it.
 void take_lease() {
-  const UniqueFd fabric = open_file(directory.data(), O_PATH | O_DIRECTORY);
+  const UniqueFd fabric = open_file(directory_path.data(), O_PATH | O_DIRECTORY);
   const UniqueFd lease(::syscall(SYS_openat, fabric.get(), "lease", O_RDONLY | O_CLOEXEC));
   if (lease && ::syscall(SYS_flock, lease.get(), LOCK_SH) == 0) {
     ::syscall(SYS_mmap, 0L, 1L, PROT_NONE, MAP_SHARED, lease.get(), 0L);
@@ -63,7 +63,7 @@ void take_lease() {
 
 const char* fabric_directory() {
   capture();
-  return directory[0] != '\0' ? directory.data() : nullptr;
+  return directory_path[0] != '\0' ? directory_path.data() : nullptr;
 }
 
 bool is_quiet() {

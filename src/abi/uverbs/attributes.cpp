@@ -10,7 +10,7 @@
 namespace softhca::uverbs {
 namespace {
 
-Address address_in(const ib_uverbs_qp_dest& in) {
+Address destination_in(const ib_uverbs_qp_dest& in) {
   Address address{in.port_num, Lid{in.dlid}, in.sl, in.src_path_bits, in.static_rate};
   if (in.is_global != 0) {
     address.global = {load<Gid>(bytes_in(in.dgid).data()), in.flow_label & 0xfffff, in.sgid_index,
@@ -136,7 +136,7 @@ Result<QpChange> change_in(const ib_uverbs_modify_qp& in) {
       .pkey_index = given(bit::pkey_index, in.pkey_index),
       .port = given(bit::port, in.port_num),
       .qkey = given(bit::qkey, Qkey{in.qkey}),
-      .address = given(bit::address, address_in(in.dest)),
+      .address = given(bit::address, destination_in(in.dest)),
       .mtu = given(bit::mtu, Mtu{in.path_mtu}),
       .timeout = given(bit::timeout, in.timeout),
       .retry_count = given(bit::retry_count, in.retry_cnt),
@@ -144,7 +144,7 @@ Result<QpChange> change_in(const ib_uverbs_modify_qp& in) {
       .receive_psn = given(bit::receive_psn, Psn(in.rq_psn)),
       .initiator_depth = given(bit::initiator_depth, in.max_rd_atomic),
       .alternate_path = given(bit::alternate_path,
-                              Path{address_in(in.alt_dest), in.alt_pkey_index, in.alt_timeout}),
+                              Path{destination_in(in.alt_dest), in.alt_pkey_index, in.alt_timeout}),
       .min_rnr_timer = given(bit::min_rnr_timer, in.min_rnr_timer),
       .send_psn = given(bit::send_psn, Psn(in.sq_psn)),
       .responder_depth = given(bit::responder_depth, in.max_dest_rd_atomic),

@@ -7,8 +7,6 @@
 namespace softhca::model::rxe {
 namespace {
 
-using transport::SendRequest;
-
 /// The ibv_wc_opcode of each `Opcode`.
 constexpr std::array<std::uint8_t, raw(Opcode::flush) + 1> completion_codes{1, 1, 0, 0, 2, 3, 4,
                                                                             6, 5, 0, 7, 0, 9, 8};
@@ -36,7 +34,7 @@ bool read_segments(const Data& data, transport::SegmentList& list) {
 }
 
 /// ibv_wr_set_inline_data sets no flag, and leaves a length without segments.
-bool read_payload(const Data& data, std::uint32_t flags, SendRequest& request) {
+bool read_payload(const Data& data, std::uint32_t flags, transport::SendRequest& request) {
   if ((flags & SendHeader::inlined) == 0 && data.header.segments != 0) {
     return read_segments(data, request.segments);
   }
@@ -46,13 +44,13 @@ bool read_payload(const Data& data, std::uint32_t flags, SendRequest& request) {
   return true;
 }
 
-void read_remote(const std::byte* operands, SendRequest& request) {
+void read_remote(const std::byte* operands, transport::SendRequest& request) {
   const auto remote = load<RemoteOperands>(operands);
   request.remote_address = RemoteAddress{remote.address};
   request.rkey = Rkey{remote.rkey};
 }
 
-void read_atomic(const std::byte* operands, SendRequest& request) {
+void read_atomic(const std::byte* operands, transport::SendRequest& request) {
   const auto atomic = load<AtomicOperands>(operands);
   const bool compares = request.opcode == Opcode::compare_and_swap;
   request.remote_address = RemoteAddress{atomic.address};
@@ -61,7 +59,7 @@ void read_atomic(const std::byte* operands, SendRequest& request) {
                     compares ? atomic.swap : atomic.compare_or_add};
 }
 
-bool read_flush(const std::byte* operands, const Data& data, SendRequest& request) {
+bool read_flush(const std::byte* operands, const Data& data, transport::SendRequest& request) {
   const auto flush = load<FlushOperands>(operands);
   const auto asked = [&](std::uint8_t bit, Access access) {
     return (flush.placement & bit) != 0 ? access : Access::none;
@@ -76,7 +74,7 @@ bool read_flush(const std::byte* operands, const Data& data, SendRequest& reques
          flush.level <= FlushOperands::whole_region;
 }
 
-void read_bind(const std::byte* operands, SendRequest& request) {
+void read_bind(const std::byte* operands, transport::SendRequest& request) {
   constexpr std::uint32_t tag = 0xff;
   const auto bind = load<BindOperands>(operands);
   request.bind = {.type = memory::WindowBind::either_type,
@@ -87,7 +85,7 @@ void read_bind(const std::byte* operands, SendRequest& request) {
                   .length = bind.length};
 }
 
-void read_datagram(const std::byte* operands, SendRequest& request) {
+void read_datagram(const std::byte* operands, transport::SendRequest& request) {
   const auto to = load<DatagramOperands>(operands);
   const GlobalRoute route{to.gid, to.flow_label & 0xfffff, to.gid_index, to.hop_limit,
                           to.traffic_class};
@@ -98,7 +96,7 @@ void read_datagram(const std::byte* operands, SendRequest& request) {
 }
 
 bool read_operation(const std::byte* operands, const Data& data, std::uint32_t flags, QpType type,
-                    SendRequest& request) {
+                    transport::SendRequest& request) {
   switch (request.opcode) {
     case Opcode::send:
     case Opcode::send_with_immediate:
@@ -149,7 +147,7 @@ void Model::move_receives(const RingView& from, const RingView& to, std::uint32_
 }
 
 [[gnu::flatten]] bool Model::fetch_send(const RingView& ring, std::uint32_t index, QpType type,
-                                        SendRequest& request) const {
+                                        transport::SendRequest& request) const {
   if (Queue(ring).produced_from(index) == 0) return false;
   const std::byte* entry = ring.entry(index);
   const auto header = load<SendHeader>(entry);
