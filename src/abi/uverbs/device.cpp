@@ -11,6 +11,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Duration idle_look = 100ms;
+/// Looks are rarer in a context with more queues than this, so that they stay a small load.
+constexpr std::size_t queues_per_idle_look = 4096;
 /// For a program that rings unheard, until it has been quiet for `eagerness`.
 constexpr Duration eager_look = 100us;
 constexpr Duration eagerness = 200ms;
@@ -126,7 +128,10 @@ Instant Device::look(Instant now) {
     });
     if (std::exchange(seen_packets_, packets) != packets) active_ = true;
   }
-  next_look_ = now + (now < eager_until_ || !suspects_.empty() ? eager_look : idle_look);
+  const std::size_t walked = (rung.arm ? context_->count(ObjectKind::completion_queue) : 0) +
+                             (rung.send ? context_->count(ObjectKind::queue_pair) : 0);
+  const Duration rest = idle_look * static_cast<int>(1 + walked / queues_per_idle_look);
+  next_look_ = now + (now < eager_until_ || !suspects_.empty() ? eager_look : rest);
   return next_look_;
 }
 
