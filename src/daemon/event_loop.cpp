@@ -20,6 +20,8 @@ constexpr Duration first_pause = std::chrono::microseconds(100);
 constexpr Duration longest_pause = std::chrono::milliseconds(10);
 constexpr int source_bits = 8;
 constexpr std::size_t most_watched = 16;
+/// A request that comes during a system call waits for it, and then for another.
+constexpr int mail_looks_per_poll = 128;
 
 Bytes identity() { return to_bytes(control::DaemonIdentity{::getpid()}); }
 
@@ -75,9 +77,9 @@ EventLoop::Ending EventLoop::run() {
 std::span<const epoll_event> EventLoop::wait(Instant now, Instant deadline) {
   std::span<const epoll_event> events;
   const auto look = [&] {
-    const bool mail = find_mail();
+    for (int i = 0; i < mail_looks_per_poll && !find_mail(); ++i) spin_pause();
     events = poller_.wait(now, now);
-    return mail || !events.empty();
+    return !with_mail_.empty() || !events.empty();
   };
   const bool eager = std::exchange(expects_mail_, false) && deadline > now;
   if (eager && request_wait_.poll(look)) return events;

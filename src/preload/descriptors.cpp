@@ -7,6 +7,8 @@
 #include <map>
 #include <tuple>
 
+#include "memory/space.hpp"
+
 namespace softhca::preload::descriptors {
 
 constinit std::array<std::atomic<Mark>, limit> marks{};
@@ -47,7 +49,8 @@ bool identify(int fd, OpenFile& file) {
   const int saved = errno;
   struct stat status {};
   const bool open = ::syscall(SYS_fstat, fd, &status) == 0;
-  file.position = S_ISREG(status.st_mode) ? ::syscall(SYS_lseek, fd, 0L, SEEK_CUR) : 0;
+  const bool reopened = static_cast<std::uint64_t>(status.st_size) == memory::shared_file_size;
+  file.position = reopened ? ::syscall(SYS_lseek, fd, 0L, SEEK_CUR) : 0;
   errno = saved;
   file.device = status.st_dev;
   file.inode = status.st_ino;

@@ -1,7 +1,7 @@
 // Adds to a command what only the program can reach: an option's value, and another descriptor.
 #include "preload/ucma_file.hpp"
 
-#include "abi/ucma/abi.hpp"
+#include "abi/ucma/foresight.hpp"
 #include "preload/session.hpp"
 
 namespace softhca::preload {
@@ -12,6 +12,28 @@ void append_option(Bytes& body, const rdma_ucm_set_option& command) {
   if (command.optval == 0 || command.optlen > ucma::max_option_size) return;
   const std::byte* value = pointer_to(command.optval);
   body.insert(body.end(), value, value + command.optlen);
+}
+
+/// The peer may change an id at any time, but cannot expect that to show any sooner than this.
+constexpr Duration answer_lifetime = std::chrono::microseconds(500);
+
+Result<> respond(std::uint64_t address, ByteView response) {
+  if (!response.empty() && address == 0) return refuse(reasons::BadMemory{0, false});
+  std::ranges::copy(response, pointer_to(address));
+  return {};
+}
+
+/// False if the daemon has to be asked.
+bool respond_from(const Session::Foresight& foresight, const rdma_ucm_cmd_hdr& header,
+                  ByteView command) {
+  // The two commands have the same form.
+  static_assert(offsetof(rdma_ucm_query, id) == offsetof(rdma_ucm_init_qp_attr, id) &&
+                offsetof(rdma_ucm_query, option) == offsetof(rdma_ucm_init_qp_attr, qp_state));
+  if (command.size() != sizeof(rdma_ucm_query)) return false;
+  const auto query = load<rdma_ucm_query>(command.data());
+  const auto answer = ucma::find_answer(foresight.answers, {header.cmd, query.id, query.option});
+  return answer && answer->size() <= header.out && monotonic_now() < foresight.until &&
+         respond(query.response, *answer);
 }
 
 }  // namespace
@@ -32,6 +54,11 @@ Result<> write_ucma(Session& session, const OpenFile& file, ByteView written, Un
   }
   const ByteView whole = written.first(sizeof header + header.in);
   const ByteView command = whole.subspan(sizeof header);
+  Session::Foresight& foresight = session.foresight;
+  if (foresight.file == file.id && respond_from(foresight, header, command)) return {};
+  // Any other command may change the answers.
+  foresight.file = control::FileId::none;
+
   control::Message request{.header = {.request = control::Request::write_file, .file = file.id},
                            .body = {whole.begin(), whole.end()}};
   if (header.cmd == RDMA_USER_CM_CMD_SET_OPTION) {
@@ -42,13 +69,15 @@ Result<> write_ucma(Session& session, const OpenFile& file, ByteView written, Un
   } else if (unread == UnreadEvents::refuse) {
     request.body.push_back(ucma::spare_unread_events);
   }
+  const Instant asked_at = monotonic_now();
   SOFTHCA_LET(reply, session.call(request));
 
-  const auto address = load_prefix<std::uint64_t>(reply.body);
-  const ByteView response = ByteView(reply.body).subspan(sizeof address);
-  if (!response.empty() && address == 0) return refuse(reasons::BadMemory{0, false});
-  std::ranges::copy(response, pointer_to(address));
-  return {};
+  const auto prefix = load_prefix<ucma::ReplyPrefix>(reply.body);
+  const ByteView rest = ByteView(reply.body).subspan(sizeof prefix);
+  foresight.file = file.id;
+  foresight.until = asked_at + answer_lifetime;
+  foresight.answers.assign(rest.begin() + prefix.size, rest.end());
+  return respond(prefix.address, rest.first(prefix.size));
 }
 
 }  // namespace softhca::preload

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include "abi/ucma/commands.hpp"
+#include "abi/ucma/foresight.hpp"
 #include "simulation/lossy_network.hpp"
 
 namespace softhca::ucma {
@@ -81,6 +82,45 @@ TEST_F(UcmaCommands, TheOldIpFormsConnectAndARequestCountsAgainstItsListener) {
   EXPECT_EQ(events_reported(RDMA_USER_CM_CMD_DESTROY_ID, request.id), 0);
   EXPECT_EQ(events_reported(RDMA_USER_CM_CMD_DESTROY_ID, listener), 1);
   EXPECT_EQ(events_reported(RDMA_USER_CM_CMD_DESTROY_ID, client), 2);
+}
+
+TEST_F(UcmaCommands, EachAnswerThatComesWithAnEventIsTheOneThatAskingGives) {
+  const auto next_id_with_answers = [&](std::size_t expected) {
+    network.run(device.cm(), {});
+    const Response event =
+        write(RDMA_USER_CM_CMD_GET_EVENT, bytes_in(rdma_ucm_get_event{}), 1024).value();
+    const std::uint32_t id = load_prefix<rdma_ucm_event_resp>(event.bytes).id;
+    std::size_t found = 0;
+    for (const std::uint32_t command : {RDMA_USER_CM_CMD_QUERY, RDMA_USER_CM_CMD_INIT_QP_ATTR}) {
+      for (std::uint32_t detail = 0; detail <= raw(QpState::error); ++detail) {
+        const auto answer = find_answer(event.foreseen, {command, id, detail});
+        if (!answer) continue;
+        ++found;
+        const Response asked =
+            write(command, bytes_in(rdma_ucm_query{0, id, detail}), 1024).value();
+        EXPECT_EQ(Bytes(answer->begin(), answer->end()), asked.bytes) << command << ' ' << detail;
+        EXPECT_FALSE(find_answer(event.foreseen, {command, id + 1, detail}));
+      }
+    }
+    EXPECT_EQ(found, expected);
+    return id;
+  };
+  const std::uint32_t listener = create(RDMA_PS_TCP);
+  const std::uint32_t client = create(RDMA_PS_TCP);
+  const sockaddr_in6 address = ipv4_address(0xc0000201, 80);
+  const rdma_ucm_conn_param offer{.qp_num = 9, .valid = 1};
+  ASSERT_EQ(error_of(RDMA_USER_CM_CMD_BIND_IP, rdma_ucm_bind_ip{0, address, listener}), 0);
+  ASSERT_EQ(error_of(RDMA_USER_CM_CMD_LISTEN, rdma_ucm_listen{listener}), 0);
+  ASSERT_EQ(error_of(RDMA_USER_CM_CMD_RESOLVE_IP, rdma_ucm_resolve_ip{{}, address, client}), 0);
+  next_id_with_answers(3);
+  ASSERT_EQ(error_of(RDMA_USER_CM_CMD_RESOLVE_ROUTE, rdma_ucm_resolve_route{client, 1}), 0);
+  next_id_with_answers(3);
+  ASSERT_EQ(error_of(RDMA_USER_CM_CMD_CONNECT, rdma_ucm_connect{offer, client}), 0);
+  const std::uint32_t request = next_id_with_answers(3);
+  ASSERT_EQ(error_of(RDMA_USER_CM_CMD_ACCEPT, rdma_ucm_accept{8, offer, request}), 0);
+  EXPECT_EQ(next_id_with_answers(3), client);
+  ASSERT_EQ(error_of(RDMA_USER_CM_CMD_ACCEPT, rdma_ucm_accept{.id = client}), 0);
+  EXPECT_EQ(next_id_with_answers(0), request);
 }
 
 TEST_F(UcmaCommands, AJoinCountsAgainstTheMembershipAndTheId) {

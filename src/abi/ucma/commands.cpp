@@ -1,6 +1,7 @@
 // Checks each command and carries it out.
 #include "abi/ucma/commands.hpp"
 
+#include "abi/ucma/foresight.hpp"
 #include "abi/ucma/marshal.hpp"
 #include "base/result.hpp"
 
@@ -188,18 +189,56 @@ Outcome notify(const Call& call, const rdma_ucm_notify& command) {
   return silently(call.cm().notify_established(*id));
 }
 
+Bytes foresee_queries(const Call& call, const Id& id) {
+  Bytes answers;
+  const auto add = [&](std::uint32_t option, ByteView answer) {
+    add_answer(answers, {RDMA_USER_CM_CMD_QUERY, raw(id.handle), option}, answer);
+  };
+  add(RDMA_USER_CM_QUERY_ADDR, bytes_in(address_response(call.device.network(), id)));
+  add(RDMA_USER_CM_QUERY_GID, bytes_in(gid_response(call.device.network(), id)));
+  add(RDMA_USER_CM_QUERY_PATH, path_response(id, SIZE_MAX));
+  return answers;
+}
+
+Bytes foresee_qp_attributes(const Call& call, Id& id) {
+  Bytes answers;
+  // For a datagram id, the question also fixes its Q_Key.
+  if (id.connection == nullptr || id.type == QpType::ud) return answers;
+  for (const QpState state : {QpState::init, QpState::rtr, QpState::rts}) {
+    if (const auto change = call.cm().qp_change(id, state)) {
+      add_answer(answers, {RDMA_USER_CM_CMD_INIT_QP_ATTR, raw(id.handle), raw(state)},
+                 bytes_in(qp_attributes(*change)));
+    }
+  }
+  return answers;
+}
+
+Bytes foresee_after(const Call& call, const rdma_ucm_event_resp& event) {
+  using enum management::IdEventType;
+  const auto is = [&](management::IdEventType type) { return event.event == raw(type); };
+  const bool queried = is(address_resolved) || is(route_resolved) || is(connect_request);
+  if (!queried && !is(connect_response)) return {};
+  const auto id = call.id(event.id);
+  if (!id) return {};
+  return queried ? foresee_queries(call, **id) : foresee_qp_attributes(call, **id);
+}
+
 Outcome init_qp_attributes(const Call& call, const rdma_ucm_init_qp_attr& command) {
   SOFTHCA_TRY(call.need_room(sizeof(ib_uverbs_qp_attr)));
   SOFTHCA_TRY(at_most(Quantity::qp_state, command.qp_state, raw(QpState::error)));
   SOFTHCA_LET(id, call.id(command.id));
   SOFTHCA_LET(change, call.cm().qp_change(*id, static_cast<QpState>(command.qp_state)));
-  return call.respond(command.response, bytes_in(qp_attributes(change)));
+  Response response = call.respond(command.response, bytes_in(qp_attributes(change)));
+  response.foreseen = foresee_qp_attributes(call, *id);
+  return response;
 }
 
 Outcome get_event(const Call& call, const rdma_ucm_get_event& command) {
   SOFTHCA_TRY(call.need_room(offsetof(rdma_ucm_event_resp, reserved)));
   SOFTHCA_LET(event, call.device.take_event(call.channel));
-  return call.respond(command.response, bytes_in(event));
+  Response response = call.respond(command.response, bytes_in(event));
+  response.foreseen = foresee_after(call, event);
+  return response;
 }
 
 Outcome write_event(const Call& call, const WriteEventCommand& command) {

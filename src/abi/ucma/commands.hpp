@@ -9,6 +9,8 @@ namespace softhca::ucma {
 struct Response {
   std::uint64_t address = 0;
   Bytes bytes;
+  /// See foresight.hpp.
+  Bytes foreseen;
 };
 
 /// `written` is the header and the command; for SET_OPTION the option's value follows them.

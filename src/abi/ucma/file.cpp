@@ -2,6 +2,7 @@
 #include "abi/ucma/file.hpp"
 
 #include "abi/ucma/commands.hpp"
+#include "abi/ucma/foresight.hpp"
 #include "base/result.hpp"
 
 namespace softhca::ucma {
@@ -26,8 +27,9 @@ Result<> File::write(control::Message& request, control::Message& reply) {
     events_removed();
     return refuse(response.error());
   }
-  reply.body = to_bytes(response->address);
+  reply.body = to_bytes(ReplyPrefix{response->address, response->bytes.size()});
   reply.body.insert(reply.body.end(), response->bytes.begin(), response->bytes.end());
+  reply.body.insert(reply.body.end(), response->foreseen.begin(), response->foreseen.end());
   return {};
 }
 

@@ -1,4 +1,4 @@
-// An open /dev/infiniband/rdma_cm. A reply's body is the response's address, and then its bytes.
+// An open /dev/infiniband/rdma_cm. foresight.hpp has the form of a reply's body.
 #pragma once
 
 #include "abi/control/device_file.hpp"
