@@ -34,7 +34,7 @@ Adapter::Adapter(const Site& site, AdapterState& state, const Model& model, std:
       key_memory(site.fabric, state.keys, gate),
       cq_memory(site.fabric, state.cqs, gate),
       srq_memory(site.fabric, state.srqs, gate),
-      qp_memory(site.fabric, state.qps, gate),
+      qp_memory(site.fabric, state.qps, gate, bytes_in(state.atomic_histories)),
       address_numbers(ObjectKind::address_handle, 1, address_capacity, gate),
       address_memory(site.fabric, state.addresses, gate),
       multicast(state.multicast, model.limits(), gate),

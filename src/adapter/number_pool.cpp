@@ -45,9 +45,9 @@ void NumberPool::release(std::uint32_t first, std::uint32_t count) {
   }
 }
 
-ByteView RecordMemory::bytes_of_chunk(std::uint32_t chunk) const {
-  const std::size_t size = records_per_chunk * record_size_;
-  return table_.subspan(chunk * size, size);
+ByteView RecordMemory::bytes_of_chunk(ByteView table, std::uint32_t chunk) const {
+  const std::size_t size = records_per_chunk * table.size() / (table_.size() / record_size_);
+  return table.subspan(chunk * size, size);
 }
 
 Result<> RecordMemory::retain(std::uint32_t index) {
@@ -56,7 +56,7 @@ Result<> RecordMemory::retain(std::uint32_t index) {
   if (spare_ == chunk) {
     spare_.reset();
   } else if (!users_.contains(chunk)) {
-    SOFTHCA_TRY(fabric_.reserve(bytes_of_chunk(chunk)));
+    SOFTHCA_TRY(fabric_.reserve(bytes_of_chunk(table_, chunk)));
   }
   ++users_[chunk];
   return {};
@@ -66,7 +66,8 @@ void RecordMemory::release(std::uint32_t index) {
   const std::uint32_t chunk = index / records_per_chunk;
   if (--users_[chunk] != 0) return;
   users_.erase(chunk);
-  if (spare_) fabric_.give_back(bytes_of_chunk(*spare_));
+  if (spare_) fabric_.give_back(bytes_of_chunk(table_, *spare_));
+  if (spare_ && !annex_.empty()) fabric_.give_back(bytes_of_chunk(annex_, *spare_));
   spare_ = chunk;
 }
 

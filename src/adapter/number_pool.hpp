@@ -58,11 +58,13 @@ class NumberPool {
 /// A table's memory is taken by the chunk on first use, and given back after a chunk's last record.
 class RecordMemory {
  public:
+  /// `annex` has as many rows. They take memory when they are written, and give it back likewise.
   template <class Record, std::size_t Size>
   RecordMemory(const SharedFabric& fabric, const std::array<Record, Size>& table,
-               AllocationGate& gate)
+               AllocationGate& gate, ByteView annex = {})
       : fabric_(fabric),
         table_(std::as_bytes(std::span(table))),
+        annex_(annex),
         record_size_(sizeof(Record)),
         gate_(gate) {}
 
@@ -74,10 +76,10 @@ class RecordMemory {
 
  private:
   static constexpr std::uint32_t records_per_chunk = 64;
-  [[nodiscard]] ByteView bytes_of_chunk(std::uint32_t chunk) const;
+  [[nodiscard]] ByteView bytes_of_chunk(ByteView table, std::uint32_t chunk) const;
 
   const SharedFabric& fabric_;
-  ByteView table_;
+  ByteView table_, annex_;
   std::size_t record_size_;
   AllocationGate& gate_;
   std::unordered_map<std::uint32_t, std::uint32_t> users_;

@@ -104,7 +104,8 @@ struct QpRecord {
   [[nodiscard]] const Path& alternate_path() const { return paths[connection.paths().path ^ 1]; }
   [[nodiscard]] PortNumber port() const { return path().address.port; }
 };
-static_assert(sizeof(QpRecord) <= 1664);
+// With the heaps of the daemon and the preload library, an idle QP has to stay within 2 KiB.
+static_assert(sizeof(QpRecord) <= 1216);
 
 /// What the holder of a lock is about to do to a QP's hold, so that an heir can finish it.
 struct HoldIntent {

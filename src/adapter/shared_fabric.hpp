@@ -52,6 +52,7 @@ struct AdapterState {
   MulticastTable multicast;
   FlowTable steering;
   alignas(table_alignment) std::array<QpRecord, qp_capacity> qps;
+  alignas(table_alignment) std::array<transport::AtomicHistory, qp_capacity> atomic_histories;
   alignas(table_alignment) std::array<CqRecord, cq_capacity> cqs;
   alignas(table_alignment) std::array<SrqRecord, srq_capacity> srqs;
   alignas(table_alignment) memory::KeyTable keys;

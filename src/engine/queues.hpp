@@ -113,7 +113,8 @@ struct Receiver {
   Receiver(const Engine& engine, memory::Executor& executor, AdapterState& adapter, QpRecord& qp)
       : reach(executor, adapter.keys, adapter.index),
         queue(engine, executor.lease, adapter, qp),
-        responder(qp.connection, qp.receiving.state, qp.receiving.records, queue, reach) {}
+        responder(qp.connection, qp.receiving.state, qp.receiving.records,
+                  adapter.atomic_histories[adapter.index_of(qp)], queue, reach) {}
 
   memory::Reach reach;
   ReceiveSide queue;

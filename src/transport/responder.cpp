@@ -106,9 +106,10 @@ Outcome Responder::replay(const Burst& burst, Answer& answer) {
     return Outcome::duplicate;
   }
   // Newest first: after a whole lap of PSNs an old record may have the same one.
-  for (std::uint32_t age = 1; age <= max_responder_depth; ++age) {
-    const auto& record = records_.atomics[(records_.next_atomic - age) % max_responder_depth];
-    if (record.valid && record.psn == burst.psn) {
+  const std::uint64_t answered = records_.atomics_answered;
+  for (std::uint64_t age = 1; age <= std::min(answered, atomics_.size()); ++age) {
+    const AnsweredAtomic& record = atomics_[(answered - age) % atomics_.size()];
+    if (record.psn == burst.psn) {
       respond(answer, Answer::Kind::atomic_data, burst.psn);
       answer.original = record.original;
       break;
@@ -294,7 +295,8 @@ Result<> Responder::execute_read(const Burst& burst, Answer& answer) {
   if (raw(burst.address) % size != 0) return refuse(reasons::MisalignedAtomic{raw(burst.address)});
   SOFTHCA_TRY(resolve_remote(burst, burst.rkey, burst.address, size));
   SOFTHCA_LET(original, reach_.apply(extents_[0], burst.atomic));
-  records_.atomics[records_.next_atomic++ % max_responder_depth] = {burst.psn, true, original};
+  atomics_[records_.atomics_answered % atomics_.size()] = {burst.psn, original};
+  ++records_.atomics_answered;
   respond(answer, Answer::Kind::atomic_data, burst.psn);
   answer.original = original;
   return {};

@@ -35,19 +35,19 @@ struct ResponderState {
   }
 };
 
+struct AnsweredAtomic {
+  Psn psn;
+  std::uint64_t original;
+};
+/// A ring of the latest, for duplicates. It needs no clearing, so most QPs never touch theirs.
+using AtomicHistory = std::array<AnsweredAtomic, max_responder_depth>;
+
 /// The part that ordinary traffic leaves alone.
 struct ResponderRecords {
-  struct Atomic {
-    Psn psn;
-    bool valid;
-    std::uint64_t original;
-  };
-
   Reason last_refusal;
   /// The refusal that put the QP into the error state.
   Reason failure;
-  std::uint32_t next_atomic;
-  std::array<Atomic, max_responder_depth> atomics;
+  std::uint64_t atomics_answered;
 };
 
 enum class Outcome : std::uint8_t {
@@ -64,11 +64,12 @@ enum class Outcome : std::uint8_t {
 class Responder {
  public:
   Responder(Connection& connection, ResponderState& state, ResponderRecords& records,
-            ReceiveQueue& queue, memory::Reach& reach)
+            AtomicHistory& atomics, ReceiveQueue& queue, memory::Reach& reach)
       : connection_(connection),
         parameters_(connection.parameters),
         state_(state),
         records_(records),
+        atomics_(atomics),
         queue_(queue),
         reach_(reach) {}
 
@@ -110,6 +111,7 @@ class Responder {
   const Parameters& parameters_;
   ResponderState& state_;
   ResponderRecords& records_;
+  AtomicHistory& atomics_;
   ReceiveQueue& queue_;
   memory::Reach& reach_;
 

@@ -137,7 +137,9 @@ Instant Pair::drive(Endpoint& from, Endpoint& to, const Answer* answer) {
   requester.settle();
   if (from.connection.state == QpState::error) {
     Receives receives(from);
-    Responder(from.connection, from.responder_state, from.records, receives, from.reach).flush();
+    Responder(from.connection, from.responder_state, from.records, from.atomics, receives,
+              from.reach)
+        .flush();
   }
   return requester.deadline(now);
 }
@@ -152,7 +154,8 @@ void Pair::land(InFlight& flight) {
     return;
   }
   Receives queue(here);
-  Responder responder(here.connection, here.responder_state, here.records, queue, here.reach);
+  Responder responder(here.connection, here.responder_state, here.records, here.atomics, queue,
+                      here.reach);
   Answer answer{};
   responder.receive(std::get<Burst>(flight.packets), {}, answer);
   for (std::uint32_t done = 0; answer.kind != Answer::Kind::none && done < answer.packets;

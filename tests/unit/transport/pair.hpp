@@ -64,6 +64,7 @@ class Endpoint {
   RequesterState requester_state{};
   ResponderState responder_state{};
   ResponderRecords records{};
+  AtomicHistory atomics{};
   memory::Reach& reach;
 };
 
