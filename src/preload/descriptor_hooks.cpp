@@ -111,7 +111,7 @@ SOFTHCA_HOOK ssize_t __read_chk(int fd, void* bytes, size_t size, size_t capacit
 SOFTHCA_HOOK ssize_t write(int fd, const void* bytes, size_t size) {
   if (may_be_file(fd)) {
     if (doorbells::hear_command(fd, bytes, size)) return static_cast<ssize_t>(size);
-    if (const auto file = descriptors::find(fd)) {
+    if (const auto file = descriptors::find_for_write(fd, bytes, size)) {
       if (doorbells::hear_command(file->id, bytes, size)) return static_cast<ssize_t>(size);
       return write_file(fd, *file, bytes, size);
     }

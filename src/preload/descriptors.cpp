@@ -7,6 +7,8 @@
 #include <map>
 #include <tuple>
 
+#include "abi/ucma/abi.hpp"
+#include "abi/uverbs/requests.hpp"
 #include "memory/space.hpp"
 
 namespace softhca::preload::descriptors {
@@ -17,6 +19,7 @@ namespace {
 
 /// Our own descriptors carry this as their SIGIO number, which nothing ever sends for them.
 constexpr long internal_tag = 61;
+constexpr Duration confirmation_lifetime = std::chrono::microseconds(500);
 
 struct Table {
   std::map<int, OpenFile> files;
@@ -61,6 +64,13 @@ bool same_file(const OpenFile& a, const OpenFile& b) {
   return a.device == b.device && a.inode == b.inode && a.position == b.position;
 }
 
+bool is_command_for(FileKind kind, ByteView written) {
+  if (kind == FileKind::uverbs) return uverbs::decode(written).has_value();
+  const auto header = load_prefix<rdma_ucm_cmd_hdr>(written);
+  return kind == FileKind::rdma_cm && header.cmd <= ucma::write_event_command && header.in != 0 &&
+         sizeof header + header.in == written.size();
+}
+
 }  // namespace
 
 std::mutex& mutex() { return table_mutex; }
@@ -71,9 +81,23 @@ std::optional<OpenFile> find(int fd) {
   const std::lock_guard lock(table_mutex);
   const auto entry = table().files.find(fd);
   if (entry == table().files.end()) return std::nullopt;
+  entry->second.confirmed_at = monotonic_now();
   if (same_file(entry->second, actual)) return entry->second;
   table().erase(entry);
   return std::nullopt;
+}
+
+std::optional<OpenFile> find_for_write(int fd, const void* bytes, std::size_t size) {
+  std::optional<OpenFile> file;
+  {
+    const std::lock_guard lock(table_mutex);
+    if (const auto entry = table().files.find(fd); entry != table().files.end())
+      file = entry->second;
+  }
+  const bool trusted = file && bytes != nullptr &&
+                       monotonic_now() - file->confirmed_at < confirmation_lifetime &&
+                       is_command_for(file->kind, {static_cast<const std::byte*>(bytes), size});
+  return trusted ? file : find(fd);
 }
 
 bool remember(int fd, OpenFile file) {

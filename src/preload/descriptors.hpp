@@ -28,6 +28,7 @@ struct OpenFile {
   ino_t inode = 0;
   /// Tells the openings of one regular file apart.
   off_t position = 0;
+  Instant confirmed_at{};
 };
 
 namespace descriptors {
@@ -42,6 +43,9 @@ inline Mark mark_of(int fd) {
 
 /// Keeps errno.
 std::optional<OpenFile> find(int fd);
+/// The same for a `write`. Commands come in runs, so one that looks right for a file that has just
+/// confirmed itself is taken at its word.
+std::optional<OpenFile> find_for_write(int fd, const void* bytes, std::size_t size);
 /// False if the number is too high.
 bool remember(int fd, OpenFile file);
 /// For every descriptor of that file.

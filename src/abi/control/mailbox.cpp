@@ -15,6 +15,8 @@ using Turn = MailboxPage::Turn;
 
 /// A daemon that has died wakes nobody, so a sleeper looks at the socket this often.
 constexpr timespec longest_sleep{.tv_nsec = 20'000'000};
+/// No process can be seen to have ended this soon after it last ran.
+constexpr Duration shortest_death = std::chrono::microseconds(100);
 
 bool is_question(Turn turn) { return turn == Turn::asked || turn == Turn::asked_and_asleep; }
 
@@ -85,6 +87,7 @@ Result<MailboxClient> MailboxClient::open(int socket, UniqueFd (*keep)(UniqueFd)
 }
 
 bool MailboxClient::daemon_has_gone() {
+  if (!gone_ && monotonic_now() < alive_at_ + shortest_death) return false;
   pollfd socket{.fd = socket_};
   timespec at_once{};
   gone_ = gone_ || ::syscall(SYS_ppoll, &socket, 1L, &at_once, nullptr, 0L) > 0;
@@ -106,7 +109,9 @@ Result<Message> MailboxClient::call(const Message& request) {
       return refuse(reasons::DeviceFailed{});
     }
   }
+  const Instant asked_at = monotonic_now();
   SOFTHCA_LET(turn, await_answer());
+  alive_at_ = asked_at;
   return turn == Turn::answered ? copy_from(page()) : receive(socket_);
 }
 

@@ -71,6 +71,8 @@ class MailboxClient {
   Mapping page_;
   UniqueFd bell_;
   EagerWait eager_;
+  /// The daemon was alive after this.
+  Instant alive_at_{};
   bool gone_ = false;
 };
 
