@@ -58,6 +58,9 @@ MEASURES = [
             WRITE_RATE, at_least=0.5),
     Measure("write-rate-2-threads", MESSAGE_RATE, rate_of(traffic("2 threads", "writers", 2)),
             rate_of(traffic("1 thread", "writers", 1)), at_least=1.7),
+    Measure("write-rate-2-contexts", MESSAGE_RATE,
+            rate_of(traffic("2 contexts", "writers", 2, "contexts")),
+            rate_of(traffic("1 thread", "writers", 1)), at_least=1.7),
     *(Measure(f"buffer-{name}", MICROSECONDS, traffic(name, "pingpong", size, *shape),
               traffic("whole pages", "pingpong", size, "pages"))
       for name, size, *shape in (("malloc-64", 64, "malloc"), ("malloc-5000", 5000, "malloc"),

@@ -3,7 +3,8 @@
 //   bench-traffic pingpong PORT BYTES pages|malloc [threads|threads-fresh]
 //       One way. The buffers are written before they are registered, except with threads-fresh.
 //   bench-traffic stream PORT BYTES WORKING_SET   sends through so many bytes; the receiver reads
-//   bench-traffic writers PORT THREADS            8-byte writes, each thread on a QP of its own
+//   bench-traffic writers PORT THREADS [contexts]
+//       8-byte writes. Each thread has a QP of its own, and with `contexts` a device context too.
 #include <sys/socket.h>
 
 #include <array>
@@ -149,7 +150,7 @@ double stream(std::uint8_t port, std::size_t size, std::size_t working_set) {
   });
 }
 
-double writers(std::uint8_t port, std::size_t threads) {
+double writers(std::uint8_t port, std::size_t threads, bool own_contexts) {
   constexpr std::size_t page = 4096;
   constexpr std::size_t writes = 3'000'000;
   return in_two_processes([&](int socket, bool leads) {
@@ -160,7 +161,8 @@ double writers(std::uint8_t port, std::size_t threads) {
     std::vector<Apart> ends;
     ends.reserve(threads);
     while (ends.size() < threads) {
-      ends.push_back({End(adapter, socket, map_pages(page, MAP_PRIVATE), page)});
+      ends.push_back({End(own_contexts ? Adapter(port) : adapter, socket,
+                          map_pages(page, MAP_PRIVATE), page)});
     }
     while (!leads) ::pause();
     const double seconds = seconds_for([&] {
@@ -191,7 +193,7 @@ int main(int argc, char** argv) {
   } else if (in_range && word(1) == "stream") {
     seconds = bench::stream(port, number(3), number(4));
   } else if (in_range && word(1) == "writers" && number(3) <= 64) {
-    seconds = bench::writers(port, number(3));
+    seconds = bench::writers(port, number(3), word(4) == "contexts");
   } else {
     std::fputs("usage: see the head of tools/benchmark/programs/traffic.cpp\n", stderr);
     return 2;
