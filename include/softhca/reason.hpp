@@ -319,6 +319,35 @@ struct AnswerMisdirected {
   Qpn sent_to;
 };
 
+// Other machines.
+struct CannotListen {
+  Gid address;  ///< Empty for all of the machine's.
+  int number;
+};
+struct NoSuchInterface {
+  static constexpr int error = ENODEV;
+  std::array<char, 16> name;
+};
+struct NotListening {
+  static constexpr int error = ENETUNREACH;
+  Gid address;
+};
+struct NotRoceV2 {
+  Gid address;
+};
+struct SendFailed {
+  static constexpr int error = ENETUNREACH;
+  Gid address;
+  int number;
+};
+struct NoAnswer {
+  static constexpr int error = ETIMEDOUT;
+  Gid address;
+};
+struct WrongSender {
+  Gid address;
+};
+
 // rdma_cm.
 struct UnknownHandle {
   static constexpr int error = ENOENT;
@@ -390,7 +419,8 @@ using All =
          ServiceMismatch, PkeyMismatch, QkeyMismatch, OutOfSequence, NoReceive, AnswerMisdirected,
          UnknownHandle, UnknownOption, OutOfTurn, AlreadyConnected, NoEvent, FamiliesDiffer,
          WrongPortSpace, PortInUse, PortOverlapsWildcard, NoFreePort, ForeignAddress,
-         NoPortForAddress, AddressUnreachable, NoListener>;
+         NoPortForAddress, AddressUnreachable, NoListener, CannotListen, NoSuchInterface,
+         NotListening, NotRoceV2, SendFailed, NoAnswer, WrongSender>;
 
 template <class Kind, class... Kinds>
 constexpr int index_in(List<Kinds...> /*list*/) {

@@ -44,6 +44,7 @@ Adapter::Adapter(const Site& site, AdapterState& state, const Model& model, std:
       name_(std::move(name)) {
   state.guid = Guid{std::uint64_t{model.identity().vendor_id} << 40 | 0x0300500000ULL |
                     (state.index + 1ULL) << 8};
+  state.guid = Guid{raw(state.guid) ^ std::uint64_t{site.fabric.state().network.host_number} << 17};
   state.port_count = static_cast<std::uint8_t>(ports.size());
   for (const LinkLayer link_layer : ports) {
     ports_.emplace_back(*this, ports_.size() + 1, link_layer, next_lid);

@@ -35,6 +35,8 @@ class NumberPool {
 
   /// `count` consecutive numbers, from a multiple of `alignment`.
   Result<std::uint32_t> reserve(std::uint32_t count = 1, std::uint32_t alignment = 1);
+  /// The next search begins at a place that `chance` picks.
+  void skip(std::uint32_t chance) { cursor_ = first_ + chance % size(); }
   /// Numbers that are not the pool's are left alone.
   void release(std::uint32_t first, std::uint32_t count = 1);
 

@@ -45,6 +45,15 @@ constexpr std::array<std::pair<std::string_view, Count>, 23> hw_counter_names{{
     {"sq_num_wrfe", Count::sq_flushed},
 }};
 
+constexpr std::array<std::pair<std::string_view, Count>, 6> network_counter_names{{
+    {"net_rx_malformed", Count::network_malformed},
+    {"net_rx_bad_icrc", Count::network_bad_icrc},
+    {"net_rx_wrong_address", Count::network_wrong_address},
+    {"net_rx_no_qp", Count::network_no_qp},
+    {"net_rx_qp_busy", Count::network_qp_busy},
+    {"net_tx_probes", Count::network_probes},
+}};
+
 /// Faults of cables and switches, which a link made of memory does not have.
 constexpr std::array<std::string_view, 9> faultless_counters{"VL15_dropped",
                                                              "excessive_buffer_overrun_errors",
@@ -159,6 +168,10 @@ PortCounters Port::counters() const {
   for (const std::string_view name : faultless_counters) result.counters.push_back({name, 0});
   for (const auto& [name, what] : hw_counter_names)
     result.hw_counters.push_back({name, count(what)});
+  if (ethernet() && adapter_.site().fabric.state().network.listening) {
+    for (const auto& [name, what] : network_counter_names)
+      result.hw_counters.push_back({name, count(what)});
+  }
   // A receive entry has no form that could be wrong.
   result.hw_counters.push_back({"rq_num_lqpoe", 0});
   result.hw_counters.push_back({"num_cqovf", adapter_.cq_overruns});

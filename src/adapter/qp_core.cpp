@@ -94,6 +94,7 @@ Result<> QpCore::create(const Context& context, const QpOptions& options) {
   std::construct_at(&qp.receiving.traffic);
   reset();
   qp.identity.store(identity_);
+  adapter_.state().toggle_qp_record(index_.value());
   adapter_.qps.emplace(index_.value(), this);
   return {};
 }
@@ -103,6 +104,7 @@ QpCore::~QpCore() {
   record().identity.store(0);
   set_steered(false);
   for (Port& port : adapter_.ports()) add_traffic(port.number(), port.past_traffic);
+  adapter_.state().toggle_qp_record(index_.value());
   adapter_.qps.erase(index_.value());
 }
 

@@ -213,6 +213,7 @@ void QpCore::reset() {
   qp.receiving.starved = false;
   qp.receiving.state = {};
   qp.receiving.records = {};
+  std::construct_at(&qp.abroad);
   qp.sending.notes = 0;
   qp.receiving.notes = {};
   for (const Ring& ring : {qp.send_ring, qp.receive_ring}) {

@@ -9,6 +9,7 @@
 #include "base/shared_lock.hpp"
 #include "base/tally.hpp"
 #include "softhca/flow.hpp"
+#include "transport/pacing.hpp"
 #include "transport/requester.hpp"
 #include "transport/responder.hpp"
 
@@ -35,6 +36,8 @@ struct Route {
   Lid from_lid;
   /// The bytes of each packet that are neither payload nor extended transport headers.
   std::uint8_t overhead;
+  /// It leads to another machine, and so is not `reachable` inside the fabric.
+  bool foreign;
 
   void forget() { stamp = proven_at = pairing = 0; }
 };
@@ -51,6 +54,17 @@ struct Hold {
   bool from_srq;
   /// Its completion waits for a busy CQ.
   bool parked;
+};
+
+/// What remains of a long read's response to another machine.
+struct UnsentResponse {
+  RemoteAddress address;
+  Rkey rkey;
+  Srqn srq;
+  std::uint32_t length;
+  Psn psn;
+  /// Later requests have been dropped meanwhile.
+  bool turned_away;
 };
 
 struct QpRecord {
@@ -100,12 +114,25 @@ struct QpRecord {
     std::array<std::uint64_t, receive_note_words> notes;
   } receiving;
 
+  /// For a peer on another machine.
+  struct alignas(64) Abroad {
+    /// Under the sending lock.
+    transport::Pacing pacing;
+    /// Under the receiving lock. It holds while its next part is due at some time other than zero.
+    UnsentResponse response;
+    std::atomic<Instant> response_due;
+    /// It has sent a request since it last acknowledged one.
+    std::atomic<bool> has_spoken;
+    /// A packet has waited for its lock in vain.
+    std::atomic<bool> stuck;
+  } abroad;
+
   [[nodiscard]] const Path& path() const { return paths[connection.paths().path]; }
   [[nodiscard]] const Path& alternate_path() const { return paths[connection.paths().path ^ 1]; }
   [[nodiscard]] PortNumber port() const { return path().address.port; }
 };
 // With the heaps of the daemon and the preload library, an idle QP has to stay within 2 KiB.
-static_assert(sizeof(QpRecord) <= 1216);
+static_assert(sizeof(QpRecord) <= 1344);
 
 /// What the holder of a lock is about to do to a QP's hold, so that an heir can finish it.
 struct HoldIntent {
@@ -209,6 +236,14 @@ enum class Count : std::uint8_t {
   /// What has reached the port, and no QP that could count it.
   stray_packets,
   stray_bytes,
+  /// Packets from other machines that were dropped, by the check that they failed.
+  network_malformed,
+  network_bad_icrc,
+  network_wrong_address,
+  network_no_qp,
+  network_qp_busy,
+  /// Retransmissions ahead of the timeout.
+  network_probes,
   size,
 };
 

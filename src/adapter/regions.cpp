@@ -11,10 +11,18 @@ KeyedObject::~KeyedObject() {
 memory::KeyEntry& KeyedObject::entry() const { return adapter().state().keys[index_.value()]; }
 
 Result<> KeyedObject::take_key(ProtectionDomain& domain, memory::KeyKind kind) {
+  const bool exposed = adapter().site().fabric.state().network.listening;
+  if (exposed) adapter().key_numbers.skip(secret_number());
   SOFTHCA_LET(index, Number::take(adapter().key_numbers, &adapter().key_memory));
   index_ = std::move(index);
   // The tag keeps a stale key from matching when its index comes round again.
   key_ = index_.value() << 8 | adapter().key_numbers.laps() % 256;
+  if (exposed) {
+    // Other machines must not guess it. The bits above a region's index are free too.
+    constexpr std::uint32_t index_bits = (memory::key_capacity - 1) << 8;
+    const std::uint32_t free_bits = kind == memory::KeyKind::region ? ~index_bits : 0xff;
+    key_ = index_.value() << 8 | (secret_number() & free_bits);
+  }
   entry().kind = kind;
   entry().owner = context().owner();
   entry().link.store(0);

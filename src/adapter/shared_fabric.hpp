@@ -1,6 +1,7 @@
 // The state that a fabric's processes share: one sparse file, with offsets and no pointers.
 #pragma once
 
+#include "adapter/network_state.hpp"
 #include "adapter/records.hpp"
 #include "base/flag_set.hpp"
 #include "base/system.hpp"
@@ -49,6 +50,8 @@ struct AdapterState {
   FlagSet<srq_capacity> srqs_to_attend;
   alignas(64) std::atomic<std::uint64_t> event_tickets;
 
+  /// A bit for each index, so that a packet for no QP touches no record, which would take memory.
+  alignas(64) std::array<std::atomic<std::uint64_t>, qp_capacity / 64> qp_records;
   MulticastTable multicast;
   FlowTable steering;
   alignas(table_alignment) std::array<QpRecord, qp_capacity> qps;
@@ -63,6 +66,10 @@ struct AdapterState {
   }
   PortRecord& port(PortNumber number) { return ports[(number - 1U) % max_ports]; }
   QpRecord& qp(std::uint32_t identity) { return qps[index_of_qp(identity)]; }
+  [[nodiscard]] bool has_qp_record(std::uint32_t at) const {
+    return (qp_records[at / 64].load() >> at % 64 & 1) != 0;
+  }
+  void toggle_qp_record(std::uint32_t at) { qp_records[at / 64] ^= 1ULL << at % 64; }
   CqRecord& cq(Cqn number) { return cqs[raw(number) % cq_capacity]; }
   SrqRecord& srq(Srqn number) { return srqs[raw(number) % srq_capacity]; }
   [[nodiscard]] std::uint32_t index_of(const QpRecord& record) const {
@@ -87,6 +94,7 @@ struct alignas(table_alignment) FabricState {
   alignas(64) FlagSet<max_adapters> adapters_to_attend;
   std::uint32_t last_handle;
   std::atomic<std::uint32_t> last_pairing;
+  NetworkState network;
   memory::Commons commons;
   /// Room for fabric::TapState. Without capture and faults none of it is touched.
   alignas(table_alignment) std::array<std::byte, 52 << 20> tap_state;

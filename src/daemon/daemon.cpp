@@ -106,6 +106,9 @@ Result<> run_fabric(const Settings& settings, const UniqueFd& signals) {
   EventLoop loop(*service, std::move(poller), IdleWatch(directory, settings.linger));
   SOFTHCA_TRY(loop.start(listener_descriptor));
   SOFTHCA_TRY(loop.add_source(signals.get(), [&] { loop.stop(); }));
+  if (const int packets = service->network_descriptor(); packets >= 0) {
+    SOFTHCA_TRY(loop.add_source(packets, [] {}));
+  }
   if (address_changes) {
     SOFTHCA_TRY(loop.add_source(address_changes.get(), [&] {
       discard_notifications(address_changes);

@@ -11,9 +11,10 @@
 #include "base/chance.hpp"
 #include "base/complaint.hpp"
 #include "daemon/debugger/debugger.hpp"
-#include "daemon/host_addresses.hpp"
+#include "daemon/host_network.hpp"
 #include "daemon/publishing.hpp"
 #include "driver/host.hpp"
+#include "engine/wire.hpp"
 
 namespace softhca::daemon {
 namespace {
@@ -38,13 +39,21 @@ std::uint64_t fresh_seed() {
 
 class FabricService final : public Service {
  public:
-  FabricService(std::unique_ptr<engine::Core> core, sysfs::Tree tree, UniqueFd wake)
-      : core_(std::move(core)), tree_(std::move(tree)), wake_(std::move(wake)), uverbs_{*core_} {}
+  FabricService(std::unique_ptr<HostNetwork> network, std::unique_ptr<engine::Core> core,
+                sysfs::Tree tree, UniqueFd wake)
+      : network_(std::move(network)),
+        core_(std::move(core)),
+        tree_(std::move(tree)),
+        wake_(std::move(wake)),
+        uverbs_{*core_} {}
 
   Result<> start(const std::vector<GidEntry>& host_gids) {
     SOFTHCA_LET(mads, management::MadLayer::open(driver::attach(*core_)));
-    // A peer on another machine must not take a new daemon's connections for the last one's.
-    management_.emplace(std::move(mads), core_->now().time_since_epoch().count());
+    // A peer on another machine must not take a new daemon's connections for the last one's, nor
+    // a stranger guess their PSNs.
+    management_.emplace(std::move(mads), network_->socket() != nullptr
+                                             ? adapter::secret_number()
+                                             : core_->now().time_since_epoch().count());
     give_gids(host_gids);
     SOFTHCA_TRY(tree_.add_rdma_cm(RDMA_USER_CM_ABI_VERSION));
     return publish_devices(tree_, *core_);
@@ -76,11 +85,13 @@ class FabricService final : public Service {
       counters_stale_ = device->take_activity() || counters_stale_;
     }
     deadline = std::min(deadline, settle(now));
+    network_->watch(*core_);
     deadline = std::min(deadline, keep_counters_fresh(now));
     return deadline == never ? never : std::max(deadline, now + least_rest);
   }
 
   [[nodiscard]] int wake_descriptor() const override { return wake_.get(); }
+  [[nodiscard]] int network_descriptor() const override { return network_->arrivals(); }
 
   void set_host_gids(const std::vector<GidEntry>& gids) override {
     give_gids(gids);
@@ -88,6 +99,7 @@ class FabricService final : public Service {
   }
 
   void shut_down() override {
+    if (engine::Wire* wire = core_->engine().wire()) wire->send_held_acknowledgement();
     for (adapter::Adapter& adapter : core_->adapters()) adapter.fail();
     core_->step(monotonic_now());
   }
@@ -157,6 +169,8 @@ class FabricService final : public Service {
       return refuse(reasons::InvalidValue{Quantity::command, raw(Request::attach)});
     }
     SOFTHCA_TRY(add_copies(reply, {core_->fabric().file(), wake_.get()}));
+    if (const auto* socket = network_->socket())
+      SOFTHCA_TRY(add_copies(reply, {socket->descriptor()}));
     const auto attachment = load_prefix<control::Attachment>(request.body);
     SOFTHCA_LET(id,
                 core_->admit({std::move(request.descriptors[0]), std::move(request.descriptors[1]),
@@ -237,20 +251,10 @@ class FabricService final : public Service {
     return {};
   }
 
-  void give_gids(const std::vector<GidEntry>& gids) {
-    management_->mads().set_host_addresses(gids);
-    // The ports share the machine's interface, so if one model heeds its MTU, all must.
-    const bool heeded = std::ranges::any_of(core_->adapters(), [](const adapter::Adapter& adapter) {
-      return adapter.limits().follows_interface_mtu;
-    });
-    const std::uint32_t mtu = heeded ? interface_mtu(gids) : UINT32_MAX;
-    for (adapter::Adapter& adapter : core_->adapters()) {
-      for (adapter::Port& port : adapter.ports()) {
-        if (!port.ethernet()) continue;
-        port.set_interface_mtu(mtu);
-        port.set_gids(gids);
-      }
-    }
+  void give_gids(const std::vector<GidEntry>& host_gids) {
+    const std::vector<GidEntry> own = network_->own_gids(host_gids);
+    management_->mads().set_host_addresses(own);
+    network_->configure_ports(*core_, own);
   }
 
   void clean_up() {
@@ -275,6 +279,7 @@ class FabricService final : public Service {
     return never;
   }
 
+  std::unique_ptr<HostNetwork> network_;
   std::unique_ptr<engine::Core> core_;
   Debugger debugger_{*core_};
   sysfs::Tree tree_;
@@ -296,14 +301,17 @@ class FabricService final : public Service {
 Result<std::unique_ptr<Service>> start_service(const std::string& directory,
                                                const config::Description& description,
                                                const std::vector<GidEntry>& host_gids) {
+  SOFTHCA_LET(network, HostNetwork::open(description, host_gids));
   // One burst a turn, so that one program's long retry holds nobody else up.
   SOFTHCA_LET(core, engine::Core::create({.adapters = description.adapters,
                                           .tuning = {.bursts_per_turn = 1},
-                                          .seed = description.seed.value_or(fresh_seed())}));
+                                          .seed = description.seed.value_or(fresh_seed()),
+                                          .uplink = network->socket()}));
   SOFTHCA_LET(tree, sysfs::Tree::create(directory));
   UniqueFd wake(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   if (!wake) return refuse_with_errno();
-  auto service = std::make_unique<FabricService>(std::move(core), std::move(tree), std::move(wake));
+  auto service = std::make_unique<FabricService>(std::move(network), std::move(core),
+                                                 std::move(tree), std::move(wake));
   SOFTHCA_TRY(service->start(host_gids));
   return service;
 }

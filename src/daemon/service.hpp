@@ -36,6 +36,8 @@ class Service {
   virtual Instant step(Instant now) = 0;
   /// An eventfd that asks for a step. The event loop drains it.
   [[nodiscard]] virtual int wake_descriptor() const = 0;
+  /// The same for packets, which the step itself takes; -1 unless the fabric listens.
+  [[nodiscard]] virtual int network_descriptor() const = 0;
   /// The GIDs of the machine's addresses, at the start and whenever they change.
   virtual void set_host_gids(const std::vector<GidEntry>& gids) = 0;
   /// Fails every adapter, so that programs that are still there see an end.

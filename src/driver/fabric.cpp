@@ -29,8 +29,12 @@ Result<XrcDomain> make_xrc_domain(driver::Device& device, UniqueFd file, int ope
 }  // namespace
 
 Result<Fabric> Fabric::create(const FabricOptions& options) {
+  return driver::create(options, nullptr);
+}
+
+Result<Fabric> driver::create(const FabricOptions& options, fabric::Uplink* uplink) {
   const auto host = std::make_shared<driver::Host>();
-  SOFTHCA_LET(core, host->build(options));
+  SOFTHCA_LET(core, host->build(options, uplink));
   for (adapter::Adapter& adapter : core->adapters()) {
     for (adapter::Port& port : adapter.ports()) {
       if (port.ethernet()) port.set_gids(default_gids(adapter.state().index, port));

@@ -48,10 +48,11 @@ Host::~Host() {
   retry_lingering();
 }
 
-Result<engine::Core*> Host::build(const FabricOptions& options) {
+Result<engine::Core*> Host::build(const FabricOptions& options, fabric::Uplink* uplink) {
   if (options.adapters.empty()) return refuse(reasons::InvalidValue{Quantity::adapters, 0});
   engine::Core::Options wanted{.adapters = options.adapters};
   wanted.seed = options.seed;
+  wanted.uplink = uplink;
   if (options.clock == Clock::virtual_time) {
     virtual_now_.emplace();
     wanted.clock = [this] { return *virtual_now_; };

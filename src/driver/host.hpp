@@ -15,6 +15,10 @@ namespace softhca::driver {
 /// objects, so a modify or a resize can be refused with Busy.
 Fabric attach(engine::Core& core);
 
+/// As `Fabric::create`. The uplink, if there is one, leads to other machines and outlives the
+/// fabric.
+Result<Fabric> create(const FabricOptions& options, fabric::Uplink* uplink);
+
 /// An adapter in the hands of its privileged consumer.
 struct Device final : adapter::PageSource {
   Device(Host& of, adapter::Adapter& hardware);
@@ -68,7 +72,7 @@ class Host : public std::enable_shared_from_this<Host> {
   ~Host();
 
   /// Makes a fabric of its own, which it must then join.
-  Result<engine::Core*> build(const FabricOptions& options);
+  Result<engine::Core*> build(const FabricOptions& options, fabric::Uplink* uplink);
   void join(engine::Core& core);
 
   [[nodiscard]] engine::Core& core() const { return *core_; }

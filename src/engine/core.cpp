@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 
+#include "engine/wire.hpp"
 #include "model/catalog.hpp"
 
 namespace softhca::engine {
@@ -18,6 +19,8 @@ Core::Core(adapter::SharedFabric fabric, Options options)
       fabric_(std::move(fabric)),
       spaces_(fabric_.processes()),
       site_{fabric_, spaces_, {&fabric_.processes(), *fabric_.processes().add()}} {}
+
+Core::~Core() = default;
 
 Result<std::unique_ptr<Core>> Core::create(Options options) {
   SOFTHCA_TRY(at_most(Quantity::adapters, options.adapters.size(), adapter::max_adapters));
@@ -35,6 +38,7 @@ Result<> Core::start() {
                                          {std::move(file), open_file("/proc/self/mem", O_RDWR)}));
   spaces_.add(self(), std::move(space));
 
+  if (options_.uplink != nullptr) fabric_.state().network.open();
   std::map<adapter::ModelId, unsigned> numbers;
   Lid next_lid{1};
   for (const AdapterSpec& asked : options_.adapters) {
@@ -48,18 +52,20 @@ Result<> Core::start() {
                            spec.ports, next_lid);
   }
   engine_.emplace(site_, static_cast<Surroundings&>(*this), options_.tuning);
+  if (options_.uplink != nullptr) wire_ = std::make_unique<Wire>(*engine_, *options_.uplink);
   return {};
 }
 
 Instant Core::step(Instant now) {
+  const Instant wire_due = wire_ ? wire_->step(now) : never;
   woken_ = false;
   attend_flagged(now);
   // Those that are set meanwhile lie in the future.
   while (!timers_.empty() && timers_.begin()->first <= now) attend(timers_.begin()->second, now);
   run_chores(now);
   if (woken_) return now;
-  return std::min(timers_.empty() ? never : timers_.begin()->first,
-                  chores_.empty() ? never : chores_.begin()->first);
+  return std::min({wire_due, timers_.empty() ? never : timers_.begin()->first,
+                   chores_.empty() ? never : chores_.begin()->first});
 }
 
 void Core::schedule(Instant when, std::function<void()> chore) {

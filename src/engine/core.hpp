@@ -10,6 +10,10 @@
 #include "adapter/adapter.hpp"
 #include "engine/engine.hpp"
 
+namespace softhca::fabric {
+class Uplink;
+}
+
 namespace softhca::engine {
 
 /// Zeroed pages of the owner that other processes can reach, for its own queues and buffers.
@@ -51,10 +55,13 @@ class Core final : private Surroundings {
     std::function<Instant()> clock = monotonic_now;
     Tuning tuning;
     std::uint64_t seed = 0;
+    /// The link to other machines, if there is one. It outlives the fabric.
+    fabric::Uplink* uplink = nullptr;
   };
 
   static Result<std::unique_ptr<Core>> create(Options options);
   Core(adapter::SharedFabric fabric, Options options);
+  ~Core();
 
   [[nodiscard]] adapter::SharedFabric& fabric() { return fabric_; }
   [[nodiscard]] std::deque<adapter::Adapter>& adapters() { return adapters_; }
@@ -109,6 +116,7 @@ class Core final : private Surroundings {
   memory::Spaces spaces_;
   adapter::Site site_;
   std::optional<Engine> engine_;
+  std::unique_ptr<Wire> wire_;
   std::deque<adapter::Adapter> adapters_;
   std::set<std::pair<Instant, QpAddress>> timers_;
   std::map<QpAddress, Instant> deadlines_;

@@ -4,6 +4,8 @@
 #include "engine/express.hpp"
 #include "engine/local_link.hpp"
 #include "engine/queues.hpp"
+#include "engine/wire.hpp"
+#include "engine/wire_link.hpp"
 #include "model/catalog.hpp"
 
 namespace softhca::engine {
@@ -68,7 +70,9 @@ Engine::Engine(const adapter::Site& site, Surroundings& surroundings, const Tuni
   std::uint64_t work = 0;
   std::uint32_t turns_left = tuning_.bursts_per_turn;
   transport::Burst burst;
-  while (requester.next_burst(burst, max_packets)) {
+  const bool abroad = wire_ != nullptr && leads_abroad(*this, adapter, qp, qp.sending.route);
+  const Instant link_due = abroad ? WireLink(*this, executor, adapter, qp, requester).run() : never;
+  while (!abroad && requester.next_burst(burst, max_packets)) {
     link.carry(burst, max_packets);
     work += std::max(std::min(burst.total_length, tuning_.burst_bytes),
                      tuning_.burst_bytes / requests_per_burst);
@@ -84,7 +88,7 @@ Engine::Engine(const adapter::Site& site, Surroundings& surroundings, const Tuni
     if (qp.connection.state.load() == QpState::error) flush_receives(adapter, qp, executor);
     delegate(adapter, qp);
   }
-  return requester.waiting() ? requester.deadline(surroundings_.now()) : never;
+  return std::min(link_due, requester.waiting() ? requester.deadline(surroundings_.now()) : never);
 }
 
 /// The caller holds the sending lock.
@@ -151,6 +155,7 @@ void Engine::flush_receives_or_delegate(AdapterState& adapter, QpRecord& qp) {
 }
 
 bool Engine::arm(AdapterState& adapter, adapter::CqRecord& cq, Notify notify) {
+  if (wire_ != nullptr && notify != Notify::none) wire_->hand_back();
   adapter::CqNews news{};
   {
     adapter::CompletionRing ring(site_, adapter, model_of(adapter), cq);

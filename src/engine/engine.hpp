@@ -16,6 +16,8 @@ inline QpName name_of(const AdapterState& adapter, const QpRecord& qp) {
   return {adapter.index, qp.identity.load()};
 }
 
+class Wire;
+
 /// What the engine needs from the process that runs it. None of it lies on the usual path.
 class Surroundings {
  public:
@@ -68,6 +70,9 @@ class Engine {
 
   [[nodiscard]] const adapter::Site& site() const { return site_; }
   [[nodiscard]] Surroundings& surroundings() const { return surroundings_; }
+  /// Null unless the fabric reaches other machines.
+  [[nodiscard]] Wire* wire() const { return wire_; }
+  void set_wire(Wire* wire) { wire_ = wire; }
   [[nodiscard]] const Tuning& tuning() const { return tuning_; }
   [[nodiscard]] const adapter::Model& model_of(const AdapterState& adapter) const {
     return *models_[adapter.index];
@@ -97,6 +102,8 @@ class Engine {
   std::vector<const adapter::Model*> models_;
   Lanes lanes_;
   mutable IncidentThrottle throttle_;
+
+  Wire* wire_ = nullptr;
 };
 
 }  // namespace softhca::engine

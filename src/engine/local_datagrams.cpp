@@ -1,5 +1,6 @@
 // Datagrams, multicast and raw Ethernet frames on the local link.
 #include "engine/local_link.hpp"
+#include "engine/wire_link.hpp"
 #include "fabric/steering.hpp"
 
 namespace softhca::engine {
@@ -73,6 +74,10 @@ transport::Outcome LocalLink::deliver_copy(const Datagram& datagram,
   if (address.port != qp_.port()) {
     requester_.fail_unsent(reasons::PortsDiffer{address.port, qp_.port()});
     requester_.postpone();
+    return;
+  }
+  if (engine_.wire() != nullptr &&
+      WireLink(engine_, executor_, adapter_, qp_, requester_).carry_datagram(burst)) {
     return;
   }
   const adapter::SharedFabric& shared = engine_.site().fabric;

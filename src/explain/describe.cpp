@@ -3,6 +3,7 @@
 
 #include <system_error>
 
+#include "base/complaint.hpp"
 #include "explain/names.hpp"
 
 namespace softhca {
@@ -171,6 +172,48 @@ string words(NoPortForAddress r) {
 }
 string words(AddressUnreachable r) {
   return format("no active port of the fabric reaches {}", explain::address_text(r.address));
+}
+string words(CannotListen r) {
+  const string where = r.address.empty() ? "" : " of " + explain::address_text(r.address);
+  string why = std::generic_category().message(r.number);
+  if (r.number == EADDRINUSE) {
+    why =
+        "it is in use, probably by Soft-RoCE (see 'rdma link') or by another fabric; end that, "
+        "join it with --fabric, or give each its own address with --listen ADDRESS";
+  } else if (r.number == EADDRNOTAVAIL) {
+    why = "no interface that is up has this address";
+  }
+  return format("cannot listen on UDP port 4791{}: {}", where, why);
+}
+string words(NoSuchInterface r) {
+  return format("netdev={} names no network interface of this machine",
+                printable({r.name.data(), ::strnlen(r.name.data(), r.name.size())}));
+}
+string words(NotListening r) {
+  return format(
+      "{} is not an address of this fabric, which reaches other machines only if it is "
+      "started with --listen",
+      explain::address_text(r.address));
+}
+string words(NotRoceV2 r) {
+  return format(
+      "{} is not an address of this fabric, and RoCE v1 does not leave it: other "
+      "machines take a RoCE v2 GID index (see ibv_devinfo -v) and --listen",
+      explain::address_text(r.address));
+}
+string words(SendFailed r) {
+  return format("the machine's network cannot send to {}: {}", explain::address_text(r.address),
+                r.number == EMSGSIZE ? "the packet is larger than the route's MTU"
+                                     : std::generic_category().message(r.number));
+}
+string words(NoAnswer r) {
+  return format(
+      "{} does not answer on UDP port 4791: its QP may be gone or connected to another, "
+      "its softhca may lack --listen, or a firewall may be in the way",
+      explain::address_text(r.address));
+}
+string words(WrongSender r) {
+  return format("a packet from {} did not come by the QP's path", explain::address_text(r.address));
 }
 string words(NoListener r) {
   return format("nobody in this fabric listens on port {} of {}", r.port,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "fabric/foreign.hpp"
 #include "wire/headers.hpp"
 
 namespace softhca::fabric {
@@ -121,6 +122,10 @@ Route resolve(const adapter::SharedFabric& fabric, AdapterState& from, const Pat
                              port.gids[address.global->source_gid_index], destination, failure);
   route.reachable = to.adapter != nullptr && to.serves;
   if (!route.reachable) why = failure;
+  if (to.adapter == nullptr && port.link_layer == LinkLayer::ethernet &&
+      is_foreign(fabric, address.global->destination)) {
+    why = why_not_sent(port.gids[address.global->source_gid_index], address.global->destination);
+  }
   if (to.adapter != nullptr) route.to_adapter = to.adapter->index;
   route.to_port = to.port;
   return route;

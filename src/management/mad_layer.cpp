@@ -2,6 +2,7 @@
 #include "management/mad_layer.hpp"
 
 #include "driver/host.hpp"
+#include "engine/wire.hpp"
 
 namespace softhca::management {
 namespace {
@@ -65,6 +66,11 @@ std::span<const PortInfo> MadLayer::ports() const {
     }
   }
   return ports_;
+}
+
+const fabric::Uplink* MadLayer::uplink() const {
+  const engine::Wire* wire = fabric_.state().core().engine().wire();
+  return wire != nullptr ? &wire->uplink() : nullptr;
 }
 
 void MadLayer::send(const MadRoute& route, const wire::Mad& mad) {

@@ -26,6 +26,7 @@ class MadLayer final : public Network {
 
   [[nodiscard]] std::span<const PortInfo> ports() const override;
   [[nodiscard]] std::span<const GidEntry> host_addresses() const override { return addresses_; }
+  [[nodiscard]] const fabric::Uplink* uplink() const override;
   [[nodiscard]] Instant now() const override { return fabric_.now(); }
   void send(const MadRoute& route, const wire::Mad& mad) override;
 

@@ -9,6 +9,10 @@
 #include "wire/mad.hpp"
 #include "wire/path_record.hpp"
 
+namespace softhca::fabric {
+class Uplink;
+}
+
 namespace softhca::management {
 
 struct PortId {
@@ -64,6 +68,8 @@ class Network {
   [[nodiscard]] virtual std::span<const PortInfo> ports() const = 0;
   /// The machine's IP addresses, which InfiniBand ports have no table for.
   [[nodiscard]] virtual std::span<const GidEntry> host_addresses() const = 0;
+  /// Null unless the fabric reaches other machines.
+  [[nodiscard]] virtual const fabric::Uplink* uplink() const { return nullptr; }
   [[nodiscard]] virtual Instant now() const = 0;
   /// The datagram may get lost. No agent hears of it before this returns.
   virtual void send(const MadRoute& route, const wire::Mad& mad) = 0;

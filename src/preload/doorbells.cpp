@@ -5,6 +5,7 @@
 #include <sched.h>
 
 #include "adapter/context.hpp"
+#include "engine/wire.hpp"
 #include "preload/poll_pacer.hpp"
 
 namespace softhca::preload::doorbells {
@@ -122,6 +123,13 @@ int poll_cq(ibv_cq* cq, int most, ibv_wc* completions) {
                     [&] { return wrapped->provider.poll_cq(cq, most, completions); });
 }
 
+/// In a fabric that listens, a program that finds nothing looks at the network itself.
+int poll_cq_and_network(ibv_cq* cq, int most, ibv_wc* completions) {
+  if (const int polled = poll_cq(cq, most, completions); polled != 0) return polled;
+  const engine::Engine* engine = find(cq->context)->engine;
+  return engine != nullptr && engine->wire()->poll() ? poll_cq(cq, most, completions) : 0;
+}
+
 /// The provider would read a page on which the hardware counts, and no page of ours can count.
 int query_rt_values(ibv_context* /*context*/, ibv_values_ex* values) {
   if ((values->comp_mask & ~IBV_VALUES_MASK_RAW_CLOCK) != 0) return EINVAL;
@@ -236,7 +244,7 @@ void connect(std::uint64_t cq_handle, control::FileId file, engine::Engine& engi
   context->ops.post_recv = post_recv;
   context->ops.bind_mw = bind_mw;
   context->ops.req_notify_cq = req_notify_cq;
-  context->ops.poll_cq = poll_cq;
+  context->ops.poll_cq = engine.wire() != nullptr ? poll_cq_and_network : poll_cq;
   verbs_context* extended = verbs_get_ctx_op(context, query_rt_values);
   if (extended != nullptr && engine.model_of(adapter).limits().timestamps) {
     extended->query_rt_values = query_rt_values;

@@ -9,6 +9,8 @@
 #include "abi/control/device_file.hpp"
 #include "abi/control/readiness.hpp"
 #include "abi/control/socket.hpp"
+#include "engine/wire.hpp"
+#include "fabric/udp_socket.hpp"
 #include "preload/descriptors.hpp"
 #include "preload/doorbell_pages.hpp"
 #include "preload/doorbells.hpp"
@@ -101,7 +103,7 @@ Result<> Session::attach() {
     if (!request.descriptors.emplace_back(duplicate(fd))) return refuse_with_errno();
   }
   SOFTHCA_LET(reply, call(request));
-  if (reply.descriptors.size() != 2) return refuse(reasons::DeviceFailed{});
+  if (reply.descriptors.size() < 2) return refuse(reasons::DeviceFailed{});
   const auto self = load_prefix<ProcessId>(reply.body);
   SOFTHCA_LET(fabric, adapter::SharedFabric::open(hide(std::move(reply.descriptors[0]))));
   fabric_ = std::move(fabric);
@@ -114,6 +116,10 @@ Result<> Session::attach() {
   spaces_->add(self, std::move(space));
   engine_.emplace(adapter::Site{fabric_, *spaces_, {&fabric_.processes(), self, lock_patience}},
                   static_cast<Surroundings&>(*this), tuning);
+  if (reply.descriptors.size() > 2) {
+    // Like the session, they last as long as the process.
+    new engine::Wire(*engine_, *new fabric::UdpSocket(hide(std::move(reply.descriptors[2]))));
+  }
   // Any other thread may end long before the process does.
   if (::syscall(SYS_gettid) == owner_pid.load()) fabric_.processes().tie_to_this_thread(self);
   return {};

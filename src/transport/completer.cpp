@@ -114,6 +114,11 @@ void Requester::resume_read() {
   if (state_.unacknowledged_psn != state_.unsent_psn && !state_.recovering) go_back();
 }
 
+void Requester::probe() {
+  state_.recovering = true;
+  go_back();
+}
+
 [[gnu::cold, gnu::noinline]] void Requester::receive_not_ready(const Answer& answer) {
   if (state_.timer == Timer::receiver_not_ready) return;
   if (parameters_.rnr_retry_count != retry_for_ever &&
@@ -236,7 +241,9 @@ void Requester::flush() {
   if (!state_.timer_started) {
     state_.timer_started = true;
     switch (state_.timer) {
-      case Timer::acknowledgement: state_.deadline = now + acknowledgement_timeout(timeout); break;
+      case Timer::acknowledgement:
+        state_.deadline = now + acknowledgement_timeout(std::max(timeout, state_.least_timeout));
+        break;
       case Timer::receiver_not_ready: state_.deadline = now + rnr_delay(state_.rnr_timer); break;
       default: state_.deadline = now + resume_delay;
     }

@@ -202,7 +202,9 @@ void Requester::advance(std::uint32_t packets) {
 }
 
 void Requester::sent(const Burst& burst) {
-  advance(traits(burst.opcode).fetches ? packets_ - state_.next_packet : burst.packets);
+  // A link may have shortened a read.
+  advance(burst.opcode == Opcode::read ? packets_for(burst.total_length, burst.mtu)
+                                       : burst.packets);
   if (!reliable()) progress_to(state_.next_psn);
 }
 

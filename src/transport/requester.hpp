@@ -35,6 +35,8 @@ struct RequesterState {
   Timer timer;
   bool timer_started;
   std::uint8_t rnr_timer;
+  /// The link's own lower bound on the acknowledgement timeout.
+  std::uint8_t least_timeout;
   /// The status that the flush gives request `failed`.
   Status failure;
   std::uint32_t failed;
@@ -84,6 +86,8 @@ class Requester {
   void receive(const Answer& answer);
   /// The link took only the beginning of a read's response: asks for the rest.
   void resume_read();
+  /// The link suspects a loss: sends again what is unacknowledged, which uses up no retry.
+  void probe();
 
   /// Flushes, if the QP's state says so, and notices a drained queue. Call it after all input.
   void settle() {

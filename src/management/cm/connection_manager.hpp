@@ -107,10 +107,13 @@ class ConnectionManager {
   static SidrKey sidr_key(const MadRoute& back, wire::CommId request);
 
   // receive.cpp
-  Connection* find(wire::CommId local, wire::CommId remote);
-  Connection* find_by_peer(Guid guid, wire::CommId remote);
+  // Of the connections with the arrival's sender.
+  Connection* find(const Arrival& arrival, wire::CommId local, wire::CommId remote);
+  Connection* find_by_peer(const Arrival& arrival, Guid guid, wire::CommId remote);
   void answer(const Arrival& arrival, const wire::CmBody& body);
-  bool end_stale_connection(const QpKey& peer);
+  bool end_stale_connection(const Arrival& arrival, const QpKey& peer);
+  [[nodiscard]] bool comes_from(const Arrival& arrival, const Gid& peer) const;
+  [[nodiscard]] bool comes_from_peer(const Arrival& arrival, const Connection& connection) const;
   void remember_peer(const Connection& connection);
   void await_consumer(Connection& connection, Duration patience, const CmRequest& request);
   void handle_repeated(const Arrival& arrival, Connection& connection, const wire::Req& req);

@@ -58,25 +58,25 @@ void ConnectionManager::receive(const MadRoute& back, const wire::Mad& mad) {
 }
 
 void ConnectionManager::handle(const Arrival& arrival, const wire::Req& req) {
-  if (Connection* known = find_by_peer(req.guid, req.local_id)) {
+  if (Connection* known = find_by_peer(arrival, req.guid, req.local_id)) {
     return handle_repeated(arrival, *known, req);
   }
   const auto turn_down = [&](RejectReason reason) {
     answer(arrival,
            wire::Rej{.remote_id = req.local_id, .subject = CmSubject::req, .reason = reason});
   };
-  if (end_stale_connection({req.guid, req.qp, true})) {
+  if (end_stale_connection(arrival, {req.guid, req.qp, true})) {
     return turn_down(RejectReason::stale_connection);
   }
   const auto type = passive_type(req);
   if (!type) return turn_down(RejectReason::invalid_transport_type);
-  if (req.mtu < Mtu::bytes_256 || req.mtu > Mtu::bytes_4096) {
+  const PortInfo& port = network_.port(arrival.back.port());
+  if (req.mtu < Mtu::bytes_256 || req.mtu > (port.ethernet() ? port.mtu : Mtu::bytes_4096)) {
     return turn_down(RejectReason::invalid_mtu);
   }
-  const PortInfo& port = network_.port(arrival.back.port());
   const wire::PathRecord path = path_back(req, port, arrival.back);
   const auto route = route_along(port, path, addressed_gid(port, arrival.back).type);
-  if (!route) return turn_down(RejectReason::invalid_gid);
+  if (!route || !comes_from(arrival, path.destination)) return turn_down(RejectReason::invalid_gid);
 
   Connection& connection = create(*route, *type);
   connection.state = CmState::req_received;
@@ -124,10 +124,10 @@ void ConnectionManager::handle_repeated(const Arrival& arrival, Connection& conn
   }
 }
 
-void ConnectionManager::handle(const Arrival& /*arrival*/, const wire::Mra& mra) {
+void ConnectionManager::handle(const Arrival& arrival, const wire::Mra& mra) {
   if (mra.subject != CmSubject::req && mra.subject != CmSubject::rep) return;
   const bool of_req = mra.subject == CmSubject::req;
-  Connection* connection = find(mra.remote_id, of_req ? CommId::none : mra.local_id);
+  Connection* connection = find(arrival, mra.remote_id, of_req ? CommId::none : mra.local_id);
   if (connection == nullptr) return;
   if (connection->state != (of_req ? CmState::req_sent : CmState::rep_sent)) return;
   connection->retry_interval =
@@ -135,15 +135,16 @@ void ConnectionManager::handle(const Arrival& /*arrival*/, const wire::Mra& mra)
   set_deadline(*connection, network_.now() + connection->retry_interval);
 }
 
-void ConnectionManager::handle(const Arrival& /*arrival*/, const wire::Rej& rej) {
+void ConnectionManager::handle(const Arrival& arrival, const wire::Rej& rej) {
   Connection* connection = nullptr;
   if (rej.reason == RejectReason::timeout) {
-    connection = find_by_peer(Guid{load<Be64>(rej.information.data()).get()}, rej.local_id);
+    connection =
+        find_by_peer(arrival, Guid{load<Be64>(rej.information.data()).get()}, rej.local_id);
   } else if (rej.subject != CmSubject::req) {
-    connection = find(rej.remote_id, rej.local_id);
+    connection = find(arrival, rej.remote_id, rej.local_id);
   }
   // Until a REP has come we do not know the peer's id, whatever the peer thinks.
-  if (connection == nullptr) connection = find(rej.remote_id, CommId::none);
+  if (connection == nullptr) connection = find(arrival, rej.remote_id, CommId::none);
   if (connection == nullptr) return;
 
   switch (connection->state) {
@@ -162,9 +163,9 @@ void ConnectionManager::handle(const Arrival& /*arrival*/, const wire::Rej& rej)
 }
 
 void ConnectionManager::handle(const Arrival& arrival, const wire::Rep& rep) {
-  Connection* connection = find(rep.remote_id, CommId::none);
+  Connection* connection = find(arrival, rep.remote_id, CommId::none);
   if (connection == nullptr || connection->state != CmState::req_sent) {
-    const Connection* known = find(rep.remote_id, rep.local_id);
+    const Connection* known = find(arrival, rep.remote_id, rep.local_id);
     if (known != nullptr && known->state == CmState::established) {
       answer(arrival, wire::Rtu{rep.remote_id, rep.local_id});
     } else if (known != nullptr && known->state == CmState::rep_received) {
@@ -172,10 +173,10 @@ void ConnectionManager::handle(const Arrival& arrival, const wire::Rep& rep) {
     }
     return;
   }
-  if (find_by_peer(rep.guid, rep.local_id) != nullptr) return;
+  if (find_by_peer(arrival, rep.guid, rep.local_id) != nullptr) return;
 
   const Qpn remote_qp = connection->type == QpType::xrc_initiator ? rep.xrc_qp : rep.qp;
-  if (end_stale_connection({rep.guid, remote_qp, false})) {
+  if (end_stale_connection(arrival, {rep.guid, remote_qp, false})) {
     constexpr RejectReason stale = RejectReason::stale_connection;
     answer(arrival, wire::Rej{.local_id = rep.remote_id,
                               .remote_id = rep.local_id,
@@ -206,12 +207,13 @@ void ConnectionManager::handle(const Arrival& arrival, const wire::Rep& rep) {
                                  .vendor_options = arrival.vendor_options}});
 }
 
-void ConnectionManager::handle(const Arrival& /*arrival*/, const wire::Rtu& rtu) {
-  if (Connection* connection = find(rtu.remote_id, rtu.local_id)) (void)establish(*connection);
+void ConnectionManager::handle(const Arrival& arrival, const wire::Rtu& rtu) {
+  if (Connection* connection = find(arrival, rtu.remote_id, rtu.local_id))
+    (void)establish(*connection);
 }
 
 void ConnectionManager::handle(const Arrival& arrival, const wire::Dreq& dreq) {
-  Connection* connection = find(dreq.remote_id, dreq.local_id);
+  Connection* connection = find(arrival, dreq.remote_id, dreq.local_id);
   if (connection != nullptr && connection->local_qp != dreq.remote_qp) return;
   const CmState state = connection == nullptr ? CmState::idle : connection->state;
   switch (state) {
@@ -233,8 +235,8 @@ void ConnectionManager::handle(const Arrival& arrival, const wire::Dreq& dreq) {
   report(*connection, {.kind = Kind::disconnected});
 }
 
-void ConnectionManager::handle(const Arrival& /*arrival*/, const wire::Drep& drep) {
-  Connection* connection = find(drep.remote_id, drep.local_id);
+void ConnectionManager::handle(const Arrival& arrival, const wire::Drep& drep) {
+  Connection* connection = find(arrival, drep.remote_id, drep.local_id);
   if (connection == nullptr || connection->state != CmState::dreq_sent) return;
   enter(*connection, CmState::time_wait);
   report(*connection, {.kind = Kind::disconnected});
@@ -263,8 +265,8 @@ void ConnectionManager::handle(const Arrival& arrival, const wire::SidrReq& req)
                   .offer = {.private_data = private_data_of(req)}});
 }
 
-void ConnectionManager::handle(const Arrival& /*arrival*/, const wire::SidrRep& rep) {
-  Connection* connection = find(rep.request, CommId::none);
+void ConnectionManager::handle(const Arrival& arrival, const wire::SidrRep& rep) {
+  Connection* connection = find(arrival, rep.request, CommId::none);
   if (connection == nullptr || connection->state != CmState::sidr_req_sent) return;
   enter(*connection, CmState::idle);
   report(*connection, {Kind::sidr_replied,
@@ -280,10 +282,11 @@ void ConnectionManager::await_consumer(Connection& connection, Duration patience
 }
 
 /// A QP has one connection. A peer that offers it again has forgotten the first.
-bool ConnectionManager::end_stale_connection(const QpKey& peer) {
+bool ConnectionManager::end_stale_connection(const Arrival& arrival, const QpKey& peer) {
   const auto stale = by_peer_qp_.find(peer);
   if (stale == by_peer_qp_.end()) return false;
   Connection& connection = connections_.at(stale->second);
+  if (!comes_from_peer(arrival, connection)) return false;
   if (connection.state == CmState::established) send_dreq(connection);
   return true;
 }
@@ -294,15 +297,26 @@ void ConnectionManager::remember_peer(const Connection& connection) {
       connection.local_id;
 }
 
-Connection* ConnectionManager::find(CommId local, CommId remote) {
+Connection* ConnectionManager::find(const Arrival& arrival, CommId local, CommId remote) {
   const auto found = connections_.find(local);
-  return found != connections_.end() && found->second.remote_id == remote ? &found->second
-                                                                          : nullptr;
+  if (found == connections_.end() || found->second.remote_id != remote) return nullptr;
+  return comes_from_peer(arrival, found->second) ? &found->second : nullptr;
 }
 
-Connection* ConnectionManager::find_by_peer(Guid guid, CommId remote) {
+Connection* ConnectionManager::find_by_peer(const Arrival& arrival, Guid guid, CommId remote) {
   const auto found = by_peer_id_.find({guid, remote});
-  return found == by_peer_id_.end() ? nullptr : &connections_.at(found->second);
+  return found == by_peer_id_.end() ? nullptr : find(arrival, found->second, remote);
+}
+
+/// Over Ethernet any machine may send, and must not speak for another.
+bool ConnectionManager::comes_from(const Arrival& arrival, const Gid& peer) const {
+  return !network_.port(arrival.back.port()).ethernet() ||
+         arrival.back.address.global.value_or(GlobalRoute{}).destination == peer;
+}
+
+bool ConnectionManager::comes_from_peer(const Arrival& arrival,
+                                        const Connection& connection) const {
+  return comes_from(arrival, connection.route.address.global.value_or(GlobalRoute{}).destination);
 }
 
 void ConnectionManager::answer(const Arrival& arrival, const wire::CmBody& body) {

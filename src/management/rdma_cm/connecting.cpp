@@ -1,6 +1,7 @@
 // An id's connection: listening, connecting, and the connection manager's events.
 #include "base/result.hpp"
 #include "management/rdma_cm/rdma_cm.hpp"
+#include "management/rdma_cm/resolver.hpp"
 
 namespace softhca::management {
 namespace {
@@ -141,7 +142,8 @@ bool RdmaCm::serves(const Id& listener, const Connection& connection,
   if (!same_family && listener.keeps_to_family()) return false;
   // A loopback listener serves all of the machine's addresses, but only to the machine itself.
   const PortInfo& port = network_.port(connection.route.port());
-  return own.wildcard() || !port.ethernet() || port.find_gid(path.destination).has_value();
+  return own.wildcard() || !port.ethernet() || port.find_gid(path.destination).has_value() ||
+         listens_on_loopback(network_);
 }
 
 void RdmaCm::turn_down(Connection& connection, RejectReason reason) {

@@ -3,6 +3,7 @@
 #include "management/rdma_cm/resolver.hpp"
 
 #include "base/result.hpp"
+#include "fabric/uplink.hpp"
 
 namespace softhca::management {
 namespace {
@@ -54,8 +55,52 @@ Gid multicast_source(const Network& network, const Endpoint& group) {
   return loopback_address(group.family);
 }
 
+bool is_abroad(const Network& network, const Endpoint& end) {
+  if (end.wildcard() || end.multicast() || is_host_address(network, end.address)) return false;
+  return !end.loopback() || (end.family == Family::ipv4 && listens_on_loopback(network));
+}
+
+/// The address that the machine would send from if the port has it, or else a like one.
+std::optional<Gid> source_on(const PortInfo& port, const Gid& routed) {
+  if (!port.ethernet()) return std::nullopt;
+  if (port.find_gid(routed)) return routed;
+  const Endpoint wanted = ip_endpoint(routed);
+  for (const GidEntry& row : port.gids) {
+    const Endpoint own = ip_endpoint(row.gid);
+    if (!row.gid.empty() && own.family == wanted.family && own.loopback() == wanted.loopback() &&
+        own.link_local() == wanted.link_local()) {
+      return row.gid;
+    }
+  }
+  return std::nullopt;
+}
+
+Result<Resolution> resolve_abroad(const Network& network, const Id& id) {
+  const Gid& destination = id.destination.address;
+  if (network.uplink() == nullptr) return refuse(reasons::NotListening{destination});
+  const auto scope = static_cast<std::uint32_t>(std::max(id.destination.scope, id.source.scope));
+  SOFTHCA_LET(routed, network.uplink()->source_towards(destination, scope));
+  const Gid wanted = id.source.wildcard() ? routed : id.source.address;
+  const auto usable = [&](const PortInfo& port) {
+    return port.active && port.ethernet() && serves_space(port, id) &&
+           (!id.attachment || port.id == id.attachment->port);
+  };
+  const PortInfo* port =
+      best_port(network, [&](const PortInfo& one) { return usable(one) && one.find_gid(wanted); });
+  if (port == nullptr && id.source.wildcard()) {
+    port = best_port(network,
+                     [&](const PortInfo& one) { return usable(one) && source_on(one, wanted); });
+  }
+  const std::optional<Gid> source = port != nullptr ? source_on(*port, wanted) : std::nullopt;
+  if (!source || id.source.loopback() > id.destination.loopback()) {
+    return refuse(reasons::AddressUnreachable{destination});
+  }
+  return Resolution{{.port = port->id, .source = *source, .destination = destination}, *source};
+}
+
 Result<Resolution> resolve_ip(const Network& network, const Id& id) {
   const Endpoint& destination = id.destination;
+  if (is_abroad(network, destination)) return resolve_abroad(network, id);
   Endpoint source = id.source;
   if (source.wildcard()) {
     source.address = destination.address;
@@ -118,6 +163,10 @@ std::uint32_t flow_label_of(const Id& id) {
 bool is_host_address(const Network& network, const Gid& address) {
   const auto addresses = network.host_addresses();
   return std::ranges::find(addresses, address, &GidEntry::gid) != addresses.end();
+}
+
+bool listens_on_loopback(const Network& network) {
+  return network.uplink() != nullptr && ip_endpoint(network.uplink()->address()).loopback();
 }
 
 Result<Attachment> attach_to_source(const Network& network, const Id& id) {

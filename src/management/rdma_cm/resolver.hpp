@@ -1,4 +1,4 @@
-// From addresses to ports, GIDs and paths. It asks the fabric's tables, never the network.
+// From addresses to ports, GIDs and paths. It asks the fabric's tables and the machine's routes.
 #pragma once
 
 #include "management/rdma_cm/id.hpp"
@@ -6,6 +6,9 @@
 namespace softhca::management {
 
 [[nodiscard]] bool is_host_address(const Network& network, const Gid& address);
+
+/// Then the other loopback addresses may be other fabrics', and are not just the machine itself.
+[[nodiscard]] bool listens_on_loopback(const Network& network);
 
 /// The port that has the id's source, which is neither the wildcard nor a loopback address.
 Result<Attachment> attach_to_source(const Network& network, const Id& id);

@@ -1,0 +1,183 @@
+#include "engine/wire.hpp"
+
+#include <sched.h>
+
+#include "engine/wire_outbox.hpp"
+
+namespace softhca::engine {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::uint32_t least_window_bytes = 64U << 10;
+constexpr std::uint32_t most_window_bytes = 1U << 20;
+
+constexpr Duration reader_turn = 10ms;
+/// When the owner comes back to a link or a QP that somebody else was using.
+constexpr Duration retry_delay = 50us;
+/// A program that waits for events polls once or twice for each.
+constexpr unsigned polls_that_show_spinning = 4;
+/// A program stops reading, which costs it a system call a poll, after this long without traffic.
+constexpr Duration idle_time = 100ms;
+constexpr Duration crowded_time = 1s;
+constexpr Duration longest_hold = 10us;
+
+/// While it stands aside, the owner looks this often whether the user has polled this recently.
+constexpr Duration look_period = 500us;
+constexpr Duration recently = 100us;
+constexpr Duration least_distrust = 1ms;
+constexpr Duration most_distrust = 256ms;
+
+constexpr auto relaxed = std::memory_order_relaxed;
+
+}  // namespace
+
+Wire::Wire(Engine& engine, fabric::Uplink& uplink)
+    : engine_(engine),
+      uplink_(uplink),
+      state_(engine.site().fabric.state().network),
+      inbox_(*this) {
+  if (!uplink.can_segment()) state_.single_packets.store(true);
+  engine.set_wire(this);
+}
+
+Wire::~Wire() {
+  engine_.set_wire(nullptr);
+  for (std::atomic<Buffers*>& spare : spare_buffers_) delete spare.load();
+}
+
+/// The peer's socket is taken to be like ours. The kernel charges a packet over twice its size.
+std::uint32_t Wire::greatest_window(std::uint32_t mtu) const {
+  return std::clamp(uplink_.capacity() / 3, least_window_bytes, most_window_bytes) /
+         std::max(mtu, 1024U);
+}
+
+std::unique_ptr<Wire::Buffers> Wire::borrow_buffers() {
+  for (std::atomic<Buffers*>& spare : spare_buffers_) {
+    if (Buffers* buffers = spare.exchange(nullptr)) return std::unique_ptr<Buffers>(buffers);
+  }
+  return std::make_unique_for_overwrite<Buffers>();
+}
+
+void Wire::return_buffers(std::unique_ptr<Buffers> buffers) {
+  for (std::atomic<Buffers*>& spare : spare_buffers_) {
+    if (buffers) buffers.reset(spare.exchange(buffers.release()));
+  }
+}
+
+void Wire::note_use(const QpRecord& qp, Instant now) {
+  if (is_special(qp.connection.parameters.type)) return;
+  state_.used_at.store(now, relaxed);
+  if (state_.user.load(relaxed) == qp.owner) return;
+  const ProcessId before = state_.user.exchange(qp.owner);
+  if (before != ProcessId::none && engine_.site().fabric.processes().running(before)) {
+    state_.crowded_until.store(now + crowded_time);
+  }
+}
+
+void Wire::note_presence() {
+  if (state_.user.load(relaxed) == self() && state_.polled_at.load(relaxed) != Instant{} &&
+      state_.owner_aside.load(relaxed)) {
+    state_.polled_at.store(engine_.surroundings().now(), relaxed);
+  }
+}
+
+void Wire::send_held_acknowledgement() { Outbox(*this).add_held_acknowledgement(); }
+
+void Wire::send_untapped(const WireCrossing& crossing, ByteView packet) {
+  static_cast<void>(
+      uplink_.send(crossing.path, packet, static_cast<std::uint32_t>(packet.size()), {}));
+}
+
+bool Wire::arrive_untapped(const WireCrossing& crossing, ByteView packet, Instant now) {
+  const auto size = static_cast<std::uint32_t>(packet.size());
+  if (!inbox_.offer({crossing.path, crossing.source_port, size, size}, packet)) return false;
+  read(now, Inbox::Reader::owner);
+  return true;
+}
+
+Inbox::Reading Wire::read(Instant now, Inbox::Reader reader) {
+  if (reading_.test_and_set(std::memory_order_acquire)) return {.others_turn = true};
+  Inbox::Reading reading{.others_turn = true};
+  Instant until = state_.reader_until.load(relaxed);
+  if ((until <= now || until == turn_until_) &&
+      state_.reader_until.compare_exchange_strong(until, now + reader_turn)) {
+    until = turn_until_ = now + reader_turn;
+    reading = inbox_.read(now, reader);
+    // A program may never come back, so it does not stop in mid-train.
+    while (reading.blocked && reader == Inbox::Reader::program) {
+      ::sched_yield();
+      reading.blocked = inbox_.read(engine_.surroundings().now(), reader).blocked;
+    }
+    if (!reading.blocked) state_.reader_until.compare_exchange_strong(until, Instant{});
+  }
+  reading_.clear(std::memory_order_release);
+  return reading;
+}
+
+bool Wire::poll() {
+  if (state_.user.load(relaxed) != self()) return false;
+  if (const unsigned polls = polls_since_arming_.load(relaxed); polls < polls_that_show_spinning) {
+    polls_since_arming_.store(polls + 1, relaxed);
+    return false;
+  }
+  const Instant now = engine_.surroundings().now();
+  if (now < state_.crowded_until.load(relaxed)) return false;
+  if (now - state_.used_at.load(relaxed) > idle_time) {
+    state_.user.store(ProcessId::none);
+    return false;
+  }
+  state_.polled_at.store(now, relaxed);
+  const Instant held_since = state_.held.since.load(relaxed);
+  if (held_since != Instant{} && now - held_since > longest_hold) send_held_acknowledgement();
+  if (read(now, Inbox::Reader::program).trains == 0) return false;
+
+  if (!state_.owner_aside.load(relaxed) && now >= state_.owner_stays_until.load(relaxed)) {
+    // It may never notice by itself, if every packet is gone by the time that it is awake.
+    state_.owner_stays_until.store(now + least_distrust);
+    state_.owner_invited.store(true);
+    engine_.surroundings().wake_owner();
+  }
+  note_presence();
+  return true;
+}
+
+void Wire::hand_back() {
+  polls_since_arming_.store(0, relaxed);
+  if (state_.user.load(relaxed) != self() || state_.polled_at.exchange({}) == Instant{}) return;
+  if (state_.owner_aside.load()) engine_.surroundings().wake_owner();
+}
+
+bool Wire::user_polls(Instant now) const {
+  const Instant polled_at = state_.polled_at.load();
+  return polled_at != Instant{} && now - polled_at <= recently;
+}
+
+Instant Wire::step(Instant now) {
+  const bool invited = state_.owner_invited.exchange(false);
+  const bool free = !inbox_.in_mid_train() && !inbox_.has_offer();
+  if ((invited || state_.owner_aside.load()) && free && user_polls(now)) {
+    if (now >= next_look_) {
+      next_look_ = now + look_period;
+      if (state_.owner_aside.load()) distrust_ -= distrust_ / 8;
+    }
+    state_.owner_aside.store(true);
+    wants_arrivals_ = false;
+    return next_look_;
+  }
+
+  const bool abandoned = state_.owner_aside.exchange(false) && state_.polled_at.load() != Instant{};
+  const bool held = state_.held.since.load() != Instant{};
+  if (held) send_held_acknowledgement();
+  const Inbox::Reading reading = read(now, Inbox::Reader::owner);
+  if (abandoned && (held || reading.trains != 0)) {
+    // It computes, or spins on memory that a peer is to write.
+    distrust_ = std::clamp(2 * distrust_, least_distrust, most_distrust);
+    state_.owner_stays_until.store(now + distrust_);
+  }
+  wants_arrivals_ = !reading.blocked && !reading.others_turn;
+  if (!wants_arrivals_) return now + retry_delay;
+  return reading.more ? now : never;
+}
+
+}  // namespace softhca::engine

@@ -1,0 +1,229 @@
+// From trains to checked bursts.
+#include "engine/wire_inbox.hpp"
+
+#include "engine/wire_outbox.hpp"
+#include "engine/wire_tap.hpp"
+#include "fabric/foreign.hpp"
+
+namespace softhca::engine {
+namespace {
+
+using adapter::Count;
+using wire::Operation;
+
+/// Bounds one reading. It is less than QP1 has receives for.
+constexpr std::uint32_t packets_per_reading = 128;
+constexpr std::uint32_t packets_per_acknowledgement = 8;
+/// How long a packet waits for its QP's lock, and all that follow with it.
+constexpr Duration patience = std::chrono::milliseconds(4);
+
+/// For how long, and how far back, a QP that has gone still acknowledges.
+constexpr Duration afterlife = std::chrono::milliseconds(250);
+constexpr std::int32_t most_repeated = 1024;
+
+/// The middle packet of the message that `operation` begins or goes on with.
+std::optional<Operation> middle_after(Operation operation) {
+  using enum Operation;
+  if (operation == send_first || operation == send_middle) return send_middle;
+  if (operation == write_first || operation == write_middle) return write_middle;
+  if (operation == read_response_first || operation == read_response_middle) {
+    return read_response_middle;
+  }
+  return std::nullopt;
+}
+
+bool ends_message_of(Operation middle, Operation operation) {
+  using enum Operation;
+  if (middle == send_middle) {
+    return operation == send_last || operation == send_last_with_immediate ||
+           operation == send_last_with_invalidate;
+  }
+  if (middle == write_middle) {
+    return operation == write_last || operation == write_last_with_immediate;
+  }
+  return operation == read_response_last;
+}
+
+bool continues(const Arrival& arrival, const wire::Packet& next) {
+  const wire::Packet& last = arrival.tail;
+  const std::optional<Operation> middle = middle_after(last.operation);
+  if (!middle || next.psn != last.psn + 1 || next.destination_qp != last.destination_qp ||
+      next.service != last.service || next.pkey != last.pkey || next.srq != last.srq ||
+      next.payload_size == 0) {
+    return false;
+  }
+  if (next.operation == *middle) return next.payload_size == last.payload_size;
+  return ends_message_of(*middle, next.operation) && next.payload_size <= last.payload_size;
+}
+
+}  // namespace
+
+Inbox::Reading Inbox::read(Instant now, Reader reader) {
+  Reading reading;
+  Outbox outbox(wire_);
+  work_ = 0;
+  for (;;) {
+    if (!in_mid_train()) {
+      if (!take_train()) break;
+      ++reading.trains;
+    }
+    reading.blocked = !finish_train(outbox, now);
+    if (owed_ && owed_->packets >= packets_per_acknowledgement) send_owed(outbox);
+    static_cast<void>(outbox.flush());
+    run_answered();
+    reading.more = work_ >= packets_per_reading;
+    if (reading.blocked || reading.more) break;
+    if (reader == Reader::owner) continue;
+    // The program is waiting for this. If it replies, one train carries both.
+    if (owed_ && owed_->expects_reply && outbox.hold(owed_->acknowledgement, now)) owed_.reset();
+    if (!owed_) break;
+  }
+  send_owed(outbox);
+  return reading;
+}
+
+bool Inbox::offer(const fabric::Train& train, ByteView packet) {
+  if (in_mid_train() || offered_) return false;
+  std::ranges::copy(packet, buffer_.begin());
+  offered_ = train;
+  return true;
+}
+
+bool Inbox::take_train() {
+  passed_tap_ = offered_.has_value();
+  const std::optional<fabric::Train> train =
+      passed_tap_ ? std::exchange(offered_, {}) : wire_.uplink().receive(buffer_);
+  if (!train) return false;
+  train_ = *train;
+  icrc_ = wire::Icrc::over_udp(train_.path.source, train_.path.destination, train_.source_port);
+  unread_ = std::span(buffer_).first(train_.size);
+  position_ = 0;
+  ++work_;
+  entrance_ = find_entrance();
+  if (entrance_.adapter == nullptr) {
+    unread_ = {};
+  } else if (unread_.empty()) {
+    entrance_.count(Count::network_malformed);
+  }
+  return true;
+}
+
+/// None if the train is to be dropped, which is then counted.
+Inbox::Addressee Inbox::find_entrance() const {
+  const adapter::SharedFabric& shared = wire_.engine().site().fabric;
+  Addressee witness;
+  for (AdapterState& adapter : shared.adapters()) {
+    for (PortNumber number = 1; number <= adapter.port_count; ++number) {
+      const adapter::PortRecord& port = adapter.port(number);
+      if (port.link_layer != LinkLayer::ethernet) continue;
+      if (witness.adapter == nullptr) witness = {&adapter, number};
+      if (port.up && fabric::has_address(port, train_.path.destination) &&
+          fabric::is_foreign(shared, train_.path.source)) {
+        return {&adapter, number};
+      }
+    }
+  }
+  if (witness.adapter != nullptr) witness.count(Count::network_wrong_address);
+  return {};
+}
+
+std::optional<Arrival> Inbox::next_packet() {
+  while (!unread_.empty()) {
+    const std::span bytes =
+        unread_.first(std::min<std::size_t>(train_.packet_size, unread_.size()));
+    unread_ = unread_.subspan(bytes.size());
+    const std::uint16_t position = position_++;
+    if (position != 0) ++work_;
+    if (tapped(wire_.engine()) && !passed_tap_ &&
+        !tap_arrival(
+            wire_.engine(),
+            {train_.path, entrance_.adapter->index, entrance_.port, train_.source_port, position},
+            bytes))
+      continue;
+    const wire::Decoded<wire::Packet> packet = wire::decode_packet(bytes);
+    if (!packet) {
+      entrance_.count(Count::network_malformed);
+    } else if (!icrc_.recover_id(bytes)) {
+      entrance_.count(Count::network_bad_icrc);
+      entrance_.count(Count::receive_errors);
+    } else {
+      return Arrival{*packet,
+                     *packet,
+                     1,
+                     packet->wants_ack,
+                     bytes.subspan(wire::headers_size(*packet), packet->payload_size),
+                     static_cast<std::uint32_t>(bytes.size())};
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Arrival> Inbox::next_arrival() {
+  std::optional<Arrival> arrival = lookahead_ ? lookahead_ : next_packet();
+  if (!arrival) return std::nullopt;
+  while ((lookahead_ = next_packet()) && continues(*arrival, lookahead_->head)) {
+    const std::span more = lookahead_->payload;
+    std::memmove(arrival->payload.data() + arrival->payload.size(), more.data(), more.size());
+    arrival->payload = {arrival->payload.data(), arrival->payload.size() + more.size()};
+    arrival->tail = lookahead_->head;
+    arrival->wants_ack = arrival->wants_ack || lookahead_->wants_ack;
+    arrival->size += lookahead_->size;
+    ++arrival->packets;
+  }
+  return arrival;
+}
+
+/// False if it has to wait for a lock.
+bool Inbox::finish_train(Outbox& outbox, Instant now) {
+  while (current_ || (current_ = next_arrival())) {
+    const Addressee to = find_addressee(current_->head.destination_qp);
+    if (to.adapter == nullptr) {
+      count_stray(entrance_, *current_, Count::network_no_qp);
+      acknowledge_for_the_departed(outbox, *current_, now);
+    } else if (deliver(outbox, to, *current_, now) == Delivery::done) {
+      if (to.qp().abroad.stuck.load()) to.qp().abroad.stuck.store(false);
+    } else if (give_up_on(to.qp(), now)) {
+      count_stray(to, *current_, Count::network_qp_busy);
+    } else {
+      return false;
+    }
+    current_.reset();
+    blocked_since_ = never;
+  }
+  return true;
+}
+
+/// A QP whose lock's holder has been stopped makes the others wait only once.
+bool Inbox::give_up_on(QpRecord& qp, Instant now) {
+  blocked_since_ = std::min(blocked_since_, now);
+  if (now - blocked_since_ >= patience) qp.abroad.stuck.store(true);
+  return qp.abroad.stuck.load();
+}
+
+/// If it repeats one of the last packets that a QP acknowledged before it failed or was destroyed.
+void Inbox::acknowledge_for_the_departed(Outbox& outbox, const Arrival& arrival,
+                                         Instant now) const {
+  const wire::Packet& packet = arrival.head;
+  const auto& [at, given] = wire_.state().latest_of(packet.destination_qp);
+  const adapter::Course& course = given.course;
+  if (now - at < afterlife && course.addressing.source_qp == packet.destination_qp &&
+      course.addressing.service == packet.service && !wire::is_response(packet.operation) &&
+      course.path.destination == train_.path.source && packet.psn <= given.psn &&
+      given.psn - packet.psn < most_repeated && arrival.wants_ack) {
+    outbox.add(given);
+  }
+}
+
+void Inbox::send_owed(Outbox& outbox) {
+  if (owed_) outbox.add(owed_->acknowledgement);
+  owed_.reset();
+}
+
+void Inbox::run_answered() {
+  const Addressee answered = std::exchange(answered_, {});
+  if (answered.adapter != nullptr && answered.lives()) {
+    wire_.engine().ring(*answered.adapter, answered.qp());
+  }
+}
+
+}  // namespace softhca::engine

@@ -1,0 +1,150 @@
+#include "engine/wire_link.hpp"
+
+#include "engine/wire_outbox.hpp"
+#include "engine/wire_responses.hpp"
+#include "fabric/foreign.hpp"
+#include "fabric/routing.hpp"
+
+namespace softhca::engine {
+namespace {
+
+/// 67 ms. An adapter may have a least timeout, and a peer that is software needs a long one.
+constexpr std::uint8_t least_timeout = 14;
+
+/// The packets between two requests for an acknowledgement: whole trains, if the window has room.
+std::uint32_t stride_for(std::uint32_t window, std::uint32_t mtu) {
+  const std::uint32_t train = std::min(fabric::max_train_size / (mtu + wire::max_transport_headers),
+                                       fabric::max_train_packets);
+  return window < 2 * train ? window / 2 : std::max(window / 4 / train, 1U) * train;
+}
+
+}  // namespace
+
+[[gnu::noinline]] bool leads_abroad(const Engine& engine, AdapterState& adapter, const QpRecord& qp,
+                                    adapter::Route& route) {
+  const adapter::SharedFabric& shared = engine.site().fabric;
+  const std::uint32_t stamp =
+      shared.state().topology.load(std::memory_order_acquire) * 2 + qp.connection.paths().path;
+  if (route.stamp == stamp) return route.foreign;
+  if (!is_connected(qp.connection.parameters.type) ||
+      !fabric::leaves_fabric(shared, adapter, qp.path().address)) {
+    return false;
+  }
+  Reason unused;
+  route = fabric::depart(adapter, qp.path(), unused);
+  route.stamp = stamp;
+  route.reachable = false;
+  route.foreign = true;
+  return true;
+}
+
+[[gnu::noinline]] Instant WireLink::run() {
+  const Instant now = engine_.surroundings().now();
+  Outbox outbox(*engine_.wire());
+  const Instant response_due = continue_response(outbox, now);
+  if (!is_reliable(qp_.connection.parameters.type)) {
+    send_unreliably(outbox, now);
+    finish(outbox);
+    return never;
+  }
+  send_reliably(outbox, now);
+  finish(outbox);
+  if (qp_.connection.state.load() == QpState::error) return response_due;
+  return std::min(response_due, qp_.abroad.pacing.deadline(qp_.sending.state, now));
+}
+
+void WireLink::send_reliably(Outbox& outbox, Instant now) {
+  const transport::Parameters& parameters = qp_.connection.parameters;
+  transport::RequesterState& state = qp_.sending.state;
+  transport::Pacing& pacing = qp_.abroad.pacing;
+  const adapter::Route& route = qp_.sending.route;
+  state.least_timeout = least_timeout;
+  pacing.observe(state, now, engine_.wire()->greatest_window(parameters.mtu));
+  if (pacing.probe_is_due(now) && qp_.connection.state.load() != QpState::error) {
+    requester_.probe();
+    adapter_.port(route.from_port).count(adapter::Count::network_probes);
+    qp_.sending.last_drop = reasons::NoAnswer{qp_.path().address.global->destination};
+  }
+
+  const std::uint32_t stride = stride_for(pacing.window(), parameters.mtu);
+  const std::uint32_t depth =
+      std::min<std::uint32_t>(parameters.initiator_depth, transport::max_responder_depth);
+  const adapter::Course course =
+      course_of(adapter_, qp_, qp_.path().address, qp_.destination, route.pkey);
+  transport::Burst burst;
+  while (pacing.has_room(state) && requester_.next_burst(burst, stride)) {
+    if (transport::traits(burst.opcode).fetches && !pacing.admit_fetch(burst, state, depth)) break;
+    pacing.note_sent(state, now);
+    if (!send(outbox, course, route, burst, now)) break;
+  }
+}
+
+/// Nothing tells of a loss, so it rests after as much as a socket is sure to hold.
+void WireLink::send_unreliably(Outbox& outbox, Instant now) {
+  const adapter::Route& route = qp_.sending.route;
+  const adapter::Course course =
+      course_of(adapter_, qp_, qp_.path().address, qp_.destination, route.pkey);
+  std::uint32_t left = engine_.wire()->greatest_window(qp_.connection.parameters.mtu);
+  transport::Burst burst;
+  while (requester_.next_burst(burst, left) && send(outbox, course, route, burst, now)) {
+    left -= burst.packets;
+    if (left == 0) return requester_.postpone();
+  }
+}
+
+[[gnu::noinline]] bool WireLink::carry_datagram(const transport::Burst& burst) {
+  const transport::DatagramTarget& target = requester_.target();
+  if (!fabric::leaves_fabric(engine_.site().fabric, adapter_, target.address)) return false;
+  const adapter::Route route =
+      fabric::depart(adapter_, {target.address, qp_.path().pkey_index}, qp_.sending.last_drop);
+  Outbox outbox(*engine_.wire());
+  send(outbox,
+       course_of(adapter_, qp_, target.address, target.qp, target.pkey.value_or(route.pkey)), route,
+       burst, engine_.surroundings().now());
+  finish(outbox);
+  return true;
+}
+
+bool WireLink::send(Outbox& outbox, const adapter::Course& course, const adapter::Route& route,
+                    const transport::Burst& burst, Instant now) {
+  if (const memory::Copied copied = outbox.add(course, burst); copied != memory::Copied::yes) {
+    requester_.fail_unsent(
+        reasons::MemoryUnreachable{KeyUse::request, burst.payload.extents->address});
+    // If earlier requests are still out, the failure must wait for them.
+    requester_.postpone();
+    return false;
+  }
+  count_sent(qp_.sending.traffic, route.from_port,
+             volume_of(burst, qp_.connection.parameters.type, route));
+  if (!std::exchange(has_sent_, true)) {
+    engine_.wire()->note_use(qp_, now);
+    qp_.abroad.has_spoken.store(true, std::memory_order_relaxed);
+  }
+  // An unreliable request completes here, and its program may end as soon as it sees that.
+  if (!is_reliable(qp_.connection.parameters.type)) finish(outbox);
+  requester_.sent(burst);
+  return true;
+}
+
+void WireLink::finish(Outbox& outbox) {
+  if (has_sent_) outbox.add_held_acknowledgement();
+  if (const Result<> sent = outbox.flush(); !sent) {
+    qp_.sending.last_drop = sent.error();
+    engine_.report_drop(adapter_, qp_, {}, sent.error());
+  }
+}
+
+Instant WireLink::continue_response(Outbox& outbox, Instant now) {
+  const Instant due = qp_.abroad.response_due.load(std::memory_order_relaxed);
+  if (due == Instant{}) [[likely]] {
+    return never;
+  }
+  if (now < due) return due;
+  const Locked locked(qp_.receiving.lock, executor_.locker);
+  if (!locked) return now + Responses::pause;
+  Receiver receiver(engine_, executor_, adapter_, qp_);
+  if (locked.inherited() && !receiver.queue.catch_up()) return now + Responses::pause;
+  return Responses(outbox, adapter_, qp_, qp_.sending.route).resume(receiver.responder, now);
+}
+
+}  // namespace softhca::engine

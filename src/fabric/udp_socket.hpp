@@ -1,0 +1,35 @@
+// The socket on UDP port 4791. The daemon opens it, and every program of the fabric has a copy.
+#pragma once
+
+#include "base/system.hpp"
+#include "fabric/uplink.hpp"
+
+namespace softhca::fabric {
+
+class UdpSocket final : public Uplink {
+ public:
+  /// One socket serves IPv4 and IPv6. An empty `address` stands for all of the machine's;
+  /// a link-local one needs its interface's index as the `scope`.
+  static Result<UniqueFd> open(const Gid& address, std::uint32_t scope);
+
+  explicit UdpSocket(UniqueFd socket);
+
+  [[nodiscard]] int descriptor() const { return socket_.get(); }
+
+  Result<> send(const IpPath& path, ByteView packets, std::uint32_t packet_size,
+                Duration patience) override;
+  std::optional<Train> receive(std::span<std::byte, train_buffer_size> buffer) override;
+  [[nodiscard]] bool can_segment() const override;
+  [[nodiscard]] std::uint32_t capacity() const override { return capacity_; }
+  [[nodiscard]] Gid address() const override;
+  [[nodiscard]] Result<Gid> source_towards(const Gid& destination,
+                                           std::uint32_t scope) const override;
+
+ private:
+  [[nodiscard]] std::uint32_t index_of(const std::array<char, 16>& interface) const;
+
+  UniqueFd socket_;
+  std::uint32_t capacity_ = 0;
+};
+
+}  // namespace softhca::fabric
