@@ -22,7 +22,7 @@ QpType sender_of(const wire::Packet& packet) {
   }
 }
 
-bool serves(QpType receiver, QpType sender) {
+bool takes_from(QpType receiver, QpType sender) {
   switch (sender) {
     case QpType::ud: return receiver == QpType::ud || receiver == QpType::gsi;
     case QpType::xrc_initiator: return receiver == QpType::xrc_target;
@@ -117,7 +117,7 @@ Result<> Inbox::check_sender(const Addressee& to, const wire::Packet& packet,
   const QpType type = qp.connection.parameters.type;
   const QpState state = qp.connection.state.load();
   if (state < QpState::rtr || state == QpState::error) return refuse(reasons::PeerNotReady{state});
-  if (!serves(type, sender_of(packet))) {
+  if (!takes_from(type, sender_of(packet))) {
     return refuse(reasons::ServiceMismatch{sender_of(packet), type});
   }
   const adapter::PortRecord& port = to.adapter->port(qp.port());
