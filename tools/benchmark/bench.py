@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import median
 
 import chart
-from measures import MEASURES, Measure
+from measures import MEASURES, OPTIONAL_MEASURES, Measure
 from rig import Failure, Rig, make_rig
 
 ROW = "{:<21} {:>13} {:>13}  {:<16} {:>5} {:<13} {}"
@@ -90,10 +90,15 @@ def describe_machine() -> str:
 
 
 def parse_arguments() -> argparse.Namespace:
-    names = [measure.name for measure in MEASURES]
+    usual = [measure.name for measure in MEASURES]
+    optional = [measure.name for measure in OPTIONAL_MEASURES]
+    names = usual + optional
     parser = argparse.ArgumentParser(prog="tools/bench", description=__doc__)
-    parser.add_argument("patterns", nargs="*", metavar="MEASURE", default=["*"],
-                        help=f"names or patterns such as 'write-*'; of: {', '.join(names)}")
+    parser.add_argument("patterns", nargs="*", metavar="MEASURE", default=usual,
+                        help=f"names or patterns such as 'write-*'; by default: {', '.join(usual)};"
+                        f" only when named: {', '.join(optional)}")
+    parser.add_argument("--emulated", action="store_true",
+                        help="take emulated-* beside Soft-RoCE, in a QEMU guest; needs root")
     parser.add_argument("--rounds", type=int, default=5, help="samples of each (default: 5)")
     parser.add_argument("--adapter", action="append", default=[], help="as for softhca run")
     parser.add_argument("--memory", choices=["auto", "copy"], default="auto",
@@ -103,6 +108,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--chart", type=argparse.FileType("a"), metavar="FILE",
                         help="instead, draw latency and bandwidth against message size, as SVG")
     arguments = parser.parse_args()
+    if arguments.emulated and arguments.patterns == usual:
+        arguments.patterns = ["emulated-*"]
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     for pattern in arguments.patterns:
@@ -113,7 +120,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse_arguments()
-    chosen = [measure for measure in MEASURES
+    chosen = [measure for measure in MEASURES + OPTIONAL_MEASURES
               if any(fnmatch(measure.name, pattern) for pattern in arguments.patterns)]
     table = sys.stderr if arguments.json else sys.stdout
     results = []

@@ -1,11 +1,14 @@
 """What the benchmark measures, and the goals. A new measure is one more entry in MEASURES."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from control_path import memory_among, round_of, time_among
 from data_path import by_system_call, traffic
 from limits import limit_rate, limit_time
+from middleware import mpi_on, ucx_on
 from probes import MIB, Probe, cmtime, idle_mebibytes, perftest, rate_of, start_milliseconds, ucx
+from soft_roce import on_soft_roce
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ MEASURES = [
     Measure("write-rate-2-contexts", MESSAGE_RATE,
             rate_of(traffic("2 contexts", "writers", 2, "contexts")),
             rate_of(traffic("1 thread", "writers", 1)), at_least=1.7),
-    *(Measure(f"buffer-{name}", MICROSECONDS, traffic(name, "pingpong", size, *shape),
+    *(Measure(f"buffer-{name}", MICROSECONDS, traffic(str(name), "pingpong", size, *shape),
               traffic("whole pages", "pingpong", size, "pages"))
       for name, size, *shape in (("malloc-64", 64, "malloc"), ("malloc-5000", 5000, "malloc"),
                                  ("threads", 64, "pages", "threads"),
@@ -82,4 +85,27 @@ MEASURES = [
       for kind, most in (("qps", 2048), ("regions", None)) for count in (1000, 10_000, 100_000)),
     Measure("start", Unit("ms"), Probe("softhca run -- true", start_milliseconds), at_most=50),
     Measure("idle-memory", Unit("MiB"), Probe("an idle fabric", idle_mebibytes), at_most=20),
+]
+
+
+def middleware_beside(own: str) -> list[Measure]:
+    def measure(name: str, unit: Unit, over: Callable[[str], Probe]) -> Measure:
+        return Measure(f"{name}-{own}", unit, over("softhca"), over(own))
+    return [
+        measure("ucx-latency", MICROSECONDS, lambda way: ucx_on(way, "tag_lat", 8, 30_000)),
+        measure("ucx-bandwidth", MIB_MESSAGE_BANDWIDTH,
+                lambda way: ucx_on(way, "tag_bw", MIB, 1000)),
+        measure("mpi-latency", MICROSECONDS, lambda way: mpi_on(way, 8, 30_000)),
+        measure("mpi-bandwidth", MIB_MESSAGE_BANDWIDTH, lambda way: rate_of(mpi_on(way, MIB, 500))),
+    ]
+
+
+#: Taken only when they are named.
+OPTIONAL_MEASURES = [
+    *middleware_beside("sm"),
+    *middleware_beside("tcp"),
+    *(Measure(f"emulated-{name}", unit, probe, on_soft_roce(probe)) for name, unit, probe in (
+        ("latency-8", MICROSECONDS, perftest("ib_send_lat", 8, 1000)),
+        ("rate-8", Unit("k/s", 1000), perftest("ib_write_bw", 8, 5000)),
+        ("bandwidth-1M", Unit("MiB/s", 1e6), perftest("ib_write_bw", MIB, 30)))),
 ]

@@ -43,16 +43,19 @@ def perftest(program: str, size: int, iterations: int, *options: str) -> Probe:
     return Probe(" ".join([program, *options]), sample)
 
 
+def ucx_figure(rig: Rig, prefix: list[str], test: str, size: int, iterations: int) -> float:
+    """The same figures as `perftest` gives."""
+    output = rig.pair(prefix, ["ucx_perftest", "-t", test, "-s", str(size), "-n", str(iterations),
+                               "-w", str(min(iterations // 10, 10_000)), "-f", "-v"])
+    if test.endswith("_lat"):
+        return figure(r"^\d+,([\d.]+),", output)
+    return figure(r"^\d+,.*,(\d+)$", output) / 1e6
+
+
 def ucx(test: str, size: int, iterations: int) -> Probe:
-    """The same figures as `perftest`, on UCX's shared-memory transports."""
-    def sample(rig: Rig) -> float:
-        output = rig.pair(["env", "UCX_TLS=sm,self"],
-                          ["ucx_perftest", "-t", test, "-s", str(size), "-n", str(iterations),
-                           "-w", str(min(iterations // 10, 10_000)), "-f", "-v"])
-        if test.endswith("_lat"):
-            return figure(r"^\d+,([\d.]+),", output)
-        return figure(r"^\d+,.*,(\d+)$", output) / 1e6
-    return Probe(f"UCX {test}", sample)
+    """On UCX's shared-memory transports."""
+    return Probe(f"UCX {test}",
+                 lambda rig: ucx_figure(rig, ["env", "UCX_TLS=sm,self"], test, size, iterations))
 
 
 def cmtime(connections: int) -> Probe:
