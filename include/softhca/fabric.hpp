@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "softhca/domains.hpp"
+#include "softhca/topology.hpp"
 
 namespace softhca {
 
@@ -132,6 +133,7 @@ struct FabricOptions {
   std::uint32_t packets_per_turn = 0;
   /// Of all that is left to chance.
   std::uint64_t seed = 1;
+  Topology topology;
 };
 
 class Fabric : public driver::Handle<driver::Host> {
@@ -142,6 +144,8 @@ class Fabric : public driver::Handle<driver::Host> {
 
   [[nodiscard]] std::vector<Adapter> adapters() const;
   [[nodiscard]] Instant now() const;
+  /// Plugs in the cable at an InfiniBand port of a switch or an adapter, or pulls it.
+  Result<> set_cable(const CableEnd& end, bool plugged) const;
 
   /// Runs timers, flushes and callbacks for that long.
   void advance(Duration duration) const;

@@ -32,6 +32,7 @@ enum class ObjectKind : std::uint8_t {
   process,
   cm_id,
   cm_channel,
+  mad_agent,
 };
 
 /// The argument or attribute that a refusal is about.
@@ -83,6 +84,12 @@ enum class Quantity : std::uint8_t {
   timeout,
   event,
   unread_events,
+  switches,
+  switch_index,
+  cable_index,
+  management_class,
+  message_size,
+  hop_count,
 };
 
 /// A call on an rdma_cm id.
@@ -293,6 +300,14 @@ struct NoRoute {
   Lid lid;
   Gid gid;
 };
+/// The port is there, and the switches do not lead to it.
+struct RouteBroken {
+  Lid lid;
+  /// Of the switch where the way ends; 0 if it ends elsewhere.
+  Lid switch_lid;
+  /// The port that it names and that is not active, or 255 if it names none.
+  PortNumber port;
+};
 struct NoSuchQp {
   Qpn qp;
 };
@@ -415,12 +430,12 @@ using All =
          MemoryUnreachable, MalformedEntry, OpcodeNotAllowed, BadMessageLength, WindowRefused,
          ReceiveTooSmall, OperationDisabled, OpcodeOutOfSequence, MtuMismatch, LengthMismatch,
          MisalignedAtomic, BadXrcSrq, RefusedByPeer, BadResponse, RetriesExceeded,
-         RnrRetriesExceeded, CqOverrun, PortDown, NoRoute, NoSuchQp, PeerNotReady, PeerOnOtherPort,
-         ServiceMismatch, PkeyMismatch, QkeyMismatch, OutOfSequence, NoReceive, AnswerMisdirected,
-         UnknownHandle, UnknownOption, OutOfTurn, AlreadyConnected, NoEvent, FamiliesDiffer,
-         WrongPortSpace, PortInUse, PortOverlapsWildcard, NoFreePort, ForeignAddress,
-         NoPortForAddress, AddressUnreachable, NoListener, CannotListen, NoSuchInterface,
-         NotListening, NotRoceV2, SendFailed, NoAnswer, WrongSender>;
+         RnrRetriesExceeded, CqOverrun, PortDown, NoRoute, RouteBroken, NoSuchQp, PeerNotReady,
+         PeerOnOtherPort, ServiceMismatch, PkeyMismatch, QkeyMismatch, OutOfSequence, NoReceive,
+         AnswerMisdirected, UnknownHandle, UnknownOption, OutOfTurn, AlreadyConnected, NoEvent,
+         FamiliesDiffer, WrongPortSpace, PortInUse, PortOverlapsWildcard, NoFreePort,
+         ForeignAddress, NoPortForAddress, AddressUnreachable, NoListener, CannotListen,
+         NoSuchInterface, NotListening, NotRoceV2, SendFailed, NoAnswer, WrongSender>;
 
 template <class Kind, class... Kinds>
 constexpr int index_in(List<Kinds...> /*list*/) {

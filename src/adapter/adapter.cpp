@@ -20,7 +20,7 @@ constexpr std::uint32_t first_port_address_qp = first_steering_qp - 256;
 }  // namespace
 
 Adapter::Adapter(const Site& site, AdapterState& state, const Model& model, std::string name,
-                 std::span<const LinkLayer> ports, Lid& next_lid)
+                 std::span<const LinkLayer> ports)
     : domain_numbers(ObjectKind::protection_domain, first_domain, domain_capacity, gate),
       xrc_domain_numbers(ObjectKind::xrc_domain, 1, domain_capacity, gate),
       key_numbers(ObjectKind::region, first_key,
@@ -47,8 +47,7 @@ Adapter::Adapter(const Site& site, AdapterState& state, const Model& model, std:
   state.guid = Guid{raw(state.guid) ^ std::uint64_t{site.fabric.state().network.host_number} << 17};
   state.port_count = static_cast<std::uint8_t>(ports.size());
   for (const LinkLayer link_layer : ports) {
-    ports_.emplace_back(*this, ports_.size() + 1, link_layer, next_lid);
-    if (link_layer == LinkLayer::infiniband) next_lid = static_cast<Lid>(raw(next_lid) + 1);
+    ports_.emplace_back(*this, ports_.size() + 1, link_layer);
   }
 }
 

@@ -27,9 +27,8 @@ using FileIdentity = std::pair<std::uint64_t, std::uint64_t>;
 
 class Adapter {
  public:
-  /// Its InfiniBand ports take their LIDs from `next_lid` on.
   Adapter(const Site& site, AdapterState& state, const Model& model, std::string name,
-          std::span<const LinkLayer> ports, Lid& next_lid);
+          std::span<const LinkLayer> ports);
   Adapter(const Adapter&) = delete;
   Adapter& operator=(const Adapter&) = delete;
 
@@ -63,6 +62,8 @@ class Adapter {
   RecordMemory address_memory;
   MulticastGroups multicast;
   std::uint64_t cq_overruns = 0;
+  /// Set when a port's state or tables change, and reset by whoever shows them.
+  bool ports_changed = false;
 
   // For whoever keeps the history of objects. Either may be empty.
   std::function<void(const Object&, const EventsDelivered&)> on_destroy;

@@ -12,12 +12,6 @@ namespace {
 constexpr std::size_t mac_table_size = 128;
 /// The hardware keeps two rows for itself.
 constexpr std::size_t vlan_table_size = 126;
-constexpr std::uint64_t link_local_prefix = 0xfe80ULL << 48;
-
-constexpr std::uint32_t automatic_migration = 1U << 5;
-constexpr std::uint32_t system_image_guid = 1U << 11;
-constexpr std::uint32_t communication_management = 1U << 16;
-constexpr std::uint32_t ip_based_gids = 1U << 26;
 
 constexpr std::array<std::pair<std::string_view, Count>, 23> hw_counter_names{{
     {"rq_num_dup", Count::rq_duplicate},
@@ -74,7 +68,7 @@ void TrafficTotals::add(const Traffic& traffic) {
   received_packets += traffic.received_packets.get();
 }
 
-Port::Port(Adapter& adapter, PortNumber number, LinkLayer link_layer, Lid lid)
+Port::Port(Adapter& adapter, PortNumber number, LinkLayer link_layer)
     : macs(ObjectKind::mac_entry, mac_table_size, adapter.gate),
       vlans(ObjectKind::vlan_entry, vlan_table_size, adapter.gate),
       adapter_(adapter),
@@ -87,44 +81,27 @@ Port::Port(Adapter& adapter, PortNumber number, LinkLayer link_layer, Lid lid)
   // A vendor id that is no OUI must not make it a group address.
   record_.mac[0] &= 0xfe;
   record_.pkeys[0] = default_pkey;
+  record_.place = PortAddress::of_adapter(adapter.state().index, number);
   if (!ethernet()) {
-    record_.lid = lid;
-    record_.gids[0].gid =
-        std::bit_cast<Gid>(std::array<Be64, 2>{link_local_prefix, raw(record_.guid)});
     record_.gids_used = 1;
+    return;
   }
+  const Identity& identity = adapter.model().identity();
+  link_ = {
+      .state = PortState::active,
+      .physical_state = PhysicalState::link_up,
+      .mtu = adapter.limits().mtu,
+      .lanes = identity.ethernet_lanes,
+      .speed = identity.ethernet_speed,
+      .capabilities = wire::capability::communication_management | wire::capability::ip_based_gids};
+  record_.link.state = link_.state;
   record_.up = true;
-}
-
-std::uint8_t Port::state() const {
-  constexpr std::uint8_t down = 1, active = 4;
-  return up() ? active : down;
-}
-
-std::uint8_t Port::physical_state() const {
-  constexpr std::uint8_t polling = 2, disabled = 3, link_up = 5;
-  if (up()) return link_up;
-  return ethernet() ? disabled : polling;
-}
-
-std::uint32_t Port::capabilities() const {
-  return communication_management |
-         (ethernet() ? ip_based_gids : automatic_migration | system_image_guid);
-}
-
-std::uint8_t Port::speed() const {
-  const Identity& identity = adapter_.model().identity();
-  return ethernet() ? identity.ethernet_speed : identity.infiniband_speed;
-}
-
-std::uint8_t Port::lanes() const {
-  return ethernet() ? adapter_.model().identity().ethernet_lanes : 4;
 }
 
 Mtu Port::mtu() const {
   // Linux leaves room for IPv6, UDP, BTH, XRCETH, AtomicETH and ICRC.
   constexpr std::uint32_t headers = 40 + 8 + 12 + 4 + 28 + 4;
-  Mtu mtu = adapter_.limits().mtu;
+  Mtu mtu = link_.mtu;
   if (!ethernet()) return mtu;
   while (mtu > Mtu::bytes_256 && bytes_of(mtu) + headers > interface_mtu_) {
     mtu = static_cast<Mtu>(raw(mtu) - 1);
@@ -165,6 +142,10 @@ PortCounters Port::counters() const {
       {"port_rcv_errors", count(Count::receive_errors)},
       {"link_downed", count(Count::link_downed)},
   };
+  for (auto& [name, value] : result.counters) {
+    const auto cleared = cleared_.find(name);
+    if (cleared != cleared_.end()) value -= std::min(value, cleared->second);
+  }
   for (const std::string_view name : faultless_counters) result.counters.push_back({name, 0});
   for (const auto& [name, what] : hw_counter_names)
     result.hw_counters.push_back({name, count(what)});
@@ -180,13 +161,46 @@ PortCounters Port::counters() const {
 
 void Port::announce(EventType type) {
   ++adapter_.site().fabric.state().topology;
+  adapter_.ports_changed = true;
   adapter_.broadcast(type, number_);
 }
 
 void Port::set_up(bool up) {
-  if (record_.up.exchange(up) == up) return;
-  if (!up) record_.count(Count::link_downed);
-  announce(up ? EventType::port_active : EventType::port_error);
+  if (keeper != nullptr) return keeper->plug(*this, up);
+  LinkStatus link = link_;
+  link.state = up ? PortState::active : PortState::down;
+  link.physical_state = up ? PhysicalState::link_up : PhysicalState::disabled;
+  set_link(link);
+}
+
+void Port::set_link(const LinkStatus& link, bool reregister) {
+  if (link == link_ && !reregister) return;
+  const LinkStatus before = std::exchange(link_, link);
+  record_.lid = link.lid;
+  record_.lid_mask_count = link.lid_mask_count;
+  record_.manager_lid = link.manager_lid;
+  if (!ethernet()) {
+    record_.gids[0].gid =
+        std::bit_cast<Gid>(std::array<Be64, 2>{link.gid_prefix, raw(record_.guid)});
+  }
+  record_.link.state = link.state;
+  const bool was_up = record_.up.exchange(link.state == PortState::active);
+  if (link.state == PortState::down && before.state != link.state)
+    record_.count(Count::link_downed);
+  ++adapter_.site().fabric.state().topology;
+  adapter_.ports_changed = true;
+
+  if (link.gid_prefix != before.gid_prefix) announce(EventType::gid_change);
+  if (link.lid != before.lid) announce(EventType::lid_change);
+  if (link.manager_lid != before.manager_lid) announce(EventType::manager_change);
+  if (reregister) announce(EventType::client_reregister);
+  if (up() != was_up) announce(up() ? EventType::port_active : EventType::port_error);
+}
+
+void Port::clear_counter(std::string_view name) {
+  for (const NamedCount& count : counters().counters) {
+    if (count.name == name) cleared_[count.name] += count.value;
+  }
 }
 
 void Port::set_gids(std::span<const GidEntry> gids) {
@@ -215,9 +229,12 @@ void Port::set_interface_mtu(std::uint32_t bytes) {
   if (std::exchange(interface_mtu_, bytes) != bytes) ++adapter_.site().fabric.state().topology;
 }
 
-Result<> Port::set_pkey(std::uint16_t index, Pkey pkey) {
-  SOFTHCA_TRY(at_most(Quantity::pkey_index, index, pkeys().size() - 1));
-  if (std::exchange(record_.pkeys[index], pkey) != pkey) announce(EventType::pkey_change);
+Result<> Port::set_pkeys(std::uint16_t first, std::span<const Pkey> pkeys) {
+  SOFTHCA_TRY(at_most(Quantity::pkey_index, first + pkeys.size() - 1, this->pkeys().size() - 1));
+  const std::span rows = std::span(record_.pkeys).subspan(first, pkeys.size());
+  if (std::ranges::equal(rows, pkeys)) return {};
+  std::ranges::copy(pkeys, rows.begin());
+  announce(EventType::pkey_change);
   return {};
 }
 

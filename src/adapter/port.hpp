@@ -1,6 +1,7 @@
 // A port as its driver manages it: the link, the tables and the counters.
 #pragma once
 
+#include <map>
 #include <set>
 #include <span>
 #include <string_view>
@@ -11,6 +12,7 @@
 namespace softhca::adapter {
 
 class Adapter;
+class Port;
 
 struct TrafficTotals {
   std::uint64_t sent_bytes = 0, sent_packets = 0, received_bytes = 0, received_packets = 0;
@@ -29,21 +31,52 @@ struct PortCounters {
   std::vector<NamedCount> hw_counters;
 };
 
+/// What a port's link has negotiated, and what the subnet manager has set.
+struct LinkStatus {
+  PortState state = PortState::down;
+  PhysicalState physical_state = PhysicalState::polling;
+  Lid lid{};
+  std::uint8_t lid_mask_count = 0;
+  Lid manager_lid{};
+  std::uint8_t manager_level = 0;
+  std::uint8_t subnet_timeout = 0;
+  std::uint64_t gid_prefix = 0;
+  Mtu mtu{};
+  std::uint8_t lanes = 0;
+  /// As ibv_port_attr has these two.
+  std::uint8_t speed = 0;
+  std::uint8_t virtual_lanes = 1;
+  std::uint32_t capabilities = 0;
+
+  bool operator==(const LinkStatus&) const = default;
+};
+
+/// The subnet, which decides what becomes of an InfiniBand port's link.
+class LinkKeeper {
+ public:
+  virtual void plug(Port& port, bool plugged) = 0;
+  virtual void open_qp0(Port& port, bool open) = 0;
+
+ protected:
+  ~LinkKeeper() = default;
+};
+
 class Port {
  public:
-  Port(Adapter& adapter, PortNumber number, LinkLayer link_layer, Lid lid);
+  Port(Adapter& adapter, PortNumber number, LinkLayer link_layer);
 
   [[nodiscard]] PortNumber number() const { return number_; }
   [[nodiscard]] PortRecord& record() const { return record_; }
   [[nodiscard]] bool ethernet() const { return record_.link_layer == LinkLayer::ethernet; }
   [[nodiscard]] bool up() const { return record_.up.load(); }
+  [[nodiscard]] const LinkStatus& link() const { return link_; }
   // The next four as PortInfo has them.
-  [[nodiscard]] std::uint8_t state() const;
-  [[nodiscard]] std::uint8_t physical_state() const;
-  [[nodiscard]] Lid subnet_manager() const { return ethernet() ? Lid{} : Lid{1}; }
-  [[nodiscard]] std::uint32_t capabilities() const;
-  [[nodiscard]] std::uint8_t speed() const;
-  [[nodiscard]] std::uint8_t lanes() const;
+  [[nodiscard]] std::uint8_t state() const { return raw(link_.state); }
+  [[nodiscard]] std::uint8_t physical_state() const { return raw(link_.physical_state); }
+  [[nodiscard]] Lid subnet_manager() const { return link_.manager_lid; }
+  [[nodiscard]] std::uint32_t capabilities() const { return link_.capabilities; }
+  [[nodiscard]] std::uint8_t speed() const { return link_.speed; }
+  [[nodiscard]] std::uint8_t lanes() const { return link_.lanes; }
   /// The active MTU.
   [[nodiscard]] Mtu mtu() const;
   [[nodiscard]] std::span<const GidEntry> gids() const;
@@ -52,12 +85,18 @@ class Port {
 
   /// Plugs the cable in, or pulls it.
   void set_up(bool up);
+  /// Tells the adapter's users what has changed.
+  void set_link(const LinkStatus& link, bool reregister = false);
+  void clear_counter(std::string_view name);
   /// Rows that stay keep their index. Those that do not fit are left out.
   void set_gids(std::span<const GidEntry> gids);
-  Result<> set_pkey(std::uint16_t index, Pkey pkey);
+  Result<> set_pkey(std::uint16_t index, Pkey pkey) { return set_pkeys(index, {&pkey, 1}); }
+  Result<> set_pkeys(std::uint16_t first, std::span<const Pkey> pkeys);
   /// The largest IP packet that an Ethernet port's network interface carries.
   void set_interface_mtu(std::uint32_t bytes);
 
+  /// Null on Ethernet.
+  LinkKeeper* keeper = nullptr;
   AddressTable macs;
   AddressTable vlans;
   /// The network interface QPs that are registered for steering.
@@ -71,6 +110,9 @@ class Port {
   Adapter& adapter_;
   PortNumber number_;
   PortRecord& record_;
+  LinkStatus link_;
+  /// What each counter stood at when it was last cleared.
+  std::map<std::string_view, std::uint64_t> cleared_;
   std::uint32_t interface_mtu_ = UINT32_MAX;
 };
 

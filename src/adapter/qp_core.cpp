@@ -103,6 +103,8 @@ QpCore::~QpCore() {
   if (identity_ == 0) return;
   record().identity.store(0);
   set_steered(false);
+  report_traffic();
+  govern_link(QpState::reset);
   for (Port& port : adapter_.ports()) add_traffic(port.number(), port.past_traffic);
   adapter_.state().toggle_qp_record(index_.value());
   adapter_.qps.erase(index_.value());
@@ -134,7 +136,16 @@ bool QpCore::fail() {
   return true;
 }
 
+void QpCore::govern_link(QpState state) {
+  if (type() != QpType::smi || !adapter_.check_alive()) return;
+  const bool open = state >= QpState::rtr && state != QpState::error;
+  if (std::exchange(holds_link_up_, open) == open) return;
+  Port& port = adapter_.ports()[record().port() - 1];
+  if (port.keeper != nullptr) port.keeper->open_qp0(port, open);
+}
+
 void QpCore::report_events() {
+  govern_link(record().connection.state.load());
   const transport::EventSet events = record().connection.events.fetch_and(transport::flush_owed);
   for (const EventType type : event_order) {
     if ((events & transport::bit_of(type)) == 0) continue;
@@ -149,6 +160,22 @@ bool QpCore::completes_into(Cqn cq) const {
 void QpCore::add_traffic(PortNumber port, TrafficTotals& totals) const {
   totals.add(record().sending.traffic[port - 1]);
   totals.add(record().receiving.traffic[port - 1]);
+}
+
+void QpCore::report_traffic() {
+  // A datagram's sender reports it, since each may go elsewhere.
+  if (!is_connected(type())) return;
+  const Lid lid = std::max(record().sending.route.to_lid, record().receiving.route.to_lid);
+  for (const Port& port : adapter_.ports()) {
+    TrafficTotals now;
+    add_traffic(port.number(), now);
+    const auto [packets, bytes] =
+        std::exchange(reported_[port.number() - 1], {now.sent_packets, now.sent_bytes});
+    if (now.sent_packets == packets || port.ethernet() || port.record().has_lid(lid)) continue;
+    adapter_.site()
+        .fabric.destinations_of(port.record().place)
+        .count(lid, now.sent_packets - packets, now.sent_bytes - bytes);
+  }
 }
 
 QpAttributes QpCore::query() const {

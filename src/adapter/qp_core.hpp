@@ -55,6 +55,8 @@ class QpCore : public std::enable_shared_from_this<QpCore> {
   [[nodiscard]] std::uint32_t identity() const { return identity_; }
   [[nodiscard]] bool completes_into(Cqn cq) const;
   void add_traffic(PortNumber port, TrafficTotals& totals) const;
+  /// Hands what it has sent since the last time to the table from which the switches count.
+  void report_traffic();
 
   /// Who gets its events.
   std::vector<Object*> handles;
@@ -76,13 +78,18 @@ class QpCore : public std::enable_shared_from_this<QpCore> {
   void reset();
   Result<> void_completions();
   void set_steered(bool steered);
+  /// A port's link is up from its QP0's RTR until its RESET, ERR or end.
+  void govern_link(QpState state);
 
   Adapter& adapter_;
   Number index_;
   std::uint32_t identity_ = 0;
   QpCapacity capacity_;
   bool network_interface_ = false;
+  bool holds_link_up_ = false;
   PathRows rows_;
+  /// By port: the packets and bytes that `report_traffic` has handed over.
+  std::array<std::pair<std::uint64_t, std::uint64_t>, max_ports> reported_{};
 };
 
 /// Both of a QP's locks. While they cannot be had, executors are asked to keep off.

@@ -171,7 +171,9 @@ void QpCore::enter(QpState from, QpState to) {
   QpRecord& qp = record();
   if (to == QpState::reset) {
     report_events();
+    report_traffic();
     reset();
+    govern_link(to);
     return;
   }
   if (to == QpState::error) {
@@ -180,6 +182,7 @@ void QpCore::enter(QpState from, QpState to) {
     if (from == QpState::rts && to == QpState::sqd) qp.sending.state.draining = true;
     qp.connection.state.store(to);
   }
+  govern_link(to);
   // Requests may be waiting to be sent, drained or flushed.
   if (to >= QpState::rts) adapter_.site().attend(adapter_.state(), qp);
 }

@@ -6,6 +6,7 @@
 #include <atomic>
 
 #include "adapter/model.hpp"
+#include "adapter/subnet_records.hpp"
 #include "base/shared_lock.hpp"
 #include "base/tally.hpp"
 #include "softhca/flow.hpp"
@@ -38,6 +39,8 @@ struct Route {
   std::uint8_t overhead;
   /// It leads to another machine, and so is not `reachable` inside the fabric.
   bool foreign;
+  /// On InfiniBand, the LID by which the switches forward it.
+  Lid to_lid;
 
   void forget() { stamp = proven_at = pairing = 0; }
 };
@@ -249,8 +252,14 @@ enum class Count : std::uint8_t {
 
 struct PortRecord {
   LinkLayer link_layer;
+  /// Active: it carries data.
   std::atomic<bool> up;
   Lid lid;
+  std::uint8_t lid_mask_count;
+  Lid manager_lid;
+  LinkRecord link;
+  /// The physical port that it is, or that it shares.
+  PortAddress place;
   Guid guid;
   Mac mac;
   /// Rows of `gids` beyond this are empty.
@@ -259,6 +268,10 @@ struct PortRecord {
   std::array<GidEntry, 128> gids;
   alignas(64) std::array<std::atomic<std::uint64_t>, raw(Count::size)> counts;
 
+  [[nodiscard]] bool has_lid(Lid other) const { return covers(lid, lid_mask_count, other); }
+  [[nodiscard]] std::uint8_t path_bits_of(std::uint16_t bits) const {
+    return static_cast<std::uint8_t>(bits & ((1U << lid_mask_count % 8) - 1));
+  }
   void count(Count what) { counts[raw(what)].fetch_add(1, std::memory_order_relaxed); }
 };
 

@@ -6,6 +6,7 @@
 #include "base/flag_set.hpp"
 #include "base/system.hpp"
 #include "memory/reach.hpp"
+#include "softhca/topology.hpp"
 
 namespace softhca::adapter {
 
@@ -54,6 +55,7 @@ struct AdapterState {
   alignas(64) std::array<std::atomic<std::uint64_t>, qp_capacity / 64> qp_records;
   MulticastTable multicast;
   FlowTable steering;
+  std::array<DestinationTable, max_ports> destinations;
   alignas(table_alignment) std::array<QpRecord, qp_capacity> qps;
   alignas(table_alignment) std::array<transport::AtomicHistory, qp_capacity> atomic_histories;
   alignas(table_alignment) std::array<CqRecord, cq_capacity> cqs;
@@ -95,7 +97,9 @@ struct alignas(table_alignment) FabricState {
   std::uint32_t last_handle;
   std::atomic<std::uint32_t> last_pairing;
   NetworkState network;
+  SubnetManager subnet_manager;
   memory::Commons commons;
+  std::array<SwitchRecord, max_switches> switches;
   /// Room for fabric::TapState. Without capture and faults none of it is touched.
   alignas(table_alignment) std::array<std::byte, 52 << 20> tap_state;
 };
@@ -110,6 +114,9 @@ class SharedFabric {
   }
   [[nodiscard]] std::span<AdapterState> adapters() const {
     return {reinterpret_cast<AdapterState*>(mapping_.data() + sizeof(FabricState)), adapter_count_};
+  }
+  [[nodiscard]] DestinationTable& destinations_of(PortAddress port) const {
+    return adapters()[port.node].destinations[(port.port - 1U) % max_ports];
   }
   [[nodiscard]] ProcessTable& processes() const { return state().commons.processes; }
   [[nodiscard]] int file() const { return file_.get(); }

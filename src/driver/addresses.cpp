@@ -73,9 +73,11 @@ Result<adapter::BuiltHeaders> build_headers(adapter::Adapter& adapter, const ada
     headers.destination_mac = mac_of(adapter.site().fabric, headers.global->destination);
   } else {
     headers.service_level = to.address.service_level % 16;
+    const auto own_lid = static_cast<Lid>(raw(port->record().lid) |
+                                          port->record().path_bits_of(to.address.source_path_bits));
     headers.virtual_lane = subnet_management ? wire::Lrh::management_lane : 0;
     headers.destination_lid = to.address.lid;
-    headers.source_lid = to.address.lid == permissive_lid ? permissive_lid : port->record().lid;
+    headers.source_lid = to.address.lid == permissive_lid ? permissive_lid : own_lid;
   }
   std::uint32_t payload_size = 0;
   for (const Segment& segment : request.segments) payload_size += segment.length;

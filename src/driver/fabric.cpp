@@ -55,6 +55,14 @@ std::vector<Adapter> Fabric::adapters() const {
 
 Instant Fabric::now() const { return state().core().now(); }
 
+Result<> Fabric::set_cable(const CableEnd& end, bool plugged) const {
+  fabric::Subnet& subnet = state().core().subnet();
+  fabric::SubnetPort* port = subnet.find(end.node, end.port);
+  if (port == nullptr) return refuse(reasons::InvalidValue{Quantity::port, end.port});
+  subnet.plug(*port, plugged);
+  return {};
+}
+
 void Fabric::advance(Duration duration) const {
   const auto host = state().shared_from_this();
   const Instant end = host->after(duration);

@@ -50,7 +50,7 @@ Host::~Host() {
 
 Result<engine::Core*> Host::build(const FabricOptions& options, fabric::Uplink* uplink) {
   if (options.adapters.empty()) return refuse(reasons::InvalidValue{Quantity::adapters, 0});
-  engine::Core::Options wanted{.adapters = options.adapters};
+  engine::Core::Options wanted{.adapters = options.adapters, .topology = options.topology};
   wanted.seed = options.seed;
   wanted.uplink = uplink;
   if (options.clock == Clock::virtual_time) {

@@ -40,7 +40,6 @@ Result<> Core::start() {
 
   if (options_.uplink != nullptr) fabric_.state().network.open();
   std::map<adapter::ModelId, unsigned> numbers;
-  Lid next_lid{1};
   for (const AdapterSpec& asked : options_.adapters) {
     SOFTHCA_LET(spec, model::complete(asked));
     AdapterState& state = fabric_.adapters()[adapters_.size()];
@@ -49,8 +48,10 @@ Result<> Core::start() {
     const adapter::Model& model = model::get(state.model);
     std::string name(model.identity().device_prefix);
     adapters_.emplace_back(site_, state, model, name + std::to_string(numbers[state.model]++),
-                           spec.ports, next_lid);
+                           spec.ports);
   }
+  SOFTHCA_LET(subnet, fabric::Subnet::create(fabric_, adapters_, options_.topology));
+  subnet_ = std::move(subnet);
   engine_.emplace(site_, static_cast<Surroundings&>(*this), options_.tuning);
   if (options_.uplink != nullptr) wire_ = std::make_unique<Wire>(*engine_, *options_.uplink);
   return {};

@@ -9,6 +9,7 @@
 
 #include "adapter/adapter.hpp"
 #include "engine/engine.hpp"
+#include "fabric/subnet.hpp"
 
 namespace softhca::fabric {
 class Uplink;
@@ -52,6 +53,7 @@ class Core final : private Surroundings {
  public:
   struct Options {
     std::vector<AdapterSpec> adapters;
+    Topology topology;
     std::function<Instant()> clock = monotonic_now;
     Tuning tuning;
     std::uint64_t seed = 0;
@@ -65,6 +67,7 @@ class Core final : private Surroundings {
 
   [[nodiscard]] adapter::SharedFabric& fabric() { return fabric_; }
   [[nodiscard]] std::deque<adapter::Adapter>& adapters() { return adapters_; }
+  [[nodiscard]] fabric::Subnet& subnet() { return *subnet_; }
   [[nodiscard]] Engine& engine() { return *engine_; }
   [[nodiscard]] ProcessId self() const { return site_.locker.self; }
   Instant now() override { return options_.clock(); }
@@ -118,6 +121,7 @@ class Core final : private Surroundings {
   std::optional<Engine> engine_;
   std::unique_ptr<Wire> wire_;
   std::deque<adapter::Adapter> adapters_;
+  std::unique_ptr<fabric::Subnet> subnet_;
   std::set<std::pair<Instant, QpAddress>> timers_;
   std::map<QpAddress, Instant> deadlines_;
   std::multimap<Instant, std::function<void()>> chores_;

@@ -93,10 +93,16 @@ transport::Outcome LocalLink::deliver_copy(const Datagram& datagram,
                     target.pkey.value_or(route.pkey),
                     volume_of(burst, type(), route),
                     multicast};
+  const auto finish = [&](Outcome outcome) {
+    const Lid lid = multicast ? address.lid : route.to_lid;
+    if (report(burst, outcome, route, datagram.volume) &&
+        port.link_layer == LinkLayer::infiniband && !port.has_lid(lid)) {
+      shared.destinations_of(port.place).count(lid, datagram.volume.packets, datagram.volume.bytes);
+    }
+  };
   if (!route.reachable) {
     engine_.report_drop(adapter_, qp_, {}, qp_.sending.last_drop);
-    report(burst, Outcome::refused, route, datagram.volume);
-    return;
+    return finish(Outcome::refused);
   }
 
   wire::Grh grh;
@@ -111,16 +117,17 @@ transport::Outcome LocalLink::deliver_copy(const Datagram& datagram,
   Outcome outcome = Outcome::accepted;
   if (multicast) {
     port.count(adapter::Count::multicast_sent);
-    fabric::for_each_member(shared, port.link_layer, address.global->destination,
-                            [&](const fabric::Recipient& member) {
+    fabric::for_each_member(shared, fabric::Audience(shared, port, address.lid),
+                            address.global->destination, [&](const fabric::Recipient& member) {
                               outcome = deliver_copy(datagram, member, outcome);
                             });
   } else {
     AdapterState& there = shared.adapters()[route.to_adapter];
+    datagram.origin.path_bits = there.port(route.to_port).path_bits_of(raw(route.to_lid));
     outcome =
         deliver(datagram, {&there, there.identity_of(target.qp, route.to_port), route.to_port});
   }
-  report(burst, outcome, route, datagram.volume);
+  finish(outcome);
 }
 
 [[gnu::noinline]] void LocalLink::carry_frame(const transport::Burst& burst) {

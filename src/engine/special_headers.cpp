@@ -17,6 +17,7 @@ namespace softhca::engine {
   target = {.address = {.port = number,
                         .lid = headers->destination_lid,
                         .service_level = headers->service_level,
+                        .source_path_bits = port.path_bits_of(raw(headers->source_lid)),
                         .global = headers->global},
             .qp = headers->destination_qp,
             .qkey = headers->qkey,

@@ -124,6 +124,14 @@ string words(PortDown r) { return format("port {} is down", r.port); }
 string words(NoRoute r) {
   return format("no active port has LID {} and GID {}", raw(r.lid), explain::text_of(r.gid));
 }
+string words(RouteBroken r) {
+  if (r.switch_lid == Lid{}) return format("no cable or route leads to LID {}", raw(r.lid));
+  if (r.port == UINT8_MAX) {
+    return format("the switch with LID {} has no route to LID {}", raw(r.switch_lid), raw(r.lid));
+  }
+  return format("the switch with LID {} forwards LID {} to its port {}, which is not active",
+                raw(r.switch_lid), raw(r.lid), r.port);
+}
 string words(NoSuchQp r) { return format("there is no QP {:#x}", raw(r.qp)); }
 string words(PeerNotReady r) { return format("the peer QP is in {}", name_of(r.state)); }
 string words(PeerOnOtherPort r) {

@@ -26,7 +26,7 @@ std::string_view name_of(ObjectKind kind) {
   return nth({"protection domain", "XRC domain", "memory region", "memory window",
               "completion channel", "CQ", "SRQ", "QP", "multicast group", "multicast group member",
               "flow rule", "address handle", "MAC table entry", "VLAN table entry", "process",
-              "rdma_cm id", "rdma_cm event channel"},
+              "rdma_cm id", "rdma_cm event channel", "management agent"},
              raw(kind));
 }
 
@@ -78,6 +78,12 @@ std::string_view name_of(Quantity quantity) {
     case Quantity::reject_reason: return "the reject reason";
     case Quantity::timeout: return "the timeout";
     case Quantity::event: return "the event";
+    case Quantity::switches: return "the number of switches";
+    case Quantity::switch_index: return "the switch with index";
+    case Quantity::cable_index: return "the cable with index";
+    case Quantity::management_class: return "the management class";
+    case Quantity::message_size: return "the message size";
+    case Quantity::hop_count: return "the hop count";
     case Quantity::unread_events: return "the number of unread events";
   }
   return "unknown";

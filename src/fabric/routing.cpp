@@ -19,6 +19,11 @@ struct Endpoint {
   bool serves = true;
 };
 
+/// Subnet management needs a link, and everything else an active one.
+PortState state_for(Qpn destination) {
+  return destination == Qpn{0} ? PortState::init : PortState::active;
+}
+
 std::uint8_t overhead_of(const PortRecord& port, const GidEntry* source) {
   std::uint32_t size = wire::bth_size + wire::icrc_size;
   size += port.link_layer == LinkLayer::ethernet ? wire::ethernet_header_size : wire::lrh_size;
@@ -41,20 +46,58 @@ bool has_gid(const PortRecord& port, const Gid& gid, const GidEntry& source) {
          std::any_of(port.gids.begin(), port.gids.begin() + port.gids_used.load(), reached);
 }
 
-/// By LID; or by GID alone, which a real subnet would not do, but programs written for RoCE expect.
-Endpoint find_on_infiniband(const adapter::SharedFabric& fabric, const Address& address) {
+/// The first active InfiniBand port that `fits`.
+const PortRecord* find_port(const adapter::SharedFabric& fabric, auto fits) {
   for (AdapterState& adapter : fabric.adapters()) {
     for (PortNumber number = 1; number <= adapter.port_count; ++number) {
       const PortRecord& port = adapter.port(number);
-      if (port.link_layer != LinkLayer::infiniband || !port.up) continue;
-      if (port.lid != address.lid && (address.lid != Lid{} || !address.global)) continue;
-      if (!address.global ||
-          has_gid(port, address.global->destination, {.type = GidType::infiniband})) {
-        return {&adapter, number};
-      }
+      if (port.link_layer == LinkLayer::infiniband && port.up && fits(port)) return &port;
     }
   }
+  return nullptr;
+}
+
+/// By GID alone if there is no LID, which a real subnet would not do, but programs written for RoCE
+/// expect.
+Lid lid_of(const adapter::SharedFabric& fabric, const Address& address) {
+  if (address.lid != Lid{} || !address.global) return address.lid;
+  const PortRecord* port = find_port(fabric, [&](const PortRecord& candidate) {
+    return has_gid(candidate, address.global->destination, {.type = GidType::infiniband});
+  });
+  return port != nullptr ? port->lid : Lid{};
+}
+
+/// The adapter's port at which the switches deliver packets for `lid`. They are walked once for
+/// each topology, whatever the QP.
+PortAddress arrival_of(const adapter::SharedFabric& fabric, PortAddress from, Lid lid,
+                       PortState least, Reason& why) {
+  const std::uint32_t stamp = fabric.state().topology.load();
+  auto& known = fabric.destinations_of(from).rows[raw(lid)].arrival;
+  if (const auto arrival = known.load(); arrival.stamp == stamp) return arrival.port;
+  const Journey journey = follow(fabric, from, lid, least);
+  if (journey.arrived && !journey.end.on_switch()) {
+    if (least == PortState::active) known.store({stamp, journey.end});
+    return journey.end;
+  }
+  if (find_port(fabric, [&](const PortRecord& port) { return port.has_lid(lid); }) != nullptr) {
+    why = reasons::RouteBroken{
+        lid, journey.end.on_switch() ? switch_at(fabric, journey.end).lid : Lid{}, journey.exit};
+  }
   return {};
+}
+
+Endpoint find_on_infiniband(const adapter::SharedFabric& fabric, const PortRecord& from,
+                            const Address& address, Lid lid, Qpn destination, Reason& why) {
+  if (lid == permissive_lid && destination != Qpn{0}) return {};
+  const PortAddress to = from.has_lid(lid)
+                             ? from.place
+                             : arrival_of(fabric, from.place, lid, state_for(destination), why);
+  if (!to.exists()) return {};
+  if (address.global && !has_gid(adapter_port_at(fabric, to), address.global->destination,
+                                 {.type = GidType::infiniband})) {
+    return {};
+  }
+  return {&fabric.adapters()[to.node], to.port};
 }
 
 /// Many ports may have the same address, so the QP's number picks one: the sender's own first.
@@ -86,16 +129,19 @@ Endpoint find_on_ethernet(const adapter::SharedFabric& fabric, Endpoint from, co
 
 }  // namespace
 
-Route depart(AdapterState& from, const Path& path, Reason& why) {
+Route depart(AdapterState& from, const Path& path, Reason& why, PortState least) {
   const Address& address = path.address;
   const PortRecord& port = from.port(address.port);
   const std::uint8_t gid_index = address.global ? address.global->source_gid_index : 0;
   const GidEntry* source = address.global ? &port.gids[gid_index % port.gids.size()] : nullptr;
-  Route route{.from_port = address.port,
-              .pkey = port.pkeys[path.pkey_index % port.pkeys.size()],
-              .from_lid = port.lid,
-              .overhead = overhead_of(port, source)};
-  if (!port.up) {
+  Route route{
+      .from_port = address.port,
+      .pkey = port.pkeys[path.pkey_index % port.pkeys.size()],
+      .from_lid = static_cast<Lid>(raw(port.lid) | port.path_bits_of(address.source_path_bits)),
+      .overhead = overhead_of(port, source)};
+  if (address.lid == permissive_lid && port.link_layer == LinkLayer::infiniband)
+    route.from_lid = permissive_lid;
+  if (port.link.state < least) {
     why = reasons::PortDown{address.port};
   } else if (source != nullptr && (source->gid.empty() || gid_index >= port.gids.size())) {
     why = reasons::EmptyGidEntry{address.port, gid_index};
@@ -109,15 +155,16 @@ Route depart(AdapterState& from, const Path& path, Reason& why) {
 
 Route resolve(const adapter::SharedFabric& fabric, AdapterState& from, const Path& path,
               Qpn destination, Reason& why) {
-  Route route = depart(from, path, why);
+  Route route = depart(from, path, why, state_for(destination));
   if (!route.reachable) return route;
   const Address& address = path.address;
   const PortRecord& port = from.port(address.port);
   Reason failure =
       reasons::NoRoute{address.lid, address.global ? address.global->destination : Gid{}};
+  if (port.link_layer == LinkLayer::infiniband) route.to_lid = lid_of(fabric, address);
   const Endpoint to =
       port.link_layer == LinkLayer::infiniband
-          ? find_on_infiniband(fabric, address)
+          ? find_on_infiniband(fabric, port, address, route.to_lid, destination, failure)
           : find_on_ethernet(fabric, {&from, address.port}, address.global->destination,
                              port.gids[address.global->source_gid_index], destination, failure);
   route.reachable = to.adapter != nullptr && to.serves;

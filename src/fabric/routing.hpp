@@ -1,8 +1,8 @@
-// Where an address leads. All InfiniBand ports hang on one switch, and all Ethernet ports on
-// another.
+// Where an address leads: on InfiniBand through the subnet's switches, while all Ethernet ports
+// hang on one of their own.
 #pragma once
 
-#include "adapter/shared_fabric.hpp"
+#include "fabric/forwarding.hpp"
 
 namespace softhca::fabric {
 
@@ -11,7 +11,8 @@ using adapter::Route;
 
 /// The sender's side of a route: `reachable` if a packet can leave the port at all.
 /// Otherwise `why` is set, here and below.
-Route depart(AdapterState& from, const Path& path, Reason& why);
+Route depart(AdapterState& from, const Path& path, Reason& why,
+             PortState least = PortState::active);
 
 /// The whole route to QP `destination`.
 Route resolve(const adapter::SharedFabric& fabric, AdapterState& from, const Path& path,
@@ -32,8 +33,8 @@ struct Recipient {
 };
 
 template <class Visitor>
-void for_each_member(const adapter::SharedFabric& fabric, LinkLayer link_layer, const Gid& group,
-                     Visitor visit) {
+void for_each_member(const adapter::SharedFabric& fabric, const Audience& audience,
+                     const Gid& group, Visitor visit) {
   for (AdapterState& adapter : fabric.adapters()) {
     adapter::MulticastTable& table = adapter.multicast;
     for (std::uint32_t row = 0; row < table.used.load(); ++row) {
@@ -41,7 +42,7 @@ void for_each_member(const adapter::SharedFabric& fabric, LinkLayer link_layer, 
       for (std::uint32_t i = 0; i < table.members[row].used.load(); ++i) {
         const std::uint32_t identity = table.members[row].qps[i].load();
         const PortNumber port = identity == 0 ? 0 : adapter.qp(identity).port();
-        if (port != 0 && adapter.port(port).link_layer == link_layer && adapter.port(port).up) {
+        if (port != 0 && audience.includes(adapter.port(port))) {
           visit(Recipient{&adapter, identity, port});
         }
       }

@@ -183,6 +183,24 @@ TEST_F(SpecialQps, APermissiveDestinationMakesTheSourcePermissive) {
   EXPECT_EQ(a.next().status, Status::success);
 }
 
+TEST_F(SpecialQps, Qp0ReachingRtrBringsTheLinkUpAndResetErrorOrItsEndTakesItDown) {
+  const Events down{{.type = EventType::port_error, .port = infiniband}};
+  const Events up{{.type = EventType::port_active, .port = infiniband}};
+  QueuePair qp = special(a, QpType::smi);
+  for (const QpState state : {QpState::reset, QpState::error}) {
+    must(qp.modify({.state = state}));
+    EXPECT_EQ(a.events(), down);
+    must(qp.modify({.state = QpState::reset}));
+    must(qp.modify({.state = QpState::init, .pkey_index = 0, .qkey = Qkey{}}));
+    EXPECT_FALSE(a.port().up());
+    must(qp.modify({.state = QpState::rtr}));
+    EXPECT_EQ(a.events(), up);
+  }
+  qp = {};
+  EXPECT_EQ(a.events(), down);
+  EXPECT_TRUE(a.port(ethernet).up() && b.port().up());
+}
+
 TEST_F(SpecialQps, AQkeyWithItsTopBitSetMeansTheSendersOwnAlsoOnOrdinaryQps) {
   const QueuePair receiver = b.ready_qp({.type = QpType::ud});
   const QueuePair gsi = special(a, QpType::gsi);

@@ -259,7 +259,6 @@ ib_uverbs_ex_query_device_resp response_for(adapter::Adapter& adapter) {
 
 ib_uverbs_query_port_resp response_for(const adapter::Port& port, const adapter::Limits& limits) {
   constexpr std::uint8_t one_lane = 1, four_lanes = 2;
-  constexpr std::uint8_t subnet_timeout = 18;
   const auto count = [&](adapter::Count what) {
     return static_cast<std::uint32_t>(
         std::min<std::uint64_t>(port.record().counts[raw(what)], 0xffff));
@@ -275,8 +274,10 @@ ib_uverbs_query_port_resp response_for(const adapter::Port& port, const adapter:
           .state = port.state(),
           .max_mtu = raw(limits.mtu),
           .active_mtu = raw(port.mtu()),
-          .max_vl_num = 1,
-          .subnet_timeout = port.ethernet() ? std::uint8_t{0} : subnet_timeout,
+          .lmc = port.link().lid_mask_count,
+          .max_vl_num = port.link().virtual_lanes,
+          .sm_sl = port.link().manager_level,
+          .subnet_timeout = port.link().subnet_timeout,
           .active_width = port.lanes() == 1 ? one_lane : four_lanes,
           .active_speed = port.speed(),
           .phys_state = port.physical_state(),
