@@ -29,8 +29,9 @@ add_library(softhca::softhca ALIAS softhca_embedded)
 softhca_folder(control abi/control softhca_base)
 softhca_folder(sysfs abi/sysfs softhca_base)
 softhca_folder(uverbs abi/uverbs softhca_control softhca_engine)
+softhca_folder(umad abi/umad softhca_control softhca_management)
 softhca_folder(ucma abi/ucma softhca_control softhca_management)
-softhca_folder(daemon daemon softhca_config softhca_uverbs softhca_ucma softhca_sysfs softhca_explain nlohmann_json::nlohmann_json)
+softhca_folder(daemon daemon softhca_config softhca_uverbs softhca_ucma softhca_umad softhca_sysfs softhca_explain nlohmann_json::nlohmann_json)
 
 # The preload library lives in other people's processes: it brings its own C++ runtime, shows
 # nothing but its hooks, and calls those directly, whoever else defines them.

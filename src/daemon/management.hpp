@@ -1,15 +1,15 @@
-// The daemon's management agents: QP1 on every port, and the connection manager behind rdma_cm.
+// The daemon's management agents: those of the subnet, and the connection manager behind rdma_cm.
 #pragma once
 
 #include "abi/ucma/device.hpp"
-#include "management/mad_layer.hpp"
+#include "management/subnet/subnet_services.hpp"
 
 namespace softhca::daemon {
 
 class Management {
  public:
-  Management(std::unique_ptr<management::MadLayer> mads, std::uint64_t seed)
-      : mads_(std::move(mads)), rdma_cm_(*mads_, seed) {
+  Management(engine::Core& core, std::unique_ptr<management::MadLayer> mads, std::uint64_t seed)
+      : mads_(std::move(mads)), subnet_(core, *mads_), rdma_cm_(*mads_, seed) {
     mads_->serve(wire::MadClass::connection_management,
                  [this](const management::MadRoute& back, const wire::Mad& mad) {
                    rdma_cm_.cm().receive(back, mad);
@@ -17,17 +17,19 @@ class Management {
   }
 
   [[nodiscard]] management::MadLayer& mads() { return *mads_; }
+  [[nodiscard]] management::SubnetServices& subnet() { return subnet_; }
   [[nodiscard]] ucma::Device& rdma_cm() { return rdma_cm_; }
 
   Instant step(Instant now) {
     // Timers send datagrams, and datagrams set timers.
     rdma_cm_.cm().step(now);
-    const Instant deadline = mads_->step(now);
+    const Instant deadline = subnet_.step(now);
     return std::min(deadline, rdma_cm_.cm().next_deadline());
   }
 
  private:
   std::unique_ptr<management::MadLayer> mads_;
+  management::SubnetServices subnet_;
   ucma::Device rdma_cm_;
 };
 

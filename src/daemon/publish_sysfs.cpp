@@ -1,4 +1,5 @@
 // Describing the adapters to the sysfs tree.
+#include "abi/umad/devices.hpp"
 #include "daemon/publishing.hpp"
 
 namespace softhca::daemon {
@@ -52,6 +53,25 @@ std::vector<sysfs::Counter> describe(const std::vector<adapter::NamedCount>& cou
 Result<> publish_devices(sysfs::Tree& tree, engine::Core& core) {
   for (adapter::Adapter& adapter : core.adapters()) SOFTHCA_TRY(tree.update(describe(adapter)));
   return publish_counters(tree, core);
+}
+
+Result<> publish_changed_ports(sysfs::Tree& tree, engine::Core& core) {
+  for (adapter::Adapter& adapter : core.adapters()) {
+    if (std::exchange(adapter.ports_changed, false)) SOFTHCA_TRY(tree.update(describe(adapter)));
+  }
+  return {};
+}
+
+Result<> publish_mad_devices(sysfs::Tree& tree, engine::Core& core) {
+  std::uint32_t index = 0;
+  for (const adapter::PortAddress port : umad::ports_of(core)) {
+    SOFTHCA_TRY(tree.add_mad_node({index, false}, port.node, port.port));
+    if (core.subnet().find(port) != nullptr) {
+      SOFTHCA_TRY(tree.add_mad_node({index, true}, port.node, port.port));
+    }
+    ++index;
+  }
+  return {};
 }
 
 Result<> publish_counters(sysfs::Tree& tree, engine::Core& core) {

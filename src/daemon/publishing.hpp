@@ -12,6 +12,10 @@
 namespace softhca::daemon {
 
 Result<> publish_devices(sysfs::Tree& tree, engine::Core& core);
+/// Only the devices whose ports have changed since, and no counters.
+Result<> publish_changed_ports(sysfs::Tree& tree, engine::Core& core);
+/// Once, after the devices.
+Result<> publish_mad_devices(sysfs::Tree& tree, engine::Core& core);
 Result<> publish_counters(sysfs::Tree& tree, engine::Core& core);
 
 /// JSON.

@@ -6,12 +6,14 @@
 #include "abi/control/device_nodes.hpp"
 #include "abi/control/lifetime.hpp"
 #include "abi/ucma/file.hpp"
+#include "abi/umad/devices.hpp"
 #include "abi/uverbs/device.hpp"
 #include "adapter/regions.hpp"
 #include "base/chance.hpp"
 #include "base/complaint.hpp"
 #include "daemon/debugger/debugger.hpp"
 #include "daemon/host_network.hpp"
+#include "daemon/port_switch.hpp"
 #include "daemon/publishing.hpp"
 #include "driver/host.hpp"
 #include "engine/wire.hpp"
@@ -51,12 +53,13 @@ class FabricService final : public Service {
     SOFTHCA_LET(mads, management::MadLayer::open(driver::attach(*core_)));
     // A peer on another machine must not take a new daemon's connections for the last one's, nor
     // a stranger guess their PSNs.
-    management_.emplace(std::move(mads), network_->socket() != nullptr
-                                             ? adapter::secret_number()
-                                             : core_->now().time_since_epoch().count());
+    management_.emplace(*core_, std::move(mads),
+                        network_->socket() != nullptr ? adapter::secret_number()
+                                                      : core_->now().time_since_epoch().count());
     give_gids(host_gids);
     SOFTHCA_TRY(tree_.add_rdma_cm(RDMA_USER_CM_ABI_VERSION));
-    return publish_devices(tree_, *core_);
+    SOFTHCA_TRY(publish_devices(tree_, *core_));
+    return publish_mad_devices(tree_, *core_);
   }
 
   std::optional<Message> handle(const Caller& caller, Message& request) override {
@@ -86,6 +89,7 @@ class FabricService final : public Service {
     }
     deadline = std::min(deadline, settle(now));
     network_->watch(*core_);
+    static_cast<void>(publish_changed_ports(tree_, *core_));
     deadline = std::min(deadline, keep_counters_fresh(now));
     return deadline == never ? never : std::max(deadline, now + least_rest);
   }
@@ -156,6 +160,11 @@ class FabricService final : public Service {
       SOFTHCA_LET(file, ucma::File::open(management_->rdma_cm(), process, reply));
       reply.header.other_file = process.add(std::move(file));
       return {};
+    }
+    if (control::mad_node_of(name)) {
+      SOFTHCA_LET(file, umad::open(management_->subnet(), name, reply));
+      reply.header.other_file = process.add(std::move(file));
+      return publish_changed_ports(tree_, *core_);
     }
     const auto index = control::uverbs_index_of(name);
     if (!index || *index >= core_->adapters().size()) return refuse(reasons::SystemError{ENOENT});
@@ -233,21 +242,11 @@ class FabricService final : public Service {
   }
 
   Result<> set_port(const control::PortSwitch& change, Message& reply) {
-    const std::string_view name = text_in(change.device);
-    std::string complaint = "there is no device " + in_quotes(name) + "; this fabric has";
-    for (adapter::Adapter& adapter : core_->adapters()) {
-      complaint += " " + adapter.name();
-      if (adapter.name() != name) continue;
-      if (const auto port = adapter.port(change.port)) {
-        (*port)->set_up(change.up != 0);
-        return publish_devices(tree_, *core_);
-      }
-      complaint = adapter.name() + " has no port " + std::to_string(change.port) +
-                  "; its last is " + std::to_string(adapter.ports().size());
-      break;
-    }
+    const Outcome<> switched =
+        switch_port(*core_, text_in(change.device), change.port, change.up != 0);
+    if (switched) return publish_devices(tree_, *core_);
     reply.header.error = ENODEV;
-    control::append_text(reply.body, complaint);
+    control::append_text(reply.body, switched.error().text);
     return {};
   }
 
@@ -304,6 +303,7 @@ Result<std::unique_ptr<Service>> start_service(const std::string& directory,
   SOFTHCA_LET(network, HostNetwork::open(description, host_gids));
   // One burst a turn, so that one program's long retry holds nobody else up.
   SOFTHCA_LET(core, engine::Core::create({.adapters = description.adapters,
+                                          .topology = description.topology,
                                           .tuning = {.bursts_per_turn = 1},
                                           .seed = description.seed.value_or(fresh_seed()),
                                           .uplink = network->socket()}));

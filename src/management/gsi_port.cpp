@@ -1,4 +1,4 @@
-// Posting and polling on QP1.
+// Posting and polling on QP1 and QP0.
 #include "management/gsi_port.hpp"
 
 #include "base/bytes.hpp"
@@ -12,12 +12,12 @@ constexpr std::uint32_t slot_count = GsiPort::receive_depth + GsiPort::send_dept
 
 }  // namespace
 
-Result<GsiPort> GsiPort::open(const Adapter& adapter, PortId id,
+Result<GsiPort> GsiPort::open(const Adapter& adapter, PortId id, QpType type,
                               std::function<void()> on_activity) {
   SOFTHCA_LET(domain, adapter.create_domain());
   SOFTHCA_LET(cq, adapter.create_cq({.entries = slot_count}));
   SOFTHCA_LET(buffers, domain.allocate(std::size_t{slot_count} * slot_size, Access::local_write));
-  SOFTHCA_LET(qp, domain.create_qp({.type = QpType::gsi,
+  SOFTHCA_LET(qp, domain.create_qp({.type = type,
                                     .send_cq = cq,
                                     .capacity = {send_depth, receive_depth, 1, 1},
                                     .port = id.number}));
@@ -25,6 +25,7 @@ Result<GsiPort> GsiPort::open(const Adapter& adapter, PortId id,
 
   GsiPort port;
   port.id_ = id;
+  port.type_ = type;
   port.cq_ = cq;
   port.buffers_ = buffers;
   port.qp_ = qp;
@@ -49,7 +50,7 @@ std::uint32_t GsiPort::post_queued() {
     if (qp_.post_send(
             {.id = number,
              .segments = {buffers_.segment(std::size_t{number} * slot_size, wire::mad_size)},
-             .to = {route.address, route.qp, own_qkey, route.pkey_index}})) {
+             .to = {route.address, route.qp, route.qkey, route.pkey_index}})) {
       free_send_slots_.pop_back();
       ++posted;
     }

@@ -1,4 +1,4 @@
-// One port's QP1, with its buffers.
+// One port's QP1 or QP0, with its buffers.
 #pragma once
 
 #include <deque>
@@ -20,9 +20,11 @@ class GsiPort {
   static constexpr std::uint32_t receive_depth = 256;
 
   /// `on_activity` runs from a step of the fabric after `arm`, once something has completed.
-  static Result<GsiPort> open(const Adapter& adapter, PortId id, std::function<void()> on_activity);
+  static Result<GsiPort> open(const Adapter& adapter, PortId id, QpType type,
+                              std::function<void()> on_activity);
 
   [[nodiscard]] PortId id() const { return id_; }
+  [[nodiscard]] QpType type() const { return type_; }
 
   void queue(const Datagram& datagram) { unsent_.push_back(datagram); }
   /// Posts what the send queue has room for, and returns how many that were.
@@ -37,6 +39,7 @@ class GsiPort {
   [[nodiscard]] std::optional<Datagram> read(const Completion& completion) const;
 
   PortId id_;
+  QpType type_{};
   CompletionQueue cq_;
   /// The slots for receives, and then those for sends.
   Region buffers_;

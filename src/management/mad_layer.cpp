@@ -3,27 +3,14 @@
 
 #include "driver/host.hpp"
 #include "engine/wire.hpp"
+#include "wire/mad_classes.hpp"
+#include "wire/rates.hpp"
 
 namespace softhca::management {
 namespace {
 
 /// So that a flood of datagrams holds the daemon's other work up for a few milliseconds only.
 constexpr std::uint32_t datagrams_per_step = 2048;
-
-/// From the speed of one of four lanes to a path record's code.
-std::uint8_t rate_code(std::uint8_t speed) {
-  switch (speed) {
-    case 1: return 3;    // 10 Gb/s
-    case 2: return 6;    // 20
-    case 4:              // 40
-    case 8: return 7;    // 40
-    case 16: return 12;  // 56
-    default: return 16;  // 100
-  }
-}
-
-/// 25 Gb/s, the only port that has a single lane.
-constexpr std::uint8_t one_edr_lane = 15;
 
 PortInfo describe(const adapter::Adapter& adapter, const adapter::Port& port) {
   const auto gids = port.gids().first(port.record().gids_used.load());
@@ -32,8 +19,9 @@ PortInfo describe(const adapter::Adapter& adapter, const adapter::Port& port) {
           .link_layer = port.record().link_layer,
           .active = port.up(),
           .lid = port.record().lid,
+          .manager_lid = port.subnet_manager(),
           .mtu = port.mtu(),
-          .rate = port.lanes() == 1 ? one_edr_lane : rate_code(port.speed()),
+          .rate = wire::rate_code(port.lanes(), port.speed()),
           .ack_delay = adapter.limits().ack_delay,
           .gids = {gids.begin(), gids.end()},
           .pkeys = {port.pkeys().begin(), port.pkeys().end()}};
@@ -46,8 +34,12 @@ Result<std::unique_ptr<MadLayer>> MadLayer::open(const Fabric& fabric) {
   const std::vector<Adapter> adapters = fabric.adapters();
   const auto note_work = [self = layer.get()] { self->has_work_ = true; };
   for (const PortInfo& info : layer->ports()) {
-    SOFTHCA_LET(port, GsiPort::open(adapters[info.id.adapter], info.id, note_work));
-    layer->gsi_ports_.push_back(std::move(port));
+    const auto place = adapter::PortAddress::of_adapter(info.id.adapter, info.id.number);
+    for (const QpType type : {QpType::gsi, QpType::smi}) {
+      if (type == QpType::smi && fabric.state().core().subnet().find(place) == nullptr) continue;
+      SOFTHCA_LET(port, GsiPort::open(adapters[info.id.adapter], info.id, type, note_work));
+      layer->gsi_ports_.push_back(std::move(port));
+    }
   }
   return layer;
 }
@@ -74,8 +66,26 @@ const fabric::Uplink* MadLayer::uplink() const {
 }
 
 void MadLayer::send(const MadRoute& route, const wire::Mad& mad) {
-  std::ranges::find(gsi_ports_, route.port(), &GsiPort::id)->queue({route, mad});
+  const bool smp = wire::is_smp(wire::header_of(mad).management_class);
+  const auto port = std::ranges::find_if(gsi_ports_, [&](const GsiPort& candidate) {
+    return candidate.id() == route.port() && (candidate.type() == QpType::smi) == smp;
+  });
+  if (port == gsi_ports_.end()) return;
+  port->queue({route, mad});
   has_work_ = true;
+}
+
+bool MadLayer::fit_to_route(PortId from, PortId to, wire::PathRecord& path) const {
+  engine::Core& core = fabric_.state().core();
+  for (const auto& [sender, lid] : {std::pair(from, port(to).lid), std::pair(to, port(from).lid)}) {
+    const adapter::PortAddress place =
+        core.fabric().adapters()[sender.adapter].port(sender.number).place;
+    const auto limits = core.subnet().path(core.subnet().port(place), lid);
+    if (!limits) return false;
+    path.mtu = std::min(path.mtu, limits->mtu);
+    path.rate = wire::slower_rate(path.rate, limits->rate);
+  }
+  return true;
 }
 
 Instant MadLayer::step(Instant now) {
@@ -115,7 +125,10 @@ std::uint32_t MadLayer::receive_all() {
 
 void MadLayer::dispatch(Datagram& datagram) {
   wire::MadHeader header = wire::header_of(datagram.mad);
-  if (const auto agent = agents_.find(header.management_class); agent != agents_.end()) {
+  const auto agent = agents_.find(header.management_class);
+  if (other_classes_ && (agent == agents_.end() || wire::is_response(header))) {
+    other_classes_(datagram.route, datagram.mad);
+  } else if (agent != agents_.end()) {
     agent->second(datagram.route, datagram.mad);
   } else if (header.method == wire::MadMethod::get || header.method == wire::MadMethod::set) {
     header.method = wire::MadMethod::get_response;

@@ -1,4 +1,5 @@
-// QP1 on every port of a fabric, and the agents that its datagrams go to.
+// QP1 on every port of a fabric, QP0 on those of the subnet, and the agents that their datagrams go
+// to.
 #pragma once
 
 #include <map>
@@ -19,16 +20,20 @@ class MadLayer final : public Network {
 
   /// A Get or a Set of a class without an agent is answered as unsupported.
   void serve(wire::MadClass management_class, Agent agent);
+  /// Takes the place of that answer, and gets the responses of every class.
+  void serve_the_rest(Agent agent) { other_classes_ = std::move(agent); }
   void set_host_addresses(std::vector<GidEntry> addresses) { addresses_ = std::move(addresses); }
 
   /// Sends what is queued and hands over what has arrived, in turns. Returns the next deadline.
   Instant step(Instant now);
+  [[nodiscard]] bool idle() const { return !has_work_; }
 
   [[nodiscard]] std::span<const PortInfo> ports() const override;
   [[nodiscard]] std::span<const GidEntry> host_addresses() const override { return addresses_; }
   [[nodiscard]] const fabric::Uplink* uplink() const override;
   [[nodiscard]] Instant now() const override { return fabric_.now(); }
   void send(const MadRoute& route, const wire::Mad& mad) override;
+  bool fit_to_route(PortId from, PortId to, wire::PathRecord& path) const override;
 
   [[nodiscard]] std::uint64_t datagrams_sent() const { return sent_; }
 
@@ -39,6 +44,7 @@ class MadLayer final : public Network {
   Fabric fabric_;
   std::vector<GsiPort> gsi_ports_;
   std::map<wire::MadClass, Agent> agents_;
+  Agent other_classes_;
   std::vector<GidEntry> addresses_;
   bool has_work_ = false;
   std::uint64_t sent_ = 0;

@@ -1,6 +1,7 @@
 // What the management agents know of the fabric, and their way to send on it.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
 #include <vector>
@@ -11,6 +12,10 @@
 
 namespace softhca::fabric {
 class Uplink;
+}
+
+namespace softhca::wire {
+struct MemberRecord;
 }
 
 namespace softhca::management {
@@ -29,6 +34,7 @@ struct PortInfo {
   LinkLayer link_layer{};
   bool active = false;
   Lid lid{};
+  Lid manager_lid{};
   Mtu mtu{};
   /// As a path record codes it.
   std::uint8_t rate = 0;
@@ -52,6 +58,7 @@ struct MadRoute {
   Address address;
   std::uint16_t pkey_index = 0;
   Qpn qp = wire::gsi_qpn;
+  Qkey qkey = wire::gsi_qkey;
 
   [[nodiscard]] PortId port() const { return {adapter, address.port}; }
 };
@@ -59,6 +66,19 @@ struct MadRoute {
 /// The route that leaves `port` along `path`.
 Result<MadRoute> route_along(const PortInfo& port, const wire::PathRecord& path,
                              GidType preferred = GidType::roce_v2);
+
+/// The way to the subnet administrator, for multicast groups on InfiniBand.
+class Memberships {
+ public:
+  /// It is never called before `join` returns.
+  using Answer = std::function<void(const Result<wire::MemberRecord>& group)>;
+
+  virtual void join(PortId port, const wire::MemberRecord& record, Answer answer) = 0;
+  virtual void leave(PortId port, const wire::MemberRecord& record) = 0;
+
+ protected:
+  ~Memberships() = default;
+};
 
 class Network {
  public:
@@ -74,8 +94,17 @@ class Network {
   /// The datagram may get lost. No agent hears of it before this returns.
   virtual void send(const MadRoute& route, const wire::Mad& mad) = 0;
 
+  /// Lowers a path's MTU and rate to those of the links between two InfiniBand ports. False if the
+  /// switches do not lead there and back.
+  virtual bool fit_to_route(PortId /*from*/, PortId /*to*/, wire::PathRecord& /*path*/) const {
+    return true;
+  }
+
   /// The port must exist.
   [[nodiscard]] const PortInfo& port(PortId id) const;
+
+  /// Null if there is no administrator to ask.
+  Memberships* memberships = nullptr;
 };
 
 }  // namespace softhca::management

@@ -1,6 +1,7 @@
 // Reading, writing, duplicating and closing descriptors.
 #include <fcntl.h>
 #include <linux/close_range.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <climits>
@@ -10,6 +11,7 @@
 #include "preload/doorbells.hpp"
 #include "preload/next.hpp"
 #include "preload/session.hpp"
+#include "preload/umad_file.hpp"
 
 // NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
 extern "C" ssize_t __read_chk(int fd, void* bytes, size_t size, size_t capacity);
@@ -117,6 +119,18 @@ SOFTHCA_HOOK ssize_t write(int fd, const void* bytes, size_t size) {
     }
   }
   return SOFTHCA_NEXT(write)(fd, bytes, size);
+}
+
+SOFTHCA_HOOK int ioctl(int fd, unsigned long request, ...) noexcept {
+  va_list arguments;
+  va_start(arguments, request);
+  void* argument = va_arg(arguments, void*);
+  va_end(arguments);
+  if (may_be_file(fd) && is_umad_request(request)) {
+    const auto file = descriptors::find(fd);
+    if (file && file->kind == FileKind::umad) return control_umad(*file, request, argument);
+  }
+  return SOFTHCA_NEXT(ioctl)(fd, request, argument);
 }
 
 SOFTHCA_HOOK int close(int fd) {

@@ -14,13 +14,21 @@
 
 namespace softhca::preload {
 
-enum class FileKind : std::uint8_t { uverbs, async_events, completion_channel, rdma_cm };
+enum class FileKind : std::uint8_t {
+  uverbs,
+  async_events,
+  completion_channel,
+  rdma_cm,
+  umad,
+  issm
+};
 
 /// Plain data, so that it may be held across a cancellation point.
 struct OpenFile {
   FileKind kind{};
   /// None in the child of a fork, which has none of its parent's objects.
   control::FileId id{};
+  /// The N of the device's name.
   std::uint32_t adapter = 0;
   std::uint32_t channel = 0;
   /// Filled in by `remember`.

@@ -1,6 +1,7 @@
 #include "preload/device_files.hpp"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <rdma/ib_user_verbs.h>
 
 #include <string>
@@ -11,6 +12,7 @@
 #include "preload/next.hpp"
 #include "preload/session.hpp"
 #include "preload/ucma_file.hpp"
+#include "preload/umad_file.hpp"
 #include "preload/uverbs_file.hpp"
 
 namespace softhca::preload {
@@ -33,6 +35,16 @@ Result<Message> open_node(Session& session, std::string_view name) {
   const ByteView body = std::as_bytes(std::span(name));
   return session.call(
       {.header = {.request = Request::open_file}, .body = {body.begin(), body.end()}});
+}
+
+OpenFile file_named(std::string_view node_name) {
+  if (const auto index = control::uverbs_index_of(node_name)) {
+    return {.kind = FileKind::uverbs, .adapter = *index};
+  }
+  if (const auto node = control::mad_node_of(node_name)) {
+    return {.kind = node->is_issm ? FileKind::issm : FileKind::umad, .adapter = node->index};
+  }
+  return {.kind = FileKind::rdma_cm};
 }
 
 void close_file(Session& session, const OpenFile& file) {
@@ -178,28 +190,35 @@ Result<int> adopt_file(Session& session, Message& reply, OpenFile file) {
 
 int open_device(std::string_view node_name, int flags) {
   close_orphans();
-  return static_cast<int>(as_system_call([&]() -> Result<int> {
+  const auto try_to_open = [&]() -> Result<int> {
     const std::lock_guard lock(Session::mutex());
     SOFTHCA_LET(session, Session::join());
     SOFTHCA_LET(reply, open_node(*session, node_name));
-    const auto index = control::uverbs_index_of(node_name);
-    SOFTHCA_LET(fd, adopt_file(*session, reply,
-                               {.kind = index ? FileKind::uverbs : FileKind::rdma_cm,
-                                .adapter = index.value_or(0)}));
+    SOFTHCA_LET(fd, adopt_file(*session, reply, file_named(node_name)));
     if ((flags & O_CLOEXEC) == 0) ::syscall(SYS_fcntl, fd, F_SETFD, 0);
     if ((flags & O_NONBLOCK) != 0) ::syscall(SYS_fcntl, fd, F_SETFL, O_NONBLOCK);
     return fd;
-  }));
+  };
+  for (;;) {
+    const auto fd = static_cast<int>(as_system_call(try_to_open));
+    if (fd >= 0 || errno != EAGAIN || (flags & O_NONBLOCK) != 0) return fd;
+    // An issm device has one holder at a time, and the next waits.
+    if (::poll(nullptr, 0, 20) < 0) return -1;
+  }
 }
 
 std::optional<dev_t> device_number_of(int fd) {
   const auto file = descriptors::find(fd);
   if (file && file->kind == FileKind::uverbs) return control::uverbs_device_number(file->adapter);
   if (file && file->kind == FileKind::rdma_cm) return control::rdma_cm_device_number();
+  if (file && (file->kind == FileKind::umad || file->kind == FileKind::issm)) {
+    return control::mad_device_number({file->adapter, file->kind == FileKind::issm});
+  }
   return std::nullopt;
 }
 
 ssize_t write_file(int fd, const OpenFile& file, const void* bytes, std::size_t size) {
+  if (file.kind == FileKind::umad) return write_umad(file, bytes, size);
   if (file.kind != FileKind::uverbs && file.kind != FileKind::rdma_cm) return fail_with(EINVAL);
   if (bytes == nullptr) return fail_with(EFAULT);
   if (file.kind == FileKind::rdma_cm) {
@@ -215,6 +234,7 @@ ssize_t write_file(int fd, const OpenFile& file, const void* bytes, std::size_t 
 }
 
 ssize_t read_file(int fd, const OpenFile& file, void* bytes, std::size_t size) {
+  if (file.kind == FileKind::umad) return read_umad(fd, file, bytes, size);
   const bool asynchronous = file.kind == FileKind::async_events;
   if (!asynchronous && file.kind != FileKind::completion_channel) return fail_with(EINVAL);
   if (file.id == FileId::none) return fail_with(EIO);

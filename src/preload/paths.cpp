@@ -24,8 +24,10 @@ constexpr std::array<Junction, 6> junctions{{
 }};
 
 /// Every path that needs our attention has a part that starts with one of these.
-constexpr std::array<std::string_view, 6> telltales{"infiniband",
+constexpr std::array<std::string_view, 8> telltales{"infiniband",
                                                     control::uverbs_node_prefix,
+                                                    control::umad_node_prefix,
+                                                    control::issm_node_prefix,
                                                     control::rdma_cm_node,
                                                     control::pci_domain_prefix,
                                                     control::pci_host_bridge,

@@ -18,12 +18,29 @@ inline constexpr Qkey gsi_qkey{0x80010000};
 
 using Mad = std::array<std::byte, mad_size>;
 
-enum class MadClass : std::uint8_t { connection_management = 0x07 };
+enum class MadClass : std::uint8_t {
+  lid_routed = 0x01,
+  administration = 0x03,
+  performance = 0x04,
+  connection_management = 0x07,
+  directed = 0x81,
+};
 
-enum class MadMethod : std::uint8_t { get = 0x01, set = 0x02, send = 0x03, get_response = 0x81 };
+enum class MadMethod : std::uint8_t {
+  get = 0x01,
+  set = 0x02,
+  send = 0x03,
+  trap = 0x05,
+  trap_repress = 0x07,
+  get_table = 0x12,
+  remove = 0x15,
+  get_response = 0x81,
+};
 
 /// The status of an answer to a method and attribute that nobody serves.
 inline constexpr std::uint16_t mad_status_unsupported = 0x000c;
+inline constexpr std::uint16_t mad_status_bad_version = 0x0004;
+inline constexpr std::uint16_t mad_status_invalid_field = 0x001c;
 
 struct MadHeader {
   std::uint8_t base_version = mad_base_version;

@@ -131,6 +131,19 @@ Attributes uverbs_attributes(const Device& device) {
   return attributes;
 }
 
+std::string mad_node_name(control::MadNode node) {
+  return fmt::format("{}{}", node.is_issm ? control::issm_node_prefix : control::umad_node_prefix,
+                     node.index);
+}
+
+Attributes mad_attributes(control::MadNode node, const Device& device, PortNumber port) {
+  Attributes attributes =
+      device_node_attributes(mad_node_name(node), control::mad_device_number(node));
+  attributes.push_back({"ibdev", device.name + "\n"});
+  attributes.push_back({"port", fmt::format("{}\n", port)});
+  return attributes;
+}
+
 Attributes rdma_cm_attributes(std::uint32_t abi_version) {
   Attributes attributes =
       device_node_attributes(control::rdma_cm_node, control::rdma_cm_device_number());

@@ -27,6 +27,8 @@ Attributes pci_attributes(const Device& device);
 Attributes uverbs_attributes(const Device& device);
 Attributes node_attributes(const Device& device);
 Attributes port_attributes(const Port& port);
+std::string mad_node_name(control::MadNode node);
+Attributes mad_attributes(control::MadNode node, const Device& device, PortNumber port);
 Attributes rdma_cm_attributes(std::uint32_t abi_version);
 std::vector<Table> port_tables(const Port& port);
 

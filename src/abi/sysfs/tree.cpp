@@ -139,6 +139,8 @@ Result<Tree> Tree::create(const std::string& directory) {
   SOFTHCA_TRY(sys.enter("class/infiniband"));
   SOFTHCA_LET(verbs, sys.enter("class/infiniband_verbs"));
   SOFTHCA_TRY(verbs.add_file("abi_version", "6\n"));
+  SOFTHCA_LET(mads, sys.enter("class/infiniband_mad"));
+  SOFTHCA_TRY(mads.add_file("abi_version", "5\n"));
   return Tree(std::make_unique<State>(State{std::move(sys), std::move(nodes)}));
 }
 
@@ -177,6 +179,15 @@ Result<> Tree::update_counters(std::uint32_t device_index, PortNumber port,
   const std::string path = port_path(known->second.device, port);
   SOFTHCA_TRY(write_counters(state_->sys, path + "/counters", written.standard, counters));
   return write_counters(state_->sys, path + "/hw_counters", written.hardware, hw_counters);
+}
+
+Result<> Tree::add_mad_node(control::MadNode node, std::uint32_t device_index, PortNumber port) {
+  const Device& device = state_->devices.at(device_index).device;
+  const std::string path = pci_path(device) + "/infiniband_mad/" + mad_node_name(node);
+  SOFTHCA_LET(folder, state_->sys.enter(path));
+  SOFTHCA_TRY(folder.write({}, mad_attributes(node, device, port)));
+  SOFTHCA_TRY(state_->nodes.add_file(mad_node_name(node), "", 0666));
+  return add_to_class(state_->sys, device, path, "infiniband_mad");
 }
 
 Result<> Tree::add_rdma_cm(std::uint32_t abi_version) {

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "abi/control/device_nodes.hpp"
 #include "softhca/reason.hpp"
 
 namespace softhca::sysfs {
@@ -81,6 +82,9 @@ class Tree {
   /// so that a reader who keeps one open sees the new value.
   Result<> update_counters(std::uint32_t device_index, PortNumber port,
                            std::span<const Counter> counters, std::span<const Counter> hw_counters);
+
+  /// Adds a umad or an issm device, for a port of a device that is there.
+  Result<> add_mad_node(control::MadNode node, std::uint32_t device_index, PortNumber port);
 
   /// Adds /dev/infiniband/rdma_cm and its entry in /sys/class/misc.
   Result<> add_rdma_cm(std::uint32_t abi_version);

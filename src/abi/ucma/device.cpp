@@ -52,7 +52,7 @@ std::uint32_t Device::destroy(Context& context) {
   for (const QueuedEvent& unread : withdraw(context)) {
     if (unread.request != nullptr) cm_.destroy(*unread.request);
   }
-  for (const auto& [join, group] : id.joins) memberships_.erase(join);
+  for (const JoinHandle join : id.joins) memberships_.erase(join);
   context.channel->contexts_.erase(&context);
   contexts_.erase(id.handle);
   cm_.destroy(id);
@@ -74,11 +74,16 @@ void Device::close(Channel& channel) {
 Result<JoinHandle> Device::join(Context& context, std::uint64_t uid,
                                 const management::Endpoint& group) {
   SOFTHCA_LET(joined, cm_.join(*context.id, group));
-  memberships_[joined.handle] = {.context = &context};
-  queue({.context = &context,
-         .join = joined.handle,
-         .response = addressed(event_response(joined.event, QpType::ud), uid, joined.handle)});
+  memberships_[joined.handle] = {.context = &context, .uid = uid};
+  if (joined.event) announce(joined.handle, *joined.event);
   return joined.handle;
+}
+
+void Device::announce(JoinHandle join, const IdEvent& event) {
+  const Membership& membership = memberships_.at(join);
+  queue({.context = membership.context,
+         .join = join,
+         .response = addressed(event_response(event, QpType::ud), membership.uid, join)});
 }
 
 Result<std::uint32_t> Device::leave(const Channel& channel, JoinHandle join) {
@@ -86,7 +91,7 @@ Result<std::uint32_t> Device::leave(const Channel& channel, JoinHandle join) {
   if (found == memberships_.end()) {
     return refuse(reasons::UnknownHandle{ObjectKind::multicast_member, raw(join)});
   }
-  const auto [context, reported] = found->second;
+  const auto [context, uid, reported] = found->second;
   if (context->channel != &channel) {
     return refuse(reasons::NoSuchObject{ObjectKind::multicast_member, raw(join)});
   }
@@ -129,6 +134,7 @@ std::list<QueuedEvent> Device::withdraw(Context& context, std::optional<JoinHand
 }
 
 void Device::on_event(Id& id, const IdEvent& event) {
+  if (event.join) return announce(*event.join, event);
   const auto found = contexts_.find(id.handle);
   if (found == contexts_.end() || found->second.uid == 0) return;
   queue({.context = &found->second,

@@ -75,6 +75,7 @@ class Device : private management::IdObserver {
  private:
   struct Membership {
     Context* context = nullptr;
+    std::uint64_t uid = 0;
     std::uint32_t events_reported = 0;
   };
 
@@ -82,6 +83,7 @@ class Device : private management::IdObserver {
   void on_request(management::Id& listener, management::Id& request,
                   const management::IdEvent& event) override;
 
+  void announce(management::JoinHandle join, const management::IdEvent& event);
   Context& adopt(Channel& channel, management::Id& id);
   /// Takes the context's unread events out of its channel: all, or those of one membership.
   static std::list<QueuedEvent> withdraw(Context& context,

@@ -58,7 +58,7 @@ void RdmaCm::destroy(Id& id) {  // NOLINT(misc-no-recursion): a request has no r
   }
   if (id.listener != nullptr) id.listener->waiting.erase(id.place);
   if (id.connection != nullptr) manager_.release(*id.connection);
-  while (!id.joins.empty()) leave(id, id.joins.begin()->first);
+  while (!id.joins.empty()) leave(id, *id.joins.begin());
   ports_.release(id);
   id_numbers_.give_back(raw(id.handle));
   ids_.erase(IdHandle{id.handle});
@@ -165,21 +165,22 @@ Result<RdmaCm::Join> RdmaCm::join(Id& id, const Endpoint& group) {
   if (id.type != QpType::ud) return refuse(reasons::InvalidValue{Quantity::qp_type, raw(id.type)});
   const auto number = join_numbers_.take();
   if (!number) return refuse(reasons::Exhausted{ObjectKind::multicast_member, max_joins});
-  const auto address =
-      groups_.join(network_.port(id.attachment->port), id.space, *id.attachment, group);
-  if (!address) {
+  const JoinHandle handle{*number};
+  const auto outcome = groups_.join(handle, id.space, *id.attachment, qkey_of(id), group,
+                                    [this, &id, handle](IdEvent event) {
+                                      event.join = handle;
+                                      observer_.on_event(id, event);
+                                    });
+  if (!outcome) {
     join_numbers_.give_back(*number);
-    return refuse(address.error());
+    return refuse(outcome.error());
   }
-  id.joins[JoinHandle{*number}] = address->global.value_or(GlobalRoute{}).destination;
-  return Join{JoinHandle{*number},
-              {.type = IdEventType::multicast_join,
-               .offer = {.qp = multicast_qpn, .qkey = qkey_of(id)},
-               .address = *address}};
+  id.joins.insert(handle);
+  return Join{handle, *outcome};
 }
 
 void RdmaCm::leave(Id& id, JoinHandle join) {
-  groups_.leave(id.joins.at(join));
+  groups_.leave(join);
   id.joins.erase(join);
   join_numbers_.give_back(raw(join));
 }

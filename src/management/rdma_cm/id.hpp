@@ -3,6 +3,7 @@
 
 #include <list>
 #include <map>
+#include <set>
 
 #include "management/cm/connection.hpp"
 #include "management/rdma_cm/endpoint.hpp"
@@ -45,8 +46,7 @@ struct Id {
   std::optional<wire::PathRecord> path;
   Connection* connection = nullptr;
   std::optional<Qkey> qkey;
-  /// Each membership's group.
-  std::map<JoinHandle, Gid> joins;
+  std::set<JoinHandle> joins;
 
   bool reuse_address = false;
   std::optional<bool> family_only;
@@ -89,6 +89,7 @@ enum class IdEventType : std::uint8_t {
   established = 9,
   disconnected = 10,
   multicast_join = 12,
+  multicast_error = 13,
   time_wait_exit = 15,
 };
 
@@ -101,6 +102,8 @@ struct IdEvent {
   Address address;
   /// Of a failure, where more is known than the status says.
   Reason why;
+  /// The membership that a multicast event is about, if it has come after the join returned.
+  std::optional<JoinHandle> join;
 };
 
 }  // namespace softhca::management

@@ -1,7 +1,7 @@
 // From IP multicast addresses to group GIDs, as RoCE and IPoIB (RFC 4391) map them.
 #include "management/rdma_cm/multicast_groups.hpp"
 
-#include "base/big_endian.hpp"
+#include "wire/administration.hpp"
 
 namespace softhca::management {
 namespace {
@@ -12,12 +12,6 @@ constexpr std::uint8_t roce_hop_limit = 64;
 bool is_assigned(const Gid& gid) {
   return gid.bytes[0] == 0xff && gid.bytes[1] >> 4 == 1 && gid.bytes[2] == 0xa0 &&
          gid.bytes[3] == 0x1b;
-}
-
-Gid assigned_gid(std::uint32_t number) {
-  Gid gid{{0xff, 0x12, 0xa0, 0x1b, 0xfe, 0x80}};
-  std::ranges::copy(bytes_in(Be32(number)), reinterpret_cast<std::byte*>(&gid.bytes[12]));
-  return gid;
 }
 
 Gid infiniband_gid(PortSpace space, Pkey pkey, const Endpoint& group) {
@@ -36,48 +30,89 @@ Gid infiniband_gid(PortSpace space, Pkey pkey, const Endpoint& group) {
   return gid;
 }
 
-}  // namespace
-
-Result<Address> MulticastGroups::join(const PortInfo& port, PortSpace space,
-                                      const Attachment& attachment, const Endpoint& group) {
-  const auto source = port.find_gid(attachment.source);
-  if (!source) return refuse(reasons::NoPortForAddress{attachment.source});
-
-  Gid gid = group.address;
-  if (!port.ethernet()) {
-    // Joining no group in particular asks for a new one.
-    gid = group.wildcard_or_loopback() ? assigned_gid(++last_assigned_)
-                                       : infiniband_gid(space, attachment.pkey, group);
-  }
-  if (!ip_endpoint(gid).multicast()) {
-    return refuse(reasons::InvalidValue{Quantity::multicast_gid, gid.bytes[gid.ipv4() ? 12 : 0]});
-  }
-  auto entry = groups_.find(gid);
-  if (entry == groups_.end()) {
-    const auto offset = lid_offsets_.take();
-    if (!offset) {
-      return refuse(reasons::Exhausted{ObjectKind::multicast_group, lid_offsets_.limit()});
-    }
-    entry = groups_.emplace(gid, Group{.lid_offset = *offset}).first;
-  }
-  ++entry->second.members;
-
-  GlobalRoute route{.destination = gid, .source_gid_index = *source};
-  if (port.ethernet()) {
-    route.hop_limit = roce_hop_limit;
-    return Address{.port = port.id.number, .global = route};
-  }
-  return Address{.port = port.id.number,
-                 .lid = static_cast<Lid>(raw(first_multicast_lid) + entry->second.lid_offset),
-                 .static_rate = port.rate,
-                 .global = route};
+IdEvent joined(Qkey qkey, const Address& address) {
+  return {.type = IdEventType::multicast_join,
+          .offer = {.qp = multicast_qpn, .qkey = qkey},
+          .address = address};
 }
 
-void MulticastGroups::leave(const Gid& group) {
-  const auto entry = groups_.find(group);
-  if (--entry->second.members > 0) return;
-  lid_offsets_.give_back(entry->second.lid_offset);
-  groups_.erase(entry);
+IdEvent outcome_of(const Result<wire::MemberRecord>& record, PortNumber port) {
+  if (!record) {
+    return {.type = IdEventType::multicast_error,
+            .status = -record.error().error_number(),
+            .why = record.error()};
+  }
+  return joined(record->qkey, {.port = port,
+                               .lid = record->lid,
+                               .service_level = record->service_level,
+                               .static_rate = record->rate.value,
+                               .global = GlobalRoute{.destination = record->group,
+                                                     .flow_label = record->flow_label,
+                                                     .hop_limit = record->hop_limit,
+                                                     .traffic_class = record->traffic_class}});
+}
+
+}  // namespace
+
+Result<std::optional<IdEvent>> MulticastGroups::join(JoinHandle join, PortSpace space,
+                                                     const Attachment& attachment, Qkey qkey,
+                                                     const Endpoint& group, Report report) {
+  const PortInfo& port = network_.port(attachment.port);
+  const auto source = port.find_gid(attachment.source);
+  if (!source) return refuse(reasons::NoPortForAddress{attachment.source});
+  // Joining no group in particular asks for a new one.
+  const bool any = !port.ethernet() && group.wildcard_or_loopback();
+  Gid gid = group.address;
+  if (!port.ethernet()) gid = any ? Gid{} : infiniband_gid(space, attachment.pkey, group);
+  if (!any && !ip_endpoint(gid).multicast()) {
+    return refuse(reasons::InvalidValue{Quantity::multicast_gid, gid.bytes[gid.ipv4() ? 12 : 0]});
+  }
+  if (port.ethernet()) {
+    const GlobalRoute route{
+        .destination = gid, .source_gid_index = *source, .hop_limit = roce_hop_limit};
+    return joined(qkey, {.port = port.id.number, .global = route});
+  }
+  if (network_.memberships == nullptr) return refuse(reasons::NoRoute{.gid = gid});
+
+  const Member member = members_[join] = {port.id, attachment.source, gid, ++last_serial_};
+  hold(member);
+  const auto hear = [this, join, member,
+                     report = std::move(report)](const Result<wire::MemberRecord>& record) {
+    const auto found = members_.find(join);
+    const bool stayed = found != members_.end() && found->second.serial == member.serial;
+    if (record && member.group.empty()) {
+      const Member named{member.port, member.source, record->group, member.serial};
+      hold(named);
+      if (!stayed) return release(named);
+      found->second = named;
+    }
+    if (stayed) report(outcome_of(record, member.port.number));
+  };
+  network_.memberships->join(port.id,
+                             {.group = gid,
+                              .port = attachment.source,
+                              .qkey = qkey,
+                              .pkey = attachment.pkey,
+                              .join_state = wire::MemberRecord::full_member},
+                             hear);
+  return std::nullopt;
+}
+
+void MulticastGroups::leave(JoinHandle join) {
+  if (const auto member = members_.extract(join)) release(member.mapped());
+}
+
+void MulticastGroups::hold(const Member& member) {
+  if (!member.group.empty()) ++holds_[{member.source, member.group}];
+}
+
+void MulticastGroups::release(const Member& member) {
+  const auto held = holds_.find({member.source, member.group});
+  if (held == holds_.end() || --held->second != 0) return;
+  holds_.erase(held);
+  network_.memberships->leave(member.port, {.group = member.group,
+                                            .port = member.source,
+                                            .join_state = wire::MemberRecord::full_member});
 }
 
 }  // namespace softhca::management

@@ -1,27 +1,42 @@
-// The groups that ids have joined: their GIDs, and on InfiniBand their LIDs.
+// The groups that ids have joined. On InfiniBand their port joins through the subnet administrator,
+// and leaves after the last of them.
 #pragma once
 
-#include "management/handle_pool.hpp"
 #include "management/rdma_cm/id.hpp"
 
 namespace softhca::management {
 
 class MulticastGroups {
  public:
-  /// Adds a member to the group that `group` names, and returns the way to it.
-  Result<Address> join(const PortInfo& port, PortSpace space, const Attachment& attachment,
-                       const Endpoint& group);
-  void leave(const Gid& group);
+  using Report = std::function<void(const IdEvent& event)>;
+
+  explicit MulticastGroups(Network& network) : network_(network) {}
+
+  /// Gives the event if the outcome is known at once. Otherwise `report` gets it later, unless the
+  /// member has left by then.
+  Result<std::optional<IdEvent>> join(JoinHandle join, PortSpace space,
+                                      const Attachment& attachment, Qkey qkey,
+                                      const Endpoint& group, Report report);
+  void leave(JoinHandle join);
 
  private:
-  struct Group {
-    std::uint32_t lid_offset = 0;
-    std::uint32_t members = 0;
+  struct Member {
+    PortId port;
+    Gid source;
+    /// Empty until the administrator has chosen one, if that was left to it.
+    Gid group;
+    /// Tells it from a later one with the same handle.
+    std::uint64_t serial = 0;
   };
 
-  std::map<Gid, Group> groups_;
-  HandlePool lid_offsets_{raw(permissive_lid) - raw(first_multicast_lid)};
-  std::uint32_t last_assigned_ = 0;
+  void hold(const Member& member);
+  void release(const Member& member);
+
+  Network& network_;
+  std::map<JoinHandle, Member> members_;
+  /// By the port's GID and the group's.
+  std::map<std::pair<Gid, Gid>, std::uint32_t> holds_;
+  std::uint64_t last_serial_ = 0;
 };
 
 }  // namespace softhca::management

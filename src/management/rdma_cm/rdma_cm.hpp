@@ -2,6 +2,7 @@
 #pragma once
 
 #include "management/cm/connection_manager.hpp"
+#include "management/handle_pool.hpp"
 #include "management/rdma_cm/multicast_groups.hpp"
 #include "management/rdma_cm/port_table.hpp"
 
@@ -26,7 +27,8 @@ class RdmaCm : private CmConsumer {
 
   struct Join {
     JoinHandle handle;
-    IdEvent event;
+    /// None while the subnet administrator is being asked.
+    std::optional<IdEvent> event;
   };
 
   RdmaCm(Network& network, IdObserver& observer, std::uint64_t seed);
@@ -89,7 +91,7 @@ class RdmaCm : private CmConsumer {
   IdObserver& observer_;
   ConnectionManager manager_;
   PortTable ports_;
-  MulticastGroups groups_;
+  MulticastGroups groups_{network_};
   HandlePool id_numbers_{max_ids};
   HandlePool join_numbers_{max_joins};
   std::unordered_map<IdHandle, Id> ids_;

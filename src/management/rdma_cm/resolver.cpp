@@ -3,6 +3,7 @@
 #include "management/rdma_cm/resolver.hpp"
 
 #include "base/result.hpp"
+#include "fabric/routing.hpp"
 #include "fabric/uplink.hpp"
 
 namespace softhca::management {
@@ -221,6 +222,12 @@ Result<wire::PathRecord> find_path(const Network& network, const Id& id,
   path.destination_lid = peer->lid;
   path.mtu = std::min(port.mtu, peer->mtu);
   path.rate = port.rate;
+  const auto own = port.find_pkey(path.pkey);
+  const Pkey theirs = peer->pkeys[peer->find_pkey(path.pkey).value_or(0)];
+  if (!own || !fabric::partitions_match(port.pkeys[*own], theirs) ||
+      !network.fit_to_route(port.id, peer->id, path)) {
+    return refuse(reasons::NoRoute{peer->lid, path.destination});
+  }
   return path;
 }
 

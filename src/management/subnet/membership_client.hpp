@@ -1,0 +1,34 @@
+// Joins and leaves multicast groups for rdma_cm, by asking the port's subnet administrator,
+// whichever that is.
+#pragma once
+
+#include "management/subnet/clients.hpp"
+
+namespace softhca::management {
+
+class MembershipClient final : public Memberships {
+ public:
+  MembershipClient(Clients& clients, const Network& network)
+      : clients_(clients), network_(network) {}
+
+  void join(PortId port, const wire::MemberRecord& record, Answer answer) override;
+  void leave(PortId port, const wire::MemberRecord& record) override;
+  /// Gives the answers for requests that could not even be sent.
+  void report_failures();
+
+ private:
+  Result<> ask(PortId port, wire::MadMethod method, std::uint64_t components,
+               const wire::MemberRecord& record);
+  Result<ClientId> client_at(PortAddress port);
+  void hear(const Delivery& delivery);
+
+  Clients& clients_;
+  const Network& network_;
+  std::map<PortAddress, ClientId> client_ids_;
+  /// By the lower half of the transaction id.
+  std::map<std::uint32_t, Answer> waiting_;
+  std::vector<std::pair<Answer, Reason>> failed_;
+  std::uint32_t last_transaction_ = 0;
+};
+
+}  // namespace softhca::management
