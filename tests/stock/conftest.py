@@ -65,8 +65,8 @@ def rdma_core(request):
 def make_fabric(installed_softhca, rdma_core):
     """As in `make_fabric("mlx4,ports=eth", "mlx4", memory="copy")`."""
     with contextlib.ExitStack() as fabrics:
-        def make(*adapters, memory="auto"):
-            made = Fabric(installed_softhca, rdma_core, adapters, memory)
+        def make(*adapters, memory="auto", options=(), config=None):
+            made = Fabric(installed_softhca, rdma_core, adapters, memory, options, config)
             fabrics.callback(made.close)
             return made
         yield make

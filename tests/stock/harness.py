@@ -115,7 +115,7 @@ class Traffic:
 class Fabric:
     """A fabric that lives until `close`, so that its counters outlast the programs."""
 
-    def __init__(self, softhca, environment, adapters=(), memory="auto"):
+    def __init__(self, softhca, environment, adapters=(), memory="auto", options=(), config=None):
         self.softhca = softhca
         self.memory = memory
         self.programs = []
@@ -127,7 +127,10 @@ class Fabric:
             os.chown(self.home, NOBODY, NOBODY)
         self.environment = environment | {
             "HOME": str(self.home), "SOFTHCA_RUNTIME_DIR": str(self.home / "runtime")}
-        options = [f"--adapter={adapter}" for adapter in adapters]
+        options = [*options, *(f"--adapter={adapter}" for adapter in adapters)]
+        if config is not None:
+            (self.home / "fabric.toml").write_text(config)
+            options.append("--config=fabric.toml")
         holder = self._spawn([softhca, "run", *options, "--", "sh", "-c", "echo ready; exec cat"])
         holder.wait_for_output("ready")
 
