@@ -171,12 +171,13 @@ struct ManagerInfo {
   static constexpr std::uint8_t master = 3;
 
   Guid guid{};
+  std::uint64_t key = 0;
   std::uint32_t activity = 0;
   std::uint8_t priority = 0, state = 0;
 
   void layout(auto&& io) {
     io.field(guid, 64);
-    io.reserved(64);  // The SM_Key.
+    io.field(key, 64);
     io.field(activity, 32);
     io.field(priority, 4);
     io.field(state, 4);

@@ -45,6 +45,8 @@ wire::ManagerInfo builtin_manager_info(fabric::Subnet& subnet, const SubnetPort&
   constexpr std::uint8_t highest_priority = 15;
   return {
       .guid = subnet.guid_of(end_port),
+      // The one that opensm has by default. It ignores a manager with another.
+      .key = 1,
       // A manager that stands by takes over when this stops rising.
       .activity = static_cast<std::uint32_t>(now.time_since_epoch() / std::chrono::milliseconds(1)),
       .priority = highest_priority,
