@@ -53,7 +53,7 @@ def test_a_file_is_found_however_its_path_is_spelled(inside, command):
 
 
 @pytest.mark.parametrize("directory, added", [
-    ("/sys/class", {"infiniband", "infiniband_verbs"}),
+    ("/sys/class", {"infiniband", "infiniband_mad", "infiniband_verbs"}),
     ("/dev", {"infiniband"}),
 ])
 def test_listings_show_the_machines_entries_and_the_fabrics(inside, directory, added):
