@@ -36,6 +36,8 @@ struct DaemonOptions {
 int run(const RunOptions& options);
 int status(const FabricName& name, bool as_json);
 int log(const FabricName& name, bool follow, bool as_json);
+/// With 0 frames it goes on until it is ended, or prints one if there is no terminal.
+int top(const FabricName& name, double interval_seconds, std::uint64_t frames);
 int down(const FabricName& name);
 int switch_port(const FabricName& name, const std::string& port, bool up);
 int serve(const DaemonOptions& options);

@@ -35,6 +35,12 @@ Outcome<std::optional<Report>> inspect(const control::FabricDirectory& fabric,
       fabric, {.header = {.request = control::Request::inspect}, .body = to_bytes(inspection)});
 }
 
+std::string hexadecimal(std::uint64_t number) {
+  std::array<char, 20> text{};
+  std::snprintf(text.data(), text.size(), "0x%llx", static_cast<unsigned long long>(number));
+  return text.data();
+}
+
 Outcome<> print(const std::string& text) {
   if (std::fputs(text.c_str(), stdout) < 0 || std::fflush(stdout) != 0) {
     return cannot("write to", "standard output");

@@ -105,9 +105,23 @@ int parse_and_execute(Words words) {
   FabricName fabric;
   bool as_json = false;
   CLI::App& status_command =
-      *app.add_subcommand("status", "Show a fabric's adapters, ports and processes")->footer("");
+      *app.add_subcommand("status",
+                          "Show a fabric's adapters and processes, and what each waits for")
+           ->footer("");
   add_fabric(status_command, fabric);
   status_command.add_flag("--json", as_json, "Print JSON");
+
+  double interval = 1;
+  int frames = 0;
+  CLI::App& top_command =
+      *app.add_subcommand("top", "Watch the rates of a fabric's ports and QPs; q ends it")
+           ->footer("");
+  add_fabric(top_command, fabric);
+  top_command.add_option("--interval", interval, "Between frames (default: 1)")
+      ->type_name("SECONDS");
+  CLI::Option* counted =
+      top_command.add_option("--frames,-n", frames, "Print so many frames, and end")
+          ->type_name("N");
 
   bool follow = false;
   CLI::App& log_command =
@@ -165,6 +179,13 @@ int parse_and_execute(Words words) {
     return switch_port(fabric, port, state == "up");
   }
   if (status_command.parsed()) return status(fabric, as_json);
+  if (top_command.parsed()) {
+    if (!(interval >= 0.05 && interval <= 3600)) {
+      return fail_usage(app, "--interval takes 0.05 to 3600 seconds");
+    }
+    if (counted->count() != 0 && frames < 1) return fail_usage(app, "--frames takes 1 or more");
+    return top(fabric, interval, frames);
+  }
   if (log_command.parsed()) return log(fabric, follow, as_json);
   if (down_command.parsed()) return down(fabric);
   if (daemon_command.parsed()) return serve(daemon_options);

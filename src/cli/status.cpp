@@ -1,39 +1,27 @@
 // `softhca status`: the daemon's account of a fabric, as JSON or as text.
 #include <algorithm>
-#include <cstdio>
 #include <nlohmann/json.hpp>
 
-#include "abi/control/lifetime.hpp"
-#include "cli/client.hpp"
-#include "cli/commands.hpp"
+#include "cli/inspection.hpp"
+#include "cli/screen.hpp"
 
 namespace softhca::cli {
 namespace {
 
 using Json = nlohmann::ordered_json;
 
-std::string contents_of(const UniqueFd& file) {
-  std::string text;
-  std::array<char, 16384> block{};
-  while (true) {
-    const auto offset = static_cast<off_t>(text.size());
-    const ssize_t size = ::pread(file.get(), block.data(), block.size(), offset);
-    if (size <= 0) return text;
-    text.append(block.data(), size);
-  }
-}
+/// Of each kind and process. The JSON has more.
+constexpr std::size_t most_rows = 16;
 
 Outcome<Json> fetch_status(const control::FabricDirectory& fabric) {
   Json status{{"fabric", fabric.name()}, {"running", false},          {"directory", fabric.path()},
               {"daemon_pid", nullptr},   {"adapters", Json::array()}, {"processes", Json::array()}};
-  SOFTHCA_LET(answer, ask_if_running(fabric, {.header = {.request = control::Request::status}}));
+  SOFTHCA_LET(answer, fetch_report(fabric, {.header = {.request = control::Request::status}}));
   if (!answer) return status;
-  const control::Message& reply = answer->reply;
-  const std::string text = reply.descriptors.empty() ? "" : contents_of(reply.descriptors[0]);
-  const Json account = Json::parse(text, nullptr, false);
+  const Json account = Json::parse(answer->contents, nullptr, false);
   if (!account.is_object()) return complain("the daemon's status is not valid JSON");
   status["running"] = true;
-  status["daemon_pid"] = load_prefix<control::DaemonIdentity>(reply.body).pid;
+  status["daemon_pid"] = answer->daemon_pid;
   status.update(account);
   return status;
 }
@@ -81,21 +69,118 @@ std::string render_port(const Json& adapter, const Json& port) {
   return text;
 }
 
+/// A paragraph. On a terminal it is broken between words, and goes on further in.
+std::string paragraph(std::size_t indent, std::string_view words) {
+  static const std::size_t width = terminal_size().value_or(TerminalSize{0, SIZE_MAX}).columns;
+  std::string text;
+  for (std::size_t margin = indent;; margin = indent + 2) {
+    const std::size_t room = std::max(width, margin + 20) - margin;
+    const std::size_t cut = words.size() > room ? words.rfind(' ', room) : std::string_view::npos;
+    text.append(margin, ' ').append(words.substr(0, cut)).append("\n");
+    if (cut == std::string_view::npos) return text;
+    words.remove_prefix(cut + 1);
+  }
+}
+
+std::string cell(const std::string& text, std::size_t width) {
+  return text + std::string(std::max(width, text.size() + 1) - text.size(), ' ');
+}
+
+std::string hex_of(const Json& number) { return hexadecimal(number.get<std::uint64_t>()); }
+
+std::string fill_of(const Json& object, const char* used, const char* size) {
+  return text_of(object.at(used)) + "/" + text_of(object.at(size));
+}
+
+std::string qp_row(const std::array<std::string, 7>& cells) {
+  constexpr std::array<std::size_t, 6> widths{9, 10, 5, 6, 23, 12};
+  std::string text = "    ";
+  for (std::size_t at = 0; at < widths.size(); ++at) text += cell(cells[at], widths[at]);
+  return text + cells.back() + "\n";
+}
+
+std::string render_qp(const Json& qp) {
+  std::string peer = "-";
+  if (const Json& known = qp.at("peer"); !known.is_null()) {
+    peer = hex_of(known.at("number"));
+    if (!known.at("pid").is_null()) peer += " of " + text_of(known.at("pid"));
+    peer += known.at("state").is_null() ? ", not here" : ", " + text_of(known.at("state"));
+  }
+  const std::string type = text_of(qp.at("type"));
+  std::string text =
+      qp_row({hex_of(qp.at("number")),
+              text_of(qp.at("device")) + (qp.at("port") != 0 ? ":" + text_of(qp.at("port")) : ""),
+              type.substr(0, type.find(' ')), text_of(qp.at("state")), peer,
+              fill_of(qp, "sends_outstanding", "send_depth"),
+              qp.at("srq").is_null() ? fill_of(qp, "receives_posted", "receive_depth")
+                                     : "SRQ " + hex_of(qp.at("srq"))});
+  if (qp.at("last_error").is_null()) return text;
+  return text + paragraph(6, "last error: " + text_of(qp.at("last_error")));
+}
+
+std::string render_cq(const Json& cq) {
+  std::string text = "CQ " + hex_of(cq.at("number")) + " on " + text_of(cq.at("device")) + ": " +
+                     fill_of(cq, "unpolled", "size") + " to be polled";
+  if (cq.at("has_channel") == true) text += cq.at("armed") == true ? ", armed" : ", not armed";
+  return paragraph(4, cq.at("overrun") == true ? text + ", overrun" : text);
+}
+
+std::string render_srq(const Json& srq) {
+  return paragraph(4, "SRQ " + hex_of(srq.at("number")) + " on " + text_of(srq.at("device")) +
+                          ": " + fill_of(srq, "receives_posted", "size") + " receives posted");
+}
+
+std::string render_region(const Json& region) {
+  const std::string access = text_of(region.at("access"));
+  const auto flag = [&](const char* name, char letter) {
+    return access.find(name) != std::string::npos ? letter : '-';
+  };
+  const std::string flags{flag("LOCAL_WRITE", 'l'), flag("REMOTE_READ", 'r'),
+                          flag("REMOTE_WRITE", 'w'), flag("REMOTE_ATOMIC", 'a')};
+  return paragraph(4, "region " + hex_of(region.at("key")) + " on " + text_of(region.at("device")) +
+                          ": " + flags + ", " + text_of(region.at("length")) + " bytes at " +
+                          hex_of(region.at("address")));
+}
+
+std::string render_list(const Json& process, const char* kind,
+                        std::string (*render_one)(const Json&)) {
+  const Json& list = process.at(kind);
+  const std::size_t shown = std::min(list.size(), most_rows);
+  std::string text;
+  for (std::size_t at = 0; at < shown; ++at) text += render_one(list[at]);
+  const auto all = process.at("objects").at(kind).get<std::size_t>();
+  return all <= shown ? text : text + paragraph(4, "and " + std::to_string(all - shown) + " more");
+}
+
+std::string render_process(const Json& process) {
+  std::string text = paragraph(2, text_of(process.at("pid")) + " " + text_of(process.at("name")) +
+                                      ": " + count_objects(process.at("objects")));
+  for (const Json& wait : process.at("waiting")) {
+    text += paragraph(4, "waiting: " + text_of(wait.at("headline")));
+    for (const Json& line : wait.at("details")) text += paragraph(6, text_of(line));
+  }
+  if (!process.at("queue_pairs").empty()) {
+    text += qp_row({"QP", "PORT", "TYPE", "STATE", "PEER", "SENDS", "RECEIVES"});
+  }
+  return text + render_list(process, "queue_pairs", render_qp) +
+         render_list(process, "shared_receive_queues", render_srq) +
+         render_list(process, "completion_queues", render_cq) +
+         render_list(process, "regions", render_region);
+}
+
 std::string render(const Json& status) {
   std::string text = "fabric '" + text_of(status.at("fabric")) + "' is ";
   if (status.at("running") == false) return text + "not running\n";
   text += "running in " + text_of(status.at("directory")) + " (daemon " +
           text_of(status.at("daemon_pid")) + ")\n";
   for (const Json& adapter : status.at("adapters")) {
-    text += "\n" + text_of(adapter.at("name")) + "  " + text_of(adapter.at("model")) + ", GUID " +
-            text_of(adapter.at("guid")) + ", " + count_objects(adapter.at("objects")) + "\n";
+    text += "\n" + paragraph(0, text_of(adapter.at("name")) + "  " + text_of(adapter.at("model")) +
+                                    ", GUID " + text_of(adapter.at("guid")) + ", " +
+                                    count_objects(adapter.at("objects")));
     for (const Json& port : adapter.at("ports")) text += render_port(adapter, port);
   }
   text += status.at("processes").empty() ? "\nno process has a device open\n" : "\nprocesses\n";
-  for (const Json& process : status.at("processes")) {
-    text += "  " + text_of(process.at("pid")) + " " + text_of(process.at("name")) + ": " +
-            count_objects(process.at("objects")) + "\n";
-  }
+  for (const Json& process : status.at("processes")) text += render_process(process);
   return text;
 }
 
@@ -108,10 +193,8 @@ int status(const FabricName& name, bool as_json) {
   if (!found) return fail(found.error());
   const std::string text =
       as_json ? found->dump(2, ' ', true, Json::error_handler_t::replace) + "\n" : render(*found);
-  if (std::fputs(text.c_str(), stdout) < 0 || std::fflush(stdout) != 0) {
-    return fail(cannot("write to", "standard output").value());
-  }
-  return 0;
+  const Outcome<> printed = print(text);
+  return printed ? 0 : fail(printed.error());
 }
 
 }  // namespace softhca::cli

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "adapter/context.hpp"
+#include "daemon/debugger/debugger.hpp"
 #include "daemon/publishing.hpp"
 #include "explain/names.hpp"
 
@@ -80,7 +81,7 @@ Json report_on(Management& agents) {
 
 }  // namespace
 
-std::string status_report(engine::Core& core, Management& agents,
+std::string status_report(engine::Core& core, Management& agents, const Debugger& debugger,
                           std::span<const Process* const> processes) {
   Json report{{"adapters", Json::array()}, {"processes", Json::array()}};
   std::map<ProcessId, Contexts> by_process;
@@ -103,6 +104,7 @@ std::string status_report(engine::Core& core, Management& agents,
     report["processes"].push_back({{"pid", process->pid()},
                                    {"name", process->name()},
                                    {"objects", objects_of(by_process[process->process()])}});
+    debugger.report_on(process->process(), report["processes"].back());
   }
   report["rdma_cm"] = report_on(agents);
   return report.dump(-1, ' ', true, Json::error_handler_t::replace);

@@ -11,6 +11,8 @@
 
 namespace softhca::daemon {
 
+class Debugger;
+
 Result<> publish_devices(sysfs::Tree& tree, engine::Core& core);
 /// Only the devices whose ports have changed since, and no counters.
 Result<> publish_changed_ports(sysfs::Tree& tree, engine::Core& core);
@@ -19,7 +21,7 @@ Result<> publish_mad_devices(sysfs::Tree& tree, engine::Core& core);
 Result<> publish_counters(sysfs::Tree& tree, engine::Core& core);
 
 /// JSON.
-std::string status_report(engine::Core& core, Management& agents,
+std::string status_report(engine::Core& core, Management& agents, const Debugger& debugger,
                           std::span<const Process* const> processes);
 
 }  // namespace softhca::daemon

@@ -56,6 +56,7 @@ class FabricService final : public Service {
     management_.emplace(*core_, std::move(mads),
                         network_->socket() != nullptr ? adapter::secret_number()
                                                       : core_->now().time_since_epoch().count());
+    debugger_.watch(management_->rdma_cm());
     give_gids(host_gids);
     SOFTHCA_TRY(tree_.add_rdma_cm(RDMA_USER_CM_ABI_VERSION));
     SOFTHCA_TRY(publish_devices(tree_, *core_));
@@ -67,6 +68,9 @@ class FabricService final : public Service {
     const Result<> served = serve(caller, request, reply);
     if (served) return reply;
     if (served.error().is<reasons::Busy>()) return std::nullopt;
+    if (const auto process = processes_.find(caller.connection); process != processes_.end()) {
+      debugger_.refused(process->second->process(), served.error());
+    }
     return Message{.header = {.error = served.error().error_number()}};
   }
 
@@ -90,6 +94,7 @@ class FabricService final : public Service {
     deadline = std::min(deadline, settle(now));
     network_->watch(*core_);
     static_cast<void>(publish_changed_ports(tree_, *core_));
+    deadline = std::min(deadline, debugger_.step(now));
     deadline = std::min(deadline, keep_counters_fresh(now));
     return deadline == never ? never : std::max(deadline, now + least_rest);
   }
@@ -234,7 +239,7 @@ class FabricService final : public Service {
   Result<> report_status(Message& reply) {
     std::vector<const Process*> processes;
     for (const auto& [connection, process] : processes_) processes.push_back(process.get());
-    const std::string report = status_report(*core_, *management_, processes);
+    const std::string report = status_report(*core_, *management_, debugger_, processes);
     SOFTHCA_LET(file, make_shared_file("softhca-status", report.size()));
     if (::pwrite(file.get(), report.data(), report.size(), 0) < 0) return refuse_with_errno();
     reply.descriptors.push_back(std::move(file));

@@ -9,6 +9,7 @@
 #include "abi/control/device_nodes.hpp"
 #include "model/catalog.hpp"
 #include "preload/event_readers.hpp"
+#include "preload/explanations.hpp"
 #include "preload/next.hpp"
 #include "preload/session.hpp"
 #include "preload/ucma_file.hpp"
@@ -98,7 +99,9 @@ Result<> renew_cm_channel(int fd) {
 /// As `read` of one byte. A cancellation point.
 ssize_t wait_for_token(int fd, const OpenFile& file) {
   char token = 0;
+  explanations::begin_wait(file);
   const ssize_t tokens = SOFTHCA_NEXT(read)(fd, &token, sizeof token);
+  explanations::end_wait();
   if (tokens != 0) return tokens;
   // The pipe also hangs up when another thread closes the descriptor. Linux would go on waiting.
   const auto now = descriptors::find(fd);
@@ -142,7 +145,8 @@ ssize_t send_cm_command(const OpenFile& file, ByteView written, UnreadEvents unr
   return as_system_call([&]() -> Result<std::size_t> {
     const std::lock_guard lock(Session::mutex());
     SOFTHCA_LET(session, Session::join());
-    SOFTHCA_TRY(write_ucma(*session, file, written, unread));
+    SOFTHCA_TRY(explanations::of_command(*session, file, written,
+                                         write_ucma(*session, file, written, unread)));
     return written.size();
   });
 }
@@ -228,7 +232,9 @@ ssize_t write_file(int fd, const OpenFile& file, const void* bytes, std::size_t 
     const std::lock_guard lock(Session::mutex());
     SOFTHCA_LET(session, Session::join());
     SOFTHCA_LET(own, make_own(*session, fd, file));
-    SOFTHCA_TRY(write_uverbs(*session, own, {static_cast<const std::byte*>(bytes), size}));
+    const ByteView written{static_cast<const std::byte*>(bytes), size};
+    SOFTHCA_TRY(
+        explanations::of_command(*session, own, written, write_uverbs(*session, own, written)));
     return size;
   });
 }

@@ -7,6 +7,7 @@
 #include "adapter/context.hpp"
 #include "engine/wire.hpp"
 #include "preload/poll_pacer.hpp"
+#include "preload/refusals.hpp"
 
 namespace softhca::preload::doorbells {
 namespace {
@@ -50,6 +51,15 @@ void ring(const Wrapped& wrapped, const ibv_qp* qp) {
     wrapped.engine->ring(*wrapped.adapter, *record);
 }
 
+/// Not every refusal sets `bad`.
+template <class Request>
+const Request* refused_among(const Request* requests, Request* const* bad) {
+  for (const Request* at = requests; at != nullptr && bad != nullptr; at = at->next) {
+    if (at == *bad) return at;
+  }
+  return requests;
+}
+
 /// See Model::refusal_breaks_link.
 [[gnu::noinline]] int post_mending(const Wrapped& wrapped, adapter::QpRecord& record, ibv_qp* qp,
                                    ibv_send_wr* requests, ibv_send_wr** bad) {
@@ -67,6 +77,14 @@ void ring(const Wrapped& wrapped, const ibv_qp* qp) {
   return wrapped.provider.post_send(qp, requests->next, bad);
 }
 
+[[gnu::cold, gnu::noinline]] int end_refused_post(const Wrapped& wrapped, adapter::QpRecord& record,
+                                                  ibv_qp* qp, ibv_send_wr* requests,
+                                                  ibv_send_wr** bad, int result) {
+  if (wrapped.engine->model_of(*wrapped.adapter).refusal_breaks_link()) record.link_broken = true;
+  ring(wrapped, qp);
+  return refusals::of_post(result, *wrapped.adapter, qp, refused_among(requests, bad));
+}
+
 int post_send(ibv_qp* qp, ibv_send_wr* requests, ibv_send_wr** bad) {
   const Wrapped* wrapped = find(qp->context);
   if (wrapped == nullptr) return EIO;
@@ -76,12 +94,9 @@ int post_send(ibv_qp* qp, ibv_send_wr* requests, ibv_send_wr** bad) {
   const int result = record->link_broken.load(std::memory_order_relaxed)
                          ? post_mending(*wrapped, *record, qp, requests, bad)
                          : wrapped->provider.post_send(qp, requests, bad);
-  if (result != 0 && wrapped->engine->model_of(*wrapped->adapter).refusal_breaks_link())
-      [[unlikely]] {
-    record->link_broken.store(true);
-  }
+  if (result != 0) return end_refused_post(*wrapped, *record, qp, requests, bad, result);
   if (wrapped->doorbell_file < 0) wrapped->engine->ring(*wrapped->adapter, *record);
-  return result;
+  return 0;
 }
 
 int bind_mw(ibv_qp* qp, ibv_mw* window, ibv_mw_bind* bind) {
@@ -89,7 +104,9 @@ int bind_mw(ibv_qp* qp, ibv_mw* window, ibv_mw_bind* bind) {
   if (wrapped == nullptr) return EIO;
   const int result = wrapped->provider.bind_mw(qp, window, bind);
   ring(*wrapped, qp);
-  return result;
+  if (result == 0 || wrapped->engine == nullptr) return result;
+  const ibv_send_wr request{.wr_id = bind->wr_id, .opcode = IBV_WR_BIND_MW};
+  return refusals::of_post(result, *wrapped->adapter, qp, &request);
 }
 
 int post_recv(ibv_qp* qp, ibv_recv_wr* requests, ibv_recv_wr** bad) {
@@ -98,8 +115,21 @@ int post_recv(ibv_qp* qp, ibv_recv_wr* requests, ibv_recv_wr** bad) {
   const int result = wrapped->provider.post_recv(qp, requests, bad);
   if (adapter::QpRecord* record = record_of(*wrapped, qp)) {
     wrapped->engine->receives_posted(*wrapped->adapter, *record);
+    if (result != 0) [[unlikely]] {
+      refusals::of_post(result, *wrapped->adapter, qp, refused_among(requests, bad));
+    }
   }
   return result;
+}
+
+int post_srq_recv(ibv_srq* srq, ibv_recv_wr* requests, ibv_recv_wr** bad) {
+  const Wrapped* wrapped = find(srq->context);
+  if (wrapped == nullptr) return EIO;
+  const int result = wrapped->provider.post_srq_recv(srq, requests, bad);
+  if (result == 0 || wrapped->engine == nullptr) [[likely]] {
+    return result;
+  }
+  return refusals::of_post(result, *wrapped->adapter, srq, refused_among(requests, bad));
 }
 
 int req_notify_cq(ibv_cq* cq, int solicited_only) {
@@ -119,8 +149,15 @@ int req_notify_cq(ibv_cq* cq, int solicited_only) {
 int poll_cq(ibv_cq* cq, int most, ibv_wc* completions) {
   const Wrapped* wrapped = find(cq->context);
   if (wrapped == nullptr) return -EIO;
-  return pacer.poll(most, completions,
-                    [&] { return wrapped->provider.poll_cq(cq, most, completions); });
+  const int polled = pacer.poll(most, completions,
+                                [&] { return wrapped->provider.poll_cq(cq, most, completions); });
+  // Only here does a failed request have its wr_id.
+  for (int at = 0; at < polled; ++at) {
+    if (completions[at].status != IBV_WC_SUCCESS && wrapped->engine != nullptr) [[unlikely]] {
+      return refusals::of_poll(polled, *wrapped->adapter, completions);
+    }
+  }
+  return polled;
 }
 
 /// In a fabric that listens, a program that finds nothing looks at the network itself.
@@ -211,6 +248,11 @@ bool hear(Matches matches, const void* bytes, std::size_t size) {
 
 }  // namespace
 
+adapter::AdapterState* adapter_of(const ibv_context* context) {
+  const Wrapped* wrapped = find(context);
+  return wrapped != nullptr && wrapped->engine != nullptr ? wrapped->adapter : nullptr;
+}
+
 bool hear_command(int fd, const void* bytes, std::size_t size) {
   return hear([&](const Wrapped& node) { return node.doorbell_file == fd; }, bytes, size);
 }
@@ -242,9 +284,11 @@ void connect(std::uint64_t cq_handle, control::FileId file, engine::Engine& engi
   node->context.store(context);
   context->ops.post_send = post_send;
   context->ops.post_recv = post_recv;
+  context->ops.post_srq_recv = post_srq_recv;
   context->ops.bind_mw = bind_mw;
   context->ops.req_notify_cq = req_notify_cq;
   context->ops.poll_cq = engine.wire() != nullptr ? poll_cq_and_network : poll_cq;
+  refusals::wrap_extended_calls(context);
   verbs_context* extended = verbs_get_ctx_op(context, query_rt_values);
   if (extended != nullptr && engine.model_of(adapter).limits().timestamps) {
     extended->query_rt_values = query_rt_values;

@@ -5,7 +5,12 @@
 #include "abi/control/protocol.hpp"
 #include "engine/engine.hpp"
 
+struct ibv_context;
+
 namespace softhca::preload::doorbells {
+
+/// Null unless the context has made a CQ in this process.
+adapter::AdapterState* adapter_of(const ibv_context* context);
 
 /// Serves a `write` that is a doorbell, without a lock or a system call. False if it is none.
 bool hear_command(int fd, const void* bytes, std::size_t size);

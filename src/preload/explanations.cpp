@@ -1,8 +1,12 @@
 #include "preload/explanations.hpp"
 
+#include <pthread.h>
+#include <rdma/ib_user_verbs.h>
+
 #include <csignal>
 
-#include "preload/descriptors.hpp"
+#include "abi/ucma/abi.hpp"
+#include "abi/uverbs/requests.hpp"
 #include "preload/environment.hpp"
 #include "preload/session.hpp"
 
@@ -10,6 +14,31 @@ namespace softhca::preload::explanations {
 namespace {
 
 constexpr std::size_t max_message_bytes = 8192;
+
+[[gnu::tls_model("initial-exec")]] thread_local constinit unsigned failed_commands = 0;
+
+constinit control::WaitTable waits{};
+[[gnu::tls_model("initial-exec")]] thread_local constinit control::Wait* own_wait = nullptr;
+
+/// A thread keeps its slot until it ends, which it may do by being cancelled in the wait.
+control::Wait* take_wait_slot() {
+  static constinit pthread_once_t once = PTHREAD_ONCE_INIT;
+  static constinit std::optional<pthread_key_t> key;
+  ::pthread_once(&once, [] {
+    const auto give_back = [](void* slot) {
+      own_wait = nullptr;
+      static_cast<control::Wait*>(slot)->kind = control::Wait::Kind::none;
+      std::atomic_ref(static_cast<control::Wait*>(slot)->taken).store(0);
+    };
+    if (pthread_key_t made{}; ::pthread_key_create(&made, give_back) == 0) key = made;
+  });
+  for (control::Wait& slot : waits) {
+    if (!key || slot.taken != 0 || std::atomic_ref(slot.taken).exchange(1) != 0) continue;
+    ::pthread_setspecific(*key, &slot);
+    return &slot;
+  }
+  return nullptr;
+}
 
 /// A reader that has gone must not end the program with a SIGPIPE that it did not cause.
 void write_to_standard_error(ByteView text) {
@@ -42,7 +71,9 @@ control::Message request_for(Session& session, Topic topic, ByteView fields, Byt
 }  // namespace
 
 void introduce(Session& session) {
-  const control::Introduction introduction{.quiet = is_quiet()};
+  // The threads of a fork's parent are not here.
+  for (control::Wait& slot : waits) slot.kind = control::Wait::Kind::none;
+  const control::Introduction introduction{address_of(&waits), is_quiet()};
   control::Message request = request_for(session, Topic::introduction, bytes_in(introduction), {});
   if (UniqueFd copy = duplicate(STDERR_FILENO)) request.descriptors.push_back(std::move(copy));
   static_cast<void>(session.look_up(request));
@@ -52,6 +83,13 @@ void ask(Session& session, Topic topic, ByteView fields, ByteView rest) {
   const int saved = errno;
   if (const auto reply = session.look_up(request_for(session, topic, fields, rest))) {
     write_to_standard_error(reply->body);
+  } else if (static constinit std::atomic<bool> told; topic != Topic::message &&
+                                                      reply.error().is<reasons::DeviceFailed>() &&
+                                                      !is_quiet() && !told.exchange(true)) {
+    constexpr std::string_view text =
+        "softhca: the fabric has ended, so verbs fail with EIO\n"
+        "  its daemon was stopped by 'softhca down' or by a signal; run the program again\n";
+    write_to_standard_error(std::as_bytes(std::span(text)));
   }
   errno = saved;
 }
@@ -60,6 +98,49 @@ void tell(Session& session, ProcessId reader, engine::Tone tone, std::string_vie
   const control::MessageHeader header{reader, raw(tone)};
   ask(session, Topic::message, bytes_in(header),
       std::as_bytes(std::span(text.substr(0, max_message_bytes))));
+}
+
+Result<> of_command(Session& session, const OpenFile& file, ByteView written, Result<> result) {
+  if (result) return result;
+  const int error = result.error().error_number();
+  const auto command = load_prefix<std::uint32_t>(written);
+  const bool cm = file.kind == FileKind::rdma_cm;
+  // The first two are asked again. The last is a doorbell, whose post is explained.
+  if (cm ? (command == RDMA_USER_CM_CMD_GET_EVENT && error == EAGAIN) ||
+               (command == RDMA_USER_CM_CMD_DESTROY_ID && error == EBUSY)
+         : command == IB_USER_VERBS_CMD_POST_SEND) {
+    return result;
+  }
+  ++failed_commands;
+  ask(session, cm ? Topic::failed_cm_call : Topic::failed_verb,
+      bytes_in(control::FailedCommand{result.error(), file.adapter}),
+      written.first(std::min(written.size(), uverbs::max_command_size)));
+  return result;
+}
+
+void of_cm_event(Session& session, ByteView response) {
+  // ADDR_ERROR, ROUTE_ERROR, CONNECT_ERROR, UNREACHABLE, REJECTED and MULTICAST_ERROR.
+  constexpr std::array failures{1U, 3U, 6U, 7U, 8U, 13U};
+  const auto event = load_prefix<rdma_ucm_event_resp>(response);
+  if (std::ranges::count(failures, event.event) != 0)
+    ask(session, Topic::cm_event, bytes_in(event));
+}
+
+unsigned commands_failed() { return failed_commands; }
+
+void begin_wait(const OpenFile& file) {
+  using Kind = control::Wait::Kind;
+  if (own_wait == nullptr) own_wait = take_wait_slot();
+  if (own_wait == nullptr) return;
+  own_wait->adapter = file.adapter;
+  own_wait->channel = file.channel;
+  own_wait->kind = file.kind == FileKind::completion_channel ? Kind::completion_event
+                   : file.kind == FileKind::rdma_cm          ? Kind::cm_event
+                                                             : Kind::asynchronous_event;
+}
+
+void end_wait() {
+  if (own_wait != nullptr) own_wait->kind = control::Wait::Kind::none;
 }
 
 }  // namespace softhca::preload::explanations

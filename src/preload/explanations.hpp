@@ -4,6 +4,7 @@
 
 #include "abi/control/explaining.hpp"
 #include "engine/incident.hpp"
+#include "preload/descriptors.hpp"
 
 namespace softhca::preload {
 
@@ -18,6 +19,18 @@ void introduce(Session& session);
 
 void ask(Session& session, Topic topic, ByteView fields, ByteView rest = {});
 void tell(Session& session, ProcessId reader, engine::Tone tone, std::string_view text);
+
+/// Explains `result` if it is a refusal, and passes it on. With the session's mutex held.
+Result<> of_command(Session& session, const OpenFile& file, ByteView written, Result<> result);
+/// Explains the response to GET_EVENT, if it tells of a failure.
+void of_cm_event(Session& session, ByteView response);
+/// How many of this thread's commands have failed. A call that fails without adding to them was
+/// refused by the library.
+unsigned commands_failed();
+
+/// Shows in `status` that this thread is blocked in the file, until `end_wait`.
+void begin_wait(const OpenFile& file);
+void end_wait();
 
 }  // namespace explanations
 }  // namespace softhca::preload

@@ -2,6 +2,7 @@
 #include "preload/ucma_file.hpp"
 
 #include "abi/ucma/foresight.hpp"
+#include "preload/explanations.hpp"
 #include "preload/session.hpp"
 
 namespace softhca::preload {
@@ -77,6 +78,9 @@ Result<> write_ucma(Session& session, const OpenFile& file, ByteView written, Un
   foresight.file = file.id;
   foresight.until = asked_at + answer_lifetime;
   foresight.answers.assign(rest.begin() + prefix.size, rest.end());
+  if (header.cmd == RDMA_USER_CM_CMD_GET_EVENT) {
+    explanations::of_cm_event(session, rest.first(prefix.size));
+  }
   return respond(prefix.address, rest.first(prefix.size));
 }
 

@@ -52,11 +52,14 @@ def test_only_the_model_folder_includes_a_particular_model():
     ] == []
 
 
-def test_the_preload_library_exports_nothing_but_hooks_that_hide_functions_of_libc():
+def test_the_preload_library_exports_nothing_but_hooks():
     libc = re.search(r"libc\.so\.6 => (\S+)", output_of("ldd", LIBRARY))[1]
     assert {"open", "write", "madvise"} < exports_of(LIBRARY)
     # The names of versions are symbols too, and each machine's libc has other ones.
-    assert exports_of(LIBRARY) - exports_of(libc) <= {"GLIBC_2.2.5", "GLIBC_2.17"}
+    versions = {"GLIBC_2.2.5", "GLIBC_2.17", "IBVERBS_1.0", "IBVERBS_1.1"}
+    assert exports_of(LIBRARY) - exports_of(libc) - versions == {
+        "ibv_create_ah", "ibv_create_cq", "ibv_create_qp", "ibv_create_srq", "ibv_resize_cq",
+        "ibv_destroy_comp_channel"}
 
 
 def test_the_preload_library_needs_only_libc():

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <array>
-#include <atomic>
 
 #include "abi/control/protocol.hpp"
 #include "base/process_table.hpp"
@@ -33,14 +32,13 @@ struct ExplainHeader {
 /// A thread that is blocked in one of the fabric's descriptors. The daemon reads these for
 /// `status`.
 struct Wait {
-  enum class Kind : std::uint32_t { completion_event, asynchronous_event, cm_event };
+  enum class Kind : std::uint32_t { none, completion_event, asynchronous_event, cm_event };
 
-  /// The thread's pthread_t; 0 for a free slot.
-  std::uint64_t thread;
+  /// Whether a thread has this slot.
+  std::uint32_t taken;
   Kind kind;
   std::uint32_t adapter;
   std::uint32_t channel;
-  FileId file;
 };
 using WaitTable = std::array<Wait, 64>;
 

@@ -66,6 +66,7 @@ Outcome destroy_id(const Call& call, const rdma_ucm_destroy_id& command) {
   if (load_prefix<std::byte>(call.appended) == spare_unread_events && !context->queued.empty()) {
     return refuse(reasons::SystemError{EBUSY});
   }
+  if (call.device.on_destroy) call.device.on_destroy(*context);
   return call.respond(command.response, bytes_in(call.device.destroy(*context)));
 }
 
@@ -178,6 +179,7 @@ Outcome reject(const Call& call, const rdma_ucm_reject& command) {
 
 Outcome disconnect(const Call& call, const rdma_ucm_disconnect& command) {
   SOFTHCA_LET(id, call.id(command.id));
+  if (call.device.on_disconnect) call.device.on_disconnect(*id);
   return silently(call.cm().disconnect(*id));
 }
 

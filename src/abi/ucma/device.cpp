@@ -137,6 +137,7 @@ void Device::on_event(Id& id, const IdEvent& event) {
   if (event.join) return announce(*event.join, event);
   const auto found = contexts_.find(id.handle);
   if (found == contexts_.end() || found->second.uid == 0) return;
+  if (event.status != 0) found->second.failure = event.why;
   queue({.context = &found->second,
          .response = addressed(event_response(event, id.type), found->second.uid, id.handle)});
 }

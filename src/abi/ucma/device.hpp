@@ -1,10 +1,12 @@
 // The state behind /dev/infiniband/rdma_cm: which open file has which ids, and their events.
 #pragma once
 
+#include <functional>
 #include <list>
 #include <unordered_set>
 
 #include "abi/ucma/abi.hpp"
+#include "base/process_table.hpp"
 #include "management/rdma_cm/rdma_cm.hpp"
 
 namespace softhca::ucma {
@@ -26,6 +28,8 @@ class Channel {
   virtual ~Channel() = default;
   [[nodiscard]] std::size_t events_queued() const { return events_.size(); }
 
+  ProcessId owner{};
+
  private:
   friend class Device;
 
@@ -45,6 +49,8 @@ struct Context {
   std::uint32_t events_reported = 0;
   /// Its own entries in the channel's queue, oldest first.
   std::list<std::list<QueuedEvent>::iterator> queued;
+  /// Of its last error event, where more is known than the status says.
+  Reason failure;
 };
 
 class Device : private management::IdObserver {
@@ -71,6 +77,13 @@ class Device : private management::IdObserver {
 
   void queue(const QueuedEvent& event);
   Result<rdma_ucm_event_resp> take_event(Channel& channel);
+
+  [[nodiscard]] const std::unordered_map<management::IdHandle, Context>& contexts() const {
+    return contexts_;
+  }
+  // For whoever explains failures: a program is about to make that call. Either may be empty.
+  std::function<void(const Context&)> on_destroy;
+  std::function<void(const management::Id&)> on_disconnect;
 
  private:
   struct Membership {

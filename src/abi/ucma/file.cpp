@@ -15,7 +15,9 @@ Result<std::unique_ptr<File>> File::open(Device& device, control::FileTable& fil
 }
 
 File::File(Device& device, control::FileTable& files, control::Readiness readiness)
-    : device_(device), files_(files), readiness_(std::move(readiness)) {}
+    : device_(device), files_(files), readiness_(std::move(readiness)) {
+  owner = files.process();
+}
 
 File::~File() { device_.close(*this); }
 
