@@ -27,6 +27,11 @@ target_link_libraries(softhca_embedded INTERFACE tl::expected $<LINK_ONLY:softhc
 add_library(softhca::softhca ALIAS softhca_embedded)
 
 softhca_folder(control abi/control softhca_base)
+file(GLOB_RECURSE all_sources CONFIGURE_DEPENDS *.?pp ${PROJECT_SOURCE_DIR}/include/*.hpp)
+add_custom_command(OUTPUT own_version.cpp DEPENDS ${all_sources} VERBATIM
+                   COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DVERSION=${PROJECT_VERSION}
+                           -DOUTPUT=own_version.cpp -P ${PROJECT_SOURCE_DIR}/cmake/version.cmake)
+target_sources(softhca_control PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/own_version.cpp)
 softhca_folder(sysfs abi/sysfs softhca_base)
 softhca_folder(uverbs abi/uverbs softhca_control softhca_engine)
 softhca_folder(umad abi/umad softhca_control softhca_management)

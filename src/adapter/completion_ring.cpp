@@ -18,18 +18,23 @@ void CompletionRing::recover() {
   cq_.intent.qp.store(0);
   if (written) ++cq_.produced;
   cq_.room = 0;
+  // An event too many does no harm, and one too few does. The fabric's owner announces it.
+  if (cq_.armed != Notify::none && cq_.notified_until != cq_.produced) fire();
 }
 
+/// It counts before it disarms, so that a death in between loses nothing.
 CqNews CompletionRing::fire() {
+  const bool heard = cq_.channel.load() != ChannelId::none;
+  if (heard) {
+    CqEvents events = cq_.events.load();
+    if (events.waiting == 0) cq_.ticket.store(++adapter_.event_tickets);
+    while (!cq_.events.compare_exchange_weak(events, {events.waiting + 1, events.delivered})) {
+    }
+  }
+  ++cq_.events_fired;
   cq_.armed = Notify::none;
   cq_.notified_until = cq_.produced;
-  ++cq_.events_fired;
-  if (cq_.channel.load() == ChannelId::none) return CqNews::none;
-  CqEvents events = cq_.events.load();
-  if (events.waiting == 0) cq_.ticket.store(++adapter_.event_tickets);
-  while (!cq_.events.compare_exchange_weak(events, {events.waiting + 1, events.delivered})) {
-  }
-  return CqNews::event;
+  return heard ? CqNews::event : CqNews::none;
 }
 
 CqNews CompletionRing::arm(Notify notify) {

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #include "base/bytes.hpp"
 #include "base/result.hpp"
@@ -35,6 +36,11 @@ Result<Mapping> Mapping::anonymous(std::size_t size) {
 }
 
 Result<UniqueFd> make_shared_file(const char* name, std::uint64_t size) {
+  // Trying would raise SIGXFSZ.
+  rlimit allowed{};
+  if (::getrlimit(RLIMIT_FSIZE, &allowed) == 0 && allowed.rlim_cur < size) {
+    return refuse(reasons::SystemError{EFBIG});
+  }
   UniqueFd file(::syscall(SYS_memfd_create, name, MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!file || ::syscall(SYS_ftruncate, file.get(), size) != 0 ||
       ::syscall(SYS_fcntl, file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0) {

@@ -6,6 +6,7 @@
 
 #include "abi/control/lifetime.hpp"
 #include "abi/control/socket.hpp"
+#include "abi/control/version.hpp"
 
 namespace softhca::cli {
 
@@ -15,6 +16,8 @@ using control::RuntimeLock;
 namespace {
 
 Outcome<UniqueFd> connect_if_running(const FabricDirectory& fabric) {
+  SOFTHCA_LET(mounted, control::connect_if_mounted(fabric));
+  if (mounted) return std::move(mounted);
   SOFTHCA_LET(lock, RuntimeLock::acquire(fabric, RuntimeLock::IfMissing::give_up, patience));
   if (!lock) return UniqueFd();
   SOFTHCA_LET(daemon, lock->connect());
@@ -46,7 +49,9 @@ Outcome<std::optional<control::Message>> ask(const FabricDirectory& fabric, cons
     return cannot("talk to the daemon in", fabric.path(), reply.error().error_number());
   }
   if (reply->header.version != control::protocol_version) {
-    return complain(mention(fabric) + " belongs to another version of softhca (protocol " +
+    const std::string version = control::version_of_fabric(fabric.path());
+    return complain(mention(fabric) + " belongs to " +
+                    (version.empty() ? "another version of softhca" : version) + " (protocol " +
                     std::to_string(reply->header.version) + ", not " +
                     std::to_string(control::protocol_version) +
                     "); let its programs end, or choose another with --fabric or --private");

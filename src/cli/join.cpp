@@ -6,7 +6,9 @@
 #include <cstdlib>
 
 #include "abi/control/lifetime.hpp"
+#include "abi/control/version.hpp"
 #include "cli/client.hpp"
+#include "config/files.hpp"
 #include "daemon/daemon.hpp"
 
 namespace softhca::cli {
@@ -39,6 +41,7 @@ Outcome<> spawn_daemon(const Wish& wish, const std::string& executable, int list
   std::vector<std::string> command{executable, "daemon", "--directory", wish.fabric.path()};
   if (wish.is_private) command.emplace_back("--private");
   SOFTHCA_TRY(config::save(wish.wanted.description, wish.fabric.path()));
+  SOFTHCA_TRY(config::write_file(wish.fabric.path() + control::version_file, control::own_version));
   // Twice, so that the program never finds the daemon among its children.
   const pid_t child = ::fork();
   if (child == 0) {
@@ -59,9 +62,15 @@ struct Contact {
   UniqueFd daemon;
   bool prefers_new = false;
   std::optional<std::string> contradiction;
+  bool other_version = false;
 };
 
 Contact compare(const Wish& wish, UniqueFd daemon) {
+  const std::string version = control::version_of_fabric(wish.fabric.path());
+  if (!version.empty() && version != control::own_version) {
+    return {std::move(daemon), true, "by " + version + ", and this is " + control::own_version,
+            true};
+  }
   const auto running = config::load(wish.fabric.path());
   if (!running) return {std::move(daemon), true, "with options that this softhca cannot read"};
   return {std::move(daemon), *running != wish.wanted.description || !config::is_reusable(*running),
@@ -69,6 +78,8 @@ Contact compare(const Wish& wish, UniqueFd daemon) {
 }
 
 Outcome<Contact> connect_or_start(const Wish& wish, const std::string& executable) {
+  SOFTHCA_LET(mounted, control::connect_if_mounted(wish.fabric));
+  if (mounted) return compare(wish, std::move(mounted));
   SOFTHCA_LET(lock, RuntimeLock::acquire(wish.fabric, RuntimeLock::IfMissing::create, patience));
   SOFTHCA_LET(running, lock->connect());
   if (running) return compare(wish, std::move(running));
@@ -105,10 +116,11 @@ Outcome<int> join(const Wish& wish, const std::string& executable) {
     if (!reply) continue;
     if (reply->header.error == 0) return load_prefix<control::DaemonIdentity>(reply->body).pid;
     if (reply->header.error != EEXIST) return refuse(complaint_in(*reply));
-    return complain(mention(wish.fabric) + " is in use " + contact.contradiction.value_or("") +
-                    "; leave out the options that differ to join it, use --private or another "
-                    "--fabric, or end it with 'softhca down --fabric " +
-                    wish.fabric.name() + "'");
+    return complain(
+        mention(wish.fabric) + " is in use " + contact.contradiction.value_or("") +
+        (contact.other_version ? "; " : "; leave out the options that differ to join it, ") +
+        "use --private or another --fabric, or end it with 'softhca down --fabric " +
+        wish.fabric.name() + "'");
   }
   return refuse(complaint_about_hang_ups(wish.fabric));
 }

@@ -15,6 +15,7 @@
 #include "abi/control/socket.hpp"
 #include "daemon/event_loop.hpp"
 #include "daemon/host_addresses.hpp"
+#include "daemon/last_call.hpp"
 
 namespace softhca::daemon {
 namespace {
@@ -127,6 +128,8 @@ Result<> run_fabric(const Settings& settings, const UniqueFd& signals) {
   // The kernel closes these when the process ends.
   for (UniqueFd& waiting : loop.close_connections()) waiting.release();
   remove_directory(settings, lock);
+  // As if the daemon were killed: programs that go on still need their queues, to flush them.
+  static_cast<void>(service.release());
   return {};
 }
 
@@ -138,6 +141,7 @@ Outcome<> serve(const Settings& settings) {
   if (::chdir(directory.c_str()) != 0) return cannot("enter", directory);
   shed_inherited_limits();
   const UniqueFd signals = take_over_signals();
+  arrange_last_call();
   const Result<> served = run_fabric(settings, signals);
   if (served) return {};
   remove_directory(settings, try_to_lock(settings));

@@ -11,6 +11,7 @@
 #include "adapter/regions.hpp"
 #include "base/chance.hpp"
 #include "base/complaint.hpp"
+#include "daemon/aftermath.hpp"
 #include "daemon/debugger/debugger.hpp"
 #include "daemon/host_network.hpp"
 #include "daemon/port_switch.hpp"
@@ -79,6 +80,7 @@ class FabricService final : public Service {
     if (!entry) return;
     debugger_.ended(entry.mapped()->process());
     core_->fabric().processes().mark_dead(entry.mapped()->process());
+    aftermath_.note_death();
     dead_.push_back(std::move(entry.mapped()));
     clean_up();
   }
@@ -91,6 +93,7 @@ class FabricService final : public Service {
       deadline = std::min(deadline, device->look(now));
       counters_stale_ = device->take_activity() || counters_stale_;
     }
+    deadline = std::min(deadline, aftermath_.step(now));
     deadline = std::min(deadline, settle(now));
     network_->watch(*core_);
     static_cast<void>(publish_changed_ports(tree_, *core_));
@@ -289,6 +292,7 @@ class FabricService final : public Service {
   sysfs::Tree tree_;
   UniqueFd wake_;
   uverbs::Subsystem uverbs_;
+  Aftermath aftermath_{*core_, uverbs_.channel_writers};
   std::optional<Management> management_;
   std::uint32_t last_file_ = 0;
   std::map<ConnectionId, std::unique_ptr<Process>> processes_;
@@ -312,6 +316,7 @@ Result<std::unique_ptr<Service>> start_service(const std::string& directory,
                                           .tuning = {.bursts_per_turn = 1},
                                           .seed = description.seed.value_or(fresh_seed()),
                                           .uplink = network->socket()}));
+  core->fabric().processes().tie_to_this_thread(core->self());
   SOFTHCA_LET(tree, sysfs::Tree::create(directory));
   UniqueFd wake(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   if (!wake) return refuse_with_errno();

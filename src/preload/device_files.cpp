@@ -8,6 +8,7 @@
 
 #include "abi/control/device_nodes.hpp"
 #include "model/catalog.hpp"
+#include "preload/daemon_death.hpp"
 #include "preload/event_readers.hpp"
 #include "preload/explanations.hpp"
 #include "preload/next.hpp"
@@ -23,11 +24,22 @@ using control::FileId;
 using control::Message;
 using control::Request;
 
+/// A signal handler that interrupts a command must not wait for the locks that its thread holds.
+[[gnu::tls_model("initial-exec")]] thread_local constinit volatile bool in_command = false;
+
+ssize_t fail_with(int error) {
+  errno = error;
+  return -1;
+}
+
 /// Runs `work`, which gives a Result of a number, as a system call would.
 template <class Work>
 [[gnu::noinline]] ssize_t as_system_call(Work work) {
+  if (in_command) return fail_with(EDEADLK);
   const int saved = errno;
+  in_command = true;
   const auto result = work();
+  in_command = false;
   errno = result ? saved : result.error().error_number();
   return result ? static_cast<ssize_t>(*result) : -1;
 }
@@ -98,10 +110,12 @@ Result<> renew_cm_channel(int fd) {
 
 /// As `read` of one byte. A cancellation point.
 ssize_t wait_for_token(int fd, const OpenFile& file) {
+  if (face_daemons_death()) return 0;
   char token = 0;
   explanations::begin_wait(file);
   const ssize_t tokens = SOFTHCA_NEXT(read)(fd, &token, sizeof token);
   explanations::end_wait();
+  if (face_daemons_death()) return 0;
   if (tokens != 0) return tokens;
   // The pipe also hangs up when another thread closes the descriptor. Linux would go on waiting.
   const auto now = descriptors::find(fd);
@@ -134,11 +148,6 @@ Result<std::size_t> take_event(const OpenFile& file, bool hung_up, void* to) {
   if (event.empty() && hung_up) return refuse(reasons::DeviceFailed{});
   std::ranges::copy(event, static_cast<std::byte*>(to));
   return event.size();
-}
-
-ssize_t fail_with(int error) {
-  errno = error;
-  return -1;
 }
 
 ssize_t send_cm_command(const OpenFile& file, ByteView written, UnreadEvents unread) {
@@ -258,10 +267,13 @@ ssize_t read_file(int fd, const OpenFile& file, void* bytes, std::size_t size) {
 
 void close_orphans() {
   const int saved = errno;
-  for (const OpenFile& file : descriptors::take_orphans()) {
-    const std::lock_guard lock(Session::mutex());
-    if (Session* session = Session::current()) close_file(*session, file);
-  }
+  as_system_call([]() -> Result<int> {
+    for (const OpenFile& file : descriptors::take_orphans()) {
+      const std::lock_guard lock(Session::mutex());
+      if (Session* session = Session::current()) close_file(*session, file);
+    }
+    return 0;
+  });
   errno = saved;
 }
 

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 
 #include <array>
 #include <atomic>
@@ -45,17 +46,29 @@ void capture() {
 
 /// Keeps the fabric alive while this process or a fork of it lives. The mapping holds the lock, so
 /// the program sees no descriptor and cannot close it.
-void take_lease() {
-  const UniqueFd fabric = open_file(directory_path.data(), O_PATH | O_DIRECTORY);
+void take_lease(const UniqueFd& fabric) {
   const UniqueFd lease(::syscall(SYS_openat, fabric.get(), "lease", O_RDONLY | O_CLOEXEC));
   if (lease && ::syscall(SYS_flock, lease.get(), LOCK_SH) == 0) {
     ::syscall(SYS_mmap, 0L, 1L, PROT_NONE, MAP_SHARED, lease.get(), 0L);
   }
 }
 
+/// Once a fabric has gone, anybody may make its path in /tmp again.
+bool is_somebody_elses(const UniqueFd& fabric) {
+  struct stat status {};
+  return ::syscall(SYS_fstat, fabric.get(), &status) == 0 && status.st_uid != ::geteuid();
+}
+
 [[gnu::constructor]] void start() {
   const int saved = errno;
-  if (fabric_directory() != nullptr) take_lease();
+  if (fabric_directory() != nullptr) {
+    const UniqueFd fabric = open_file(directory_path.data(), O_PATH | O_DIRECTORY);
+    if (is_somebody_elses(fabric)) {
+      directory_path[0] = '\0';
+    } else {
+      take_lease(fabric);
+    }
+  }
   errno = saved;
 }
 

@@ -79,6 +79,13 @@ void introduce(Session& session) {
   static_cast<void>(session.look_up(request));
 }
 
+void say(std::string_view text) {
+  const std::string line = "softhca: " + std::string(text) + "\n";
+  const int saved = errno;
+  if (!is_quiet()) write_to_standard_error(std::as_bytes(std::span(line)));
+  errno = saved;
+}
+
 void ask(Session& session, Topic topic, ByteView fields, ByteView rest) {
   const int saved = errno;
   if (const auto reply = session.look_up(request_for(session, topic, fields, rest))) {

@@ -17,6 +17,9 @@ using Topic = control::ExplainHeader::Topic;
 /// Gives the daemon what it needs to speak while this process does not ask.
 void introduce(Session& session);
 
+/// One line of our own, for when there is no daemon to ask.
+void say(std::string_view text);
+
 void ask(Session& session, Topic topic, ByteView fields, ByteView rest = {});
 void tell(Session& session, ProcessId reader, engine::Tone tone, std::string_view text);
 

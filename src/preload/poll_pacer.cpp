@@ -8,6 +8,7 @@
 
 #include "base/shared_lock.hpp"
 #include "base/system.hpp"
+#include "preload/daemon_death.hpp"
 
 namespace softhca::preload {
 
@@ -34,6 +35,7 @@ using namespace std::chrono_literals;
   };
   [[gnu::tls_model("initial-exec")]] static thread_local constinit History history{};
 
+  face_daemons_death();
   const Instant now = monotonic_now();
   rusage usage{};
   if (now - std::exchange(history.last_call, now) > long_absence &&

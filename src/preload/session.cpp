@@ -11,6 +11,8 @@
 #include "abi/control/socket.hpp"
 #include "engine/wire.hpp"
 #include "fabric/udp_socket.hpp"
+#include "preload/attaching.hpp"
+#include "preload/daemon_death.hpp"
 #include "preload/descriptors.hpp"
 #include "preload/doorbell_pages.hpp"
 #include "preload/doorbells.hpp"
@@ -64,7 +66,7 @@ Result<Session*> Session::join() {
     ::pthread_atfork(prepare_fork, after_fork_in_parent, after_fork_in_child);
   }
   auto session = std::make_unique<Session>();
-  SOFTHCA_TRY(session->attach());
+  SOFTHCA_TRY(session->attach().or_else(explain_failure_to_attach));
   explanations::introduce(*session);
   // Never destroyed: other threads may go on while the process exits.
   current_.store(session.release());
@@ -77,11 +79,11 @@ Result<> Session::attach() {
     if (!connected) return refuse(connected.error());
     *socket = hide(std::move(*connected));
   }
+  SOFTHCA_TRY(check_version());
   SOFTHCA_LET(mailbox, control::MailboxClient::open(commands_.get(), hide));
   mailbox_ = std::move(mailbox);
   SOFTHCA_LET(shared_file, make_shared_file("softhca-memory", memory::shared_file_size));
-  UniqueFd memory_file = open_file("/proc/self/mem", O_RDWR);
-  if (!memory_file) return refuse_with_errno();
+  SOFTHCA_LET(memory_file, open_own_memory());
   UniqueFd maps = open_file("/proc/self/maps", O_RDONLY);
   if (!maps) return refuse_with_errno();
   memory::SpaceHandles own{hide(std::move(shared_file)), hide(std::move(memory_file)),
@@ -95,7 +97,7 @@ Result<> Session::attach() {
     attachment.name[size - 1] = '\0';
   }
   Message request{.header = {.request = control::Request::attach}, .body = to_bytes(attachment)};
-  if (UniqueFd pidfd(::syscall(SYS_pidfd_open, own.pid, 0)); pidfd) {
+  if (UniqueFd pidfd = open_own_pidfd()) {
     request.header.has_pidfd = 1;
     request.descriptors.push_back(std::move(pidfd));
   }
@@ -125,7 +127,11 @@ Result<> Session::attach() {
   return {};
 }
 
-Result<Message> Session::call(const Message& request) { return checked(mailbox_.call(request)); }
+Result<Message> Session::call(const Message& request) {
+  auto reply = mailbox_.call(request);
+  if (!reply) face_daemons_death();
+  return checked(std::move(reply));
+}
 
 Result<Message> Session::call(const Message& request, std::uint32_t adapter,
                               const uverbs::Command& command) {
@@ -164,6 +170,7 @@ Result<memory::SpaceHandles> Session::fetch_space(ProcessId process) {
 }
 
 void Session::wake_owner() {
+  if (face_daemons_death()) return;
   const std::uint64_t one = 1;
   ::syscall(SYS_write, wake_.get(), &one, sizeof one);
 }

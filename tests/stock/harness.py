@@ -150,6 +150,10 @@ class Fabric:
                 program.log.close()
             self._home.cleanup()
 
+    def spawn(self, *command, env=()):
+        """As the fabric's user, but not under `run`."""
+        return self._spawn(command, env)
+
     def command(self, *arguments, status=0):
         """The output of `softhca ARGUMENTS`."""
         return self._spawn([self.softhca, *arguments]).finish(status)

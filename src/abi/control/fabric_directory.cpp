@@ -172,10 +172,23 @@ Outcome<FabricDirectory> FabricDirectory::unique() {
 
 Outcome<FabricDirectory> FabricDirectory::at(std::string_view path) {
   const std::size_t slash = path.rfind('/');
-  if (!path.starts_with('/') || slash == 0) {
+  if (!path.starts_with('/')) {
     return complain(in_quotes(path) + " is not the directory of a fabric");
   }
-  return in(path.substr(0, slash), path.substr(slash + 1));
+  return in(path.substr(0, std::max<std::size_t>(slash, 1)), path.substr(slash + 1));
+}
+
+Outcome<UniqueFd> connect_if_mounted(const FabricDirectory& fabric) {
+  const std::string path = fabric.path();
+  struct statx status {};
+  if (::statx(AT_FDCWD, path.c_str(), AT_SYMLINK_NOFOLLOW, 0, &status) != 0 ||
+      (status.stx_attributes & STATX_ATTR_MOUNT_ROOT) == 0) {
+    return UniqueFd();
+  }
+  SOFTHCA_TRY(check_trusted("fabric directory", path, S_IRWXG | S_IRWXO));
+  auto connection = connect_to(path.c_str());
+  if (connection) return std::move(*connection);
+  return cannot("reach the fabric that is mounted at", path, connection.error().error_number());
 }
 
 Outcome<std::optional<RuntimeLock>> RuntimeLock::acquire(const FabricDirectory& fabric,

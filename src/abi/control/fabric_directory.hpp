@@ -21,7 +21,7 @@ class FabricDirectory {
   [[nodiscard]] const std::string& name() const { return name_; }
   /// Absolute, and without symbolic links above the runtime directory.
   [[nodiscard]] const std::string& runtime() const { return runtime_; }
-  [[nodiscard]] std::string path() const { return runtime_ + "/" + name_; }
+  [[nodiscard]] std::string path() const { return (runtime_ == "/" ? "" : runtime_) + "/" + name_; }
 
  private:
   FabricDirectory(std::string runtime, std::string name)
@@ -31,6 +31,10 @@ class FabricDirectory {
   std::string runtime_;
   std::string name_;
 };
+
+/// A connection to a fabric whose directory is mounted here by itself, as in a container. Nothing
+/// can take its place, so what lies around it need not be ours. None if it is not mounted.
+Outcome<UniqueFd> connect_if_mounted(const FabricDirectory& fabric);
 
 /// The runtime directory, checked and locked. Fabrics start, end and are found only under this
 /// lock, so whoever connects while holding it has a daemon that will see the connection.

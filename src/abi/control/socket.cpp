@@ -89,7 +89,18 @@ std::vector<UniqueFd> descriptors_in(msghdr& packet) {
 
 }  // namespace
 
-Result<UniqueFd> connect_to(const char* directory) { return socket_in(directory, SYS_connect, 0); }
+Result<UniqueFd> connect_to(const char* directory) {
+  SOFTHCA_LET(socket, socket_in(directory, SYS_connect, 0));
+  // Once a fabric has gone, anybody may make its path in /tmp again, and a client hands over its
+  // whole memory.
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  if (::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 ||
+      peer.uid != ::geteuid()) {
+    return refuse(reasons::SystemError{EPERM});
+  }
+  return std::move(socket);
+}
 
 Result<UniqueFd> listen_in(const char* directory) {
   SOFTHCA_LET(socket, socket_in(directory, SYS_bind, SOCK_NONBLOCK));

@@ -1,0 +1,85 @@
+#include "daemon/aftermath.hpp"
+
+#include <sys/ioctl.h>
+
+#include "adapter/qp_core.hpp"
+
+namespace softhca::daemon {
+namespace {
+
+/// Long enough for a live process to write the token of an event that it has counted.
+constexpr Duration look_interval = std::chrono::milliseconds(20);
+/// With very many queues, looking must stay a small share of the time.
+constexpr int rest_per_work = 20;
+
+}  // namespace
+
+bool Aftermath::sweep() {
+  engine::Engine& engine = core_.engine();
+  bool complete = true;
+  for (adapter::Adapter& adapter : core_.adapters()) {
+    adapter::AdapterState& state = adapter.state();
+    for (const auto& [number, cq] : adapter.cqs) {
+      // Taking the lock finishes a dead holder's step.
+      if (cq->record().channel.load() != adapter::ChannelId::none &&
+          !adapter::CompletionRing(engine.site(), state, adapter.model(), cq->record())) {
+        complete = false;
+      }
+    }
+    for (const auto& [index, qp] : adapter.qps) {
+      const adapter::QpRecord& record = qp->record();
+      if (record.connection.events.load() != 0 || record.receiving.hold.load().parked ||
+          record.connection.state.load() == QpState::error) {
+        engine.delegate(state, record);
+      }
+    }
+  }
+  return complete;
+}
+
+Aftermath::Balances Aftermath::balances() const {
+  Balances all;
+  for (adapter::Adapter& adapter : core_.adapters()) {
+    for (const auto& [number, cq] : adapter.cqs) {
+      const adapter::ChannelId channel = cq->record().channel.load();
+      if (channel == adapter::ChannelId::none) continue;
+      const adapter::CqEvents events = cq->record().events.load();
+      all[channel].unannounced += events.waiting;
+      all[channel].delivered += events.delivered;
+    }
+  }
+  for (auto& [channel, balance] : all) {
+    const auto writer = writers_.find(channel);
+    int tokens = 0;
+    if (balance.unannounced != 0 && writer != writers_.end()) {
+      ::ioctl(writer->second, FIONREAD, &tokens);
+    }
+    balance.unannounced -= tokens;
+  }
+  std::erase_if(all, [](const auto& entry) { return entry.second.unannounced <= 0; });
+  return all;
+}
+
+Instant Aftermath::step(Instant now) {
+  if (!sweep_owed_ && suspects_.empty()) return never;
+  if (now < next_look_) return next_look_;
+  const bool sweeps = sweep_owed_;
+  if (sweeps) sweep_owed_ = !sweep();
+
+  // A live process is also between the two steps at times, and a token too many would make a
+  // channel readable for nothing. So only a lack that stays as it is counts.
+  Balances lacking = balances();
+  std::erase_if(lacking, [&](const auto& entry) {
+    const auto& [channel, balance] = entry;
+    const auto before = suspects_.find(channel);
+    if (before == suspects_.end()) return !sweeps;
+    if (before->second != balance) return false;
+    for (std::int64_t token = 0; token < balance.unannounced; ++token) core_.signal(channel);
+    return true;
+  });
+  suspects_ = std::move(lacking);
+  next_look_ = now + std::max(look_interval, rest_per_work * (monotonic_now() - now));
+  return sweep_owed_ || !suspects_.empty() ? next_look_ : never;
+}
+
+}  // namespace softhca::daemon

@@ -1,0 +1,56 @@
+#include "daemon/last_call.hpp"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/prctl.h>
+
+#include <array>
+#include <csignal>
+#include <cstdlib>
+#include <string_view>
+
+#include "base/system.hpp"
+
+namespace softhca::daemon {
+namespace {
+
+/// One for each thread that may be asleep on one pipe.
+constexpr std::array<char, 1024> tokens{};
+
+/// No other pipe is open for both reading and writing: see control::Readiness.
+bool is_event_pipe(DIR* descriptors, const char* name) {
+  std::array<char, 5> target{};
+  ::readlinkat(::dirfd(descriptors), name, target.data(), target.size());
+  return std::string_view(target.data(), target.size()) == "pipe:" &&
+         (::fcntl(std::atoi(name), F_GETFL) & O_ACCMODE) == O_RDWR;
+}
+
+[[noreturn]] void outlive(pid_t daemon) {
+  ::prctl(PR_SET_NAME, "softhca-watch");
+  sigset_t all;
+  ::sigfillset(&all);
+  ::sigprocmask(SIG_SETMASK, &all, nullptr);
+  ::setpgid(0, 0);
+  ::prctl(PR_SET_PDEATHSIG, SIGHUP);
+  while (::getppid() == daemon) ::sigwaitinfo(&all, nullptr);
+
+  // The daemon may have used up its descriptors.
+  ::close(STDIN_FILENO);
+  if (DIR* descriptors = ::opendir("/proc/self/fd")) {
+    while (const dirent* entry = ::readdir(descriptors)) {
+      if (!is_event_pipe(descriptors, entry->d_name)) continue;
+      ::syscall(SYS_write, std::atoi(entry->d_name), tokens.data(), tokens.size());
+    }
+  }
+  ::_exit(0);
+}
+
+}  // namespace
+
+void arrange_last_call() {
+  const pid_t daemon = ::getpid();
+  if (::syscall(SYS_clone, CLONE_FILES | SIGCHLD, 0L, 0L, 0L, 0L) == 0) outlive(daemon);
+}
+
+}  // namespace softhca::daemon

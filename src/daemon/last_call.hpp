@@ -1,0 +1,13 @@
+// Wakes the programs that sleep on an event descriptor when the daemon ends, however it ends.
+//
+// A completion channel's pipe would not hang up, since every program that has sent to it keeps a
+// writing end. So a second process shares the daemon's descriptors, sleeps until the daemon has
+// gone, and leaves tokens in each pipe. Their readers then find the daemon dead.
+#pragma once
+
+namespace softhca::daemon {
+
+/// Call it on the main thread. If there can be no such process, the daemon does without.
+void arrange_last_call();
+
+}  // namespace softhca::daemon

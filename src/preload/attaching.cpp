@@ -1,0 +1,66 @@
+#include "preload/attaching.hpp"
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+
+#include <cstdlib>
+#include <cstring>
+
+#include "abi/control/version.hpp"
+#include "base/result.hpp"
+#include "preload/environment.hpp"
+#include "preload/explanations.hpp"
+
+namespace softhca::preload {
+namespace {
+
+std::string words_for(int error) {
+  switch (error) {
+    case EIO:
+    case ECONNREFUSED: return "its daemon has ended; start the program with 'softhca run' again";
+    case EPROTONOSUPPORT:
+      return "it is run by " + control::version_of_fabric(fabric_directory()) + ", and this is " +
+             control::own_version + "; end it with 'softhca down'";
+    case EPERM: return "its daemon belongs to another user, or a system call is forbidden here";
+    case EMFILE: return "no descriptors are left; raise 'ulimit -n'";
+    case EFBIG: return "shared memory is a large sparse file; set 'ulimit -f unlimited'";
+    case ENOMEM: return "no memory or address space is left; see 'ulimit -v'";
+    default: return ::strerrordesc_np(error);
+  }
+}
+
+}  // namespace
+
+Result<UniqueFd> open_own_memory() {
+  UniqueFd memory = open_file("/proc/self/mem", O_RDWR);
+  // The file is root's then, but only opening it is checked.
+  if (!memory && errno == EACCES && ::prctl(PR_GET_DUMPABLE) != 1) {
+    ::prctl(PR_SET_DUMPABLE, 1L);
+    memory = open_file("/proc/self/mem", O_RDWR);
+    ::prctl(PR_SET_DUMPABLE, 0L);
+  }
+  if (!memory) return refuse_with_errno();
+  return memory;
+}
+
+UniqueFd open_own_pidfd() {
+  // Valgrind would print five lines about a call that it does not know.
+  const char* preloaded = std::getenv("LD_PRELOAD");
+  if (preloaded != nullptr && std::strstr(preloaded, "/vgpreload_core") != nullptr) return {};
+  return UniqueFd(::syscall(SYS_pidfd_open, ::syscall(SYS_getpid), 0));
+}
+
+Result<> check_version() {
+  const std::string version = control::version_of_fabric(fabric_directory());
+  if (version.empty() || version == control::own_version) return {};
+  return refuse(reasons::SystemError{EPROTONOSUPPORT});
+}
+
+void explain_failure_to_attach(const Reason& reason) {
+  static constinit bool explained = false;
+  if (std::exchange(explained, true)) return;
+  explanations::say("this process cannot attach to its fabric: " +
+                    words_for(reason.error_number()));
+}
+
+}  // namespace softhca::preload

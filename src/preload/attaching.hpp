@@ -1,0 +1,20 @@
+// What can keep a process from attaching to its fabric: getting round it, or saying what it is.
+#pragma once
+
+#include "base/system.hpp"
+
+namespace softhca::preload {
+
+/// /proc/self/mem, also in a process that is not dumpable.
+Result<UniqueFd> open_own_memory();
+
+/// None where there can be none: the daemon then watches the connection alone.
+UniqueFd open_own_pidfd();
+
+/// Refuses a fabric of another version.
+Result<> check_version();
+
+/// Once. rdma-core would report nothing but an errno, or no device.
+void explain_failure_to_attach(const Reason& reason);
+
+}  // namespace softhca::preload

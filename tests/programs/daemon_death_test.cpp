@@ -1,0 +1,99 @@
+// The daemon is killed under programs that poll, sleep and go on posting.
+#include <csignal>
+#include <future>
+
+#include "programs/support/features.hpp"
+#include "programs/support/rdma_cm.hpp"
+
+namespace programs {
+namespace {
+
+pid_t daemon_pid() {
+  const std::string key = "\"daemon_pid\":";
+  const std::string status = softhca({"status", "--json"});
+  return std::stoi(status.substr(status.find(key) + key.size()));
+}
+
+void kill_daemon() { must(::kill(daemon_pid(), SIGKILL)); }
+
+/// Dead objects cannot be destroyed, so a test makes them in a child and leaves them as they are.
+template <class Object, class... Arguments>
+Object& for_ever(Arguments&&... arguments) {
+  return *new Object(std::forward<Arguments>(arguments)...);
+}
+
+void expect_flushes_after(void (*ending)()) {
+  auto& [side, other] = for_ever<Pair>();
+  expect_delivery(side, other, 1);
+  side.qp.receive({side.buffer.segment(0, 8)}, 1);
+  // It waits for a receive, and so for the daemon's timer.
+  side.qp.post({.id = 2});
+  ending();
+  expect_completion(side.qp->recv_cq, 1, IBV_WC_WR_FLUSH_ERR);
+  expect_completion(side.qp->send_cq, 2, IBV_WC_WR_FLUSH_ERR);
+
+  side.qp.post({.id = 3});
+  side.qp.receive({side.buffer.segment(0, 8)}, 4);
+  expect_completion(side.qp->send_cq, 3, IBV_WC_WR_FLUSH_ERR);
+  expect_completion(side.qp->recv_cq, 4, IBV_WC_WR_FLUSH_ERR);
+  EXPECT_TRUE(stays_empty(side.qp->send_cq));
+  EXPECT_EQ(side.device.next_event().event_type, IBV_EVENT_DEVICE_FATAL);
+  EXPECT_EQ(error_of(ibv_alloc_pd(side.device.context())), EIO);
+}
+
+TEST(ADaemonThatIsKilled, FlushesTheWorkOfAProgramThatOnlyPolls) {
+  for (const char* model : {"mlx4", "rxe"}) {
+    if (in_own_fabric({"--adapter", model}))
+      return in_child([] { expect_flushes_after(kill_daemon); });
+  }
+}
+
+TEST(ADaemonThatIsEnded, FlushesWhatIsPostedAfterwardsToo) {
+  if (!in_own_fabric()) return;
+  in_child([] { expect_flushes_after([] { softhca({"down"}); }); });
+}
+
+TEST(ADaemonThatIsKilled, WakesThoseWhoSleepOnAChannelThatAnIdlePeerHasSentTo) {
+  if (!in_own_fabric()) return;
+  in_child([] {
+    auto& peer = for_ever<Peer>();
+    const auto& device = for_ever<Device>();
+    ibv_comp_channel* channel = ibv_create_comp_channel(device.context());
+    auto& qp = for_ever<QueuePair>(device, QpShape{.channel = channel});
+    peer.connect(qp);
+    const auto take_event = [channel] {
+      ibv_cq* cq = nullptr;
+      void* context = nullptr;
+      return ibv_get_cq_event(channel, &cq, &context) == 0 ? 0 : errno;
+    };
+    for (const std::uint64_t id : {1, 2}) qp.receive({}, id);
+    must(ibv_req_notify_cq(qp->recv_cq, 0));
+    must(peer.run([](Side& side) { return side.qp.execute({}); }));
+    must(take_event());
+    expect_completion(qp->recv_cq, 1);
+    must(ibv_req_notify_cq(qp->recv_cq, 0));
+
+    auto sleeper = std::async(std::launch::async, take_event);
+    EXPECT_EQ(sleeper.wait_for(moment), std::future_status::timeout);
+    kill_daemon();
+    EXPECT_EQ(sleeper.get(), 0);
+    expect_completion(qp->recv_cq, 2, IBV_WC_WR_FLUSH_ERR);
+    EXPECT_TRUE(readable(channel->fd));
+    EXPECT_EQ(take_event(), EIO);
+    peer.process().kill();
+  });
+}
+
+TEST(ADaemonThatIsKilled, FailsTheWaitForAConnection) {
+  if (!in_own_fabric()) return;
+  in_child([] {
+    const auto& channel = for_ever<cm::Channel>();
+    static_cast<void>(channel.listen().release());
+    kill_daemon();
+    rdma_cm_event* event = nullptr;
+    EXPECT_EQ(cm::error_of(rdma_get_cm_event(channel.get(), &event)), EIO);
+  });
+}
+
+}  // namespace
+}  // namespace programs
