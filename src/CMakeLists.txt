@@ -16,6 +16,10 @@ softhca_folder(engine engine softhca_fabric softhca_model)
 softhca_folder(driver driver softhca_engine)
 softhca_folder(management management softhca_driver)
 softhca_folder(config config softhca_engine softhca_explain)
+# As headers alone, so that the installed program needs no library for it.
+find_path(TOMLPLUSPLUS_INCLUDE_DIR toml++/toml.h REQUIRED)
+target_include_directories(softhca_config SYSTEM PRIVATE ${TOMLPLUSPLUS_INCLUDE_DIR})
+set_source_files_properties(config/file.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 softhca_folder(explain explain softhca_base)
 
 # The embedded API. Its users see include/ and nothing of src/.
@@ -36,7 +40,8 @@ softhca_folder(sysfs abi/sysfs softhca_base)
 softhca_folder(uverbs abi/uverbs softhca_control softhca_engine)
 softhca_folder(umad abi/umad softhca_control softhca_management)
 softhca_folder(ucma abi/ucma softhca_control softhca_management)
-softhca_folder(daemon daemon softhca_config softhca_uverbs softhca_ucma softhca_umad softhca_sysfs softhca_explain nlohmann_json::nlohmann_json)
+softhca_folder(netlink abi/netlink softhca_base)
+softhca_folder(daemon daemon softhca_netlink softhca_config softhca_uverbs softhca_ucma softhca_umad softhca_sysfs softhca_explain nlohmann_json::nlohmann_json)
 
 # The preload library lives in other people's processes: it brings its own C++ runtime, shows
 # nothing but its hooks, and calls those directly, whoever else defines them.
@@ -79,4 +84,5 @@ set_source_files_properties(cli/main.cpp PROPERTIES COMPILE_DEFINITIONS
 set_target_properties(softhca_cli PROPERTIES OUTPUT_NAME softhca)
 softhca_compile_by_folder(softhca_cli)
 add_dependencies(softhca_cli softhca_preload)
+add_executable(softhca::cli ALIAS softhca_cli)
 add_custom_target(softhca DEPENDS softhca_cli)

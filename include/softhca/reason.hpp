@@ -39,6 +39,7 @@ enum class ObjectKind : std::uint8_t {
 enum class Quantity : std::uint8_t {
   adapters,
   model,
+  virtual_functions,
   port,
   send_requests,
   receive_requests,

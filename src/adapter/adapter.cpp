@@ -17,20 +17,31 @@ constexpr std::uint32_t first_srq = 64;
 constexpr std::uint32_t first_steering_qp = qp_capacity - 512;
 constexpr std::uint32_t first_port_address_qp = first_steering_qp - 256;
 
+/// The functions of an adapter have one space of each kind of number, and each an equal part of it
+/// as its quota.
+NumberPool share_of(const AdapterState& state, ObjectKind kind, std::uint32_t first,
+                    std::uint32_t end, AllocationGate& gate) {
+  const std::uint32_t quota = (end - first) / (1U + state.virtual_functions);
+  const std::uint32_t start = first + quota * state.function();
+  return {kind, start, start + quota, gate};
+}
+
 }  // namespace
 
 Adapter::Adapter(const Site& site, AdapterState& state, const Model& model, std::string name,
                  std::span<const LinkLayer> ports)
-    : domain_numbers(ObjectKind::protection_domain, first_domain, domain_capacity, gate),
-      xrc_domain_numbers(ObjectKind::xrc_domain, 1, domain_capacity, gate),
-      key_numbers(ObjectKind::region, first_key,
-                  std::min(memory::key_capacity, model.limits().key_numbers), gate),
-      cq_numbers(ObjectKind::completion_queue, first_cq, cq_capacity, gate),
-      srq_numbers(ObjectKind::shared_receive_queue, first_srq,
-                  std::min(srq_capacity, model.limits().srq_numbers), gate),
-      qp_numbers(ObjectKind::queue_pair, first_special_qp + special_qp_block,
-                 std::min(first_port_address_qp, model.limits().qp_numbers), gate),
-      steering_qp_numbers(ObjectKind::queue_pair, first_steering_qp, qp_capacity, gate),
+    : domain_numbers(
+          share_of(state, ObjectKind::protection_domain, first_domain, domain_capacity, gate)),
+      xrc_domain_numbers(share_of(state, ObjectKind::xrc_domain, 1, domain_capacity, gate)),
+      key_numbers(share_of(state, ObjectKind::region, first_key,
+                           std::min(memory::key_capacity, model.limits().key_numbers), gate)),
+      cq_numbers(share_of(state, ObjectKind::completion_queue, first_cq, cq_capacity, gate)),
+      srq_numbers(share_of(state, ObjectKind::shared_receive_queue, first_srq,
+                           std::min(srq_capacity, model.limits().srq_numbers), gate)),
+      qp_numbers(share_of(state, ObjectKind::queue_pair, state.first_ordinary_qp(),
+                          std::min(first_port_address_qp, model.limits().qp_numbers), gate)),
+      steering_qp_numbers(
+          share_of(state, ObjectKind::queue_pair, first_steering_qp, qp_capacity, gate)),
       key_memory(site.fabric, state.keys, gate),
       cq_memory(site.fabric, state.cqs, gate),
       srq_memory(site.fabric, state.srqs, gate),
@@ -50,6 +61,13 @@ Adapter::Adapter(const Site& site, AdapterState& state, const Model& model, std:
     ports_.emplace_back(*this, ports_.size() + 1, link_layer);
   }
 }
+
+std::uint16_t Adapter::pci_device() const {
+  const Identity& identity = model_.identity();
+  return state_.is_virtual() ? identity.virtual_pci_device : identity.pci_device;
+}
+
+Guid Adapter::system_image_guid() const { return site_.fabric.adapters()[state_.physical].guid; }
 
 Result<Port*> Adapter::port(std::uint32_t number) {
   if (number == 0) return refuse(reasons::InvalidValue{Quantity::port, number});
@@ -84,6 +102,7 @@ void Adapter::fail() {
   if (std::exchange(failed_, true)) return;
   for (const auto& [index, qp] : qps) qp->fail();
   broadcast(EventType::device_fatal);
+  for (Adapter* function : virtual_functions) function->fail();
 }
 
 void Adapter::broadcast(EventType type, PortNumber port) {

@@ -37,6 +37,9 @@ class Adapter {
   [[nodiscard]] const Model& model() const { return model_; }
   [[nodiscard]] const Limits& limits() const { return model_.limits(); }
   [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] std::uint16_t pci_device() const;
+  /// The same for all functions of an adapter.
+  [[nodiscard]] Guid system_image_guid() const;
 
   std::deque<Port>& ports() { return ports_; }
   Result<Port*> port(std::uint32_t number);
@@ -54,6 +57,11 @@ class Adapter {
   void report_overrun(Cqn number);
   void report_limit_reached(Srqn number);
 
+  /// Of a physical function. They follow its ports, and fail with it.
+  std::vector<Adapter*> virtual_functions;
+  /// Of a virtual function.
+  Adapter* physical_function = nullptr;
+
   AllocationGate gate;
   NumberPool domain_numbers, xrc_domain_numbers, key_numbers, cq_numbers, srq_numbers;
   NumberPool qp_numbers, steering_qp_numbers;
@@ -64,6 +72,7 @@ class Adapter {
   std::uint64_t cq_overruns = 0;
   /// Set when a port's state or tables change, and reset by whoever shows them.
   bool ports_changed = false;
+  std::uint32_t contexts_opened = 0;
 
   // For whoever keeps the history of objects. Either may be empty.
   std::function<void(const Object&, const EventsDelivered&)> on_destroy;

@@ -33,6 +33,8 @@ class Object {
   [[nodiscard]] Adapter& adapter() const;
   [[nodiscard]] ObjectKind kind() const { return kind_; }
   [[nodiscard]] Handle handle() const { return handle_; }
+  /// How many other objects depend on it.
+  [[nodiscard]] std::uint32_t users() const { return users_; }
   void post(EventType type);
   [[nodiscard]] std::size_t events_unread() const { return queued_events_.size(); }
 
@@ -104,6 +106,8 @@ class Context {
   ~Context();
 
   [[nodiscard]] Adapter& adapter() const { return adapter_; }
+  /// Its own on the adapter.
+  [[nodiscard]] std::uint32_t number() const { return number_; }
   [[nodiscard]] ProcessId owner() const { return owner_; }
   [[nodiscard]] bool privileged() const { return privilege_ == Privilege::privileged; }
 
@@ -150,6 +154,7 @@ class Context {
   Object* adopt(std::unique_ptr<Object> object);
 
   Adapter& adapter_;
+  std::uint32_t number_ = adapter_.contexts_opened++;
   ProcessId owner_;
   Privilege privilege_;
   bool closing_ = false;

@@ -24,6 +24,8 @@ struct Identity {
   /// A device's name is this and a number.
   std::string_view device_prefix;
   std::string_view kernel_driver;
+  /// enum rdma_driver_id.
+  std::uint32_t driver_id;
   std::uint32_t abi_version;
   std::uint16_t pci_vendor;
   std::uint16_t pci_device;
@@ -53,6 +55,9 @@ struct Identity {
   bool rings_by_command = false;
   /// Whether its Ethernet ports have RoCE v1 rows beside the v2 ones.
   bool roce_v1 = true;
+  /// The most that it can have, and the PCI device id that they show.
+  std::uint8_t virtual_functions = 0;
+  std::uint16_t virtual_pci_device = 0;
 };
 
 struct Limits {

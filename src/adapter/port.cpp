@@ -81,7 +81,7 @@ Port::Port(Adapter& adapter, PortNumber number, LinkLayer link_layer)
   // A vendor id that is no OUI must not make it a group address.
   record_.mac[0] &= 0xfe;
   record_.pkeys[0] = default_pkey;
-  record_.place = PortAddress::of_adapter(adapter.state().index, number);
+  record_.place = PortAddress::of_adapter(adapter.state().physical, number);
   if (!ethernet()) {
     record_.gids_used = 1;
     return;
@@ -165,7 +165,21 @@ void Port::announce(EventType type) {
   adapter_.broadcast(type, number_);
 }
 
+void Port::follow_physical(bool reregister) {
+  LinkStatus link = adapter_.physical_function->ports()[number_ - 1].link_;
+  link.capabilities &= ~wire::capability::subnet_manager;
+  if (held_down_) {
+    link.state = PortState::down;
+    link.physical_state = PhysicalState::disabled;
+  }
+  set_link(link, reregister);
+}
+
 void Port::set_up(bool up) {
+  if (adapter_.physical_function != nullptr) {
+    held_down_ = !up;
+    return follow_physical();
+  }
   if (keeper != nullptr) return keeper->plug(*this, up);
   LinkStatus link = link_;
   link.state = up ? PortState::active : PortState::down;
@@ -195,6 +209,9 @@ void Port::set_link(const LinkStatus& link, bool reregister) {
   if (link.manager_lid != before.manager_lid) announce(EventType::manager_change);
   if (reregister) announce(EventType::client_reregister);
   if (up() != was_up) announce(up() ? EventType::port_active : EventType::port_error);
+  for (Adapter* function : adapter_.virtual_functions) {
+    function->ports()[number_ - 1].follow_physical(reregister);
+  }
 }
 
 void Port::clear_counter(std::string_view name) {
@@ -235,6 +252,9 @@ Result<> Port::set_pkeys(std::uint16_t first, std::span<const Pkey> pkeys) {
   if (std::ranges::equal(rows, pkeys)) return {};
   std::ranges::copy(pkeys, rows.begin());
   announce(EventType::pkey_change);
+  for (Adapter* function : adapter_.virtual_functions) {
+    SOFTHCA_TRY(function->ports()[number_ - 1].set_pkeys(first, pkeys));
+  }
   return {};
 }
 

@@ -83,7 +83,7 @@ class Port {
   [[nodiscard]] std::span<const Pkey> pkeys() const;
   [[nodiscard]] PortCounters counters() const;
 
-  /// Plugs the cable in, or pulls it.
+  /// Plugs the cable in, or pulls it. On a virtual function it switches only that function's link.
   void set_up(bool up);
   /// Tells the adapter's users what has changed.
   void set_link(const LinkStatus& link, bool reregister = false);
@@ -106,11 +106,14 @@ class Port {
 
  private:
   void announce(EventType type);
+  /// Gives a virtual function's port the state of the physical one.
+  void follow_physical(bool reregister = false);
 
   Adapter& adapter_;
   PortNumber number_;
   PortRecord& record_;
   LinkStatus link_;
+  bool held_down_ = false;
   /// What each counter stood at when it was last cleared.
   std::map<std::string_view, std::uint64_t> cleared_;
   std::uint32_t interface_mtu_ = UINT32_MAX;

@@ -44,8 +44,13 @@ Result<> check_options(const Context& context, const QpOptions& options) {
 }  // namespace
 
 Result<> QpCore::take_number(const QpOptions& options) {
-  const auto fixed = is_special(options.type) ? special_qp_index(options.type, options.port)
-                                              : options.reserved_index;
+  const auto fixed = is_special(options.type)
+                         ? adapter_.state().special_qp_index(options.type, options.port)
+                         : options.reserved_index;
+  // A virtual function cannot manage the subnet.
+  if (options.type == QpType::smi && adapter_.state().is_virtual()) {
+    return refuse(reasons::Unsupported{Quantity::qp_type, raw(options.type)});
+  }
   if (fixed && adapter_.qps.contains(*fixed))
     return refuse(reasons::InUse{ObjectKind::queue_pair, 1});
   NumberPool& pool = options.network_interface ? adapter_.steering_qp_numbers : adapter_.qp_numbers;

@@ -22,9 +22,6 @@ inline constexpr std::uint32_t special_qp_block = 8;
 inline constexpr std::uint32_t xrc_qp_bit = 1U << 23;
 
 constexpr std::uint32_t index_of_qp(std::uint32_t identity) { return identity % qp_capacity; }
-constexpr std::uint32_t special_qp_index(QpType type, PortNumber port) {
-  return first_special_qp + raw(type) * static_cast<std::uint32_t>(max_ports) + (port - 1U);
-}
 
 /// Adapters that share the machine's IP addresses are told apart by the top of a QP's number,
 /// which providers ignore when they look a QP up.
@@ -42,6 +39,10 @@ struct AdapterState {
   std::uint8_t index;
   ModelId model;
   std::uint8_t port_count;
+  /// The index of its physical function, which may be itself. The virtual ones follow that.
+  std::uint8_t physical;
+  /// How many the physical function has.
+  std::uint8_t virtual_functions;
   Guid guid;
   std::array<PortRecord, max_ports> ports;
 
@@ -63,6 +64,9 @@ struct AdapterState {
   alignas(table_alignment) memory::KeyTable keys;
   alignas(table_alignment) std::array<AddressRecord, address_capacity> addresses;
 
+  /// 0 for a physical function.
+  [[nodiscard]] std::uint32_t function() const { return index - physical; }
+  [[nodiscard]] bool is_virtual() const { return index != physical; }
   [[nodiscard]] bool has_port(std::uint32_t number) const {
     return number >= 1 && number <= port_count;
   }
@@ -76,6 +80,18 @@ struct AdapterState {
   SrqRecord& srq(Srqn number) { return srqs[raw(number) % srq_capacity]; }
   [[nodiscard]] std::uint32_t index_of(const QpRecord& record) const {
     return static_cast<std::uint32_t>(&record - qps.data());
+  }
+
+  /// After the real special QPs come a block of proxy QPs for each function, which stand for them
+  /// in a virtual one, and then a block of tunnel QPs for each.
+  [[nodiscard]] std::uint32_t special_qp_index(QpType type, PortNumber port) const {
+    const std::uint32_t block = is_virtual() ? 1 + function() : 0;
+    return first_special_qp + block * special_qp_block +
+           raw(type) * static_cast<std::uint32_t>(max_ports) + (port - 1U);
+  }
+  [[nodiscard]] std::uint32_t first_ordinary_qp() const {
+    const std::uint32_t blocks = virtual_functions == 0 ? 1 : 1 + 2 * (1U + virtual_functions);
+    return first_special_qp + blocks * special_qp_block;
   }
 
   /// The identity of the QP that a packet for `number` reaches through `port`.

@@ -22,6 +22,7 @@ struct RunOptions {
   FabricName fabric;
   bool is_private = false;
   config::Wanted wanted;
+  std::optional<std::string> devices;
   std::optional<std::string> memory;
   bool quiet = false;
   std::vector<std::string> command;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "config/file.hpp"
+
 namespace softhca::cli {
 namespace {
 
@@ -20,6 +22,7 @@ Outcome<std::size_t> FabricArguments::take(std::span<const std::string> words) {
   const std::string& word = words.front();
   const std::string name = word.substr(0, word.find('='));
   const Option* option = name.starts_with("--") ? config::find_option(name.substr(2)) : nullptr;
+  if (name == "--config") option = &file_option;
   if (option == nullptr || option->help.empty()) return 0;
   const auto is_same = [&](const auto& setting) { return setting.first == option; };
   if (option->form != Option::Form::repeatable && std::ranges::any_of(settings_, is_same)) {
@@ -40,7 +43,14 @@ Outcome<std::size_t> FabricArguments::take(std::span<const std::string> words) {
 
 Outcome<config::Wanted> FabricArguments::wanted() const {
   config::Wanted wanted;
-  for (const auto& [option, value] : settings_) SOFTHCA_TRY(wanted.set(*option, value));
+  for (const auto& [option, value] : settings_) {
+    if (option != &file_option) continue;
+    SOFTHCA_LET(from_file, config::read_configuration(value));
+    wanted = std::move(from_file);
+  }
+  for (const auto& [option, value] : settings_) {
+    if (option != &file_option) SOFTHCA_TRY(wanted.set(*option, value));
+  }
   wanted.finish();
   return wanted;
 }

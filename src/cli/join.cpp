@@ -96,10 +96,11 @@ Outcome<Contact> connect_or_start(const Wish& wish, const std::string& executabl
   return refuse(connection.error());
 }
 
-control::Message join_request(const Contact& contact) {
+control::Message join_request(const Wish& wish, const Contact& contact) {
   control::Message request{
       .header = {.request = control::Request::join},
-      .body = to_bytes(control::JoinTerms{contact.prefers_new, contact.contradiction.has_value()})};
+      .body = to_bytes(control::JoinTerms{contact.prefers_new, contact.contradiction.has_value(),
+                                          wish.until_down})};
   if (UniqueFd self{::syscall(SYS_pidfd_open, ::getpid(), 0)}) {
     request.header.has_pidfd = 1;
     request.descriptors.push_back(std::move(self));
@@ -112,7 +113,7 @@ control::Message join_request(const Contact& contact) {
 Outcome<int> join(const Wish& wish, const std::string& executable) {
   for (int attempt = 0; attempt < max_attempts; ++attempt) {
     SOFTHCA_LET(contact, connect_or_start(wish, executable));
-    SOFTHCA_LET(reply, ask(wish.fabric, contact.daemon, join_request(contact)));
+    SOFTHCA_LET(reply, ask(wish.fabric, contact.daemon, join_request(wish, contact)));
     if (!reply) continue;
     if (reply->header.error == 0) return load_prefix<control::DaemonIdentity>(reply->body).pid;
     if (reply->header.error != EEXIST) return refuse(complaint_in(*reply));

@@ -13,10 +13,22 @@ struct Wish {
   control::FabricDirectory fabric;
   config::Wanted wanted;
   bool is_private = false;
+  bool until_down = false;
 };
 
 /// `executable` is softhca itself. Returns the daemon's pid.
 Outcome<int> join(const Wish& wish, const std::string& executable);
+
+struct Installation {
+  std::string executable;
+  std::string library;
+};
+
+Outcome<Installation> find_installation();
+
+struct RunOptions;
+/// Joins, and sets this process's environment to that of a program in the fabric.
+Outcome<> enter_fabric(const Wish& wish, const RunOptions& options);
 
 /// A null-terminated array for `exec`, pointing into `words`.
 std::vector<char*> exec_arguments(const std::vector<std::string>& words);

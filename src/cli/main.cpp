@@ -5,6 +5,8 @@
 #include <cstdio>
 
 #include "cli/commands.hpp"
+#include "cli/doctor.hpp"
+#include "cli/env.hpp"
 #include "cli/fabric_arguments.hpp"
 #include "config/adapter_option.hpp"
 
@@ -35,13 +37,26 @@ CLI::Option* add_fabric(CLI::App& command, FabricName& name) {
 
 /// Only for the help: `split_off_command` takes them out of CLI11's way.
 void list_fabric_options(CLI::App& command) {
-  for (const config::Option& option : config::options()) {
+  std::vector options(config::options().begin(), config::options().end());
+  options.insert(options.begin(), file_option);
+  for (const config::Option& option : options) {
     if (option.help.empty()) continue;
     command.add_option("--" + std::string(option.name))
         ->description(std::string(option.help))
         ->type_name(std::string(option.value_name))
         ->group("Options of the fabric");
   }
+}
+
+/// Those that `run` and `env` share.
+void add_joining_options(CLI::App& command, RunOptions& options) {
+  list_fabric_options(command);
+  add_text(command, "--devices", options.devices, "Show the program only these devices")
+      ->type_name("DEVICE,...");
+  command.add_flag("--quiet", options.quiet, "Do not explain failures on standard error");
+  add_text(command, "--memory", options.memory,
+           "copy: never remap registered memory, at a cost in speed")
+      ->type_name("auto|copy");
 }
 
 /// Takes the fabric's options and the program off `words`, so that CLI11 never interprets them.
@@ -96,11 +111,17 @@ int parse_and_execute(Words words) {
       .add_flag("--private", run_options.is_private,
                 "Start a fabric for this program and its children alone")
       ->excludes(named);
-  list_fabric_options(run_command);
-  run_command.add_flag("--quiet", run_options.quiet, "Do not explain failures on standard error");
-  add_text(run_command, "--memory", run_options.memory,
-           "copy: never remap registered memory, at a cost in speed")
-      ->type_name("auto|copy");
+  add_joining_options(run_command, run_options);
+
+  std::string format = "sh";
+  CLI::App& env_command = *app.add_subcommand(
+      "env", "Print the variables that let a shell or a debugger join a fabric");
+  env_command.footer("Adapter models: " + config::model_list() +
+                     "\nUse it as in: eval \"$(softhca env)\"\n"
+                     "The fabric is started if need be, and stays until 'softhca down'.");
+  add_fabric(env_command, run_options.fabric);
+  env_command.add_option("--format", format)->type_name("sh|fish|gdb|plain");
+  add_joining_options(env_command, run_options);
 
   FabricName fabric;
   bool as_json = false;
@@ -143,12 +164,18 @@ int parse_and_execute(Words words) {
       *app.add_subcommand("down", "End a fabric, even while programs use it")->footer("");
   add_fabric(down_command, fabric);
 
+  const CLI::App& doctor_command =
+      *app.add_subcommand("doctor", "Check that softhca works on this machine")->footer("");
+  const CLI::App& self_test_command = *app.add_subcommand("self-test")->group("");
+
   DaemonOptions daemon_options;
   CLI::App& daemon_command = *app.add_subcommand("daemon")->group("");
   daemon_command.add_option("--directory", daemon_options.directory)->required();
   daemon_command.add_flag("--private", daemon_options.is_private);
 
-  const auto fabric_arguments = split_off_command(run_command, words, run_options.command);
+  const bool is_env = !words.empty() && words.front() == env_command.get_name();
+  const auto fabric_arguments =
+      split_off_command(is_env ? env_command : run_command, words, run_options.command);
   if (!fabric_arguments) return fail(fabric_arguments.error(), exit_usage);
   try {
     app.parse(Words(words.rbegin(), words.rend()));
@@ -161,8 +188,11 @@ int parse_and_execute(Words words) {
     return fail_usage(app, name_surplus(app, surplus.front()));
   }
 
-  if (run_command.parsed()) {
-    if (run_options.command.empty()) return fail_usage(app, "no program to run");
+  if (run_command.parsed() || is_env) {
+    if (run_options.command.empty() != is_env) {
+      return fail_usage(
+          app, is_env ? name_surplus(app, run_options.command.front()) : "no program to run");
+    }
     const std::string memory = run_options.memory.value_or("auto");
     if (memory != "auto" && memory != "copy") {
       return fail_usage(app, "--memory takes 'auto' or 'copy', not " + in_quotes(memory));
@@ -170,7 +200,7 @@ int parse_and_execute(Words words) {
     const auto wanted = fabric_arguments->wanted();
     if (!wanted) return fail(wanted.error(), exit_usage);
     run_options.wanted = *wanted;
-    return run(run_options);
+    return is_env ? print_environment(run_options, format) : run(run_options);
   }
   if (port_command.parsed()) {
     if (state != "down" && state != "up") {
@@ -188,6 +218,8 @@ int parse_and_execute(Words words) {
   }
   if (log_command.parsed()) return log(fabric, follow, as_json);
   if (down_command.parsed()) return down(fabric);
+  if (doctor_command.parsed()) return doctor();
+  if (self_test_command.parsed()) return self_test();
   if (daemon_command.parsed()) return serve(daemon_options);
   return fail_usage(app, "no command given");
 }

@@ -5,8 +5,10 @@
 #include <filesystem>
 
 #include "abi/control/explaining.hpp"
+#include "abi/control/tree_layout.hpp"
 #include "cli/client.hpp"
 #include "cli/commands.hpp"
+#include "cli/device_view.hpp"
 #include "cli/join.hpp"
 #include "cli/program.hpp"
 
@@ -16,20 +18,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* library_name = "libsofthca-preload.so";
-
-struct Installation {
-  std::string executable;
-  std::string library;
-};
-
-Outcome<Installation> find_installation() {
-  std::error_code error;
-  const fs::path executable = fs::read_symlink("/proc/self/exe", error);
-  if (error) return cannot("read", "/proc/self/exe", error.value());
-  const std::string library = executable.parent_path().parent_path() / "lib/softhca" / library_name;
-  if (::access(library.c_str(), R_OK) != 0) return cannot("read the preload library", library);
-  return Installation{executable, library};
-}
 
 std::string variable(const char* name) {
   const char* value = std::getenv(name);
@@ -71,21 +59,6 @@ std::string sanitizer_options() {
   return existing.find(ours) != std::string::npos ? existing : existing + ":" + ours;
 }
 
-Outcome<> enter_fabric(const Wish& wish, const RunOptions& options) {
-  SOFTHCA_LET(installation, find_installation());
-  const mode_t users_mask = ::umask(077);
-  const Outcome<int> daemon_pid = join(wish, installation.executable);
-  ::umask(users_mask);
-  SOFTHCA_TRY(daemon_pid);
-  SOFTHCA_LET(library, loadable_path(installation.library, wish.fabric.path(), *daemon_pid));
-  ::setenv("LD_PRELOAD", preload_list(library).c_str(), 1);
-  ::setenv("ASAN_OPTIONS", sanitizer_options().c_str(), 1);
-  ::setenv(control::directory_variable, wish.fabric.path().c_str(), 1);
-  if (options.quiet) ::setenv(control::quiet_variable, "1", 1);
-  if (options.memory) ::setenv(control::memory_variable, options.memory->c_str(), 1);
-  return {};
-}
-
 int fail_to_execute(const std::string& name, int error) {
   if (error == ENOENT && name.find('/') == std::string::npos) {
     return fail({"cannot run " + in_quotes(name) + ": command not found"}, exit_not_found);
@@ -95,6 +68,36 @@ int fail_to_execute(const std::string& name, int error) {
 }
 
 }  // namespace
+
+Outcome<Installation> find_installation() {
+  std::error_code error;
+  const fs::path executable = fs::read_symlink("/proc/self/exe", error);
+  if (error) return cannot("read", "/proc/self/exe", error.value());
+  const std::string library = executable.parent_path().parent_path() / "lib/softhca" / library_name;
+  if (::access(library.c_str(), R_OK) != 0) return cannot("read the preload library", library);
+  return Installation{executable, library};
+}
+
+Outcome<> enter_fabric(const Wish& wish, const RunOptions& options) {
+  SOFTHCA_LET(installation, find_installation());
+  const mode_t users_mask = ::umask(077);
+  const Outcome<int> daemon_pid = join(wish, installation.executable);
+  ::umask(users_mask);
+  SOFTHCA_TRY(daemon_pid);
+  SOFTHCA_LET(library, loadable_path(installation.library, wish.fabric.path(), *daemon_pid));
+  if (options.devices) {
+    SOFTHCA_LET(view, make_view(wish.fabric.path(), *options.devices));
+    ::setenv(control::view_variable, view.c_str(), 1);
+  } else if (variable(control::directory_variable) != wish.fabric.path()) {
+    ::unsetenv(control::view_variable);
+  }
+  ::setenv("LD_PRELOAD", preload_list(library).c_str(), 1);
+  ::setenv("ASAN_OPTIONS", sanitizer_options().c_str(), 1);
+  ::setenv(control::directory_variable, wish.fabric.path().c_str(), 1);
+  if (options.quiet) ::setenv(control::quiet_variable, "1", 1);
+  if (options.memory) ::setenv(control::memory_variable, options.memory->c_str(), 1);
+  return {};
+}
 
 int run(const RunOptions& options) {
   const auto fabric =

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "config/text.hpp"
+#include "base/text.hpp"
 #include "model/catalog.hpp"
 
 namespace softhca::config {

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <climits>
 
+#include "base/text.hpp"
 #include "config/adapter_option.hpp"
 #include "config/files.hpp"
-#include "config/text.hpp"
 #include "model/catalog.hpp"
 
 namespace softhca::config {

@@ -16,6 +16,7 @@
 #include "daemon/event_loop.hpp"
 #include "daemon/host_addresses.hpp"
 #include "daemon/last_call.hpp"
+#include "daemon/netlink_sockets.hpp"
 
 namespace softhca::daemon {
 namespace {
@@ -109,6 +110,9 @@ Result<> run_fabric(const Settings& settings, const UniqueFd& signals) {
   SOFTHCA_TRY(loop.add_source(signals.get(), [&] { loop.stop(); }));
   if (const int packets = service->network_descriptor(); packets >= 0) {
     SOFTHCA_TRY(loop.add_source(packets, [] {}));
+  }
+  if (NetlinkSockets* netlink = service->netlink()) {
+    SOFTHCA_TRY(loop.add_source(netlink->descriptor(), [netlink] { netlink->serve(); }));
   }
   if (address_changes) {
     SOFTHCA_TRY(loop.add_source(address_changes.get(), [&] {

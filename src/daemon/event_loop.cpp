@@ -256,6 +256,7 @@ void EventLoop::join(ConnectionId id, Connection& connection, const Message& req
   }
   idle_watch_.note_users();
   ever_joined_ = true;
+  kept_ = kept_ || terms.until_down != 0;
   replies_.emplace_back(id, Message{.body = identity()});
 }
 

@@ -82,7 +82,7 @@ class EventLoop {
   bool send_replies();
   Result<> send_reply(Connection& connection, const control::Message& reply);
   void drop(ConnectionId id);
-  [[nodiscard]] bool has_known_users() const { return users_ > 0 || !joined_.empty(); }
+  [[nodiscard]] bool has_known_users() const { return kept_ || users_ > 0 || !joined_.empty(); }
 
   Service& service_;
   Poller poller_;
@@ -106,6 +106,7 @@ class EventLoop {
   /// A client has just been answered, and can make its next request while the daemon polls.
   bool expects_mail_ = false;
   std::size_t users_ = 0;
+  bool kept_ = false;
   bool ever_joined_ = false;
   bool stopping_ = false;
 };

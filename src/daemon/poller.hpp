@@ -21,6 +21,9 @@ class Poller {
   /// Closing is not enough while another process has the same open file.
   void forget(int fd);
 
+  /// Readable when `wait` has something, so that one poller can watch another.
+  [[nodiscard]] int descriptor() const { return epoll_.get(); }
+
   /// May return early with nothing. The events last until the next call.
   std::span<const epoll_event> wait(Instant now, Instant deadline);
 

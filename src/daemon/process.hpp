@@ -16,6 +16,8 @@ class Process final : public control::FileTable {
       : id_(id), pid_(pid), name_(std::move(name)), last_file_(last_file) {}
 
   [[nodiscard]] ProcessId process() const override { return id_; }
+  [[nodiscard]] DeviceSet devices() const override { return devices_; }
+  void confine_to(const DeviceSet& devices) { devices_ = devices; }
   [[nodiscard]] int pid() const { return pid_; }
   [[nodiscard]] const std::string& name() const { return name_; }
 
@@ -47,6 +49,7 @@ class Process final : public control::FileTable {
   ProcessId id_;
   int pid_;
   std::string name_;
+  DeviceSet devices_;
   std::uint32_t& last_file_;
   std::map<control::FileId, std::unique_ptr<control::DeviceFile>> files_;
 };

@@ -26,7 +26,9 @@ sysfs::Device describe(adapter::Adapter& adapter) {
   sysfs::Device device{.name = adapter.name(),
                        .index = adapter.state().index,
                        .pci_vendor = identity.pci_vendor,
-                       .pci_device = identity.pci_device,
+                       .pci_device = adapter.pci_device(),
+                       .virtual_functions = adapter.state().virtual_functions,
+                       .most_virtual_functions = identity.virtual_functions,
                        .driver = std::string(identity.kernel_driver),
                        .abi_version = identity.abi_version,
                        .board_id = std::string(identity.board_id),
@@ -35,8 +37,9 @@ sysfs::Device describe(adapter::Adapter& adapter) {
                        .firmware_version = std::to_string(major) + "." + std::to_string(minor) +
                                            "." + std::to_string(build),
                        .node_guid = adapter.state().guid,
-                       .system_image_guid = adapter.state().guid,
+                       .system_image_guid = adapter.system_image_guid(),
                        .node_description = "softhca " + adapter.name()};
+  if (adapter.state().is_virtual()) device.physical_function = adapter.state().physical;
   for (const adapter::Port& port : adapter.ports()) device.ports.push_back(describe(port));
   return device;
 }

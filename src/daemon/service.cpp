@@ -5,6 +5,7 @@
 
 #include "abi/control/device_nodes.hpp"
 #include "abi/control/lifetime.hpp"
+#include "abi/netlink/commands.hpp"
 #include "abi/ucma/file.hpp"
 #include "abi/umad/devices.hpp"
 #include "abi/uverbs/device.hpp"
@@ -14,6 +15,8 @@
 #include "daemon/aftermath.hpp"
 #include "daemon/debugger/debugger.hpp"
 #include "daemon/host_network.hpp"
+#include "daemon/netlink_inventory.hpp"
+#include "daemon/netlink_sockets.hpp"
 #include "daemon/port_switch.hpp"
 #include "daemon/publishing.hpp"
 #include "driver/host.hpp"
@@ -59,6 +62,8 @@ class FabricService final : public Service {
                                                       : core_->now().time_since_epoch().count());
     debugger_.watch(management_->rdma_cm());
     give_gids(host_gids);
+    SOFTHCA_LET(poller, Poller::create());
+    netlink_.emplace(std::move(poller), std::bind_front(&FabricService::answer_netlink, this));
     SOFTHCA_TRY(tree_.add_rdma_cm(RDMA_USER_CM_ABI_VERSION));
     SOFTHCA_TRY(publish_devices(tree_, *core_));
     return publish_mad_devices(tree_, *core_);
@@ -110,6 +115,8 @@ class FabricService final : public Service {
     static_cast<void>(publish_devices(tree_, *core_));
   }
 
+  [[nodiscard]] NetlinkSockets* netlink() override { return &*netlink_; }
+
   void shut_down() override {
     if (engine::Wire* wire = core_->engine().wire()) wire->send_held_acknowledgement();
     for (adapter::Adapter& adapter : core_->adapters()) adapter.fail();
@@ -136,6 +143,7 @@ class FabricService final : public Service {
       case Request::inspect:
         return debugger_.inspect(load_prefix<control::Inspection>(request.body), reply);
       case Request::refresh_counters: return publish_counters(tree_, *core_);
+      case Request::open_netlink: return open_netlink(request.body, reply);
       case Request::attach: return attach(caller, request, reply);
       case Request::find_process: return find_process(load_prefix<ProcessId>(request.body), reply);
       case Request::signal_channel: return signal_channel(request.body, reply);
@@ -196,8 +204,26 @@ class FabricService final : public Service {
                        std::make_unique<Process>(
                            id, caller.pid, std::string(text_in(attachment.name)), last_file_));
     debugger_.attached(id, caller.pid, std::string(text_in(attachment.name)));
+    processes_.at(caller.connection)->confine_to(attachment.devices);
     reply.body = to_bytes(id);
     return {};
+  }
+
+  Result<> open_netlink(ByteView opening, Message& reply) {
+    SOFTHCA_LET(socket, netlink_->open(load_prefix<control::NetlinkOpening>(opening)));
+    reply.descriptors.push_back(std::move(socket));
+    return {};
+  }
+
+  std::vector<Bytes> answer_netlink(const control::NetlinkOpening& asker, ByteView datagram) {
+    const auto pid_of = [&](ProcessId id) -> std::optional<int> {
+      for (const auto& [connection, process] : processes_) {
+        if (process->process() == id) return process->pid();
+      }
+      return std::nullopt;
+    };
+    return netlink::answer(NetlinkInventory(*core_, management_->rdma_cm(), pid_of), asker,
+                           datagram);
   }
 
   static Result<> add_copies(Message& reply, std::initializer_list<int> descriptors) {
@@ -294,6 +320,7 @@ class FabricService final : public Service {
   uverbs::Subsystem uverbs_;
   Aftermath aftermath_{*core_, uverbs_.channel_writers};
   std::optional<Management> management_;
+  std::optional<NetlinkSockets> netlink_;
   std::uint32_t last_file_ = 0;
   std::map<ConnectionId, std::unique_ptr<Process>> processes_;
   /// Those with an object that somebody else is still using.

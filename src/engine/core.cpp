@@ -24,8 +24,8 @@ Core::~Core() = default;
 
 Result<std::unique_ptr<Core>> Core::create(Options options) {
   SOFTHCA_TRY(at_most(Quantity::adapters, options.adapters.size(), adapter::max_adapters));
-  SOFTHCA_LET(fabric,
-              adapter::SharedFabric::create(static_cast<std::uint32_t>(options.adapters.size())));
+  const std::size_t devices = model::functions_of(options.adapters).size();
+  SOFTHCA_LET(fabric, adapter::SharedFabric::create(static_cast<std::uint32_t>(devices)));
   auto core = std::make_unique<Core>(std::move(fabric), std::move(options));
   SOFTHCA_TRY(core->start());
   return core;
@@ -39,16 +39,18 @@ Result<> Core::start() {
   spaces_.add(self(), std::move(space));
 
   if (options_.uplink != nullptr) fabric_.state().network.open();
-  std::map<adapter::ModelId, unsigned> numbers;
-  for (const AdapterSpec& asked : options_.adapters) {
-    SOFTHCA_LET(spec, model::complete(asked));
+  for (const model::Function& function : model::functions_of(options_.adapters)) {
+    SOFTHCA_LET(spec, model::complete(*function.adapter));
     AdapterState& state = fabric_.adapters()[adapters_.size()];
     state.index = static_cast<std::uint8_t>(adapters_.size());
     state.model = *model::find(spec.model);
-    const adapter::Model& model = model::get(state.model);
-    std::string name(model.identity().device_prefix);
-    adapters_.emplace_back(site_, state, model, name + std::to_string(numbers[state.model]++),
-                           spec.ports);
+    state.physical = static_cast<std::uint8_t>(state.index - function.number);
+    state.virtual_functions = spec.virtual_functions;
+    adapters_.emplace_back(site_, state, model::get(state.model), function.name, spec.ports);
+    if (state.is_virtual()) {
+      adapters_.back().physical_function = &adapters_[state.physical];
+      adapters_[state.physical].virtual_functions.push_back(&adapters_.back());
+    }
   }
   SOFTHCA_LET(subnet, fabric::Subnet::create(fabric_, adapters_, options_.topology));
   subnet_ = std::move(subnet);

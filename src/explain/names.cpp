@@ -33,6 +33,7 @@ std::string_view name_of(ObjectKind kind) {
 std::string_view name_of(Quantity quantity) {
   switch (quantity) {
     case Quantity::adapters: return "the number of adapters";
+    case Quantity::virtual_functions: return "the number of virtual functions";
     case Quantity::model: return "the adapter model";
     case Quantity::port: return "the port number";
     case Quantity::send_requests: return "max_send_wr";

@@ -86,6 +86,27 @@ PortAddress arrival_of(const adapter::SharedFabric& fabric, PortAddress from, Li
   return {};
 }
 
+/// The functions of an SR-IOV adapter share its LIDs. A GID names one, and else a QP's number does.
+/// Management datagrams without a GID are the physical function's.
+AdapterState* function_for(const adapter::SharedFabric& fabric, PortAddress to,
+                           const Address& address, Qpn destination) {
+  AdapterState& physical = fabric.adapters()[to.node];
+  const std::uint32_t base =
+      raw(destination) % adapter::xrc_qp_bit - adapter::index_of_qp(raw(destination));
+  for (AdapterState& function :
+       fabric.adapters().subspan(to.node, 1U + physical.virtual_functions)) {
+    const PortRecord& port = function.port(to.port);
+    if (address.global) {
+      if (has_gid(port, address.global->destination, {.type = GidType::infiniband}))
+        return &function;
+    } else if (raw(destination) > raw(QpType::gsi) &&
+               base == adapter::qp_number_base(function.index)) {
+      return port.up ? &function : nullptr;
+    }
+  }
+  return address.global ? nullptr : &physical;
+}
+
 Endpoint find_on_infiniband(const adapter::SharedFabric& fabric, const PortRecord& from,
                             const Address& address, Lid lid, Qpn destination, Reason& why) {
   if (lid == permissive_lid && destination != Qpn{0}) return {};
@@ -93,11 +114,8 @@ Endpoint find_on_infiniband(const adapter::SharedFabric& fabric, const PortRecor
                              ? from.place
                              : arrival_of(fabric, from.place, lid, state_for(destination), why);
   if (!to.exists()) return {};
-  if (address.global && !has_gid(adapter_port_at(fabric, to), address.global->destination,
-                                 {.type = GidType::infiniband})) {
-    return {};
-  }
-  return {&fabric.adapters()[to.node], to.port};
+  AdapterState* function = function_for(fabric, to, address, destination);
+  return function != nullptr ? Endpoint{function, to.port} : Endpoint{};
 }
 
 /// Many ports may have the same address, so the QP's number picks one: the sender's own first.

@@ -38,6 +38,22 @@ Result<adapter::ModelId> find(std::string_view name) {
 
 const adapter::Model& get(adapter::ModelId id) { return *models[raw(id) % models.size()]; }
 
+std::vector<Function> functions_of(const std::vector<AdapterSpec>& adapters) {
+  std::vector<Function> functions;
+  std::array<unsigned, models.size()> counts{};
+  for (const AdapterSpec& adapter : adapters) {
+    const auto id = find(adapter.model);
+    for (unsigned number = 0; number <= adapter.virtual_functions; ++number) {
+      Function& function = functions.emplace_back(Function{&adapter});
+      function.number = static_cast<std::uint8_t>(number);
+      if (!id) continue;
+      function.name = get(*id).identity().device_prefix;
+      function.name += std::to_string(counts[raw(*id)]++);
+    }
+  }
+  return functions;
+}
+
 Result<AdapterSpec> complete(const AdapterSpec& spec) {
   SOFTHCA_LET(id, find(spec.model));
   const adapter::Identity& identity = get(id).identity();
@@ -47,6 +63,8 @@ Result<AdapterSpec> complete(const AdapterSpec& spec) {
     whole.ports.assign(identity.default_ports.begin(),
                        identity.default_ports.begin() + identity.default_port_count);
   }
+  SOFTHCA_TRY(
+      at_most(Quantity::virtual_functions, whole.virtual_functions, identity.virtual_functions));
   SOFTHCA_TRY(at_most(Quantity::port, whole.ports.size(), identity.most_ports));
   for (std::size_t i = 0; i < whole.ports.size(); ++i) {
     const bool ethernet = whole.ports[i] == LinkLayer::ethernet;

@@ -22,6 +22,18 @@ std::vector<std::string_view> names();
 /// `spec` with the model's own spelling and its default ports filled in, or why it cannot be built.
 Result<AdapterSpec> complete(const AdapterSpec& spec);
 
+/// One of a fabric's devices.
+struct Function {
+  const AdapterSpec* adapter = nullptr;
+  /// As Linux would name it.
+  std::string name;
+  /// 0 for the physical function, which its virtual ones follow.
+  std::uint8_t number = 0;
+};
+
+/// In the order of their indexes. Adapters of unknown models have no name.
+std::vector<Function> functions_of(const std::vector<AdapterSpec>& adapters);
+
 Result<adapter::ModelId> find(std::string_view name);
 const adapter::Model& get(adapter::ModelId id);
 

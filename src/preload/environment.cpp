@@ -11,12 +11,15 @@
 #include <string_view>
 
 #include "abi/control/explaining.hpp"
+#include "abi/control/tree_layout.hpp"
+#include "base/device_set.hpp"
 
 namespace softhca::preload {
 namespace {
 
 // Threads that race to fill these in write the same values.
 std::array<char, PATH_MAX> directory_path;
+std::array<char, DeviceSet::max_text_size + 1> view_text;
 bool remap_payload = true;
 bool quiet = false;
 std::atomic<bool> captured;
@@ -38,6 +41,9 @@ void capture() {
   const std::string_view path = variable(control::directory_variable);
   if (path.starts_with('/') && path.size() < directory_path.size()) {
     path.copy(directory_path.data(), path.size());
+  }
+  if (const std::string_view text = variable(control::view_variable); DeviceSet::is_text(text)) {
+    text.copy(view_text.data(), text.size());
   }
   remap_payload = variable(control::memory_variable) != "copy";
   quiet = !variable(control::quiet_variable).empty();
@@ -82,6 +88,11 @@ const char* fabric_directory() {
 bool is_quiet() {
   capture();
   return quiet;
+}
+
+std::string_view device_view() {
+  capture();
+  return view_text.data();
 }
 
 bool may_remap_payload() {

@@ -1,6 +1,8 @@
 // What `softhca run` tells the preload library. It is read once, so a program may clear it.
 #pragma once
 
+#include <string_view>
+
 namespace softhca::preload {
 
 /// Null outside a fabric.
@@ -8,6 +10,9 @@ const char* fabric_directory();
 
 /// True under `--quiet`.
 bool is_quiet();
+
+/// The text of the DeviceSet that `--devices` has chosen.
+std::string_view device_view();
 
 /// False under `--memory copy`.
 bool may_remap_payload();

@@ -1,7 +1,5 @@
-// Hooks for every spelling of open, and for the netlink socket that would bypass them.
+// Hooks for every spelling of open.
 #include <fcntl.h>
-#include <linux/netlink.h>
-#include <sys/socket.h>
 
 #include <cstdarg>
 #include <cstdio>
@@ -136,11 +134,3 @@ using namespace softhca::preload;
 
 SOFTHCA_OPEN_HOOKS(open, openat, __open_2, __openat_2, fopen, freopen)
 SOFTHCA_OPEN_HOOKS(open64, openat64, __open64_2, __openat64_2, fopen64, freopen64)
-
-// With RDMA netlink at hand, rdma-core would list the machine's devices and never read sysfs.
-SOFTHCA_HOOK int socket(int domain, int type, int protocol) noexcept {
-  if (domain == AF_NETLINK && protocol == NETLINK_RDMA && fabric_directory() != nullptr) {
-    return fail_with(EPROTONOSUPPORT);
-  }
-  return SOFTHCA_NEXT(socket)(domain, type, protocol);
-}

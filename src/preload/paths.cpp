@@ -49,8 +49,12 @@ bool is_within(std::string_view path, std::string_view directory) {
 std::size_t tree_prefix_of(std::string_view path) {
   const char* fabric = fabric_directory();
   if (fabric == nullptr || !path.starts_with(fabric)) return 0;
-  const std::size_t size = std::strlen(fabric);
-  return is_within(path.substr(size), control::tree_root) ? size + control::tree_root.size() : 0;
+  std::size_t size = std::strlen(fabric);
+  if (!path.substr(size).starts_with(control::tree_root)) return 0;
+  size += control::tree_root.size();
+  // A view's links lead into the whole tree.
+  if (is_within(path.substr(size), device_view())) return size + device_view().size();
+  return is_within(path.substr(size), "") ? size : 0;
 }
 
 /// The length of the start of `path` that names an entry of the fabric in a junction, or 0.
@@ -102,12 +106,14 @@ void PathBuffer::shorten_to(std::size_t size) {
 
 std::size_t PathBuffer::move_into_tree() {
   const std::string_view fabric = fabric_directory();
-  const std::size_t added = fabric.size() + control::tree_root.size();
+  const std::string_view view = device_view();
+  const std::size_t added = fabric.size() + control::tree_root.size() + view.size();
   valid_ = valid_ && size_ + added < text_.size();
   if (!valid_) return 0;
   std::memmove(text_.data() + added, text_.data(), size_);
   fabric.copy(text_.data(), fabric.size());
   control::tree_root.copy(text_.data() + fabric.size(), control::tree_root.size());
+  view.copy(text_.data() + added - view.size(), view.size());
   shorten_to(size_ + added);
   return added;
 }

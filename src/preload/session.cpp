@@ -90,6 +90,7 @@ Result<> Session::attach() {
                            static_cast<int>(owner_pid.load()), place_canary()};
 
   control::Attachment attachment{own.pid, own.canary};
+  attachment.devices = DeviceSet::from_text(device_view());
   const UniqueFd name = open_file("/proc/self/comm", O_RDONLY);
   if (const long size =
           ::syscall(SYS_read, name.get(), attachment.name.data(), attachment.name.size());

@@ -165,10 +165,10 @@ assert libc.open(DEVICE + b"/node_type/", 0) == -1 and ctypes.get_errno() == err
     "clearenv": """
 assert libc.clearenv() == 0 and os.path.isdir(DEVICE)
 """,
-    "rdma netlink": """
-assert libc.socket(socket.AF_NETLINK, socket.SOCK_RAW, 20) == -1
-assert ctypes.get_errno() == errno.EPROTONOSUPPORT
-assert libc.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) >= 0
+    "only rdma netlink is the fabric's": """
+rdma, route = (libc.socket(socket.AF_NETLINK, socket.SOCK_RAW, kind) for kind in (20, 0))
+assert socket.socket(fileno=rdma).type != socket.SOCK_RAW
+assert socket.socket(fileno=route).type == socket.SOCK_RAW
 """,
 }
 

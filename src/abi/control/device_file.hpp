@@ -15,6 +15,7 @@
 #include <memory>
 
 #include "abi/control/protocol.hpp"
+#include "base/device_set.hpp"
 #include "base/process_table.hpp"
 #include "softhca/reason.hpp"
 
@@ -24,6 +25,7 @@ struct Attachment {
   std::int32_t pid = 0;
   std::uint64_t canary = 0;
   std::array<char, 16> name{};
+  DeviceSet devices;
 };
 
 class DeviceFile {
@@ -43,6 +45,7 @@ class DeviceFile {
 class FileTable {
  public:
   [[nodiscard]] virtual ProcessId process() const = 0;
+  [[nodiscard]] virtual DeviceSet devices() const { return {}; }
   virtual FileId add(std::unique_ptr<DeviceFile> file) = 0;
   /// Null if the process has no such file.
   virtual DeviceFile* find(FileId id) = 0;

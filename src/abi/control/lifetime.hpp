@@ -15,6 +15,8 @@ struct JoinTerms {
   std::uint32_t prefers_new = 0;
   /// If it is in use, the reply is EEXIST.
   std::uint32_t contradicts = 0;
+  /// The fabric no longer ends for want of users.
+  std::uint32_t until_down = 0;
 };
 
 /// The body of a successful reply to `join` and `status`.

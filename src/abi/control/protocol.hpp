@@ -42,6 +42,8 @@ enum class Request : std::uint32_t {
   find_process,
   signal_channel,
   explain,
+  // From any process under `run`.
+  open_netlink,  ///< See netlink_opening.hpp.
 };
 
 /// An open device file or event channel; unique in the fabric.

@@ -5,8 +5,10 @@
 
 namespace softhca::control {
 
-/// Below a fabric's directory: what stands in for "/".
+/// Below a fabric's directory: what stands in for "/". Under `--devices` the name goes on with the
+/// text of a DeviceSet, which is also in `view_variable`.
 inline constexpr std::string_view tree_root = "/root";
+inline constexpr const char* view_variable = "SOFTHCA_VIEW";
 
 /// How the PCI address of every adapter starts: a domain that real machines do not use.
 inline constexpr std::string_view pci_domain_prefix = "50f7:";

@@ -81,10 +81,24 @@ Result<> write_state(const Folder& sys, const Device* before, const Device& devi
   return {};
 }
 
+/// Links a virtual function and its physical one, or tells how many a physical one has.
+Result<> add_sr_iov(const Folder& sys, const Folder& pci, const Device& device) {
+  if (const auto index = device.physical_function) {
+    const Device physical{.index = *index};
+    SOFTHCA_TRY(pci.add_link("physfn", "../" + pci_address(physical)));
+    return add_link(sys, pci_path(physical), "virtfn" + std::to_string(device.index - *index - 1),
+                    "../" + pci_address(device));
+  }
+  if (device.most_virtual_functions == 0) return {};
+  SOFTHCA_TRY(pci.add_file("sriov_numvfs", std::to_string(device.virtual_functions) + "\n"));
+  return pci.add_file("sriov_totalvfs", std::to_string(device.most_virtual_functions) + "\n");
+}
+
 Result<> add_pci_function(const Folder& sys, const Device& device) {
   const std::string driver = "bus/pci/drivers/" + device.driver;
   SOFTHCA_LET(pci, sys.enter(pci_path(device)));
   SOFTHCA_TRY(pci.write({}, pci_attributes(device)));
+  SOFTHCA_TRY(add_sr_iov(sys, pci, device));
   SOFTHCA_TRY(pci.add_link("driver", "../../../" + driver));
   SOFTHCA_TRY(pci.add_link("subsystem", "../../../bus/pci"));
   SOFTHCA_TRY(add_link(sys, driver, pci_address(device), "../../../../" + pci_path(device)));

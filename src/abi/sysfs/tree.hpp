@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -44,6 +45,11 @@ struct Device {
   std::uint32_t index = 0;
   std::uint16_t pci_vendor = 0;
   std::uint16_t pci_device = 0;
+  /// The index of a virtual function's physical one, which was added before it.
+  std::optional<std::uint32_t> physical_function;
+  /// Of a physical function: how many it has, and could have.
+  std::uint32_t virtual_functions = 0;
+  std::uint32_t most_virtual_functions = 0;
   /// As in "mlx4_core".
   std::string driver;
   /// The provider's.

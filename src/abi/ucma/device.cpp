@@ -26,9 +26,16 @@ Device::Device(management::Network& network, std::uint64_t seed)
 Result<Context*> Device::create(Channel& channel, std::uint64_t uid, management::PortSpace space,
                                 QpType type) {
   SOFTHCA_LET(id, cm_.create(space, type));
+  id->devices = channel.devices;
   Context& context = adopt(channel, *id);
   context.uid = uid;
   return &context;
+}
+
+std::optional<ProcessId> Device::owner_of(management::IdHandle id) const {
+  const auto found = contexts_.find(id);
+  if (found == contexts_.end()) return std::nullopt;
+  return found->second.channel->owner;
 }
 
 Context& Device::adopt(Channel& channel, Id& id) {

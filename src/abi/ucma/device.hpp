@@ -28,6 +28,8 @@ class Channel {
   virtual ~Channel() = default;
   [[nodiscard]] std::size_t events_queued() const { return events_.size(); }
 
+  /// Those that its program sees.
+  DeviceSet devices;
   ProcessId owner{};
 
  private:
@@ -63,6 +65,8 @@ class Device : private management::IdObserver {
   Result<Context*> create(Channel& channel, std::uint64_t uid, management::PortSpace space,
                           QpType type);
   Result<Context*> find(const Channel& channel, std::uint32_t handle);
+  /// None for a request that its listener has not taken yet.
+  [[nodiscard]] std::optional<ProcessId> owner_of(management::IdHandle id) const;
   /// Returns how many of its events were read.
   std::uint32_t destroy(Context& context);
   /// Takes the id and its unread events along.

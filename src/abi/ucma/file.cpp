@@ -16,6 +16,7 @@ Result<std::unique_ptr<File>> File::open(Device& device, control::FileTable& fil
 
 File::File(Device& device, control::FileTable& files, control::Readiness readiness)
     : device_(device), files_(files), readiness_(std::move(readiness)) {
+  devices = files.devices();
   owner = files.process();
 }
 

@@ -219,11 +219,11 @@ ib_uverbs_ex_query_device_resp response_for(adapter::Adapter& adapter) {
                                  ? identity.packed_firmware
                                  : std::uint64_t{major} << 32 | std::uint64_t{minor} << 16 | build,
                    .node_guid = guid,
-                   .sys_image_guid = guid,
+                   .sys_image_guid = to_big_endian(raw(adapter.system_image_guid())),
                    .max_mr_size = UINT64_MAX,
                    .page_size_cap = 0xfffffe00,
                    .vendor_id = identity.vendor_id,
-                   .vendor_part_id = identity.pci_device,
+                   .vendor_part_id = adapter.pci_device(),
                    .hw_ver = identity.hardware_revision,
                    .max_qp = adapter.qp_numbers.size(),
                    .max_qp_wr = limits.qp_requests,

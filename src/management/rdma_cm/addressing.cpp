@@ -140,10 +140,21 @@ Result<> RdmaCm::resolve_address(Id& id, const Endpoint& source, const Endpoint&
   return {};
 }
 
+bool RdmaCm::aim_at_listener(Id& id) const {
+  const PortInfo& own = network_.port(id.attachment->port);
+  if (own.ethernet() || id.destination.family == Family::infiniband) return false;
+  const PortInfo* peer = port_of_listener(network_, ports_.holders(id.service_of(id.destination)),
+                                          own, id.destination.address);
+  if (peer == nullptr || id.destination.multicast()) return false;
+  return std::exchange(id.attachment->destination, peer->gids.front().gid) !=
+         peer->gids.front().gid;
+}
+
 Result<> RdmaCm::resolve_route(Id& id) {
   if (id.state != IdState::address_resolved || !id.attachment) {
     return refuse(OutOfTurn{CmCall::resolve_route});
   }
+  aim_at_listener(id);
   const auto path = find_path(network_, id, *id.attachment);
   if (path) return set_path(id, *path);
   observer_.on_event(id, failure(IdEventType::route_error, path.error()));

@@ -11,11 +11,6 @@ using wire::IpCmHeader;
 using wire::RejectReason;
 using Kind = CmEvent::Kind;
 
-bool listens_on(const Id& id, PortId port) {
-  return id.state == IdState::listening &&
-         (!id.attachment || id.attachment->port.adapter == port.adapter);
-}
-
 /// Gives a request's id the addresses of both ends.
 void take_addresses(Id& id, const wire::PathRecord& path, const std::optional<IpCmHeader>& header) {
   const auto port = static_cast<std::uint16_t>(path.service);
@@ -68,6 +63,8 @@ Result<> RdmaCm::connect(Id& id, ConnectionOffer offer) {
                                           .destination = id.destination.address});
     offer.private_data.insert(offer.private_data.begin(), header.begin(), header.end());
   }
+  // The listener may have come after the route was resolved.
+  if (aim_at_listener(id)) id.path = find_path(network_, id, *id.attachment).value_or(*id.path);
   wire::PathRecord path = *id.path;
   path.service = id.service_of(id.destination);
   SOFTHCA_LET(connection,
@@ -115,11 +112,23 @@ Result<> RdmaCm::disconnect(Id& id) {
   return {};
 }
 
+/// A request reaches only one of the Ethernet ports that have its address.
+void RdmaCm::hand_to_listeners_port(Connection& connection, const wire::PathRecord& path) const {
+  const PortInfo& reached = network_.port(connection.route.port());
+  if (!reached.ethernet()) return;
+  const PortInfo* port =
+      port_of_listener(network_, ports_.holders(connection.service), reached, path.source);
+  if (port == nullptr || port == &reached) return;
+  const GidType type = reached.gids[connection.route.address.global->source_gid_index].type;
+  connection.route = route_along(*port, path, type).value_or(connection.route);
+}
+
 void RdmaCm::requested(Connection& connection, const CmRequest& request) {
   const auto header = wire::decode_ip_cm(request.offer.private_data);
+  hand_to_listeners_port(connection, request.path);
   RejectReason reason = RejectReason::invalid_service_id;
   for (Id* id : ports_.holders(connection.service)) {
-    if (!listens_on(*id, connection.route.port())) continue;
+    if (!id->listens_on(connection.route.port())) continue;
     if (serves(*id, connection, header, request.path)) {
       const bool native = id->source.family == Family::infiniband;
       return admit(*id, connection, request, native ? std::nullopt : header);
@@ -159,6 +168,7 @@ void RdmaCm::admit(Id& listener, Connection& connection, const CmRequest& reques
 
   Id& id = **created;
   const wire::PathRecord& path = request.path;
+  id.devices = listener.devices;
   id.state = IdState::connecting;
   take_addresses(id, path, header);
   id.attachment = {connection.route.port(), path.source, path.destination, path.pkey};

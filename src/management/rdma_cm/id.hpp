@@ -5,6 +5,7 @@
 #include <map>
 #include <set>
 
+#include "base/device_set.hpp"
 #include "management/cm/connection.hpp"
 #include "management/rdma_cm/endpoint.hpp"
 
@@ -37,6 +38,8 @@ struct Id {
   PortSpace space{};
   /// A listener of the type `any_qp_type` takes every request.
   QpType type{};
+  /// It attaches only to these.
+  DeviceSet devices;
   IdState state = IdState::idle;
   Endpoint source;
   Endpoint destination;
@@ -65,6 +68,10 @@ struct Id {
   Id* listener = nullptr;
   std::list<Waiting>::iterator place;
 
+  [[nodiscard]] bool listens_on(PortId port) const {
+    return state == IdState::listening &&
+           (attachment ? attachment->port.adapter == port.adapter : devices.has(port.adapter));
+  }
   /// Whether it leaves its port to other families. IPv4 does, unless told otherwise.
   [[nodiscard]] bool keeps_to_family() const {
     return family_only.value_or(source.family == Family::ipv4);

@@ -74,6 +74,9 @@ class RdmaCm : private CmConsumer {
 
  private:
   Result<> bind(Id& id, const Endpoint& source, const Endpoint& destination);
+  /// Whether that has changed the GID of its destination.
+  bool aim_at_listener(Id& id) const;
+  void hand_to_listeners_port(Connection& connection, const wire::PathRecord& path) const;
   static Qkey qkey_of(const Id& id);
 
   void requested(Connection& connection, const CmRequest& request) override;

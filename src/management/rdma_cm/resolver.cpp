@@ -12,6 +12,8 @@ namespace {
 /// Linux's assumption for RoCE: 0.27 s, which makes the acknowledgement timeout 0.54 s.
 constexpr std::uint8_t packet_lifetime = 16;
 constexpr std::uint8_t ip_hop_limit = 64;
+/// The least that gives an InfiniBand packet a GRH.
+constexpr std::uint8_t global_hop_limit = 2;
 constexpr std::uint32_t flow_label_mask = 0xfffff;
 
 Gid first_gid(const PortInfo& port) { return port.gids.empty() ? Gid{} : port.gids.front().gid; }
@@ -24,6 +26,17 @@ const PortInfo* best_port(const Network& network, auto fit) {
     if (fit(port) && (best == nullptr || rank(port) > rank(*best))) best = &port;
   }
   return best;
+}
+
+/// Of those that the id's program sees.
+const PortInfo* best_own_port(const Network& network, const Id& id, auto fit) {
+  return best_port(
+      network, [&](const PortInfo& port) { return id.devices.has(port.id.adapter) && fit(port); });
+}
+
+/// The functions of an SR-IOV adapter do, and only a GID tells their QP1s apart.
+bool shares_lid(const Network& network, const PortInfo& port) {
+  return std::ranges::count(network.ports(), port.lid, &PortInfo::lid) > 1;
 }
 
 bool serves_space(const PortInfo& port, const Id& id) {
@@ -113,7 +126,7 @@ Result<Resolution> resolve_ip(const Network& network, const Id& id) {
     return (!id.attachment || port.id == id.attachment->port) && serves_space(port, id) &&
            (any_port_serves || serves_ip(network, port, destination.address));
   };
-  const PortInfo* port = best_port(network, fits);
+  const PortInfo* port = best_own_port(network, id, fits);
   if (port == nullptr || !port->active)
     return refuse(reasons::AddressUnreachable{destination.address});
 
@@ -140,7 +153,7 @@ Result<Resolution> resolve_infiniband(const Network& network, const Id& id) {
     attachment = *id.attachment;
   } else {
     const Pkey pkey = pkey_or_default(destination.pkey);
-    const PortInfo* port = best_port(network, [&](const PortInfo& candidate) {
+    const PortInfo* port = best_own_port(network, id, [&](const PortInfo& candidate) {
       return !candidate.ethernet() && candidate.find_pkey(pkey) &&
              (local || destination.multicast() ||
               same_subnet(first_gid(candidate), destination.address));
@@ -173,7 +186,7 @@ bool listens_on_loopback(const Network& network) {
 Result<Attachment> attach_to_source(const Network& network, const Id& id) {
   const Endpoint& source = id.source;
   const bool native = source.family == Family::infiniband;
-  const PortInfo* port = best_port(network, [&](const PortInfo& candidate) {
+  const PortInfo* port = best_own_port(network, id, [&](const PortInfo& candidate) {
     return native ? !candidate.ethernet() && candidate.find_gid(source.address)
                   : serves_space(candidate, id) && serves_ip(network, candidate, source.address);
   });
@@ -191,6 +204,18 @@ Result<Attachment> attach_to_source(const Network& network, const Id& id) {
 Result<Resolution> resolve_destination(const Network& network, const Id& id) {
   return id.destination.family == Family::infiniband ? resolve_infiniband(network, id)
                                                      : resolve_ip(network, id);
+}
+
+const PortInfo* port_of_listener(const Network& network, std::span<Id* const> holders,
+                                 const PortInfo& near, const Gid& address) {
+  const auto listens = [&](const PortInfo& port) {
+    return port.link_layer == near.link_layer && (!port.ethernet() || port.find_gid(address)) &&
+           std::ranges::any_of(holders, [&](const Id* id) {
+             return id->listens_on(port.id) &&
+                    (id->source.wildcard_or_loopback() || id->source.address == address);
+           });
+  };
+  return listens(near) ? &near : best_port(network, listens);
 }
 
 Result<wire::PathRecord> find_path(const Network& network, const Id& id,
@@ -228,6 +253,7 @@ Result<wire::PathRecord> find_path(const Network& network, const Id& id,
       !network.fit_to_route(port.id, peer->id, path)) {
     return refuse(reasons::NoRoute{peer->lid, path.destination});
   }
+  if (shares_lid(network, port) || shares_lid(network, *peer)) path.hop_limit = global_hop_limit;
   return path;
 }
 

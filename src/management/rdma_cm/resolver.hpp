@@ -22,6 +22,12 @@ struct Resolution {
 /// The way to the id's destination, through the port that it is attached to if there is one.
 Result<Resolution> resolve_destination(const Network& network, const Id& id);
 
+/// All ports have the machine's IP addresses, so under `--devices` it is the listener that decides
+/// which one `address` means: `near` if that will do, or else one of its kind. Null if none of the
+/// `holders` of a service listens there.
+const PortInfo* port_of_listener(const Network& network, std::span<Id* const> holders,
+                                 const PortInfo& near, const Gid& address);
+
 /// The path of an id whose address is resolved.
 Result<wire::PathRecord> find_path(const Network& network, const Id& id,
                                    const Attachment& attachment);

@@ -1,6 +1,7 @@
 // The ConnectX-3 Pro's identity and limits, and libmlx4's parts of the commands.
 #include "model/mlx4/model.hpp"
 
+#include <rdma/ib_user_ioctl_verbs.h>
 #include <rdma/ib_user_verbs.h>
 #include <rdma/mlx4-abi.h>
 
@@ -17,6 +18,7 @@ constexpr adapter::Identity connectx3_pro{
     .name = "mlx4",
     .device_prefix = "mlx4_",
     .kernel_driver = "mlx4_core",
+    .driver_id = RDMA_DRIVER_MLX4,
     .abi_version = MLX4_IB_UVERBS_ABI_VERSION,
     .pci_vendor = 0x15b3,
     .pci_device = 0x1007,
@@ -39,6 +41,8 @@ constexpr adapter::Identity connectx3_pro{
     .ethernet = true,
     .infiniband_speed = 16,
     .ethernet_speed = 4,
+    .virtual_functions = max_virtual_functions,
+    .virtual_pci_device = 0x1004,
 };
 
 constexpr adapter::Limits connectx3_limits{

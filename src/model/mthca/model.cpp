@@ -1,6 +1,7 @@
 // The InfiniHost III Ex's identity and limits, and libmthca's parts of the commands.
 #include "model/mthca/model.hpp"
 
+#include <rdma/ib_user_ioctl_verbs.h>
 #include <rdma/ib_user_verbs.h>
 #include <rdma/mthca-abi.h>
 
@@ -19,6 +20,7 @@ constexpr adapter::Identity arbel{
     .name = "mthca",
     .device_prefix = "mthca",
     .kernel_driver = "ib_mthca",
+    .driver_id = RDMA_DRIVER_MTHCA,
     .abi_version = MTHCA_UVERBS_ABI_VERSION,
     .pci_vendor = 0x15b3,
     .pci_device = 0x6282,

@@ -1,6 +1,7 @@
 // The FastLinQ's identity and limits, and libqedr's parts of the commands.
 #include "model/qedr/model.hpp"
 
+#include <rdma/ib_user_ioctl_verbs.h>
 #include <rdma/ib_user_verbs.h>
 #include <rdma/qedr-abi.h>
 
@@ -18,6 +19,7 @@ constexpr adapter::Identity fastlinq{
     .name = "qedr",
     .device_prefix = "qedr",
     .kernel_driver = "qede",
+    .driver_id = RDMA_DRIVER_QEDR,
     .abi_version = QEDR_ABI_VERSION,
     .pci_vendor = 0x1077,
     .pci_device = 0x1656,

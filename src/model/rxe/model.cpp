@@ -1,6 +1,8 @@
 // Soft-RoCE's identity and limits, and where its queues lie.
 #include "model/rxe/model.hpp"
 
+#include <rdma/ib_user_ioctl_verbs.h>
+
 #include "adapter/shared_fabric.hpp"
 #include "model/commands.hpp"
 #include "model/rxe/formats.hpp"
@@ -16,6 +18,7 @@ constexpr adapter::Identity soft_roce{
     .name = "rxe",
     .device_prefix = "rxe",
     .kernel_driver = "rdma_rxe",
+    .driver_id = RDMA_DRIVER_RXE,
     .abi_version = 2,
     .vendor_id = 0xffffff,
     .hca_type = "rxe",

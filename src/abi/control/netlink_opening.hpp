@@ -1,0 +1,14 @@
+// The body of an `open_netlink` request. The reply brings a socket that speaks RDMA netlink.
+#pragma once
+
+#include "base/device_set.hpp"
+
+namespace softhca::control {
+
+struct NetlinkOpening {
+  /// The socket's address, which replies carry.
+  std::uint32_t port_id = 0;
+  DeviceSet devices;
+};
+
+}  // namespace softhca::control

@@ -1,0 +1,124 @@
+// SR-IOV: functions that share an adapter's ports and its numbers.
+#include <set>
+
+#include "simulation/testbed.hpp"
+
+namespace softhca::testbed {
+namespace {
+
+/// `a` is the physical function, and `b` and `c` are its first two virtual ones.
+class VirtualFunctions : public Simulation {
+ protected:
+  static constexpr std::uint8_t count = 31;
+  VirtualFunctions() : Simulation({.adapters = {{.model = "mlx4", .virtual_functions = count}}}) {}
+
+  static Pair join(const Node& from, const Node& to, PortNumber port = infiniband) {
+    const Pair qps{from.qp(), to.qp()};
+    must(qps.a.make_ready({.address = must(from.port(port).address_of(to.port(port))),
+                           .destination = qps.b.number()}));
+    must(qps.b.make_ready({.address = must(to.port(port).address_of(from.port(port))),
+                           .destination = qps.a.number()}));
+    return qps;
+  }
+
+  static std::string carried(const Node& from, const Node& to, PortNumber port = infiniband) {
+    const Pair qps = join(from, to, port);
+    from.write(0, "hello");
+    to.receive(qps.b);
+    must(qps.a.post_send({.segments = from.at(0, 5)}));
+    return from.next().status == Status::success ? to.read(256, to.next().length) : "nothing";
+  }
+
+  Node c{fabric.adapters()[2]};
+};
+
+TEST_F(VirtualFunctions, EachIsADeviceWithItsOwnGidOnTheSamePort) {
+  EXPECT_EQ(fabric.adapters().size(), count + 1U);
+  EXPECT_EQ(c.adapter.name(), "mlx4_2");
+  EXPECT_EQ(b.port().lid(), a.port().lid());
+  EXPECT_EQ((std::set{a.port().gids()[0].gid.bytes, b.port().gids()[0].gid.bytes,
+                      c.port().gids()[0].gid.bytes})
+                .size(),
+            3U);
+  must(a.port().set_pkey(1, Pkey{0x8001}));
+  EXPECT_EQ(b.port().pkeys()[1], Pkey{0x8001});
+  EXPECT_EQ(b.events(), (Events{{.type = EventType::pkey_change, .port = infiniband}}));
+}
+
+TEST_F(VirtualFunctions, TheyTalkToEachOtherAndToThePhysicalOne) {
+  EXPECT_EQ(carried(b, c), "hello");
+  EXPECT_EQ(carried(a, b), "hello");
+  EXPECT_EQ(carried(c, a), "hello");
+}
+
+TEST_F(VirtualFunctions, ProxyAndTunnelNumbersAreReservedAndTheRestAreDividedUp) {
+  EXPECT_EQ(adapter::index_of_qp(raw(a.qp().number())), 64U + 8 + 2 * 8 * (count + 1));
+  const QueuePair proxy = b.ready_qp({.type = QpType::gsi, .port = infiniband});
+  EXPECT_EQ(adapter::index_of_qp(record_of(proxy).identity), 64U + 8 + 8 + 2);
+  EXPECT_NE(adapter::index_of_qp(raw(b.qp().number())), adapter::index_of_qp(raw(c.qp().number())));
+}
+
+TEST_F(VirtualFunctions, OneThatExhaustsItsQuotaLeavesTheOthersTheirs) {
+  const auto refused = b.adapter.reserve_qp_numbers(1U << 16);
+  const auto quota = static_cast<std::uint32_t>(as<reasons::Exhausted>(refusal(refused)).limit);
+  EXPECT_EQ(quota, ((1U << 17) - 768 - 584) / (count + 1));
+  {
+    const auto all = must(b.adapter.reserve_qp_numbers(quota));
+    EXPECT_EQ(errno_of(b.try_qp({})), ENOMEM);
+    EXPECT_TRUE(c.adapter.reserve_qp_numbers(quota));
+    EXPECT_EQ(carried(a, c), "hello");
+  }
+  EXPECT_EQ(carried(b, c), "hello");
+}
+
+TEST_F(VirtualFunctions, OneCannotUseTheObjectsOrKeysOfAnother) {
+  EXPECT_TRUE(refusal(b.try_qp({.send_cq = c.cq})).is<reasons::NoSuchObject>());
+  const Pair qps = join(a, b);
+  must(qps.a.post_send(
+      {.opcode = Opcode::write, .segments = a.at(0, 8), .remote = c.memory.remote(0)}));
+  EXPECT_EQ(a.next().status, Status::remote_access_error);
+}
+
+TEST_F(VirtualFunctions, AManagementDatagramReachesOneFunctionAlone) {
+  const std::array nodes{&a, &b, &c};
+  std::vector<QueuePair> qps;
+  for (const Node* node : nodes) {
+    qps.push_back(node->ready_qp({.type = QpType::gsi, .port = infiniband}));
+    node->receive(qps.back(), 1, 2, 512);
+  }
+  const Address to_c = must(b.port().address_of(c.port(), 0));
+  must(qps[1].post_send({.id = 9, .segments = b.at(0, 256), .to = {to_c, Qpn{1}, test_qkey}}));
+  EXPECT_EQ(a.ids(), Ids{});
+  EXPECT_EQ(b.ids(), Ids{9});
+  const Completion arrival = c.next();
+  const auto sender = must(qps[2].sender_of(arrival, c.memory.bytes().subspan(512, 512)));
+  EXPECT_EQ(sender.qp, Qpn{1});
+  EXPECT_EQ(sender.address.lid, a.port().lid());
+  EXPECT_EQ(sender.address.global.value().destination, b.port().gids()[0].gid);
+}
+
+TEST_F(VirtualFunctions, OneHasNoQp0AndItsPortIsUpOnlyWhileThePhysicalQp0Is) {
+  EXPECT_EQ(errno_of(b.try_qp({.type = QpType::smi, .port = infiniband})), EOPNOTSUPP);
+  const QueuePair qp0 = a.ready_qp({.type = QpType::smi, .port = infiniband});
+  EXPECT_TRUE(b.port().up());
+  must(qp0.modify({.state = QpState::reset}));
+  EXPECT_FALSE(b.port().up());
+  must(qp0.make_ready({.qkey = test_qkey}));
+  EXPECT_TRUE(b.port().up());
+}
+
+TEST_F(VirtualFunctions, ALinkOrAFailureOfOneIsItsOwnAndThePhysicalOnesAreEverybodys) {
+  b.port().set_up(false);
+  EXPECT_EQ(carried(a, c), "hello");
+  EXPECT_EQ(carried(a, b), "nothing");
+  a.port(ethernet).set_up(false);
+  EXPECT_FALSE(c.port(ethernet).up());
+
+  b.adapter.fail();
+  EXPECT_EQ(carried(a, c), "hello");
+  a.adapter.fail();
+  EXPECT_EQ(c.events().back().type, EventType::device_fatal);
+}
+
+}  // namespace
+}  // namespace softhca::testbed
