@@ -1,5 +1,6 @@
 #include "cli/device_view.hpp"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -8,6 +9,7 @@
 
 #include "abi/control/tree_layout.hpp"
 #include "base/device_set.hpp"
+#include "base/system.hpp"
 #include "base/text.hpp"
 #include "config/options.hpp"
 #include "model/catalog.hpp"
@@ -25,15 +27,14 @@ std::vector<fs::path> entries_of(const fs::path& directory) {
 void copy_tree(const fs::path& root, const fs::path& view, const std::vector<std::string>& hidden) {
   std::set<fs::path> hidden_functions;
   for (const std::string& name : hidden) {
-    hidden_functions.insert(fs::canonical(root / "sys/class/infiniband" / name / "device"));
+    hidden_functions.insert(fs::read_symlink(root / "sys/class/infiniband" / name / "device"));
   }
   std::set<fs::path> hidden_nodes;
   for (const fs::path& kind : entries_of(root / "sys/class")) {
     const fs::path copy = view / "sys/class" / kind.filename();
     fs::create_directories(copy);
     for (const fs::path& entry : entries_of(kind)) {
-      if (fs::is_directory(entry) &&
-          hidden_functions.contains(fs::weakly_canonical(entry / "device"))) {
+      if (fs::is_symlink(entry) && hidden_functions.contains(fs::read_symlink(entry / "device"))) {
         hidden_nodes.insert(entry.filename());
       } else {
         fs::copy(entry, copy / entry.filename(),
@@ -89,7 +90,11 @@ Outcome<std::string> make_view(const std::string& directory, std::string_view li
     devices.remove(index);
     hidden.emplace_back(names[index]);
   }
-  const std::string root = directory + std::string(control::tree_root);
+  // Inside another `run`, the preload library would show that run's view under the real path.
+  const UniqueFd fabric = open_file(directory.c_str(), O_PATH | O_DIRECTORY);
+  if (!fabric) return cannot("open", directory);
+  const std::string root =
+      "/proc/self/fd/" + std::to_string(fabric.get()) + std::string(control::tree_root);
   const std::string view = root + devices.text();
   if (::access(view.c_str(), F_OK) != 0) SOFTHCA_TRY(publish(root, view, hidden));
   return devices.text();

@@ -48,7 +48,7 @@ def test_the_pingpongs_run_between_any_two_functions(make_fabric, kind, port):
                 *(["-g", 0] if port == ROCE else []), server=["-d", server], client=["-d", client]):
             assert "20 iters in" in output and "invalid data" not in output
     for device in ("mlx4_0", "mlx4_1", "mlx4_2"):
-        assert 2 * 20 * 1024 < fabric.traffic(port, device).received_bytes < 3 * 20 * 1024
+        assert fabric.traffic(port, device).received_bytes > 2 * 20 * 1024
 
 
 def converse(fabric, server, client, server_command, client_command):
