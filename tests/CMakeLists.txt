@@ -25,7 +25,7 @@ set_source_files_properties(unit/packet_test.cpp PROPERTIES COMPILE_DEFINITIONS
                             CAPTURES="${CMAKE_CURRENT_SOURCE_DIR}/captures")
 softhca_tests(simulation_tests simulation softhca_management softhca_explain)
 # These know nothing of softhca's code: they are ordinary RDMA programs.
-softhca_tests(program_tests programs ibverbs mlx4 rdmacm)
+softhca_tests(program_tests programs ibumad ibverbs mlx4 rdmacm)
 
 foreach(name unit_tests simulation_tests)
   if(TARGET ${name})
