@@ -168,6 +168,20 @@ std::string render_process(const Json& process) {
          render_list(process, "regions", render_region);
 }
 
+std::string render_switch(const Json& node) {
+  std::string text = text_of(node.at("name")) + "  switch, " +
+                     std::to_string(node.at("cables").size()) + " of " + text_of(node.at("ports")) +
+                     " ports cabled";
+  if (node.at("lid") != 0) text += ", LID " + text_of(node.at("lid"));
+  text = paragraph(0, text);
+  for (const Json& cable : node.at("cables")) {
+    if (cable.at("state") != "down") continue;
+    text += paragraph(2, text_of(node.at("name")) + ":" + text_of(cable.at("port")) + "  to " +
+                             text_of(cable.at("peer")) + ", down");
+  }
+  return text;
+}
+
 std::string render(const Json& status) {
   std::string text = "fabric '" + text_of(status.at("fabric")) + "' is ";
   if (status.at("running") == false) return text + "not running\n";
@@ -179,6 +193,8 @@ std::string render(const Json& status) {
                                     count_objects(adapter.at("objects")));
     for (const Json& port : adapter.at("ports")) text += render_port(adapter, port);
   }
+  if (!status.at("switches").empty()) text += "\n";
+  for (const Json& node : status.at("switches")) text += render_switch(node);
   text += status.at("processes").empty() ? "\nno process has a device open\n" : "\nprocesses\n";
   for (const Json& process : status.at("processes")) text += render_process(process);
   return text;

@@ -50,6 +50,27 @@ std::string text_of(Guid guid) {
   return text.data();
 }
 
+const char* word_for(adapter::PortState state) {
+  constexpr std::array words{"down", "down", "init", "armed", "active"};
+  return words.at(raw(state));
+}
+
+Json report_on(fabric::Subnet& subnet, const fabric::SubnetNode& node) {
+  Json cables = Json::array();
+  for (const fabric::SubnetPort& port : node.ports) {
+    if (!port.peer.exists()) continue;
+    cables.push_back(
+        {{"port", port.address.port},
+         {"state", word_for(port.info.state)},
+         {"peer", subnet.node(port.peer).name + ":" + std::to_string(port.peer.port)}});
+  }
+  return {{"name", node.name},
+          {"guid", text_of(node.info.node_guid)},
+          {"lid", raw(node.ports.front().info.lid)},
+          {"ports", node.info.port_count},
+          {"cables", cables}};
+}
+
 Json report_on(const adapter::Port& port) {
   Json gids = Json::array();
   for (const GidEntry& entry : port.gids()) {
@@ -58,7 +79,7 @@ Json report_on(const adapter::Port& port) {
   const adapter::PortCounters counters = port.counters();
   return {{"number", port.number()},
           {"link_layer", explain::name_of(port.record().link_layer)},
-          {"state", port.up() ? "active" : "down"},
+          {"state", word_for(port.link().state)},
           {"lid", raw(port.record().lid)},
           {"gids", gids},
           {"counters", values_of(counters.counters)},
@@ -83,7 +104,8 @@ Json report_on(Management& agents) {
 
 std::string status_report(engine::Core& core, Management& agents, const Debugger& debugger,
                           std::span<const Process* const> processes) {
-  Json report{{"adapters", Json::array()}, {"processes", Json::array()}};
+  Json report{
+      {"adapters", Json::array()}, {"switches", Json::array()}, {"processes", Json::array()}};
   std::map<ProcessId, Contexts> by_process;
   for (adapter::Adapter& adapter : core.adapters()) {
     Contexts of_programs;
@@ -105,6 +127,9 @@ std::string status_report(engine::Core& core, Management& agents, const Debugger
                                    {"name", process->name()},
                                    {"objects", objects_of(by_process[process->process()])}});
     debugger.report_on(process->process(), report["processes"].back());
+  }
+  for (const fabric::SubnetNode& node : core.subnet().switches()) {
+    report["switches"].push_back(report_on(core.subnet(), node));
   }
   report["rdma_cm"] = report_on(agents);
   return report.dump(-1, ' ', true, Json::error_handler_t::replace);

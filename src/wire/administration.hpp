@@ -25,6 +25,7 @@ enum class RecordKind : std::uint16_t {
   path = 0x35,
   lane_arbitration = 0x36,
   member = 0x38,
+  subscription = 0xf3,
 };
 
 enum class AdministrationStatus : std::uint16_t {

@@ -88,6 +88,13 @@ def test_perfquery_counts_the_traffic_just_sent_at_both_adapters_and_the_switch(
     assert has(fields_of(star.run("perfquery", 2, 1)), {"PortRcvPkts": "2", "PortXmitPkts": "1"})
 
 
+def test_perfquery_on_a_virtual_function_shows_its_own_traffic(make_fabric):
+    fabric = make_fabric("mlx4,ports=ib,vfs=2")
+    pingpong(fabric, "mlx4_0", "mlx4_1")
+    assert [fields_of(fabric.run("perfquery", "-C", device))["PortXmitPkts"]
+            for device in ("mlx4_1", "mlx4_2")] == ["40", "0"]
+
+
 def test_ibping_gets_an_answer_only_from_a_server(star):
     ping = ["ibping", "-f", "-c", 3, 2]
     assert "3 packets transmitted, 0 received" in star.run(*ping, "-t", 5)
@@ -125,8 +132,8 @@ def test_saquery_gives_node_port_link_path_and_multicast_records(star):
     assert query("PR", "--slid", 1, "--dlid", 3, "--mtu", 0x85) == []
     group, = query("-g")
     assert has(group, {"MGID": "ff12:401b:ffff::ffff:ffff", "Mlid": "0xC000"})
-    counts = {kind: len(query(kind)) for kind in ("SWIR", "SMIR", "GIR", "PKTR", "LFTR")}
-    assert counts == {"SWIR": 1, "SMIR": 1, "GIR": 4, "PKTR": 4 + 4 + 2 + 1, "LFTR": 1}
+    counts = {kind: len(query(kind)) for kind in ("SWIR", "SMIR", "GIR", "PKTR", "LFTR", "IIR")}
+    assert counts == {"SWIR": 1, "SMIR": 1, "GIR": 4, "PKTR": 4 + 4 + 2 + 1, "LFTR": 1, "IIR": 0}
 
 
 def test_ib_send_bw_joins_its_multicast_group_through_the_administrator(star):
@@ -166,6 +173,9 @@ def test_the_built_in_manager_spreads_routes_and_mends_them(make_fabric, compile
 def test_the_port_command_knows_switches(star):
     star.command("port", "switch0:2", "down")
     assert port_file(star, "mlx4_1", "state") == "1: DOWN"
+    assert "\n  switch0:2  to mlx4_1:1, down\n" in star.command("status")
+    assert [cable["state"] for cable in star.status()["switches"][0]["cables"]] == [
+        "active", "down", "active"]
     star.command("port", "mlx4_1:1", "up")
     assert port_file(star, "mlx4_1", "state") == "4: ACTIVE"
     assert "switch0:9 has no cable" in star.command("port", "switch0:9", "up", status=1)

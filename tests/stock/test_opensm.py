@@ -10,14 +10,14 @@ UNMANAGED = ["--subnet-manager=none"]
 
 
 class OpenSM:
-    """On mlx4_0. It exits 0 also when it fails, so only its log tells."""
+    """On an mlx4's first port. It exits 0 also when it fails, so only its log tells."""
 
-    def __init__(self, fabric, *options):
-        self.log = fabric.home / "opensm.log"
+    def __init__(self, fabric, *options, adapter=0):
+        self.log = fabric.home / f"opensm{adapter}.log"
         # It is patient, and sweeps only when a trap tells it to.
         self.program = fabric.start(
             "opensm", "--log_file", self.log, "--erase_log_file", "-d", 2, "--sweep", 0,
-            "--timeout", 5000, "--guid", hex(guid_of(0)), *options,
+            "--timeout", 5000, "--guid", hex(guid_of(adapter)), *options,
             env={"OSM_CACHE_DIR": str(fabric.home), "OSM_TMP_DIR": str(fabric.home)})
 
     @property
@@ -41,6 +41,7 @@ def test_it_brings_up_a_fat_tree_of_64_and_reroutes_a_stream_round_a_pulled_cabl
                                                                                   compile_c):
     fabric = make_fabric(config=fat_tree(leaves=8, spines=4, hosts_per_leaf=8), options=UNMANAGED)
     assert port_file(fabric, "mlx4_63", "state") == "2: INIT" and lid_of(fabric, "mlx4_63") == 0
+    assert fabric.adapter()["ports"][0]["state"] == "init"
     opensm = OpenSM(fabric, "--routing_engine", "ftree,minhop").wait_for()
     assert "ftree tables configured on all switches" in opensm.text and opensm.errors() == []
     assert fabric.run("sh", "-c", "cat /sys/class/infiniband/*/ports/1/state") == "4: ACTIVE\n" * 64
@@ -131,6 +132,15 @@ def test_multicast_goes_to_the_ports_that_have_joined_at_its_administrator(make_
     copies = [fields_of(fabric.run("perfquery", "-x", spine, leaf))["PortMulticastXmitPkts"]
               for leaf in (2, 3)]
     assert copies[0] != "0" and copies[1] == "0"
+
+
+def test_one_with_a_higher_priority_takes_over(make_fabric):
+    fabric = make_fabric("mlx4,ports=ib", "mlx4,ports=ib", options=UNMANAGED)
+    first = OpenSM(fabric).wait_for()
+    second = OpenSM(fabric, "--priority", 5, adapter=1).wait_for()
+    first.wait_for("Entering STANDBY state")
+    assert f"sm guid {guid_of(1):#x}" in fabric.run("sminfo")
+    assert first.errors() == second.errors() == []
 
 
 def test_it_stands_by_while_the_built_in_manager_is_master(fabric):

@@ -79,6 +79,8 @@ OrRefusal<> Administrator::serve(const Island& island, const wire::MadHeader& he
 OrRefusal<> Administrator::select(const Island& island, RecordKind kind, Instant now,
                                   Selection& selection) {
   if (kind == RecordKind::path) return select_paths(island, selection);
+  // It takes none, so it has none.
+  if (kind == RecordKind::subscription) return {};
   if (kind == RecordKind::class_info) {
     put(selection, wire::ClassInfo{.class_version = wire::administration_version,
                                    .capabilities = offered_features});

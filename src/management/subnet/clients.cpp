@@ -22,8 +22,12 @@ Result<> Clients::check(const Registration& wanted) const {
   constexpr std::uint8_t last_class = 0x4f, last_version = 0x82;
   const MadClass kind = wanted.management_class;
   const fabric::SubnetPort* port = subnet_.find(wanted.port);
-  // Ethernet has no QP0, and a virtual function may not manage the subnet.
-  if (wanted.on_qp0 && port == nullptr) return refuse(reasons::SystemError{EPROTONOSUPPORT});
+  // Ethernet has no QP0. A virtual function's can be opened, as most tools do, and not used.
+  const LinkLayer link_layer = fabric::adapter_port_at(subnet_.shared(), wanted.port).link_layer;
+  if (wanted.on_qp0 && port == nullptr &&
+      (link_layer == LinkLayer::ethernet || wanted.methods.any())) {
+    return refuse(reasons::SystemError{EPROTONOSUPPORT});
+  }
   if (kind == MadClass{}) return {};
   if ((raw(kind) > last_class && kind != MadClass::directed) ||
       wire::is_smp(kind) != wanted.on_qp0 || wanted.class_version > last_version ||
@@ -72,6 +76,8 @@ Result<> Clients::transmit(ClientId id, const Envelope& envelope, const Bytes& m
   const Registration& client = clients_.at(id).registration;
   const auto mad = load_prefix<wire::Mad>(message);
   const MadClass kind = wire::header_of(mad).management_class;
+  if (client.on_qp0 && subnet_.find(client.port) == nullptr)
+    return refuse(reasons::SystemError{EPERM});
   if (client.whole_messages && wire::rmpp_header_of(mad).active) {
     if (message.size() < wire::rmpp_data_offset(kind)) {
       return refuse(reasons::InvalidValue{Quantity::message_size, message.size()});
