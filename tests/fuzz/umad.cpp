@@ -2,7 +2,9 @@
 // Sources: abi/umad/*.cpp abi/control/readiness.cpp adapter/*.cpp base/*.cpp driver/*.cpp
 // Sources: engine/*.cpp fabric/*.cpp management/*.cpp management/subnet/*.cpp memory/*.cpp
 // Sources: model/*.cpp model/*/*.cpp transport/*.cpp wire/*.cpp
+// Sources: engine/*/*.cpp fabric/*/*.cpp
 #include "abi/umad/file.hpp"
+#include "base/big_endian.hpp"
 #include "driver/host.hpp"
 #include "fuzz/fuzz.hpp"
 
