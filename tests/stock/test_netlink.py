@@ -77,7 +77,9 @@ def test_resource_names_the_program_behind_each_object_until_it_ends(fabric):
     found = {kind: of_programs(fabric, kind) for kind in ("pd", "cq", "qp", "mr", "ctx", "srq")}
     for kind, rows in found.items():
         assert len(rows) == busy[kind] - idle[kind] == (3 if kind == "qp" else 1)
-        assert {(row["pid"], row["comm"]) for row in rows} == {(server.pid, "ibv_srq_pingpon")}
+        assert {row["pid"] for row in rows} == {server.pid}
+        # iproute2 6.1 overwrites an SRQ's name with its list of QPs.
+        assert kind == "srq" or {row["comm"] for row in rows} == {"ibv_srq_pingpon"}
     [domain], [region], qp = found["pd"], found["mr"], found["qp"][0]
     assert (region["mrlen"], region["pdn"], domain["users"]) == (12345, domain["pdn"], 5)
     assert (qp["type"], qp["state"], qp["port"], qp["pdn"]) == ("RC", "INIT", 1, domain["pdn"])

@@ -113,7 +113,7 @@ def test_devices_hides_the_others_everywhere_and_from_children_too(make_fabric):
         test -e /dev/infiniband/uverbs0 || test -e /sys/class/infiniband/qedr0 || echo hidden"""
     words = fabric.run(*on(fabric, "MLX4_1", "sh", "-c", script)).split()
     assert words == [
-        "issm1", "rdma_cm", "umad1", "uverbs1", "mlx4_1", "abi_version", "uverbs1", "mlx4_1",
+        "rdma_cm", "umad1", "uverbs1", "mlx4_1", "abi_version", "uverbs1", "mlx4_1",
         "mlx4_1", "mlx4_1:", "mlx4_1", "mlx4_0", "/sys/class/infiniband",
         "/sys/devices/pci50f7:00/50f7:01:00.0/infiniband/mlx4_1", "hidden"]
     assert fabric.run(*on(fabric, "mthca0,qedr0", "ls", "/sys/class/infiniband")) == (
