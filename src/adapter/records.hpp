@@ -126,8 +126,8 @@ struct QpRecord {
     std::atomic<Instant> response_due;
     /// It has sent a request since it last acknowledged one.
     std::atomic<bool> has_spoken;
-    /// A packet has waited for its lock in vain.
-    std::atomic<bool> stuck;
+    /// Its program may have seen a message whose acknowledgement has not left yet.
+    std::atomic<bool> owes_acknowledgement;
   } abroad;
 
   [[nodiscard]] const Path& path() const { return paths[connection.paths().path]; }

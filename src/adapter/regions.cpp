@@ -18,9 +18,12 @@ Result<> KeyedObject::take_key(ProtectionDomain& domain, memory::KeyKind kind) {
   // The tag keeps a stale key from matching when its index comes round again.
   key_ = index_.value() << 8 | adapter().key_numbers.laps() % 256;
   if (exposed) {
-    // Other machines must not guess it. The bits above a region's index are free too.
+    // Other machines must not guess it. The bits above a region's index are free too, unless the
+    // model has shorter keys.
     constexpr std::uint32_t index_bits = (memory::key_capacity - 1) << 8;
-    const std::uint32_t free_bits = kind == memory::KeyKind::region ? ~index_bits : 0xff;
+    const bool whole_word =
+        kind == memory::KeyKind::region && adapter().limits().key_numbers >= memory::key_capacity;
+    const std::uint32_t free_bits = whole_word ? ~index_bits : 0xff;
     key_ = index_.value() << 8 | (secret_number() & free_bits);
   }
   entry().kind = kind;

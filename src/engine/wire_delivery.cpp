@@ -246,8 +246,14 @@ Outcome Inbox::receive_connected(Outbox& outbox, const Addressee& to, const Arri
   const transport::Burst burst = burst_of(arrival, payload, qp.connection.parameters.mtu);
   Responses responses(outbox, *to.adapter, qp, qp.receiving.route);
   if (!responses.make_way_for(burst)) return Outcome::accepted;
+  const bool completes = burst.last && transport::traits(burst.opcode).consumes_receive;
+  if (completes && is_reliable(qp.connection.parameters.type))
+    qp.abroad.owes_acknowledgement.store(true);
   const Outcome outcome = responder.receive(
       burst, {.qp = qp.destination, .pkey_index = qp.path().pkey_index, .ethernet = true}, answer);
+  if (completes && answer.kind != Answer::Kind::ack && (!owed_ || owed_->qp != &qp)) {
+    qp.abroad.owes_acknowledgement.store(false);
+  }
   if (answer.kind == Answer::Kind::none) return outcome;
 
   if (answer.kind != Answer::Kind::ack) {
@@ -261,11 +267,10 @@ Outcome Inbox::receive_connected(Outbox& outbox, const Addressee& to, const Arri
   // A sender that is in mid-message, or has gone back, is waiting for this.
   const bool urgent = !burst.first || !burst.last || outcome != Outcome::accepted;
   const std::uint32_t packets = (owed_ ? owed_->packets : 0) + burst.packets;
-  owed_ = {
-      &qp,
-      {responses.course(), answer.psn, answer.message_count},
-      urgent ? UINT16_MAX : packets,
-      qp.abroad.has_spoken.exchange(false) && transport::traits(burst.opcode).consumes_receive};
+  owed_ = {&qp,
+           {responses.course(), answer.psn, answer.message_count},
+           urgent ? UINT16_MAX : packets,
+           qp.abroad.has_spoken.exchange(false) && completes};
   wire_.state().latest_of(qp.connection.parameters.number) = {now, owed_->acknowledgement};
   return outcome;
 }

@@ -56,6 +56,15 @@ bool continues(const Arrival& arrival, const wire::Packet& next) {
   return ends_message_of(*middle, next.operation) && next.payload_size <= last.payload_size;
 }
 
+/// Only the last packet of a train can be shorter, so that is where an acknowledgement travels.
+/// Programs count on their send's completion coming before the reply's, as it does on hardware.
+bool carries_passenger(ByteView train, std::size_t last_size) {
+  constexpr std::byte operation_bits{0x1f};
+  const auto operation_at = [&](std::size_t at) { return Operation(train[at] & operation_bits); };
+  return last_size != 0 && operation_at(train.size() - last_size) == Operation::acknowledge &&
+         !wire::is_response(operation_at(0));
+}
+
 }  // namespace
 
 Inbox::Reading Inbox::read(Instant now, Reader reader) {
@@ -75,7 +84,7 @@ Inbox::Reading Inbox::read(Instant now, Reader reader) {
     if (reading.blocked || reading.more) break;
     if (reader == Reader::owner) continue;
     // The program is waiting for this. If it replies, one train carries both.
-    if (owed_ && owed_->expects_reply && outbox.hold(owed_->acknowledgement, now)) owed_.reset();
+    if (owed_ && owed_->expects_reply && outbox.hold(owed_->acknowledgement, now)) settle_owed();
     if (!owed_) break;
   }
   send_owed(outbox);
@@ -97,13 +106,16 @@ bool Inbox::take_train() {
   train_ = *train;
   icrc_ = wire::Icrc::over_udp(train_.path.source, train_.path.destination, train_.source_port);
   unread_ = std::span(buffer_).first(train_.size);
-  position_ = 0;
   ++work_;
   entrance_ = find_entrance();
   if (entrance_.adapter == nullptr) {
     unread_ = {};
   } else if (unread_.empty()) {
     entrance_.count(Count::network_malformed);
+  } else if (const std::size_t rest = train_.size % train_.packet_size;
+             carries_passenger(unread_, rest)) {
+    passenger_ = unread_.last(rest);
+    unread_ = unread_.first(unread_.size() - rest);
   }
   return true;
 }
@@ -127,12 +139,16 @@ Inbox::Addressee Inbox::find_entrance() const {
   return {};
 }
 
+std::span<std::byte> Inbox::next_bytes() {
+  if (!passenger_.empty()) return std::exchange(passenger_, {});
+  const std::size_t size = std::min<std::size_t>(train_.packet_size, unread_.size());
+  return std::exchange(unread_, unread_.subspan(size)).first(size);
+}
+
 std::optional<Arrival> Inbox::next_packet() {
-  while (!unread_.empty()) {
-    const std::span bytes =
-        unread_.first(std::min<std::size_t>(train_.packet_size, unread_.size()));
-    unread_ = unread_.subspan(bytes.size());
-    const std::uint16_t position = position_++;
+  for (std::span bytes = next_bytes(); !bytes.empty(); bytes = next_bytes()) {
+    const auto position =
+        static_cast<std::uint16_t>((bytes.data() - buffer_.data()) / train_.packet_size);
     if (position != 0) ++work_;
     if (tapped(wire_.engine()) && !passed_tap_ &&
         !tap_arrival(
@@ -181,7 +197,7 @@ bool Inbox::finish_train(Outbox& outbox, Instant now) {
       count_stray(entrance_, *current_, Count::network_no_qp);
       acknowledge_for_the_departed(outbox, *current_, now);
     } else if (deliver(outbox, to, *current_, now) == Delivery::done) {
-      if (to.qp().abroad.stuck.load()) to.qp().abroad.stuck.store(false);
+      stuck_.erase(&to.qp());
     } else if (give_up_on(to.qp(), now)) {
       count_stray(to, *current_, Count::network_qp_busy);
     } else {
@@ -194,10 +210,10 @@ bool Inbox::finish_train(Outbox& outbox, Instant now) {
 }
 
 /// A QP whose lock's holder has been stopped makes the others wait only once.
-bool Inbox::give_up_on(QpRecord& qp, Instant now) {
+bool Inbox::give_up_on(const QpRecord& qp, Instant now) {
   blocked_since_ = std::min(blocked_since_, now);
-  if (now - blocked_since_ >= patience) qp.abroad.stuck.store(true);
-  return qp.abroad.stuck.load();
+  if (now - blocked_since_ >= patience) stuck_.insert(&qp);
+  return stuck_.contains(&qp);
 }
 
 /// If it repeats one of the last packets that a QP acknowledged before it failed or was destroyed.
@@ -215,7 +231,14 @@ void Inbox::acknowledge_for_the_departed(Outbox& outbox, const Arrival& arrival,
 }
 
 void Inbox::send_owed(Outbox& outbox) {
-  if (owed_) outbox.add(owed_->acknowledgement);
+  if (!owed_) return;
+  outbox.add(owed_->acknowledgement);
+  static_cast<void>(outbox.flush());
+  settle_owed();
+}
+
+void Inbox::settle_owed() {
+  owed_->qp->abroad.owes_acknowledgement.store(false);
   owed_.reset();
 }
 

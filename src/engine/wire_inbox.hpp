@@ -2,6 +2,8 @@
 // (wire_inbox.cpp), and those go to their QPs (wire_delivery.cpp). Whatever comes is hostile.
 #pragma once
 
+#include <set>
+
 #include "engine/engine.hpp"
 #include "fabric/uplink.hpp"
 #include "wire/icrc.hpp"
@@ -61,10 +63,11 @@ class Inbox {
 
   bool take_train();
   [[nodiscard]] Addressee find_entrance() const;
+  std::span<std::byte> next_bytes();
   std::optional<Arrival> next_packet();
   std::optional<Arrival> next_arrival();
   bool finish_train(Outbox& outbox, Instant now);
-  bool give_up_on(QpRecord& qp, Instant now);
+  bool give_up_on(const QpRecord& qp, Instant now);
 
   [[nodiscard]] Addressee find_addressee(Qpn number) const;
   Delivery deliver(Outbox& outbox, const Addressee& to, const Arrival& arrival, Instant now);
@@ -83,6 +86,7 @@ class Inbox {
   [[nodiscard]] std::uint64_t bytes_on_link(const Arrival& arrival) const;
   void acknowledge_for_the_departed(Outbox& outbox, const Arrival& arrival, Instant now) const;
   void send_owed(Outbox& outbox);
+  void settle_owed();
   void run_answered();
 
   Wire& wire_;
@@ -94,16 +98,19 @@ class Inbox {
   /// The port that counts what reaches no QP, and has QP1.
   Addressee entrance_;
   std::span<std::byte> unread_;
-  std::uint16_t position_ = 0;
+  /// An acknowledgement that has come behind requests, and is to be taken before them.
+  std::span<std::byte> passenger_;
   /// What is being delivered, and the packet after it.
   std::optional<Arrival> current_, lookahead_;
   Instant blocked_since_ = never;
+  /// QPs for whose lock the latest packet has waited in vain.
+  std::set<const QpRecord*> stuck_;
   /// Packets taken and sent in this reading.
   std::uint32_t work_ = 0;
 
   /// One acknowledgement stands for all before it on the same QP.
   struct Owed {
-    const QpRecord* qp;
+    QpRecord* qp;
     adapter::Acknowledgement acknowledgement;
     std::uint32_t packets;
     /// The QP has sent since it last received, so it will probably do so again.

@@ -75,8 +75,21 @@ void WireLink::send_reliably(Outbox& outbox, Instant now) {
   while (pacing.has_room(state) && requester_.next_burst(burst, stride)) {
     if (transport::traits(burst.opcode).fetches && !pacing.admit_fetch(burst, state, depth)) break;
     pacing.note_sent(state, now);
+    acknowledge_first(outbox, course);
     if (!send(outbox, course, route, burst, now)) break;
   }
+}
+
+/// A program may reply to a message before its reader has sent the acknowledgement. The peer counts
+/// on having its completions in the other order.
+void WireLink::acknowledge_first(Outbox& outbox, const adapter::Course& course) {
+  if (!qp_.abroad.owes_acknowledgement.load() || !qp_.abroad.owes_acknowledgement.exchange(false))
+    return;
+  // The reader may have the lock. Both only grow, and count all that the program has seen.
+  transport::ResponderState& responder = qp_.receiving.state;
+  outbox.add({course, std::atomic_ref(responder.expected_psn).load() - 1,
+              std::atomic_ref(responder.message_count).load()});
+  count_sent(qp_.sending.traffic, course.port, {1, qp_.sending.route.overhead + wire::aeth_size});
 }
 
 /// Nothing tells of a loss, so it rests after as much as a socket is sure to hold.

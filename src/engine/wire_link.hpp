@@ -30,6 +30,7 @@ class WireLink {
   void send_unreliably(Outbox& outbox, Instant now);
   bool send(Outbox& outbox, const adapter::Course& course, const adapter::Route& route,
             const transport::Burst& burst, Instant now);
+  void acknowledge_first(Outbox& outbox, const adapter::Course& course);
   void finish(Outbox& outbox);
   Instant continue_response(Outbox& outbox, Instant now);
 

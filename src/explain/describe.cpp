@@ -216,8 +216,8 @@ string words(SendFailed r) {
 }
 string words(NoAnswer r) {
   return format(
-      "{} does not answer on UDP port 4791: its QP may be gone or connected to another, "
-      "its softhca may lack --listen, or a firewall may be in the way",
+      "{} does not answer on UDP port 4791: its softhca may lack --listen, a firewall may be in "
+      "the way, or its QP may be gone or connected to another",
       explain::address_text(r.address));
 }
 string words(WrongSender r) {

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "two_hosts", "across")
 
 from harness import BUILD, UNPRIVILEGED, Fabric  # noqa: E402
+from two_hosts import two_hosts  # noqa: E402
 
 SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -89,3 +90,10 @@ def compile_c(public_directory):
         program.chmod(0o755)
         return program
     return build
+
+
+@pytest.fixture
+def hosts(installed_softhca, rdma_core):
+    """Two network namespaces with a cable between them, and no fabric yet."""
+    with two_hosts(installed_softhca, rdma_core) as made:
+        yield made

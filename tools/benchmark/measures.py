@@ -7,6 +7,7 @@ from control_path import memory_among, round_of, time_among
 from data_path import by_system_call, traffic
 from limits import limit_rate, limit_time
 from middleware import mpi_on, ucx_on
+from network import perftest_across, segmented_udp, ucx_tcp_latency
 from probes import MIB, Probe, cmtime, idle_mebibytes, perftest, rate_of, start_milliseconds, ucx
 from soft_roce import on_soft_roce
 
@@ -83,6 +84,13 @@ MEASURES = [
               at_most=2) for kind in ("qps", "regions") for count in (10_000, 100_000)),
     *(Measure(f"{kind}-memory-{count}", Unit("B"), memory_among(kind, count), at_most=most)
       for kind, most in (("qps", 2048), ("regions", None)) for count in (1000, 10_000, 100_000)),
+    Measure("net-latency-8", MICROSECONDS, perftest_across("ib_send_lat", 8, 50_000),
+            ucx_tcp_latency(8, 50_000), at_most=1),
+    Measure("net-write-1M", MIB_MESSAGE_BANDWIDTH, perftest_across("ib_write_bw", MIB, 2000),
+            segmented_udp(MIB), at_least=0.5),
+    Measure("net-write-1M-loss", MIB_MESSAGE_BANDWIDTH,
+            perftest_across("ib_write_bw", MIB, 2000, loss_percent=1),
+            perftest_across("ib_write_bw", MIB, 2000), at_least=0.25),
     Measure("start", Unit("ms"), Probe("softhca run -- true", start_milliseconds), at_most=50),
     Measure("idle-memory", Unit("MiB"), Probe("an idle fabric", idle_mebibytes), at_most=20),
 ]

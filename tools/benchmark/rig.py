@@ -43,11 +43,11 @@ class Program:
             time.sleep(0.005)
 
     def listens_on(self, port: int) -> bool:
-        sockets = set()
+        sockets, rows = set(), []
         with contextlib.suppress(OSError):
             sockets = {os.readlink(link) for link in Path(f"/proc/{self.process.pid}/fd").iterdir()}
-        rows = [line.split() for table in Path("/proc/net").glob("tcp*")
-                for line in table.read_text().splitlines()[1:]]
+            rows = [line.split() for table in Path(f"/proc/{self.process.pid}/net").glob("tcp*")
+                    for line in table.read_text().splitlines()[1:]]
         return any(row[1].endswith(f":{port:04X}") and row[3] == "0A"
                    and f"socket:[{row[9]}]" in sockets for row in rows)
 

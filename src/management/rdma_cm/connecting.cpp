@@ -225,6 +225,9 @@ void RdmaCm::changed(Connection& connection, const CmEvent& event) {
       (event.kind == Kind::rejected && event.code == raw(RejectReason::invalid_service_id)) ||
       (event.kind == Kind::sidr_replied && event.code == raw(wire::SidrStatus::unsupported));
   if (unserved) told.why = reasons::NoListener{id.destination.address, id.destination.port};
+  if (event.kind == Kind::timed_out && is_abroad(network_, id.destination)) {
+    told.why = reasons::NoAnswer{id.destination.address};
+  }
   observer_.on_event(id, told);
 }
 

@@ -69,11 +69,6 @@ Gid multicast_source(const Network& network, const Endpoint& group) {
   return loopback_address(group.family);
 }
 
-bool is_abroad(const Network& network, const Endpoint& end) {
-  if (end.wildcard() || end.multicast() || is_host_address(network, end.address)) return false;
-  return !end.loopback() || (end.family == Family::ipv4 && listens_on_loopback(network));
-}
-
 /// The address that the machine would send from if the port has it, or else a like one.
 std::optional<Gid> source_on(const PortInfo& port, const Gid& routed) {
   if (!port.ethernet()) return std::nullopt;
@@ -181,6 +176,13 @@ bool is_host_address(const Network& network, const Gid& address) {
 
 bool listens_on_loopback(const Network& network) {
   return network.uplink() != nullptr && ip_endpoint(network.uplink()->address()).loopback();
+}
+
+bool is_abroad(const Network& network, const Endpoint& end) {
+  if (end.family == Family::infiniband || end.wildcard() || end.multicast() ||
+      is_host_address(network, end.address))
+    return false;
+  return !end.loopback() || (end.family == Family::ipv4 && listens_on_loopback(network));
 }
 
 Result<Attachment> attach_to_source(const Network& network, const Id& id) {

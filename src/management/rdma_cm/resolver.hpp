@@ -10,6 +10,9 @@ namespace softhca::management {
 /// Then the other loopback addresses may be other fabrics', and are not just the machine itself.
 [[nodiscard]] bool listens_on_loopback(const Network& network);
 
+/// Whether it is another machine's IP address, or another fabric's.
+[[nodiscard]] bool is_abroad(const Network& network, const Endpoint& end);
+
 /// The port that has the id's source, which is neither the wildcard nor a loopback address.
 Result<Attachment> attach_to_source(const Network& network, const Id& id);
 
