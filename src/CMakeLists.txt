@@ -45,7 +45,7 @@ softhca_folder(daemon daemon softhca_netlink softhca_config softhca_uverbs softh
 
 # The preload library lives in other people's processes: it brings its own C++ runtime, shows
 # nothing but its hooks, and calls those directly, whoever else defines them.
-file(GLOB preload_sources CONFIGURE_DEPENDS preload/*.cpp)
+file(GLOB_RECURSE preload_sources CONFIGURE_DEPENDS preload/*.cpp)
 set(preload_exports ${CMAKE_CURRENT_SOURCE_DIR}/preload/exports.map)
 add_library(softhca_preload MODULE ${preload_sources})
 target_link_libraries(softhca_preload PRIVATE softhca_uverbs)
@@ -62,6 +62,16 @@ target_link_options(softhca_preload PRIVATE -static-libstdc++ -static-libgcc
                     LINKER:-Bsymbolic,--as-needed,-z,defs,-z,now)
 set_target_properties(softhca_preload PROPERTIES OUTPUT_NAME softhca-preload
                       LINK_DEPENDS ${preload_exports})
+
+# Only strict programs get this second library, with its hooks on the allocator.
+set(heapwatch_exports ${CMAKE_CURRENT_SOURCE_DIR}/heapwatch/exports.map)
+add_library(softhca_heapwatch MODULE heapwatch/hooks.cpp)
+target_include_directories(softhca_heapwatch PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_options(softhca_heapwatch PRIVATE -U_FORTIFY_SOURCE -fno-builtin -fno-exceptions)
+target_link_options(softhca_heapwatch PRIVATE LINKER:--version-script=${heapwatch_exports}
+                    LINKER:--as-needed,-z,defs,-z,now)
+set_target_properties(softhca_heapwatch PROPERTIES OUTPUT_NAME softhca-strict
+                      LINK_DEPENDS ${heapwatch_exports})
 
 # A doorbell's journey crosses four folders, and is several times faster as one function. Only the
 # preload library pays for that at link time; everything else links the ordinary object code.
@@ -83,6 +93,6 @@ set_source_files_properties(cli/main.cpp PROPERTIES COMPILE_DEFINITIONS
                             SOFTHCA_VERSION="${PROJECT_VERSION}")
 set_target_properties(softhca_cli PROPERTIES OUTPUT_NAME softhca)
 softhca_compile_by_folder(softhca_cli)
-add_dependencies(softhca_cli softhca_preload)
+add_dependencies(softhca_cli softhca_preload softhca_heapwatch)
 add_executable(softhca::cli ALIAS softhca_cli)
 add_custom_target(softhca DEPENDS softhca_cli)

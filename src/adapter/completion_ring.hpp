@@ -56,6 +56,9 @@ class CompletionRing {
     return fires ? fire() : CqNews::none;
   }
 
+  [[nodiscard]] std::uint32_t unread() const {
+    return model_.completions_unread(ring_, cq_.produced);
+  }
   /// As on hardware, entries that are unread and have caused no event yet cause one now.
   CqNews arm(Notify notify);
   CqNews arm_as_asked(const Site& site);

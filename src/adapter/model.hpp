@@ -94,6 +94,8 @@ struct Limits {
   bool on_demand_paging = false;
   /// Atomic write, and flush for global visibility.
   bool placement = false;
+  /// Each of its provider's CQs has the room of an ibv_cq_ex.
+  bool extended_cqs = false;
 
   [[nodiscard]] constexpr bool has(QpType type) const {
     return raw(type) < 32 && (qp_types >> raw(type) & 1) != 0;

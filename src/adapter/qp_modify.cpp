@@ -194,6 +194,8 @@ void QpCore::reset() {
   std::uint32_t mtu = is_datagram(fixed.type) ? bytes_of(adapter_.limits().mtu) : 0;
   if (fixed.type == QpType::raw_packet) mtu = max_frame_size;
 
+  const Checks checks = adapter_.site().fabric.state().strict.checks;
+
   qp.connection.state.store(QpState::reset);
   qp.connection.migration.store({});
   qp.connection.events.store(0);
@@ -201,6 +203,8 @@ void QpCore::reset() {
                               .signal_all = fixed.signal_all,
                               .shared_receives = fixed.shared_receives,
                               .placement = adapter_.limits().placement,
+                              .strict = checks.strict(),
+                              .shuffles_writes = checks.has(Check::write_order),
                               .number = fixed.number,
                               .domain = fixed.domain,
                               .mtu = mtu,

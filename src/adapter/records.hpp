@@ -110,6 +110,8 @@ struct QpRecord {
     std::uint32_t posted;
     /// The last arrival found no receive.
     bool starved;
+    /// Strict mode has seen its owner keep many receives posted.
+    std::atomic<bool> kept_deep;
     transport::ResponderState state;
     std::array<Traffic, max_ports> traffic;
     transport::Completion parked;
@@ -165,6 +167,9 @@ struct alignas(64) CqRecord {
   std::atomic<bool> overrun;
   /// Asked for while the lock was busy.
   std::atomic<Notify> arm_owed;
+  /// When strict mode had an arming pass over its entries; and whether that had to be undone.
+  std::atomic<Instant> silent_since;
+  std::atomic<bool> overslept;
 
   /// `produced` after the last solicited entry, and at the last event.
   alignas(64) std::uint32_t solicited_until;
@@ -183,6 +188,8 @@ struct alignas(64) CqRecord {
 
 struct alignas(64) SrqRecord {
   std::atomic<bool> live;
+  /// As for a QP's own queue.
+  std::atomic<bool> kept_deep;
   ProcessId owner;
   memory::Domain domain;
   XrcDomainNumber xrc_domain;

@@ -3,6 +3,7 @@
 
 #include "adapter/network_state.hpp"
 #include "adapter/records.hpp"
+#include "adapter/strict_records.hpp"
 #include "base/flag_set.hpp"
 #include "base/system.hpp"
 #include "memory/reach.hpp"
@@ -116,6 +117,7 @@ struct alignas(table_alignment) FabricState {
   SubnetManager subnet_manager;
   memory::Commons commons;
   std::array<SwitchRecord, max_switches> switches;
+  StrictState strict;
   /// Room for fabric::TapState. Without capture and faults none of it is touched.
   alignas(table_alignment) std::array<std::byte, 52 << 20> tap_state;
 };

@@ -5,12 +5,15 @@
 #include <filesystem>
 
 #include "abi/control/explaining.hpp"
+#include "abi/control/lifetime.hpp"
 #include "abi/control/tree_layout.hpp"
 #include "cli/client.hpp"
 #include "cli/commands.hpp"
 #include "cli/device_view.hpp"
 #include "cli/join.hpp"
 #include "cli/program.hpp"
+#include "cli/supervise.hpp"
+#include "config/files.hpp"
 
 namespace softhca::cli {
 namespace {
@@ -18,6 +21,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* library_name = "libsofthca-preload.so";
+/// It lies beside the other.
+constexpr const char* strict_library_name = "libsofthca-strict.so";
 
 std::string variable(const char* name) {
   const char* value = std::getenv(name);
@@ -31,12 +36,13 @@ Outcome<std::string> loadable_path(const std::string& library, const std::string
     return path.find_first_of(" :$") == std::string::npos;
   };
   if (is_plain(library)) return library;
-  const std::string link = directory + "/" + library_name;
+  const std::string name = fs::path(library).filename();
+  const std::string link = directory + "/" + name;
   if (::symlink(library.c_str(), link.c_str()) != 0 && errno != EEXIST)
     return cannot("create", link);
   if (is_plain(link)) return link;
   // The daemon works in its fabric's directory.
-  return "/proc/" + std::to_string(daemon_pid) + "/cwd/" + library_name;
+  return "/proc/" + std::to_string(daemon_pid) + "/cwd/" + name;
 }
 
 /// Ours goes last: a library that hooks the same calls then reaches ours as if it were libc.
@@ -46,7 +52,8 @@ std::string preload_list(const std::string& library) {
   for (std::size_t start = 0, end = 0; end != std::string::npos; start = end + 1) {
     end = existing.find_first_of(" :", start);
     const std::string entry = existing.substr(start, end - start);
-    if (!entry.empty() && fs::path(entry).filename() != library_name) list += entry + ":";
+    const fs::path name = fs::path(entry).filename();
+    if (!entry.empty() && name != library_name && name != strict_library_name) list += entry + ":";
   }
   return list + library;
 }
@@ -57,6 +64,12 @@ std::string sanitizer_options() {
   std::string existing = variable("ASAN_OPTIONS");
   if (existing.empty()) return ours;
   return existing.find(ours) != std::string::npos ? existing : existing + ":" + ours;
+}
+
+/// Only a strict fabric has one here.
+Outcome<std::string> strict_seed(const control::FabricDirectory& fabric) {
+  constexpr std::size_t longest_seed = 20;
+  return config::read_file(fabric.path() + control::strict_file, longest_seed);
 }
 
 int fail_to_execute(const std::string& name, int error) {
@@ -85,6 +98,12 @@ Outcome<> enter_fabric(const Wish& wish, const RunOptions& options) {
   ::umask(users_mask);
   SOFTHCA_TRY(daemon_pid);
   SOFTHCA_LET(library, loadable_path(installation.library, wish.fabric.path(), *daemon_pid));
+  if (strict_seed(wish.fabric)) {
+    const std::string path = fs::path(installation.library).replace_filename(strict_library_name);
+    if (::access(path.c_str(), R_OK) != 0) return cannot("read the library for --strict", path);
+    SOFTHCA_LET(strict_library, loadable_path(path, wish.fabric.path(), *daemon_pid));
+    library = strict_library + ":" + library;
+  }
   if (options.devices) {
     SOFTHCA_LET(view, make_view(wish.fabric.path(), *options.devices));
     ::setenv(control::view_variable, view.c_str(), 1);
@@ -110,6 +129,10 @@ int run(const RunOptions& options) {
   const Wish wish{*fabric, options.wanted, options.is_private};
   if (const Outcome<> entered = enter_fabric(wish, options); !entered) return fail(entered.error());
   if (const auto obstacle = obstacle_to_preloading(*program)) warn(*obstacle);
+  if (const auto seed = strict_seed(*fabric)) {
+    if (const Outcome<> forked = supervise(fabric->path(), *seed); !forked)
+      return fail(forked.error());
+  }
 
   // Unlike execv, this gives a script without "#!" to the shell.
   ::execvp(program->c_str(), exec_arguments(options.command).data());

@@ -8,6 +8,7 @@
 #include "base/text.hpp"
 #include "config/adapter_option.hpp"
 #include "config/files.hpp"
+#include "config/strict_option.hpp"
 #include "model/catalog.hpp"
 
 namespace softhca::config {
@@ -129,11 +130,9 @@ Values show_seed(const Description& description) {
   return description.seed ? Values{std::to_string(*description.seed)} : Values{};
 }
 
-Outcome<> set_strict(Description& description, std::string_view checks) {
-  if (!checks.empty() && !checks.starts_with("no-")) {
-    return complain("--strict takes the checks to leave out, not " + in_quotes(checks));
-  }
-  description.strict = checks;
+Outcome<> set_strict(Description& description, std::string_view text) {
+  SOFTHCA_LET(checks, parse_checks(text));
+  description.strict = option_text(checks);
   return {};
 }
 

@@ -12,6 +12,8 @@
 #include "adapter/regions.hpp"
 #include "base/chance.hpp"
 #include "base/complaint.hpp"
+#include "config/files.hpp"
+#include "config/strict_option.hpp"
 #include "daemon/aftermath.hpp"
 #include "daemon/debugger/debugger.hpp"
 #include "daemon/host_network.hpp"
@@ -20,6 +22,7 @@
 #include "daemon/port_switch.hpp"
 #include "daemon/publishing.hpp"
 #include "driver/host.hpp"
+#include "engine/strict.hpp"
 #include "engine/wire.hpp"
 
 namespace softhca::daemon {
@@ -344,6 +347,11 @@ Result<std::unique_ptr<Service>> start_service(const std::string& directory,
                                           .seed = description.seed.value_or(fresh_seed()),
                                           .uplink = network->socket()}));
   core->fabric().processes().tie_to_this_thread(core->self());
+  if (description.strict) {
+    engine::start_strict_mode(*core, *config::parse_checks(*description.strict));
+    const std::string seed = std::to_string(core->fabric().state().seed);
+    if (!config::write_file(directory + control::strict_file, seed)) return refuse_with_errno();
+  }
   SOFTHCA_LET(tree, sysfs::Tree::create(directory));
   UniqueFd wake(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   if (!wake) return refuse_with_errno();

@@ -63,6 +63,10 @@ class Engine {
   /// `Notify::none` takes the request from the consumer's record. False: the CQ was busy.
   bool arm(AdapterState& adapter, adapter::CqRecord& cq, Notify notify);
 
+  /// For strict mode: ends the QP's pause early. What it then still holds back waits until
+  /// `hold_until`.
+  void resume(AdapterState& adapter, QpRecord& qp, Instant hold_until);
+
   /// For the fabric's owner: runs the QP's timer and flushes. Returns when to call it again.
   Instant attend(AdapterState& adapter, QpRecord& qp, Instant now);
   /// The position of a request that waits for a doorbell.

@@ -15,8 +15,8 @@ bool run_express(const Engine& engine, memory::Lease& lease, AdapterState& adapt
 
 /// Whether a pair that has just exchanged a message and its acknowledgement may use it.
 inline bool suits_express(const QpRecord& sender, const QpRecord& receiver) {
-  return sender.connection.parameters.type == QpType::rc && sender.connection.migrated() &&
-         receiver.connection.migrated() &&
+  return !sender.connection.parameters.strict && sender.connection.parameters.type == QpType::rc &&
+         sender.connection.migrated() && receiver.connection.migrated() &&
          sender.connection.parameters.mtu == receiver.connection.parameters.mtu;
 }
 

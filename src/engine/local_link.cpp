@@ -1,6 +1,7 @@
 #include "engine/local_link.hpp"
 
 #include "engine/express.hpp"
+#include "engine/strict.hpp"
 
 namespace softhca::engine {
 namespace {
@@ -67,6 +68,9 @@ void LocalLink::conclude(AdapterState& there, QpRecord& peer, Receiver& receiver
     const Reason& reason = peer.receiving.records.last_refusal;
     drop(reason);
     engine_.report_drop(adapter_, qp_, name_of(there, peer), reason);
+    if (nak == Answer::Kind::receiver_not_ready) {
+      qp_.sending.state.unkindness.receive_was_late = is_late_with_receives(there, peer);
+    }
     count_refusal(there.port(peer.port()), peer.connection.parameters.type, reason, nak);
   } else if (outcome == Outcome::duplicate) [[unlikely]] {
     there.port(peer.port()).count(adapter::Count::rq_duplicate);

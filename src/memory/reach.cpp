@@ -53,10 +53,21 @@ std::optional<WindowFault> fault_in_region(const KeyEntry* region, const Bearer&
 
 }  // namespace
 
+const KeyEntry* Reach::find(const Bearer& bearer, std::uint32_t key) {
+  const bool names_region = keys_[index_of_key(key)].kind == KeyKind::region;
+  const bool is_rkey = bearer.use == KeyUse::remote && names_region;
+  return find(is_rkey ? key ^ executor_.commons.remote_key_mask : key);
+}
+
+[[gnu::cold, gnu::noinline]] bool Reach::is_only_local(std::uint32_t key) {
+  const KeyEntry* entry = find(key);
+  return executor_.commons.remote_key_mask != 0 && entry != nullptr && !is_window(*entry);
+}
+
 [[gnu::noinline]] Result<> Reach::resolve_window_or_refuse(const Bearer& bearer, std::uint32_t key,
                                                            Access wanted, std::uint64_t address,
                                                            std::uint32_t length, Extent& extent) {
-  const KeyEntry* entry = find(key);
+  const KeyEntry* entry = find(bearer, key);
   auto fault = fault_in(entry, bearer, wanted, address, length);
   const KeyEntry* region = entry;
   std::uint64_t iova = address;
@@ -111,7 +122,7 @@ Result<std::uint64_t> Reach::apply(const Extent& word, const AtomicOperation& op
 
 [[gnu::noinline]] Result<> Reach::check_flush(const Bearer& bearer, Rkey key, std::uint64_t address,
                                               const Flush& flush) {
-  const KeyEntry* entry = find(raw(key));
+  const KeyEntry* entry = find(bearer, raw(key));
   const bool whole = flush.whole_region && entry != nullptr;
   if (const auto fault = fault_in(entry, bearer, flush.placement, whole ? entry->iova : address,
                                   whole ? 0 : flush.length)) {

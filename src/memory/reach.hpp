@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "base/chance.hpp"
 #include "base/result.hpp"
 #include "base/shared_lock.hpp"
 #include "memory/lease.hpp"
@@ -21,6 +22,11 @@ struct Commons {
   /// By offset in the page, which is the same however a word is mapped.
   std::array<Stripe, 512> atomic_stripes;
   LeaseTable leases;
+  // Only in a strict fabric.
+  /// The bits in which a region's rkey differs from its lkey.
+  std::uint32_t remote_key_mask;
+  /// For the order in which the bytes of writes land.
+  Chance placement;
 };
 
 constexpr Claim claim_on_key(std::uint32_t adapter, std::uint32_t key) {
@@ -126,6 +132,10 @@ class Reach {
   /// Writes are visible once they are done, so a flush only has to be allowed.
   Result<> check_flush(const Bearer& bearer, Rkey key, std::uint64_t address, const Flush& flush);
 
+  /// Whether it is the lkey of a region that has another rkey.
+  bool is_only_local(std::uint32_t key);
+  [[nodiscard]] Chance chance() const { return executor_.commons.placement; }
+
   Result<> bind_window(const Bearer& bearer, WindowBind bind);
   Result<> invalidate_window(const Bearer& bearer, Rkey key);
 
@@ -150,6 +160,7 @@ class Reach {
 
   Result<> resolve_window_or_refuse(const Bearer& bearer, std::uint32_t key, Access wanted,
                                     std::uint64_t address, std::uint32_t length, Extent& extent);
+  const KeyEntry* find(const Bearer& bearer, std::uint32_t key);
   void revoke(KeyEntry& window);
 
   Executor& executor_;

@@ -13,6 +13,7 @@
 #include "preload/explanations.hpp"
 #include "preload/next.hpp"
 #include "preload/session.hpp"
+#include "preload/strict/strict.hpp"
 #include "preload/ucma_file.hpp"
 #include "preload/umad_file.hpp"
 #include "preload/uverbs_file.hpp"
@@ -237,13 +238,15 @@ ssize_t write_file(int fd, const OpenFile& file, const void* bytes, std::size_t 
   if (file.kind == FileKind::rdma_cm) {
     return write_cm_command(fd, file, {static_cast<const std::byte*>(bytes), size});
   }
-  return as_system_call([&]() -> Result<std::size_t> {
+  const ByteView written{static_cast<const std::byte*>(bytes), size};
+  const auto execute = [&]() -> Result<> {
     const std::lock_guard lock(Session::mutex());
     SOFTHCA_LET(session, Session::join());
     SOFTHCA_LET(own, make_own(*session, fd, file));
-    const ByteView written{static_cast<const std::byte*>(bytes), size};
-    SOFTHCA_TRY(
-        explanations::of_command(*session, own, written, write_uverbs(*session, own, written)));
+    return explanations::of_command(*session, own, written, write_uverbs(*session, own, written));
+  };
+  return as_system_call([&]() -> Result<std::size_t> {
+    SOFTHCA_TRY(strict::is_on ? strict::oversee_command(fd, file, written, execute) : execute());
     return size;
   });
 }
@@ -269,6 +272,7 @@ void close_orphans() {
   const int saved = errno;
   as_system_call([]() -> Result<int> {
     for (const OpenFile& file : descriptors::take_orphans()) {
+      if (strict::is_on) strict::forget(file.id);
       const std::lock_guard lock(Session::mutex());
       if (Session* session = Session::current()) close_file(*session, file);
     }

@@ -8,6 +8,7 @@
 #include "engine/wire.hpp"
 #include "preload/poll_pacer.hpp"
 #include "preload/refusals.hpp"
+#include "preload/strict/strict.hpp"
 
 namespace softhca::preload::doorbells {
 namespace {
@@ -269,7 +270,8 @@ void connect(std::uint64_t cq_handle, control::FileId file, engine::Engine& engi
   // A new context may lie where an old one did; one inherited by fork is wrapped and has a new
   // file.
   const bool wrapped_already =
-      node != nullptr && (node->file == file || context->ops.req_notify_cq == req_notify_cq);
+      node != nullptr && (node->file == file || context->ops.req_notify_cq == req_notify_cq ||
+                          strict::has_wrapped(*context));
   if (node == nullptr) node = find(nullptr);
   if (node == nullptr) {
     node = new Wrapped{.next = contexts.load()};

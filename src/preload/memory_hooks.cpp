@@ -6,6 +6,7 @@
 
 #include "preload/next.hpp"
 #include "preload/session.hpp"
+#include "preload/strict/strict.hpp"
 
 namespace softhca::preload {
 namespace {
@@ -62,5 +63,8 @@ SOFTHCA_HOOK void* softhca_mremap(void* start, size_t old_size, size_t new_size,
       (flags & (MREMAP_FIXED | MREMAP_DONTUNMAP)) != 0 ? va_arg(arguments, void*) : nullptr;
   va_end(arguments);
   make_private(start, old_size);
-  return SOFTHCA_NEXT(mremap)(start, old_size, new_size, flags, target);
+  void* moved = SOFTHCA_NEXT(mremap)(start, old_size, new_size, flags, target);
+  if (strict::is_on && moved != MAP_FAILED)
+    strict::remapped(start, old_size, moved == start ? new_size : 0);
+  return moved;
 }

@@ -7,6 +7,7 @@
 #include "preload/explanations.hpp"
 #include "preload/next.hpp"
 #include "preload/session.hpp"
+#include "preload/strict/strict.hpp"
 
 namespace softhca::preload::refusals {
 namespace {
@@ -256,6 +257,7 @@ SOFTHCA_HOOK ibv_cq* ibv_create_cq(ibv_context* context, int entries, void* user
   if (adapter::AdapterState* adapter = cq != nullptr ? doorbells::adapter_of(context) : nullptr) {
     adapter->cq(adapter::Cqn{adapter::number_in(adapter::Handle{cq->handle})}).polls_are_heard =
         true;
+    if (strict::is_on) strict::note_cq_size(*cq, entries);
   }
   return cq;
 }

@@ -19,6 +19,7 @@
 #include "preload/environment.hpp"
 #include "preload/explanations.hpp"
 #include "preload/heap.hpp"
+#include "preload/strict/strict.hpp"
 
 namespace softhca::preload {
 namespace {
@@ -29,7 +30,7 @@ using descriptors::hide;
 
 /// How long a post waits for a lock before it leaves its work to the daemon.
 constexpr Duration lock_patience = 2ms;
-constexpr engine::Tuning tuning{.flight_time = 50us};
+constexpr engine::Tuning usual_tuning{.flight_time = 50us};
 constexpr std::size_t max_channel_writers = 64;
 
 constinit std::mutex command_mutex;
@@ -117,6 +118,10 @@ Result<> Session::attach() {
   SOFTHCA_LET(space, memory::Space::open(memory::Space::Kind::own, std::move(own)));
   spaces_.emplace(fabric_.processes(), [this](ProcessId process) { return fetch_space(process); });
   spaces_->add(self, std::move(space));
+  const Checks checks = fabric_.state().strict.checks;
+  strict::is_on = checks.strict();
+  engine::Tuning tuning = usual_tuning;
+  if (checks.has(Check::rnr)) tuning.flight_time = {};
   engine_.emplace(adapter::Site{fabric_, *spaces_, {&fabric_.processes(), self, lock_patience}},
                   static_cast<Surroundings&>(*this), tuning);
   if (reply.descriptors.size() > 2) {

@@ -28,7 +28,7 @@ void Requester::receive(const Answer& answer) {
 
   // Whatever else it says, an answer acknowledges all that came before it.
   if (!acknowledge_before(answer.kind == Answer::Kind::ack ? answer.psn + 1 : answer.psn)) {
-    retry_once();
+    receive_early(answer);
     return;
   }
   switch (answer.kind) {
@@ -43,6 +43,15 @@ void Requester::receive(const Answer& answer) {
     case Answer::Kind::operation_error:
       fail(locate(answer.psn).index, reasons::RefusedByPeer{requester_status(answer.kind)});
       break;
+  }
+}
+
+/// The answer has passed the data of a read or an atomic.
+[[gnu::cold, gnu::noinline]] void Requester::receive_early(const Answer& answer) {
+  if (!state_.unkindness.response_delayed) return retry_once();
+  // After such a refusal the responder answers nothing more.
+  if (answer.kind >= Answer::Kind::invalid_request) {
+    fail(locate(answer.psn).index, reasons::RefusedByPeer{requester_status(answer.kind)});
   }
 }
 
@@ -78,6 +87,13 @@ void Requester::progress_to(Psn psn) {
   const Position at = locate(answer.psn);
   if (!begun(at.index)) return;
   const auto done = static_cast<std::uint32_t>(answer.psn - at.psn);
+  if (Unkindness& unkindness = state_.unkindness; unkindness.delays_response &&
+                                                  unkindness.delayed_read == at.index &&
+                                                  done + answer.packets == packets_) [[unlikely]] {
+    unkindness.delays_response = false;
+    unkindness.response_delayed = true;
+    return;
+  }
   if (const auto placed = place(answer, done * parameters_.mtu); !placed) {
     // A responder that died half way is a responder that does not answer.
     if (!placed.error().is<reasons::None>()) fail(at.index, placed.error());
@@ -121,6 +137,8 @@ void Requester::probe() {
 
 [[gnu::cold, gnu::noinline]] void Requester::receive_not_ready(const Answer& answer) {
   if (state_.timer == Timer::receiver_not_ready) return;
+  state_.unkindness.not_ready_index = locate(answer.psn).index;
+  ++state_.unkindness.not_ready_count;
   if (parameters_.rnr_retry_count != retry_for_ever &&
       state_.rnr_retries++ >= parameters_.rnr_retry_count) {
     fail(locate(answer.psn).index, reasons::RnrRetriesExceeded{parameters_.rnr_retry_count});
@@ -169,6 +187,11 @@ void Requester::retry_once() {
 }
 
 bool Requester::complete(Status status) {
+  if (state_.unkindness.withheld_turns != 0 && status == Status::success) [[unlikely]] {
+    // It goes on sending, as if the acknowledgement were on its way.
+    if (state_.timer == Timer::none) state_.set_timer(Timer::acknowledgement);
+    return false;
+  }
   if (queue_.complete(completion_of(request_, state_.oldest, status))) return true;
   postpone();
   return false;
@@ -198,6 +221,7 @@ bool Requester::retire() {
                                 : (now == QpState::rts || now == QpState::sqd) &&
                                       connection_.state.compare_exchange_strong(now, QpState::sqe);
   if (!first && state_.failure != Status::success) return;
+  state_.unkindness.condemned = false;
   state_.failed = index;
   state_.failure = requester_status(reason);
   state_.last_failure = reason;
@@ -210,7 +234,7 @@ void Requester::flush() {
   state_.next = state_.unbegun = state_.oldest;
   state_.next_packet = 0;
   state_.fetches = 0;
-  state_.draining = false;
+  state_.draining = state_.unkindness.response_delayed = false;
   while (load(state_.oldest)) {
     const bool culprit = state_.failure != Status::success && state_.failed == state_.oldest;
     if (!complete(culprit ? state_.failure : Status::flushed)) return;
@@ -233,6 +257,7 @@ void Requester::flush() {
 
 [[gnu::cold, gnu::noinline]] Instant Requester::deadline(Instant now) {
   const std::uint8_t timeout = parameters_.timeouts[connection_.paths().path];
+  if (state_.unkindness.holds_back()) postpone();
   if (state_.timer == Timer::none) {
     if (state_.unacknowledged_psn == state_.unsent_psn || timeout == 0) return never;
     notice_migration();
@@ -255,8 +280,10 @@ void Requester::flush() {
   if (!state_.timer_started || now < state_.deadline) return Timer::none;
   const Timer expired = state_.timer;
   state_.set_timer(Timer::none);
+  if (state_.unkindness.withheld_turns != 0) --state_.unkindness.withheld_turns;
   const QpState qp_state = connection_.state.load();
   if (qp_state != QpState::rts && qp_state != QpState::sqd) return Timer::none;
+  if (std::exchange(state_.unkindness.response_delayed, false)) go_back();
   if (expired == Timer::acknowledgement) retry();
   retire();
   return expired;

@@ -21,6 +21,8 @@ struct Parameters {
   bool notify_when_drained;
   /// Whether it answers atomic writes and flushes.
   bool placement;
+  /// Its fabric is strict, and may ask for the bytes of a write to land out of order.
+  bool strict, shuffles_writes;
   Access access;
   std::uint8_t initiator_depth;
   std::uint8_t responder_depth;

@@ -88,6 +88,9 @@ Result<> Requester::check_request() const {
   if (request_.malformed || (state_.next_packet != 0 && state_.next_packet >= packets_)) {
     return refuse(reasons::MalformedEntry{state_.next});
   }
+  if (state_.unkindness.condemned && state_.failed == state_.next) [[unlikely]] {
+    return refuse(state_.last_failure);
+  }
   if (!allowed_on(parameters_.type, request_.opcode)) {
     return refuse(reasons::OpcodeNotAllowed{request_.opcode, parameters_.type});
   }

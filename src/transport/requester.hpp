@@ -16,6 +16,23 @@ enum class Timer : std::uint8_t {
   resume,
 };
 
+/// What strict mode asks of a requester, and learns from it. All zero without it.
+struct Unkindness {
+  /// Successful completions wait until the timer has run out this many times.
+  std::uint8_t withheld_turns;
+  /// The response to `delayed_read` is to be dropped, or has been. It is asked for again once the
+  /// requests behind it have gone out.
+  bool delays_response, response_delayed;
+  /// Request `failed` fails for `last_failure` when its turn comes.
+  bool condemned;
+  /// Of the last RNR: whether the link has seen that the receiver was not merely behind.
+  bool receive_was_late;
+  std::uint32_t delayed_read;
+  std::uint32_t not_ready_count, not_ready_index;
+
+  [[nodiscard]] bool holds_back() const { return withheld_turns != 0 || response_delayed; }
+};
+
 /// Requests are read from the queue again when needed, so this is all that a QP keeps.
 struct RequesterState {
   /// Queue positions: the first not completed, the one being sent, the first never begun.
@@ -40,6 +57,7 @@ struct RequesterState {
   /// The status that the flush gives request `failed`.
   Status failure;
   std::uint32_t failed;
+  Unkindness unkindness;
   Instant deadline;
   Reason last_failure;
   /// How often it has gone back since RESET, for whatever cause.
@@ -133,6 +151,7 @@ class Requester {
   bool acknowledge_before(Psn psn);
   void progress_to(Psn psn);
   void receive_data(const Answer& answer);
+  void receive_early(const Answer& answer);
   Result<> place(const Answer& answer, std::uint32_t offset);
   void receive_not_ready(const Answer& answer);
   void go_back();

@@ -2,6 +2,7 @@
 // resource, length, key. Then it executes and acknowledges.
 #include "transport/responder.hpp"
 
+#include "memory/out_of_order.hpp"
 #include "transport/verdict.hpp"
 
 namespace softhca::transport {
@@ -255,6 +256,10 @@ Result<> Responder::resolve_remote(const Burst& burst, Rkey key, RemoteAddress a
     domain = *of_srq;
   }
   if (length == 0) return {};
+  if (parameters_.strict && reach_.is_only_local(raw(key))) [[unlikely]] {
+    return refuse(reasons::KeyRefused{KeyUse::remote, KeyFault::unknown, traits(burst.opcode).needs,
+                                      raw(key), raw(address), length});
+  }
   return reach_.resolve({KeyUse::remote, domain, parameters_.number}, raw(key),
                         traits(burst.opcode).needs, raw(address), length, extents_[0]);
 }
@@ -274,9 +279,13 @@ Result<> Responder::execute_write(const Burst& burst, const Origin& origin) {
   }
   const RemoteAddress address{raw(state_.write_address) + offset};
   SOFTHCA_TRY(resolve_remote(burst, state_.write_key, address, state_.write_length - offset));
-  SOFTHCA_TRY(check_copy(memory::copy({extents_.data(), 0, burst.payload.length}, burst.payload,
-                                      memory::Order::last_byte_last),
-                         KeyUse::remote, raw(address)));
+  const memory::Payload target{extents_.data(), 0, burst.payload.length};
+  const memory::Copied copied =
+      parameters_.shuffles_writes
+          ? memory::copy_out_of_order(target, burst.payload,
+                                      reach_.chance().about(state_.message_count))
+          : memory::copy(target, burst.payload, memory::Order::last_byte_last);
+  SOFTHCA_TRY(check_copy(copied, KeyUse::remote, raw(address)));
   advance(burst, Message::write, burst.packets);
   if (immediate) complete(burst, origin, state_.write_length);
   return {};

@@ -8,6 +8,10 @@ Status requester_status(const Reason& reason) {
   if (reason.is<KeyRefused>() || reason.is<MemoryUnreachable>()) {
     return Status::local_protection_error;
   }
+  if (const auto above = reason.as<AboveLimit>();
+      above && above->what == Quantity::responder_depth) {
+    return Status::remote_invalid_request;
+  }
   if (reason.is<BadMessageLength>()) return Status::local_length_error;
   if (reason.is<WindowRefused>()) return Status::window_bind_error;
   if (reason.is<BadResponse>() || reason.is<MtuMismatch>()) return Status::bad_response;

@@ -28,7 +28,8 @@ def public_directory():
 
 @pytest.fixture(scope="session")
 def installed_softhca(public_directory):
-    for file in ("bin/softhca", "lib/softhca/libsofthca-preload.so"):
+    for file in ("bin/softhca", "lib/softhca/libsofthca-preload.so",
+                 "lib/softhca/libsofthca-strict.so"):
         (public_directory / file).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(BUILD / file, public_directory / file)
     subprocess.run(["chmod", "-R", "a+rX", public_directory], check=True)

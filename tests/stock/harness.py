@@ -74,11 +74,17 @@ class Program:
         self.wait_for(lambda: text in self.output, f"it printed {text!r}")
 
     def wait_for_listener(self, tcp_port):
-        """Until this very process listens. Connecting to find out would use up its one accept."""
+        """Until this very process listens, or under --strict its child.
+
+        Connecting to find out would use up its one accept.
+        """
         def listening():
             sockets, rows = set(), []
             with contextlib.suppress(OSError):
-                sockets = {os.readlink(link) for link in Path(f"/proc/{self.pid}/fd").iterdir()}
+                children = Path(f"/proc/{self.pid}/task/{self.pid}/children")
+                pids = [self.pid, *(children.read_text().split() if children.exists() else [])]
+                sockets = {os.readlink(link) for pid in pids
+                           for link in Path(f"/proc/{pid}/fd").iterdir()}
                 rows = [line.split() for table in Path(f"/proc/{self.pid}/net").glob("tcp*")
                         for line in table.read_text().splitlines()[1:]]
             return any(row[1].endswith(f":{tcp_port:04X}") and row[3] == "0A"

@@ -11,7 +11,7 @@ LIBRARY = ROOT / "build/lib/softhca/libsofthca-preload.so"
 # Each folder may include itself and those before it.
 FOLDERS = [
     "base", "wire", "memory", "transport", "adapter", "model", "fabric", "engine", "driver",
-    "management", "explain", "config", "abi", "daemon", "preload", "cli",
+    "management", "explain", "config", "abi", "daemon", "heapwatch", "preload", "cli",
 ]
 
 

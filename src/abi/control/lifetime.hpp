@@ -9,6 +9,9 @@
 
 namespace softhca::control {
 
+/// In the directory of a strict fabric. It holds the seed.
+inline constexpr const char* strict_file = "/strict";
+
 /// The body of a `join` request. `run` has compared its description with the fabric's.
 struct JoinTerms {
   /// If the fabric is idle, it ends without a reply, and so makes way for a new one.

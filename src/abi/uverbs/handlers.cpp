@@ -70,7 +70,7 @@ class Handlers {
     request.translation.shared_pages = call_.prefix.shared_pages;
     SOFTHCA_LET(region, context_.create<Region>(*domain, request.translation, request.access));
     return created(*region, region->key(),
-                   ib_uverbs_reg_mr_resp{raw(region->handle()), region->key(), region->key()});
+                   ib_uverbs_reg_mr_resp{raw(region->handle()), region->key(), rkey_of(*region)});
   }
 
   Result<Response> operator()(const ChangeRegion& request) {
@@ -83,7 +83,7 @@ class Handlers {
     }
     SOFTHCA_TRY(region->change(change));
     if (change.translation) replaces_memory(*region);
-    return Response{to_bytes(ib_uverbs_rereg_mr_resp{region->key(), region->key()})};
+    return Response{to_bytes(ib_uverbs_rereg_mr_resp{region->key(), rkey_of(*region)})};
   }
 
   Result<Response> operator()(const AllocateWindow& request) {
@@ -104,6 +104,7 @@ class Handlers {
     SOFTHCA_TRY(at_most(Quantity::completion_vector, request.vector, completion_vectors - 1));
     SOFTHCA_LET(layout, model_.cq_layout(request.entries, call_.command.data));
     SOFTHCA_TRY(locate(adapter_.state(), context_.owner(), layout));
+    deny_slack(layout, request.entries);
     CqOptions options{
         .layout = layout, .timestamps = request.timestamps, .user_handle = request.user_handle};
     if (request.channel_fd >= 0) {
@@ -126,6 +127,7 @@ class Handlers {
     SOFTHCA_LET(cq, context_.find<CompletionQueue>(request.cq));
     SOFTHCA_LET(layout, model_.resized_cq_layout(request.entries, call_.command.data));
     SOFTHCA_TRY(locate(adapter_.state(), context_.owner(), layout));
+    deny_slack(layout, request.entries);
     SOFTHCA_TRY(cq->resize(layout));
     replaces_memory(*cq);
     return Response{to_bytes(ib_uverbs_resize_cq_resp{layout.capacity})};
@@ -238,6 +240,17 @@ class Handlers {
   }
 
  private:
+  [[nodiscard]] std::uint32_t rkey_of(const Region& region) const {
+    return region.key() ^ adapter_.site().fabric.state().commons.remote_key_mask;
+  }
+
+  /// In strict mode a CQ holds what the provider has asked for, however large its ring is.
+  void deny_slack(CqLayout& layout, std::uint32_t entries) const {
+    if (adapter_.site().fabric.state().strict.checks.has(Check::cq_size)) {
+      layout.capacity = std::min(layout.capacity, entries);
+    }
+  }
+
   template <class Kind>
   Result<> look_up(Handle handle, Kind*& object) {
     SOFTHCA_LET(found, context_.find<Kind>(handle));

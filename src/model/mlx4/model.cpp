@@ -66,6 +66,7 @@ constexpr adapter::Limits connectx3_limits{
     .windows = true,
     .timestamps = true,
     .flow_steering = true,
+    .extended_cqs = true,
 };
 
 /// Codes of ibv_rate: 2.5, 10, 30, 5, 20 and 40 Gb/s, then 14 and 56.

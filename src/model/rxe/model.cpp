@@ -66,6 +66,7 @@ constexpr adapter::Limits soft_roce_limits{
     .address_handles = adapter::address_capacity - 1,
     .on_demand_paging = true,
     .placement = true,
+    .extended_cqs = true,
 };
 
 std::uint64_t address_in(ByteView data) { return load_prefix<std::uint64_t>(data); }

@@ -1,0 +1,53 @@
+#include "preload/strict/shadow.hpp"
+
+#include "preload/strict/words.hpp"
+
+namespace softhca::preload::strict {
+namespace {
+
+/// Programs often put a pointer there.
+constexpr std::uint64_t largest_decimal_id = 1 << 20;
+
+const char* name_of(Opcode opcode) {
+  switch (opcode) {
+    case Opcode::write: return "RDMA write";
+    case Opcode::write_with_immediate: return "RDMA write with immediate";
+    case Opcode::read: return "RDMA read";
+    case Opcode::compare_and_swap: return "compare-and-swap";
+    case Opcode::fetch_and_add: return "fetch-and-add";
+    case Opcode::send:
+    case Opcode::send_with_immediate:
+    case Opcode::send_with_invalidate:
+    case Opcode::large_send: return "send";
+    default: return "request";
+  }
+}
+
+}  // namespace
+
+std::string Posted::title() const {
+  return std::string(role == Role::receive_target ? "receive" : name_of(opcode)) + " (wr_id " +
+         (id <= largest_decimal_id ? std::to_string(id) : hex(id)) + ") on " +
+         (qp_number != Qpn{} ? "QP " + hex(raw(qp_number)) : "an SRQ");
+}
+
+std::string Posted::origin() const { return "\nposted at:" + site.backtrace(); }
+
+std::string ShadowQp::name() const { return "QP " + hex(raw(number)); }
+
+bool ShadowQp::has_begun(const Request& request) const {
+  return precedes(request.index, glimpse(record.sending.state.unbegun));
+}
+
+bool ShadowQp::is_unacknowledged(const Request& request) const {
+  transport::RequesterState& state = record.sending.state;
+  return !has_begun(request) || (!precedes(request.index, glimpse(state.oldest)) &&
+                                 glimpse(state.unacknowledged_psn) != glimpse(state.unsent_psn));
+}
+
+std::uint32_t ShadowQp::arrivals() const {
+  const std::uint32_t messages = glimpse(record.receiving.state.message_count);
+  return receives == &own_receives ? messages - record.receiving.hold.load().position : messages;
+}
+
+}  // namespace softhca::preload::strict

@@ -1,0 +1,77 @@
+// A process's sanitizer begins with its first command. The child of a fork starts without one.
+#include "preload/strict/strict.hpp"
+
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include "preload/strict/sanitizer.hpp"
+#include "preload/strict/wrappers.hpp"
+
+namespace softhca::preload::strict {
+namespace {
+
+constinit std::atomic<Sanitizer*> own_sanitizer{nullptr};
+constinit std::atomic<bool> prepared_for_fork{false};
+/// Stands in if the program has lost the second library.
+constinit heapwatch::Watch no_watch{};
+constinit std::atomic<heapwatch::Watch*> heap_watch{&no_watch};
+
+void after_fork_in_child() {
+  wrappers_mutex().unlock();
+  heap_watch.load()->listener.store(nullptr);
+  own_sanitizer.store(nullptr);
+}
+
+Result<Sanitizer*> start() {
+  if (Sanitizer* known = Sanitizer::current()) return known;
+  if (void* found = ::dlsym(RTLD_DEFAULT, heapwatch::watch_symbol)) {
+    heap_watch.store(static_cast<heapwatch::Watch*>(found));
+  }
+  if (!prepared_for_fork.exchange(true)) {
+    ::pthread_atfork([] { wrappers_mutex().lock(); }, [] { wrappers_mutex().unlock(); },
+                     after_fork_in_child);
+  }
+  const std::lock_guard lock(Session::mutex());
+  SOFTHCA_LET(session, Session::join());
+  if (Sanitizer::current() == nullptr) {
+    // Never destroyed, like the session.
+    own_sanitizer.store(new Sanitizer(*session, *heap_watch.load()));
+    heap_watch.load()->listener.store(Sanitizer::current());
+  }
+  return Sanitizer::current();
+}
+
+}  // namespace
+
+Sanitizer* Sanitizer::current() { return own_sanitizer.load(std::memory_order_acquire); }
+
+Result<> oversee_command(int fd, const OpenFile& file, ByteView written,
+                         const std::function<Result<>()>& execute) {
+  const auto command = uverbs::decode(written);
+  if (!command) return execute();
+  SOFTHCA_LET(sanitizer, start());
+  Sanitizer::Call call{*command, sanitizer->adapter(file.adapter), CallSite::here(), file.id};
+  SOFTHCA_TRY(sanitizer->before(call));
+  SOFTHCA_TRY(execute());
+  // A context that came by fork has only now got its id.
+  if (call.file == control::FileId::none) call.file = descriptors::find(fd).value_or(file).id;
+  sanitizer->after(call);
+  return {};
+}
+
+void forget(control::FileId file) {
+  if (Sanitizer* sanitizer = Sanitizer::current()) sanitizer->forget(file);
+}
+
+void note_cq_size(const ibv_cq& cq, int entries) {
+  if (Sanitizer* sanitizer = Sanitizer::current())
+    sanitizer->note_cq_size(Handle{cq.handle}, entries);
+}
+
+void remapped(const void* start, std::size_t size, std::size_t kept) {
+  Sanitizer* sanitizer = Sanitizer::current();
+  if (sanitizer == nullptr || page_ceil(kept) >= size) return;
+  sanitizer->unmapped(address_of(start) + page_ceil(kept), address_of(start) + size, UINT64_MAX);
+}
+
+}  // namespace softhca::preload::strict

@@ -1,0 +1,33 @@
+// Strict mode, as the rest of the library sees it. Its wrappers lie on top of a context's own, and
+// only in a strict fabric; docs/strict.md says what they check.
+#pragma once
+
+#include <atomic>
+#include <functional>
+
+#include "preload/descriptors.hpp"
+
+struct ibv_context;
+struct ibv_cq;
+
+namespace softhca::preload::strict {
+
+/// Set when the process joins a strict fabric. It outlasts a fork.
+inline constinit std::atomic<bool> is_on{false};
+
+// Only if it is on, and without the session's mutex.
+
+/// Checks a uverbs command, has `execute` carry it out, and takes note of its result.
+Result<> oversee_command(int fd, const OpenFile& file, ByteView written,
+                         const std::function<Result<>()>& execute);
+/// A file is about to be closed.
+void forget(control::FileId file);
+/// The program has asked for this many entries, which the provider may have rounded up.
+void note_cq_size(const ibv_cq& cq, int entries);
+/// `mremap` has left the first `kept` bytes of a mapping where they were.
+void remapped(const void* start, std::size_t size, std::size_t kept);
+
+/// Whether the context's calls are strict mode's.
+bool has_wrapped(const ibv_context& context);
+
+}  // namespace softhca::preload::strict
