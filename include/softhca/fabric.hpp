@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "softhca/domains.hpp"
+#include "softhca/faults.hpp"
 #include "softhca/topology.hpp"
 
 namespace softhca {
@@ -134,6 +135,8 @@ struct FabricOptions {
   /// Of all that is left to chance.
   std::uint64_t seed = 1;
   Topology topology;
+  /// If not empty, all packets go to this pcapng file.
+  std::string capture;
 };
 
 class Fabric : public driver::Handle<driver::Host> {
@@ -146,6 +149,13 @@ class Fabric : public driver::Handle<driver::Host> {
   [[nodiscard]] Instant now() const;
   /// Plugs in the cable at an InfiniBand port of a switch or an adapter, or pulls it.
   Result<> set_cable(const CableEnd& end, bool plugged) const;
+
+  /// `spec` is what `softhca run --fault` takes, such as "drop=2%,opcode=ack".
+  tl::expected<FaultId, FaultError> add_fault(std::string_view spec) const;
+  [[nodiscard]] std::vector<Fault> faults() const;
+  /// False if there is no such fault.
+  bool clear_fault(FaultId id) const;
+  void clear_faults() const;
 
   /// Runs timers, flushes and callbacks for that long.
   void advance(Duration duration) const;

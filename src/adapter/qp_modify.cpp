@@ -215,6 +215,7 @@ void QpCore::reset() {
   qp.sending.state = {};
   qp.sending.announced = {};
   qp.sending.last_drop = {};
+  qp.sending.tapped = {};
   qp.receiving.hold.store({});
   qp.receiving.posted = 0;
   qp.receiving.starved = false;

@@ -70,6 +70,16 @@ struct UnsentResponse {
   bool turned_away;
 };
 
+/// What faults have decided about work that could not leave at once, so that it counts only once.
+struct TapNotes {
+  /// The position after that of the last request that was counted.
+  std::uint32_t requests_judged;
+  /// The fault that fails that request, or 0.
+  std::uint32_t doom;
+  /// The next packet has been recorded and has passed, but its receiver was busy.
+  bool packet_judged;
+};
+
 struct QpRecord {
   /// Its number in the adapter while it lives, which for a special QP is not 0 or 1. Written last.
   std::atomic<std::uint32_t> identity;
@@ -100,6 +110,7 @@ struct QpRecord {
     std::array<Traffic, max_ports> traffic;
     /// Why a packet of its went unanswered.
     Reason last_drop;
+    TapNotes tapped;
   } sending;
 
   struct alignas(64) Receiving {

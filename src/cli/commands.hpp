@@ -41,6 +41,10 @@ int log(const FabricName& name, bool follow, bool as_json);
 int top(const FabricName& name, double interval_seconds, std::uint64_t frames);
 int down(const FabricName& name);
 int switch_port(const FabricName& name, const std::string& port, bool up);
+int add_fault(const FabricName& name, const std::string& spec);
+int list_faults(const FabricName& name, bool json);
+/// No ids: all.
+int clear_faults(const FabricName& name, const std::vector<std::string>& words);
 int serve(const DaemonOptions& options);
 
 /// Prints one line on standard error, and returns `exit_status`.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "config/file.hpp"
+#include "config/taps.hpp"
 
 namespace softhca::cli {
 namespace {
@@ -52,6 +53,7 @@ Outcome<config::Wanted> FabricArguments::wanted() const {
     if (option != &file_option) SOFTHCA_TRY(wanted.set(*option, value));
   }
   wanted.finish();
+  SOFTHCA_TRY(config::check_taps(wanted.description));
   return wanted;
 }
 

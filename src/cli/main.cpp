@@ -23,6 +23,14 @@ namespace {
 
 using Words = std::vector<std::string>;
 
+constexpr const char* fault_help =
+    "A SPEC is a fault and then KEY=VALUE pairs, with commas between.\n"
+    "  packets   drop=2%  duplicate=1%  reorder=1%  corrupt=1%  delay=1ms  rate=1Gbit\n"
+    "  verbs     fail=reg_mr,errno=ENOMEM  fail=any,nth=3\n"
+    "  objects   status=REM_ACCESS_ERR  qp-error  cq-overrun\n"
+    "  ports     down  flap=1s  partition  fatal\n"
+    "  filters   device= port= peer= qp= type= opcode= nth= count= after= for=";
+
 CLI::Option* add_text(CLI::App& command, const char* name, std::optional<std::string>& value,
                       const char* help) {
   return command.add_option_function<std::string>(
@@ -160,6 +168,23 @@ int parse_and_execute(Words words) {
       ->type_name("down|up")
       ->required();
 
+  std::string spec;
+  Words fault_ids;
+  CLI::App& fault_command =
+      *app.add_subcommand("fault", "Inject faults into a running fabric")->footer(fault_help);
+  fault_command.require_subcommand(0, 1);
+  CLI::App& fault_add = *fault_command.add_subcommand("add", "Add a fault, and print its id");
+  fault_add.add_option("spec", spec, "As in drop=2%")->type_name("SPEC")->required();
+  CLI::App& fault_list =
+      *fault_command.add_subcommand("list", "Show the faults, and how often they have struck")
+           ->footer("");
+  fault_list.add_flag("--json", as_json, "Print JSON");
+  CLI::App& fault_clear = *fault_command.add_subcommand("clear", "Remove faults")->footer("");
+  fault_clear.add_option("id", fault_ids, "Which (default: all)")->type_name("ID");
+  for (CLI::App* command : {&fault_command, &fault_add, &fault_list, &fault_clear}) {
+    add_fabric(*command, fabric);
+  }
+
   CLI::App& down_command =
       *app.add_subcommand("down", "End a fabric, even while programs use it")->footer("");
   add_fabric(down_command, fabric);
@@ -217,6 +242,10 @@ int parse_and_execute(Words words) {
     return top(fabric, interval, frames);
   }
   if (log_command.parsed()) return log(fabric, follow, as_json);
+  if (fault_add.parsed()) return add_fault(fabric, spec);
+  if (fault_list.parsed()) return list_faults(fabric, as_json);
+  if (fault_clear.parsed()) return clear_faults(fabric, fault_ids);
+  if (fault_command.parsed()) return fail_usage(app, "'fault' takes 'add', 'list' or 'clear'");
   if (down_command.parsed()) return down(fabric);
   if (doctor_command.parsed()) return doctor();
   if (self_test_command.parsed()) return self_test();

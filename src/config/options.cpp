@@ -9,6 +9,7 @@
 #include "config/adapter_option.hpp"
 #include "config/files.hpp"
 #include "config/strict_option.hpp"
+#include "config/taps.hpp"
 #include "model/catalog.hpp"
 
 namespace softhca::config {
@@ -116,6 +117,7 @@ Outcome<> set_capture(Description& description, std::string_view path) {
 }
 
 Outcome<> add_fault(Description& description, std::string_view text) {
+  SOFTHCA_TRY(check_fault_grammar(text));
   description.faults.emplace_back(text);
   return {};
 }

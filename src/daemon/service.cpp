@@ -16,6 +16,7 @@
 #include "config/strict_option.hpp"
 #include "daemon/aftermath.hpp"
 #include "daemon/debugger/debugger.hpp"
+#include "daemon/faults.hpp"
 #include "daemon/host_network.hpp"
 #include "daemon/netlink_inventory.hpp"
 #include "daemon/netlink_sockets.hpp"
@@ -56,7 +57,7 @@ class FabricService final : public Service {
         wake_(std::move(wake)),
         uverbs_{*core_} {}
 
-  Result<> start(const std::vector<GidEntry>& host_gids) {
+  Result<> start(const config::Description& description, const std::vector<GidEntry>& host_gids) {
     SOFTHCA_LET(mads, management::MadLayer::open(driver::attach(*core_)));
     // A peer on another machine must not take a new daemon's connections for the last one's, nor
     // a stranger guess their PSNs.
@@ -67,6 +68,7 @@ class FabricService final : public Service {
     give_gids(host_gids);
     SOFTHCA_LET(poller, Poller::create());
     netlink_.emplace(std::move(poller), std::bind_front(&FabricService::answer_netlink, this));
+    SOFTHCA_TRY(start_taps(*core_, description));
     SOFTHCA_TRY(tree_.add_rdma_cm(RDMA_USER_CM_ABI_VERSION));
     SOFTHCA_TRY(publish_devices(tree_, *core_));
     return publish_mad_devices(tree_, *core_);
@@ -145,6 +147,9 @@ class FabricService final : public Service {
       case Request::explain: return debugger_.explain(request, reply);
       case Request::inspect:
         return debugger_.inspect(load_prefix<control::Inspection>(request.body), reply);
+      case Request::fault:
+        serve_fault_request(*core_, request.body, reply);
+        return publish_changed_ports(tree_, *core_);
       case Request::refresh_counters: return publish_counters(tree_, *core_);
       case Request::open_netlink: return open_netlink(request.body, reply);
       case Request::attach: return attach(caller, request, reply);
@@ -357,7 +362,7 @@ Result<std::unique_ptr<Service>> start_service(const std::string& directory,
   if (!wake) return refuse_with_errno();
   auto service = std::make_unique<FabricService>(std::move(network), std::move(core),
                                                  std::move(tree), std::move(wake));
-  SOFTHCA_TRY(service->start(host_gids));
+  SOFTHCA_TRY(service->start(description, host_gids));
   return service;
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "fabric/envelopes.hpp"
 #include "wire/formats.hpp"
 
 namespace softhca::driver {
@@ -12,29 +13,6 @@ std::optional<std::uint8_t> find_row(std::span<const GidEntry> table, Predicate 
   const auto row = std::ranges::find_if(table, wanted);
   if (row == table.end()) return std::nullopt;
   return static_cast<std::uint8_t>(row - table.begin());
-}
-
-bool names_group(const Gid& gid) {
-  return gid.multicast() || (gid.ipv4() && gid.bytes[12] >> 4 == 0xe);
-}
-
-/// What neighbour discovery would find; zeros if nobody has the address.
-Mac mac_of(const adapter::SharedFabric& fabric, const Gid& gid) {
-  const auto& bytes = gid.bytes;
-  if (gid.multicast()) return {0x33, 0x33, bytes[12], bytes[13], bytes[14], bytes[15]};
-  if (names_group(gid)) {
-    return {0x01, 0x00, 0x5e, static_cast<std::uint8_t>(bytes[13] & 0x7f), bytes[14], bytes[15]};
-  }
-  for (const adapter::AdapterState& adapter : fabric.adapters()) {
-    for (const adapter::PortRecord& port : adapter.ports) {
-      if (port.link_layer != LinkLayer::ethernet) continue;
-      const std::span table(port.gids.data(), port.gids_used.load());
-      if (const auto row = find_row(table, [&](const GidEntry& at) { return at.gid == gid; })) {
-        return table[*row].mac;
-      }
-    }
-  }
-  return {};
 }
 
 }  // namespace
@@ -70,7 +48,7 @@ Result<adapter::BuiltHeaders> build_headers(adapter::Adapter& adapter, const ada
   if (headers.global) headers.source = port->gids()[headers.global->source_gid_index];
   if (port->ethernet()) {
     headers.service_level = to.address.service_level % 8;
-    headers.destination_mac = mac_of(adapter.site().fabric, headers.global->destination);
+    headers.destination_mac = fabric::mac_of(adapter.site().fabric, headers.global->destination);
   } else {
     headers.service_level = to.address.service_level % 16;
     const auto own_lid = static_cast<Lid>(raw(port->record().lid) |
@@ -100,10 +78,10 @@ Result<Destination> reply_to(const adapter::Port& port, const Sender& sender, By
   if (!fields) return refuse(reasons::NoRoute{sender.lid, Gid{}});
 
   const Gid& own = fields->route.destination;
-  const auto index = names_group(own) ? find_like(port, fields->source, fields->type)
-                                      : find_row(port.gids(), [&](const GidEntry& row) {
-                                          return row.gid == own && row.type == fields->type;
-                                        });
+  const auto index = fabric::names_group(own) ? find_like(port, fields->source, fields->type)
+                                              : find_row(port.gids(), [&](const GidEntry& row) {
+                                                  return row.gid == own && row.type == fields->type;
+                                                });
   if (!index) return refuse(reasons::NoRoute{port.record().lid, own});
   to.address.global = {.destination = fields->source,
                        .flow_label = fields->route.flow_label,

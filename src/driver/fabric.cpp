@@ -21,6 +21,7 @@ std::vector<GidEntry> default_gids(std::uint8_t adapter, const adapter::Port& po
 }
 
 Result<XrcDomain> make_xrc_domain(driver::Device& device, UniqueFd file, int open_flags) {
+  SOFTHCA_TRY(device.admit(fabric::Verb::open_xrcd));
   const auto domain = device.host.make<driver::XrcDomainState>(device);
   SOFTHCA_TRY(domain->create<adapter::XrcDomain>(std::move(file), open_flags));
   return XrcDomain(domain);
@@ -116,6 +117,7 @@ Result<Port> Adapter::port(PortNumber number) const {
 }
 
 Result<ProtectionDomain> Adapter::create_domain() const {
+  SOFTHCA_TRY(state().admit(fabric::Verb::alloc_pd));
   const auto domain = state().host.make<driver::DomainState>(state());
   SOFTHCA_TRY(domain->create<adapter::ProtectionDomain>());
   return ProtectionDomain(domain);

@@ -4,6 +4,8 @@
 #include <cstdlib>
 #include <thread>
 
+#include "engine/tap/tap_keeper.hpp"
+
 namespace softhca::driver {
 
 void used_empty_handle() {
@@ -62,6 +64,9 @@ Result<engine::Core*> Host::build(const FabricOptions& options, fabric::Uplink* 
   if (options.packets_per_turn != 0) wanted.tuning.bursts_per_turn = options.packets_per_turn;
   SOFTHCA_LET(core, engine::Core::create(std::move(wanted)));
   own_core_ = std::move(core);
+  if (!options.capture.empty()) {
+    SOFTHCA_TRY(own_core_->taps().start_capture(options.capture, !virtual_now_));
+  }
   return own_core_.get();
 }
 

@@ -6,6 +6,7 @@
 #include "adapter/context.hpp"
 #include "adapter/driver.hpp"
 #include "engine/core.hpp"
+#include "fabric/faults/spec.hpp"
 #include "softhca/fabric.hpp"
 
 namespace softhca::driver {
@@ -24,6 +25,8 @@ struct Device final : adapter::PageSource {
   Device(Host& of, adapter::Adapter& hardware);
 
   Result<adapter::Pages> allocate(std::size_t size) override;
+  /// Refuses if a fault fails this call.
+  [[nodiscard]] Result<> admit(fabric::Verb verb, std::optional<Qpn> qp = {}) const;
 
   Host& host;
   adapter::Adapter& adapter;

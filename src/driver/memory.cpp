@@ -17,6 +17,7 @@ adapter::Translation translation_of(std::span<std::byte> bytes, bool reachable) 
 
 Result<Region> make_region(const ProtectionDomain& domain, adapter::Pages pages,
                            std::span<std::byte> bytes, Access access) {
+  SOFTHCA_TRY(domain.state().device.admit(fabric::Verb::reg_mr));
   driver::Device& device = domain.state().device;
   const auto region = device.host.make<driver::RegionState>(device);
   region->pages = std::move(pages);
@@ -53,6 +54,7 @@ RemotePlace Region::remote(std::size_t offset) const {
 }
 
 Result<> Region::reregister(const RegionChange& change) const {
+  SOFTHCA_TRY(state().device.admit(fabric::Verb::rereg_mr));
   driver::RegionState& region = state();
   adapter::RegionChange wanted{.access = change.access};
   if (change.memory) {
@@ -73,6 +75,7 @@ Result<> Region::reregister(const RegionChange& change) const {
 }
 
 Result<Window> ProtectionDomain::create_window(WindowType type) const {
+  SOFTHCA_TRY(state().device.admit(fabric::Verb::alloc_mw));
   driver::Device& device = state().device;
   const auto window = device.host.make<driver::WindowState>(device);
   window->type = type;

@@ -92,6 +92,7 @@ std::array<QpChange, 3> steps_to_rts(QpType type, const ReadyOptions& options) {
 }
 
 Result<> write_send(PairState& qp, const SendRequest& request) {
+  SOFTHCA_TRY(qp.device.admit(fabric::Verb::post_send, qp.core().number()));
   adapter::Adapter& adapter = qp.device.adapter;
   const adapter::QpRecord& record = qp.record();
   const QpType type = record.connection.parameters.type;
@@ -115,6 +116,7 @@ Result<> write_send(PairState& qp, const SendRequest& request) {
 }
 
 Result<> write_receive(PairState& qp, const ReceiveRequest& request) {
+  SOFTHCA_TRY(qp.device.admit(fabric::Verb::post_recv, qp.core().number()));
   SOFTHCA_TRY(qp.device.adapter.check_alive());
   const QpCapacity granted = qp.queues ? qp.queues->layout().granted : QpCapacity{};
   SOFTHCA_TRY(at_most(Quantity::receive_requests, 1, granted.receive_requests));
@@ -130,6 +132,7 @@ Result<> write_receive(PairState& qp, const ReceiveRequest& request) {
 }  // namespace driver
 
 Result<QueuePair> ProtectionDomain::create_qp(const QpOptions& options) const {
+  SOFTHCA_TRY(state().device.admit(fabric::Verb::create_qp));
   driver::Device& device = state().device;
   SOFTHCA_TRY(driver::check_options(device.adapter.limits(), options));
   const auto qp = device.host.make<driver::PairState>(device);
@@ -164,6 +167,7 @@ Result<QueuePair> ProtectionDomain::create_qp(const QpOptions& options) const {
 }
 
 Result<QueuePair> XrcDomain::create_target() const {
+  SOFTHCA_TRY(state().device.admit(fabric::Verb::create_qp));
   const auto qp = state().device.host.make<driver::PairState>(state().device);
   SOFTHCA_LET(domain, qp->use(*this));
   SOFTHCA_TRY(qp->create<adapter::QueuePair>(
@@ -172,6 +176,7 @@ Result<QueuePair> XrcDomain::create_target() const {
 }
 
 Result<QueuePair> XrcDomain::open_target(Qpn number) const {
+  SOFTHCA_TRY(state().device.admit(fabric::Verb::open_qp));
   const auto qp = state().device.host.make<driver::PairState>(state().device);
   SOFTHCA_LET(domain, qp->use(*this));
   SOFTHCA_TRY(qp->create<adapter::QueuePair>(domain->get(), number));
@@ -185,6 +190,7 @@ QpAttributes QueuePair::query() const { return state().core().query(); }
 Diagnosis QueuePair::diagnose() const { return driver::diagnosis_of(state().record()); }
 
 Result<> QueuePair::modify(const QpChange& change) const {
+  SOFTHCA_TRY(state().device.admit(fabric::Verb::modify_qp, number()));
   driver::PairState& qp = state();
   const adapter::Hold hold = qp.record().receiving.hold.load();
   SOFTHCA_TRY(qp.get().modify(change));
@@ -250,12 +256,17 @@ Result<Destination> QueuePair::sender_of(const Completion& completion,
 }
 
 Result<> QueuePair::attach(const Gid& group, Lid lid) const {
+  SOFTHCA_TRY(state().device.admit(fabric::Verb::attach_mcast, number()));
   return state().get().attach(group, lid);
 }
 
-Result<> QueuePair::detach(const Gid& group) const { return state().get().detach(group); }
+Result<> QueuePair::detach(const Gid& group) const {
+  SOFTHCA_TRY(state().device.admit(fabric::Verb::detach_mcast, number()));
+  return state().get().detach(group);
+}
 
 Result<Flow> QueuePair::steer(const FlowRule& rule) const {
+  SOFTHCA_TRY(state().device.admit(fabric::Verb::create_flow, number()));
   const auto flow = state().device.host.make<driver::FlowState>(state().device);
   SOFTHCA_LET(qp, flow->use(*this));
   SOFTHCA_TRY(flow->create<adapter::Flow>(qp->get(), rule));

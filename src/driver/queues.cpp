@@ -79,6 +79,7 @@ std::optional<Completion> CqState::poll() {
 }  // namespace driver
 
 Result<CompletionQueue> Adapter::create_cq(const CqOptions& options) const {
+  SOFTHCA_TRY(state().admit(fabric::Verb::create_cq));
   const auto cq = state().host.make<driver::CqState>(state());
   SOFTHCA_LET(queue, state().driver->make_cq(options.entries, options.timestamps));
   cq->queue = std::move(queue);
@@ -117,6 +118,7 @@ void CompletionQueue::on_notification(std::function<void()> callback) const {
 }
 
 Result<> CompletionQueue::resize(std::uint32_t entries) const {
+  SOFTHCA_TRY(state().device.admit(fabric::Verb::resize_cq));
   SOFTHCA_LET(layout, state().queue->begin_resize(entries));
   const Result<> switched = state().get().resize(layout);
   state().queue->end_resize(switched.has_value());
@@ -124,6 +126,7 @@ Result<> CompletionQueue::resize(std::uint32_t entries) const {
 }
 
 Result<SharedReceiveQueue> ProtectionDomain::create_srq(const SrqOptions& options) const {
+  SOFTHCA_TRY(state().device.admit(fabric::Verb::create_srq));
   driver::Device& device = state().device;
   const auto srq = device.host.make<driver::SrqState>(device);
   SOFTHCA_LET(domain, srq->use(*this));
@@ -152,10 +155,12 @@ std::uint32_t SharedReceiveQueue::segments() const { return state().queue->layou
 std::uint32_t SharedReceiveQueue::limit() const { return state().get().record().limit.load(); }
 
 Result<> SharedReceiveQueue::set_limit(std::uint32_t limit) const {
+  SOFTHCA_TRY(state().device.admit(fabric::Verb::modify_srq));
   return state().get().set_limit(limit);
 }
 
 Result<> SharedReceiveQueue::post_receive(const ReceiveRequest& request) const {
+  SOFTHCA_TRY(state().device.admit(fabric::Verb::post_srq_recv));
   SOFTHCA_TRY(state().device.adapter.check_alive());
   SOFTHCA_TRY(at_most(Quantity::receive_segments, request.segments.size(), segments()));
   return state().queue->post_receive(request);

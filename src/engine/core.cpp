@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 
+#include "engine/tap/tap_keeper.hpp"
 #include "engine/wire.hpp"
 #include "model/catalog.hpp"
 
@@ -20,7 +21,13 @@ Core::Core(adapter::SharedFabric fabric, Options options)
       spaces_(fabric_.processes()),
       site_{fabric_, spaces_, {&fabric_.processes(), *fabric_.processes().add()}} {}
 
-Core::~Core() = default;
+// Whoever explained things has gone before.
+Core::~Core() { witness = nullptr; }
+
+TapKeeper& Core::taps() {
+  if (!taps_) taps_ = std::make_unique<TapKeeper>(*this);
+  return *taps_;
+}
 
 Result<std::unique_ptr<Core>> Core::create(Options options) {
   SOFTHCA_TRY(at_most(Quantity::adapters, options.adapters.size(), adapter::max_adapters));
@@ -62,12 +69,13 @@ Result<> Core::start() {
 Instant Core::step(Instant now) {
   const Instant wire_due = wire_ ? wire_->step(now) : never;
   woken_ = false;
+  const Instant taps_due = taps_ ? taps_->step(now) : never;
   attend_flagged(now);
   // Those that are set meanwhile lie in the future.
   while (!timers_.empty() && timers_.begin()->first <= now) attend(timers_.begin()->second, now);
   run_chores(now);
   if (woken_) return now;
-  return std::min({wire_due, timers_.empty() ? never : timers_.begin()->first,
+  return std::min({wire_due, taps_due, timers_.empty() ? never : timers_.begin()->first,
                    chores_.empty() ? never : chores_.begin()->first});
 }
 

@@ -17,6 +17,8 @@ class Uplink;
 
 namespace softhca::engine {
 
+class TapKeeper;
+
 /// Zeroed pages of the owner that other processes can reach, for its own queues and buffers.
 class SharedPages {
  public:
@@ -69,6 +71,8 @@ class Core final : private Surroundings {
   [[nodiscard]] std::deque<adapter::Adapter>& adapters() { return adapters_; }
   [[nodiscard]] fabric::Subnet& subnet() { return *subnet_; }
   [[nodiscard]] Engine& engine() { return *engine_; }
+  /// Capture and faults. A fabric that never asks has none of their costs.
+  TapKeeper& taps();
   [[nodiscard]] ProcessId self() const { return site_.locker.self; }
   Instant now() override { return options_.clock(); }
 
@@ -129,6 +133,7 @@ class Core final : private Surroundings {
   std::uint32_t last_channel_ = 0;
   std::uint64_t activity_ = 0;
   bool woken_ = false;
+  std::unique_ptr<TapKeeper> taps_;
 };
 
 }  // namespace softhca::engine

@@ -66,16 +66,21 @@ Engine::Engine(const adapter::Site& site, Surroundings& surroundings, const Tuni
   }
 
   const std::uint32_t mtu = std::max(qp.connection.parameters.mtu, 1U);
-  const std::uint32_t max_packets = std::max(tuning_.burst_bytes >> std::countr_zero(mtu), 1U);
+  std::uint32_t max_packets = std::max(tuning_.burst_bytes >> std::countr_zero(mtu), 1U);
   std::uint64_t work = 0;
   std::uint32_t turns_left = tuning_.bursts_per_turn;
+  std::optional<LinkTap> tap;
+  if (is_tapped(site_.fabric, fabric::traffic_taps)) tap.emplace(link);
   transport::Burst burst;
   const bool abroad = wire_ != nullptr && leads_abroad(*this, adapter, qp, qp.sending.route);
   const Instant link_due = abroad ? WireLink(*this, executor, adapter, qp, requester).run() : never;
   while (!abroad && requester.next_burst(burst, max_packets)) {
+    if (tap && !tap->prepare(burst, max_packets)) break;
     link.carry(burst, max_packets);
-    work += std::max(std::min(burst.total_length, tuning_.burst_bytes),
-                     tuning_.burst_bytes / requests_per_burst);
+    const std::uint32_t bytes =
+        burst.payload.length != 0 ? burst.payload.length : burst.total_length;
+    work +=
+        std::max(std::min(bytes, tuning_.burst_bytes), tuning_.burst_bytes / requests_per_burst);
     if (work >= tuning_.burst_bytes) [[unlikely]] {
       work = 0;
       executor.lease.renew();

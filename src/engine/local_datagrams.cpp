@@ -65,18 +65,19 @@ transport::Outcome LocalLink::deliver_copy(const Datagram& datagram,
   if (so_far == Outcome::bad_source || (own && datagram.multicast && qp_.blocks_own_multicast)) {
     return so_far;
   }
+  if (tap_ != nullptr && tap_->is_cut_off(recipient)) return so_far;
   return deliver(datagram, recipient) == Outcome::bad_source ? Outcome::bad_source : so_far;
 }
 
 [[gnu::noinline]] void LocalLink::carry_datagram(const transport::Burst& burst) {
-  const transport::DatagramTarget& target = requester_.target();
+  const transport::DatagramTarget& target = tap_ != nullptr ? tap_->target() : requester_.target();
   const Address& address = target.address;
   if (address.port != qp_.port()) {
     requester_.fail_unsent(reasons::PortsDiffer{address.port, qp_.port()});
     requester_.postpone();
     return;
   }
-  if (engine_.wire() != nullptr &&
+  if (engine_.wire() != nullptr && (tap_ == nullptr || !tap_->is_releasing()) &&
       WireLink(engine_, executor_, adapter_, qp_, requester_).carry_datagram(burst)) {
     return;
   }
@@ -93,6 +94,7 @@ transport::Outcome LocalLink::deliver_copy(const Datagram& datagram,
                     target.pkey.value_or(route.pkey),
                     volume_of(burst, type(), route),
                     multicast};
+  if (tap_ != nullptr && !tap_->lets_pass(burst, route, datagram.volume)) return;
   const auto finish = [&](Outcome outcome) {
     const Lid lid = multicast ? address.lid : route.to_lid;
     if (report(burst, outcome, route, datagram.volume) &&
@@ -147,6 +149,7 @@ transport::Outcome LocalLink::deliver_copy(const Datagram& datagram,
                         ? Outcome::accepted
                         : Outcome::bad_source;
   const Volume volume{1, length};
+  if (tap_ != nullptr && !tap_->lets_pass(burst, route, volume)) return;
   if (route.reachable && outcome == Outcome::accepted) {
     const FlowFields fields = fabric::fields_of({headers.data(), copy.length});
     const Datagram frame{burst,   {.ethernet = true},

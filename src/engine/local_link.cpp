@@ -92,6 +92,9 @@ void LocalLink::conclude(AdapterState& there, QpRecord& peer, Receiver& receiver
 
 bool LocalLink::report(const transport::Burst& burst, Outcome outcome, const Route& route,
                        Volume volume) {
+  if (tap_ != nullptr && !tap_->note(outcome)) [[unlikely]] {
+    return outcome != Outcome::busy;
+  }
   if (outcome == Outcome::busy) [[unlikely]] {
     requester_.postpone();
     return false;
@@ -139,6 +142,7 @@ void LocalLink::prove(QpRecord& peer) {
   Route& route = qp_.sending.route;
   Route& back = peer.receiving.route;
   if (route.pairing != 0 && route.pairing == back.pairing) return;
+  if (is_tapped(engine_.site().fabric, fabric::traffic_taps)) return;
   const std::uint32_t topology = route.stamp / 2;
   if (suits_express(qp_, peer) && back.stamp / 2 == topology && back.to_adapter == adapter_.index &&
       back.to_port == route.from_port && back.from_port == route.to_port) {
@@ -150,6 +154,7 @@ void LocalLink::prove(QpRecord& peer) {
 void LocalLink::carry_connected(const transport::Burst& burst, std::uint32_t max_packets) {
   const Route& route = refresh(qp_.sending.route, adapter_, qp_);
   const Volume volume = volume_of(burst, type(), route);
+  if (tap_ != nullptr && !tap_->lets_pass(burst, route, volume)) return;
   if (!route.reachable) [[unlikely]] {
     engine_.report_drop(adapter_, qp_, {}, qp_.sending.last_drop);
     report(burst, Outcome::refused, route, volume);
@@ -177,6 +182,7 @@ void LocalLink::carry_connected(const transport::Burst& burst, std::uint32_t max
           if (cut_short) answer = answer.slice(0, max_packets);
           count_sent(peer.receiving.traffic, back.from_port, volume_of(answer, back));
           addressee = peer.destination;
+          if (tap_ != nullptr) tap_->note_responder(there, peer);
           if (result == Outcome::accepted) prove(peer);
         }
         // Asking for the rest of a long read is this link's doing, and no duplicate.
@@ -188,6 +194,7 @@ void LocalLink::carry_connected(const transport::Burst& burst, std::uint32_t max
         return result;
       });
   if (!report(burst, outcome, route, volume) || answer.kind == Answer::Kind::none) return;
+  if (tap_ != nullptr) return tap_->carry_back(answer, back, addressee, cut_short);
   hear(answer, back, addressee);
   if (cut_short) requester_.resume_read();
 }

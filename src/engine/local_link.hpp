@@ -4,6 +4,7 @@
 
 #include "engine/counting.hpp"
 #include "engine/queues.hpp"
+#include "engine/tap/link_tap.hpp"
 #include "fabric/routing.hpp"
 
 namespace softhca::engine {
@@ -37,6 +38,7 @@ class LocalLink {
   }
 
  private:
+  friend class LinkTap;
   using Outcome = transport::Outcome;
   using Route = adapter::Route;
 
@@ -88,6 +90,8 @@ class LocalLink {
   QpRecord& qp_;
   transport::Requester& requester_;
   bool missed_ = false;
+  /// Null without capture and faults.
+  LinkTap* tap_ = nullptr;
 };
 
 /// Runs `deliver(peer)` with the peer's responder locked, if there is such a QP.

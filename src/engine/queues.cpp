@@ -1,6 +1,7 @@
 #include "engine/queues.hpp"
 
 #include "engine/counting.hpp"
+#include "engine/tap/work_faults.hpp"
 
 namespace softhca::engine {
 namespace {
@@ -226,6 +227,13 @@ ReceiveSide::Found ReceiveSide::take_own(transport::ReceiveRequest& request) {
   if (!qp_.connection.parameters.shared_receives) return take_from_own_ring(request, false);
   const Hold held = qp_.receiving.hold.load();
   return held.from_srq ? take_from_srq(Srqn{held.srq}, request) : Found::empty;
+}
+
+Result<> ReceiveSide::check_taken() {
+  if (!is_tapped(engine_.site().fabric, fabric::Tap::receives)) [[likely]] {
+    return {};
+  }
+  return check_receive(engine_, adapter_, qp_);
 }
 
 bool ReceiveSide::push(transport::Completion& completion) {

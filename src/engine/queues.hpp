@@ -73,6 +73,7 @@ class ReceiveSide final : public transport::ReceiveQueue {
   /// The same from a view of the QP's own ring, if a receive is known to be there.
   bool take_at_once(adapter::RingView& ring, transport::ReceiveRequest& request);
   Found take_own(transport::ReceiveRequest& request) override;
+  Result<> check_taken() override;
   void complete(const transport::Completion& completion) override;
   /// The same on an RC QP.
   void complete_connected(transport::Completion&& completion);

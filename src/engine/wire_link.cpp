@@ -1,5 +1,6 @@
 #include "engine/wire_link.hpp"
 
+#include "engine/tap/work_faults.hpp"
 #include "engine/wire_outbox.hpp"
 #include "engine/wire_responses.hpp"
 #include "fabric/foreign.hpp"
@@ -72,7 +73,8 @@ void WireLink::send_reliably(Outbox& outbox, Instant now) {
   const adapter::Course course =
       course_of(adapter_, qp_, qp_.path().address, qp_.destination, route.pkey);
   transport::Burst burst;
-  while (pacing.has_room(state) && requester_.next_burst(burst, stride)) {
+  while (pacing.has_room(state) && requester_.next_burst(burst, stride) &&
+         may_leave(engine_, adapter_, qp_, requester_, burst)) {
     if (transport::traits(burst.opcode).fetches && !pacing.admit_fetch(burst, state, depth)) break;
     pacing.note_sent(state, now);
     acknowledge_first(outbox, course);
@@ -99,7 +101,9 @@ void WireLink::send_unreliably(Outbox& outbox, Instant now) {
       course_of(adapter_, qp_, qp_.path().address, qp_.destination, route.pkey);
   std::uint32_t left = engine_.wire()->greatest_window(qp_.connection.parameters.mtu);
   transport::Burst burst;
-  while (requester_.next_burst(burst, left) && send(outbox, course, route, burst, now)) {
+  while (requester_.next_burst(burst, left) &&
+         may_leave(engine_, adapter_, qp_, requester_, burst) &&
+         send(outbox, course, route, burst, now)) {
     left -= burst.packets;
     if (left == 0) return requester_.postpone();
   }

@@ -133,9 +133,10 @@ Copied Outbox::add_packet(const Course& course, const wire::Packet& packet,
   }
   const auto id = static_cast<std::uint16_t>(packets_);
   icrc_.seal(bytes, id);
-  if (!tapped(wire_.engine()) ||
-      tap_departure(wire_.engine(), {course.path, course.adapter, course.port, source_port, id},
-                    bytes)) {
+  if (!tapped(wire_.engine()) || tap_departure(wire_.engine(),
+                                               {course.path, course.adapter, course.port,
+                                                source_port, id, course.addressing.source_qp},
+                                               bytes)) {
     size_ += size;
     ++packets_;
   }

@@ -3,6 +3,7 @@
 
 #include "adapter/network_state.hpp"
 #include "engine/engine.hpp"
+#include "fabric/faults/table.hpp"
 
 namespace softhca::engine {
 
@@ -14,18 +15,17 @@ struct WireCrossing {
   std::uint16_t source_port;
   /// Of an arrival it is its place in the train; `Icrc::recover_id` finds the true one.
   std::uint16_t ipv4_id;
+  /// Of a departure.
+  Qpn sender{};
 };
 
-// `packet` reaches from the BTH to the ICRC, and may be altered. False loses it. An arrival has not
-// been checked in any way yet.
-inline bool tapped(const Engine& /*engine*/) { return false; }
-inline bool tap_departure(const Engine& /*engine*/, const WireCrossing& /*crossing*/,
-                          std::span<std::byte> /*packet*/) {
-  return true;
+inline bool tapped(const Engine& engine) {
+  return is_tapped(engine.site().fabric, fabric::Tap::capture | fabric::Tap::packets);
 }
-inline bool tap_arrival(const Engine& /*engine*/, const WireCrossing& /*crossing*/,
-                        std::span<std::byte> /*packet*/) {
-  return true;
-}
+
+// `packet` reaches from the BTH to the ICRC, and may be altered. False if it is lost or held up. An
+// arrival has not been checked in any way yet. Both are in tap/crossing.cpp.
+bool tap_departure(const Engine& engine, const WireCrossing& crossing, std::span<std::byte> packet);
+bool tap_arrival(const Engine& engine, const WireCrossing& crossing, std::span<std::byte> packet);
 
 }  // namespace softhca::engine

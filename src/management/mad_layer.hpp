@@ -35,6 +35,7 @@ class MadLayer final : public Network {
   void send(const MadRoute& route, const wire::Mad& mad) override;
   bool fit_to_route(PortId from, PortId to, wire::PathRecord& path) const override;
 
+  [[nodiscard]] const Fabric& host() const { return fabric_; }
   [[nodiscard]] std::uint64_t datagrams_sent() const { return sent_; }
 
  private:

@@ -4,6 +4,7 @@
 #include "abi/ucma/foresight.hpp"
 #include "preload/explanations.hpp"
 #include "preload/session.hpp"
+#include "preload/verb_faults.hpp"
 
 namespace softhca::preload {
 namespace {
@@ -53,6 +54,7 @@ Result<> write_ucma(Session& session, const OpenFile& file, ByteView written, Un
   if (written.size() < sizeof header + header.in || header.in > ucma::max_command_size) {
     return refuse(reasons::InvalidValue{Quantity::command_size, written.size()});
   }
+  SOFTHCA_TRY(verb_faults::check_cm(session, header.cmd));
   const ByteView whole = written.first(sizeof header + header.in);
   const ByteView command = whole.subspan(sizeof header);
   Session::Foresight& foresight = session.foresight;

@@ -6,6 +6,7 @@
 #include "preload/device_files.hpp"
 #include "preload/doorbell_pages.hpp"
 #include "preload/doorbells.hpp"
+#include "preload/verb_faults.hpp"
 
 namespace softhca::preload {
 namespace {
@@ -236,6 +237,7 @@ Result<> write_uverbs(Session& session, const OpenFile& file, ByteView written) 
   if (command.response.core_size != 0 && command.response.address == 0) {
     return refuse(reasons::BadMemory{0, false});
   }
+  SOFTHCA_TRY(verb_faults::check(session, file, command.request));
   Message request{.header = {.request = control::Request::write_file, .file = file.id}};
   Preparation preparation(session, file, command, request);
   SOFTHCA_TRY(std::visit(preparation, command.request));
@@ -274,6 +276,7 @@ Result<> write_uverbs(Session& session, const OpenFile& file, ByteView written) 
     if (create->user_handle != 0) {
       doorbells::connect(create->user_handle, file.id, session.engine(),
                          session.adapter(file.adapter));
+      verb_faults::wrap_data_path(session, file, create->user_handle);
     }
     if (preparation.channel) {
       session.add_to_channel(adapter::ChannelId{preparation.channel->channel},

@@ -147,7 +147,8 @@ Outcome Responder::receive_expected(const Burst& burst, const Origin& origin, An
   }
   const ResponderVerdict verdict = responder_verdict(reason);
   const bool bad_receive = verdict.status == Status::local_length_error ||
-                           verdict.status == Status::local_protection_error;
+                           verdict.status == Status::local_protection_error ||
+                           reason.is<reasons::Injected>();
   state_.message = Message::none;
   if (!reliable() && !bad_receive) return Outcome::refused;
 
@@ -205,7 +206,9 @@ void Responder::advance(const Burst& burst, Message message, std::uint32_t packe
 
 Result<> Responder::take_receive(const Burst& burst) {
   switch (queue_.take(burst.srq, request_)) {
-    case ReceiveQueue::Found::yes: holds_receive_ = true; return {};
+    case ReceiveQueue::Found::yes:
+      holds_receive_ = true;
+      return burst.last ? queue_.check_taken() : Result<>{};
     case ReceiveQueue::Found::empty: return refuse(reasons::NoReceive{});
     case ReceiveQueue::Found::busy: return refuse(reasons::Busy{});
     default: return refuse(reasons::BadXrcSrq{burst.srq});

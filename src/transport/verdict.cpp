@@ -1,10 +1,22 @@
 #include "transport/verdict.hpp"
 
 namespace softhca::transport {
+namespace {
+
+/// What goes with a receive that ends so.
+Answer::Kind nak_for(Status status) {
+  if (status == Status::local_access_error) return Answer::Kind::access_error;
+  return status == Status::local_length_error || status == Status::remote_invalid_request
+             ? Answer::Kind::invalid_request
+             : Answer::Kind::operation_error;
+}
+
+}  // namespace
 
 Status requester_status(const Reason& reason) {
   using namespace reasons;
   if (const auto refused = reason.as<RefusedByPeer>()) return refused->status;
+  if (const auto injected = reason.as<Injected>()) return injected->status;
   if (reason.is<KeyRefused>() || reason.is<MemoryUnreachable>()) {
     return Status::local_protection_error;
   }
@@ -28,6 +40,9 @@ Status requester_status(Answer::Kind nak) {
 
 ResponderVerdict responder_verdict(const Reason& reason) {
   using namespace reasons;
+  if (const auto injected = reason.as<Injected>()) {
+    return {nak_for(injected->status), injected->status, EventType::qp_fatal};
+  }
   std::optional<KeyUse> use;
   if (const auto refused = reason.as<KeyRefused>()) use = refused->use;
   if (const auto unreachable = reason.as<MemoryUnreachable>()) use = unreachable->use;

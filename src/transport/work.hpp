@@ -162,6 +162,8 @@ class ReceiveQueue {
   virtual Found take(Srqn srq, ReceiveRequest& request) = 0;
   /// The same for a flush, which leaves a shared queue's other receives alone.
   virtual Found take_own(ReceiveRequest& request) = 0;
+  /// Refuses if the receive that was taken has to fail, whatever arrives.
+  virtual Result<> check_taken() { return {}; }
   /// Ends the receive that was taken.
   virtual void complete(const Completion& completion) = 0;
   /// The burst is about to put the QP into the error state. A receive will end with `status`,

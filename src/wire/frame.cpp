@@ -161,6 +161,14 @@ std::uint32_t encode_envelope(const Envelope& envelope, std::uint32_t packet_siz
   return static_cast<std::uint32_t>(at - to);
 }
 
+std::span<std::byte> wrap_in_place(const Envelope& envelope, std::span<std::byte> packet) {
+  std::array<std::byte, max_envelope_size> bytes;
+  const std::uint32_t size =
+      encode_envelope(envelope, static_cast<std::uint32_t>(packet.size()), bytes.data());
+  std::copy_n(bytes.data(), size, packet.data() - size);
+  return {packet.data() - size, size + packet.size()};
+}
+
 Decoded<Envelope> take_envelope(ByteView& bytes, LinkLayer link_layer) {
   return link_layer == LinkLayer::infiniband ? take_infiniband(bytes) : take_ethernet(bytes);
 }

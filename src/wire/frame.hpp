@@ -35,6 +35,8 @@ inline constexpr std::uint32_t max_frame_size = max_envelope_size + max_packet_s
 
 /// Writes the envelope of a packet of `packet_size` bytes, and returns the bytes written.
 std::uint32_t encode_envelope(const Envelope& envelope, std::uint32_t packet_size, std::byte* to);
+/// The same just before `packet`, where there must be room. Returns the whole frame.
+std::span<std::byte> wrap_in_place(const Envelope& envelope, std::span<std::byte> packet);
 /// Takes an envelope off the front of `bytes`. It checks no length field.
 Decoded<Envelope> take_envelope(ByteView& bytes, LinkLayer link_layer);
 

@@ -28,6 +28,7 @@ enum class Request : std::uint32_t {
   down,      ///< Ends the fabric.
   set_port,  ///< Body: PortSwitch.
   inspect,   ///< See explaining.hpp.
+  fault,     ///< See faults.hpp.
   // From any process under `run`.
   refresh_counters,  ///< Brings the counter files in sysfs up to date.
   // From a program that has opened a device; see device_file.hpp.

@@ -25,6 +25,8 @@ Lines refusal_cause(const Scene& scene, const Qp& responder, const std::optional
 /// Why a request has failed at the QP that it was posted to.
 Lines failure_cause(const Scene& scene, const Qp& qp, const Reason& reason,
                     const RequestFacts& request);
+/// Empty unless a fault is behind it.
+Lines injected_cause(const Scene& scene, const Reason& reason);
 /// Why a reliable QP gets no answer, or no other than "receiver not ready".
 Lines silence_cause(const Scene& scene, const Qp& qp);
 Lines not_ready_cause(const Scene& scene, const Qp& qp);

@@ -1,5 +1,6 @@
 // rdma_cm's failed calls and error events, whose status is otherwise a bare number.
 #include "daemon/debugger/calls.hpp"
+#include "daemon/debugger/causes.hpp"
 
 namespace softhca::daemon {
 namespace {
@@ -81,6 +82,7 @@ std::string served_addresses(const ucma::Device& cm) {
 
 Lines reason_cause(const Scene& scene, const ucma::Device& cm, const Reason& reason) {
   using namespace reasons;
+  if (reason.is<Injected>()) return injected_cause(scene, reason);
   Lines lines{describe(reason)};
   std::optional<std::uint16_t> taken;
   if (const auto used = reason.as<PortInUse>()) taken = used->port;

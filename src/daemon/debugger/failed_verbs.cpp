@@ -322,6 +322,10 @@ Verdict explain_verb(const Scene& scene, ProcessId caller, adapter::Adapter& ada
   VerbInquiry inquiry(scene, caller, adapter, reason);
   const auto command = uverbs::decode(written);
   if (command) std::visit(inquiry, command->request);
+  if (reason.is<Injected>()) {
+    inquiry.cause = injected_cause(scene, reason);
+    inquiry.tone = Tone::explanation;
+  }
   if (inquiry.cause.empty()) inquiry.cause = general_cause(adapter, reason);
   // Libraries find out in this way which commands the kernel knows, and fall back on older ones.
   const auto lacking = reason.as<Unsupported>();

@@ -230,6 +230,7 @@ void Incidents::dropped(const std::optional<Qp>& sender, const Incident& inciden
                           connected ? sender->record().path().address : request.address, reason,
                           target);
   }
+  if (reason.is<reasons::Injected>()) cause = injected_cause(scene_, reason);
   if (cause.empty()) cause = {describe(reason)};
   const Qp& subject = sender ? *sender : *recipient;
   const std::string what = say("{} {} of {}", {subject.type(), operation_name(request.opcode),

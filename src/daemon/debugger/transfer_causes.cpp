@@ -1,5 +1,6 @@
 // Why requests fail, go unanswered or are dropped.
 #include "daemon/debugger/causes.hpp"
+#include "engine/tap/tap_keeper.hpp"
 #include "fabric/routing.hpp"
 #include "transport/verdict.hpp"
 
@@ -226,8 +227,14 @@ Lines absence_cause(const Scene& scene, Qpn number) {
   return lines;
 }
 
+Lines injected_cause(const Scene& scene, const Reason& reason) {
+  const auto injected = reason.as<Injected>();
+  return injected ? Lines{scene.core().taps().injector().blame(*injected)} : Lines{};
+}
+
 Lines refusal_cause(const Scene& scene, const Qp& responder, const std::optional<Qp>& sender,
                     const Reason& reason, const RequestFacts& request) {
+  if (reason.is<Injected>()) return injected_cause(scene, reason);
   const std::string who = scene.who(responder);
   if (const auto key = reason.as<KeyRefused>()) {
     Lines lines = key_cause(scene, responder, *key);
@@ -283,7 +290,10 @@ Lines refusal_cause(const Scene& scene, const Qp& responder, const std::optional
 
 Lines silence_cause(const Scene& scene, const Qp& qp) {
   const adapter::QpRecord& record = qp.record();
-  if (record.sending.route.foreign) return {describe(record.sending.last_drop)};
+  if (record.sending.route.foreign) {
+    const Reason& lost = record.sending.last_drop;
+    return lost.is<Injected>() ? injected_cause(scene, lost) : Lines{describe(lost)};
+  }
   Reason why;
   const adapter::Route route = fabric::resolve(scene.core().fabric(), qp.adapter().state(),
                                                record.path(), record.destination, why);
@@ -311,7 +321,7 @@ Lines silence_cause(const Scene& scene, const Qp& qp) {
   if (peer->name() == qp.name()) {
     if (Lines lines = suitor_of(scene, qp); !lines.empty()) return lines;
   }
-  if (dropped.is<Injected>()) return {describe(dropped)};
+  if (dropped.is<Injected>()) return injected_cause(scene, dropped);
   if (Lines lines = way_back_cause(scene, qp, *peer); !lines.empty()) return lines;
   if (psns_differ(qp, *peer)) return psn_cause(scene, qp, *peer);
   if (const auto early = dropped.as<PeerNotReady>(); early && !peer->has_received()) {
@@ -337,6 +347,7 @@ Lines not_ready_cause(const Scene& scene, const Qp& qp) {
 
 Lines failure_cause(const Scene& scene, const Qp& qp, const Reason& reason,
                     const RequestFacts& request) {
+  if (reason.is<Injected>()) return injected_cause(scene, reason);
   if (const auto key = reason.as<KeyRefused>()) return key_cause(scene, qp, *key);
   if (const auto memory = reason.as<MemoryUnreachable>()) {
     return {unreachable_memory(scene, qp, memory->address)};

@@ -46,6 +46,7 @@ void Courier::send_by_lid(const Envelope& envelope, const wire::Mad& mad) {
   const Lid lid = envelope.address.lid;
   // The port's own agents answer whatever its state, and its counters do not move.
   if (port.has_lid(lid) && (wire::is_smp(kind) || kind == wire::MadClass::performance)) {
+    record(envelope, mad, false);
     Envelope back = envelope;
     back.qp = wire::is_smp(kind) ? Qpn{0} : wire::gsi_qpn;
     arrived_.push_back({back, mad});
@@ -60,6 +61,7 @@ void Courier::send_by_lid(const Envelope& envelope, const wire::Mad& mad) {
 }
 
 void Courier::carry_by_lid(const Envelope& envelope, const wire::Mad& mad) {
+  record(envelope, mad, false);
   const bool smp = wire::is_smp(wire::header_of(mad).management_class);
   const fabric::SubnetPort& from = subnet_.port(end_port_of(envelope.local));
   const Address& address = envelope.address;
@@ -90,6 +92,7 @@ void Courier::carry_by_lid(const Envelope& envelope, const wire::Mad& mad) {
     if (row == held.end()) return;
     back.pkey_index = static_cast<std::uint16_t>(row - held.begin());
   }
+  if (envelope.local.on_switch()) record(back, mad, true);
   arrived_.push_back({back, mad});
 }
 
@@ -136,6 +139,7 @@ Result<> Courier::send_directed(const Envelope& envelope, wire::Mad mad) {
     return refuse(reasons::InvalidValue{Quantity::port, port_for(1)});
   }
 
+  record(envelope, mad, false);
   Position position{envelope.local};
   if (!go_by_lid(position, before)) return {};
   for (std::size_t hop = 1; hop <= hops; ++hop) {
@@ -146,6 +150,7 @@ Result<> Courier::send_directed(const Envelope& envelope, wire::Mad mad) {
   mad[DirectedRoute::hop_pointer] = static_cast<std::byte>(returning ? 0 : hops + 1);
   arrived_.push_back(
       {{.local = position.at, .address = {.port = position.at.port, .lid = position.sender}}, mad});
+  if (envelope.local.on_switch()) record(arrived_.back().envelope, mad, true);
   return {};
 }
 

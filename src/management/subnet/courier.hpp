@@ -49,6 +49,8 @@ class Courier {
   void send_by_lid(const Envelope& envelope, const wire::Mad& mad);
   void carry_by_lid(const Envelope& envelope, const wire::Mad& mad);
   Result<> send_directed(const Envelope& envelope, wire::Mad mad);
+  /// At the adapter's port that sends it, or that gets it from a switch.
+  void record(const Envelope& envelope, const wire::Mad& mad, bool inbound) const;
   // These two give false if the SMP is lost.
   bool go_by_lid(Position& position, Lid lid);
   bool go_through(Position& position, PortNumber port, bool first);

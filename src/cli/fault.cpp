@@ -1,0 +1,108 @@
+// `softhca fault add`, `list` and `clear`.
+#include <fmt/format.h>
+
+#include "abi/control/faults.hpp"
+#include "base/text.hpp"
+#include "cli/inspection.hpp"
+#include "config/taps.hpp"
+
+namespace softhca::cli {
+namespace {
+
+using control::FaultRow;
+using Action = control::FaultRequest::Action;
+
+struct Listing {
+  std::uint64_t seed = 0;
+  std::vector<FaultRow> rows;
+};
+
+constexpr std::size_t most_ids = 1024;
+
+Outcome<Listing> ask_about_faults(const control::FabricDirectory& fabric, Action action,
+                                  ByteView rest = {}) {
+  control::Message message{.header = {.request = control::Request::fault},
+                           .body = to_bytes(control::FaultRequest{action})};
+  message.body.insert(message.body.end(), rest.begin(), rest.end());
+  SOFTHCA_LET(answer, ask_if_running(fabric, message));
+  if (!answer) {
+    return complain(
+        mention(fabric) + " is not running" +
+        (action == Action::add ? "; 'softhca run --fault' starts one with a fault" : ""));
+  }
+  const ByteView body = answer->reply.body;
+  Listing listing{load_prefix<control::FaultListing>(body).seed};
+  for (std::size_t at = sizeof(control::FaultListing); at < body.size(); at += sizeof(FaultRow)) {
+    listing.rows.push_back(load_prefix<FaultRow>(body.subspan(at)));
+  }
+  return listing;
+}
+
+std::string table_of(const Listing& listing) {
+  std::string text = fmt::format("seed {}\n", listing.seed);
+  if (listing.rows.empty()) return text + "no faults\n";
+  text += "   ID     MATCHED      STRUCK  SPEC\n";
+  for (const FaultRow& row : listing.rows) {
+    text += fmt::format("{:5} {:11} {:11}  {}\n", row.id, row.matched, row.struck,
+                        printable(row.spec.data()));
+  }
+  return text;
+}
+
+/// The grammar has no character that JSON would need escaped.
+std::string json_of(const Listing& listing) {
+  std::string rows;
+  for (const FaultRow& row : listing.rows) {
+    rows += fmt::format(R"({}{{"id": {}, "spec": "{}", "matched": {}, "struck": {}}})",
+                        rows.empty() ? "" : ", ", row.id, row.spec.data(), row.matched, row.struck);
+  }
+  return fmt::format("{{\"seed\": {}, \"faults\": [{}]}}\n", listing.seed, rows);
+}
+
+int print_and_end(const std::string& text) {
+  const Outcome<> printed = print(text);
+  return printed ? 0 : fail(printed.error());
+}
+
+}  // namespace
+
+int add_fault(const FabricName& name, const std::string& spec) {
+  const auto fabric = choose_fabric(name);
+  if (!fabric) return fail(fabric.error(), exit_usage);
+  if (const Outcome<> checked = config::check_fault_grammar(spec); !checked) {
+    return fail(checked.error(), exit_usage);
+  }
+  const auto listing = ask_about_faults(*fabric, Action::add, std::as_bytes(std::span(spec)));
+  if (!listing)
+    return fail(listing.error(),
+                listing.error().text.starts_with("bad fault") ? exit_usage : exit_failure);
+  const FaultRow& added = listing->rows.at(0);
+  if (added.on_data_path != 0) {
+    warn("this fault reaches a program only once it creates another CQ");
+  }
+  return print_and_end(std::to_string(added.id) + "\n");
+}
+
+int list_faults(const FabricName& name, bool json) {
+  const auto fabric = choose_fabric(name);
+  if (!fabric) return fail(fabric.error(), exit_usage);
+  const auto listing = ask_about_faults(*fabric, Action::list);
+  if (!listing) return fail(listing.error());
+  return print_and_end(json ? json_of(*listing) : table_of(*listing));
+}
+
+int clear_faults(const FabricName& name, const std::vector<std::string>& words) {
+  const auto fabric = choose_fabric(name);
+  if (!fabric) return fail(fabric.error(), exit_usage);
+  if (words.size() > most_ids) return fail({"too many ids; without any it clears all"}, exit_usage);
+  std::vector<std::uint32_t> ids;
+  for (const std::string& word : words) {
+    const auto id = parse_number("a fault's id", word, 1, UINT32_MAX);
+    if (!id) return fail(id.error(), exit_usage);
+    ids.push_back(static_cast<std::uint32_t>(*id));
+  }
+  const auto listing = ask_about_faults(*fabric, Action::clear, std::as_bytes(std::span(ids)));
+  return listing ? 0 : fail(listing.error());
+}
+
+}  // namespace softhca::cli

@@ -1,0 +1,38 @@
+// The packets that faults hold up, in the hands of the fabric's owner until they are due.
+#pragma once
+
+#include <map>
+
+#include "engine/tap/parcels.hpp"
+
+namespace softhca::engine {
+
+class DelayLine {
+ public:
+  explicit DelayLine(Engine& engine) : engine_(engine) {}
+
+  /// Beyond TapState::max_held it is lost.
+  void add(const fabric::ParcelLabel& label, ByteView bytes);
+  /// Sends on what is due, until the parcels that this causes need collecting. Returns when to call
+  /// it again.
+  Instant release(Instant now);
+
+ private:
+  struct Packet {
+    ParcelKind kind;
+    Bytes bytes;
+  };
+
+  /// False if a lock was busy.
+  bool release(const Packet& packet, Instant now);
+  bool release(const HeldRequest& held, ByteView payload);
+  bool release(const HeldAnswer& held, ByteView payload);
+  template <class Action>
+  bool with_tap(AdapterState& adapter, QpRecord& qp, Action action);
+
+  Engine& engine_;
+  /// By when they are due, and then by ticket.
+  std::map<std::pair<Instant, std::uint64_t>, Packet> packets_;
+};
+
+}  // namespace softhca::engine

@@ -1,0 +1,111 @@
+// The faults that are in force, as all of a fabric's processes see them, and whom they strike.
+// Only the fabric's owner adds and removes them. Nobody locks: counts are atomic.
+#pragma once
+
+#include "adapter/shared_fabric.hpp"
+#include "base/chance.hpp"
+#include "fabric/faults/spec.hpp"
+#include "wire/packet.hpp"
+
+namespace softhca::fabric {
+
+/// The bits of FabricState::taps: where executors have to look at capture and faults.
+enum class Tap : std::uint32_t {
+  none = 0,
+  capture = 1,
+  packets = 2,
+  requests = 4,
+  receives = 8,
+  verbs = 16,
+};
+constexpr Tap operator|(Tap a, Tap b) { return static_cast<Tap>(raw(a) | raw(b)); }
+
+/// Those that the express path would pass by.
+inline constexpr Tap traffic_taps = Tap::capture | Tap::packets | Tap::requests | Tap::receives;
+
+inline bool is_tapped(const adapter::SharedFabric& fabric, Tap any_of) {
+  return (fabric.state().taps.load() & raw(any_of)) != 0;
+}
+
+/// Where a fault has to be looked for.
+Tap taps_of(const FaultSpec& spec);
+
+OpcodeClass class_of(Opcode opcode);
+OpcodeClass class_of(const wire::Packet& packet);
+TrafficClass class_of(QpType type);
+
+/// A packet, request, receive or call that a fault might strike.
+struct Occasion {
+  /// One bit.
+  Tap tap{};
+  /// What is not known matches only a spec that does not ask.
+  Place place, peer;
+  std::optional<std::uint32_t> qp;
+  TrafficClass type{};
+  OpcodeClass opcode{};
+  Verb verb{};
+  /// A packet that `place` has from the network.
+  bool inbound = false;
+};
+
+struct Rule {
+  /// Written last.
+  std::atomic<FaultId> id;
+  Tap taps;
+  FaultSpec spec;
+  Instant begins, ends;
+  std::array<char, max_fault_text + 1> text;
+  alignas(64) std::atomic<std::uint64_t> matched;
+  std::atomic<std::uint64_t> struck;
+  /// For a rate limit: until when each direction of each port is taken.
+  std::array<std::atomic<Instant>, adapter::max_adapters * adapter::max_ports * 2> taken_until;
+
+  /// Whether its filters and its time let the occasion pass.
+  [[nodiscard]] bool covers(const Occasion& occasion, Instant now) const;
+  /// Counts an occasion that it covers. If it strikes: the chance for whatever else is to decide.
+  std::optional<Chance> roll(std::uint64_t seed);
+  [[nodiscard]] reasons::Injected reason() const;
+  std::atomic<Instant>& link_of(const Occasion& occasion);
+};
+
+/// What the faults together have decided about a packet. Each field names the fault that did.
+struct Fate {
+  const Rule* lost = nullptr;
+  const Rule* corrupted = nullptr;
+  const Rule* duplicated = nullptr;
+  const Rule* held = nullptr;
+  Duration hold{};
+  /// Picks the bit that corruption flips.
+  Chance chance;
+};
+
+/// All zero is empty.
+struct FaultTable {
+  /// Rules beyond this many have never been used.
+  std::atomic<std::uint32_t> used;
+  std::array<Rule, max_faults> rules;
+
+  [[nodiscard]] std::span<Rule> in_use() {
+    return std::span(rules).first(std::min<std::size_t>(used.load(), max_faults));
+  }
+  /// Null if it has been cleared.
+  Rule* find(FaultId id);
+
+  /// Calls `visit(rule, chance)` for each rule that strikes. All that match count the occasion.
+  template <class Visitor>
+  void strike(const Occasion& occasion, Instant now, std::uint64_t seed, Visitor visit) {
+    for (Rule& rule : in_use()) {
+      if (!rule.covers(occasion, now)) continue;
+      if (const std::optional<Chance> chance = rule.roll(seed)) visit(rule, *chance);
+    }
+  }
+
+  /// `size` is the packet's on the link.
+  Fate judge(const Occasion& packet, std::uint32_t size, Instant now, std::uint64_t seed);
+  /// How long the packet would wait for those that a rate limit has queued before it.
+  Duration backlog(const Occasion& packet, Instant now);
+  /// For a copy of a multicast packet, which had no one peer when it was judged.
+  const Rule* partition_between(Place from, Place to, Instant now);
+};
+
+}  // namespace softhca::fabric

@@ -1,0 +1,93 @@
+// What capture and faults keep in a fabric's shared state. All zero is empty.
+#pragma once
+
+#include "fabric/faults/table.hpp"
+
+namespace softhca::fabric {
+
+/// Something that an executor leaves for the fabric's owner, which has the timers and the file.
+struct ParcelLabel {
+  enum class Kind : std::uint8_t {
+    /// For the capture file.
+    record,
+    /// Packets that are held up, inside the fabric and on their way to or from the network.
+    request,
+    answer,
+    departure,
+    arrival,
+    /// A request has set off a fault of an object, port or device.
+    strike,
+  };
+
+  Kind kind;
+  /// When it is due. For a record: when it was seen.
+  Instant when;
+  std::uint32_t size;
+  /// The order of posting.
+  std::uint64_t ticket;
+};
+
+/// Any process posts without waiting, and one that dies half way costs one slot.
+class ParcelBox {
+ public:
+  /// The largest raw Ethernet frame, and what is said about it.
+  static constexpr std::size_t max_size = 10'200;
+  static constexpr std::uint32_t capacity = 4096;
+
+  /// The parts go one after the other. False if there is no room.
+  bool post(ParcelLabel::Kind kind, Instant when, std::initializer_list<ByteView> parts);
+  /// Senders that can wait do so from here on, which leaves room for those that cannot.
+  [[nodiscard]] bool crowded() const { return waiting_.load() >= capacity / 2; }
+  /// Whether the owner must be woken, since nobody has done so after it last looked.
+  bool needs_waking() { return !announced_.exchange(true); }
+
+  /// For the owner: calls `visit(label, bytes)` for each parcel, in no particular order.
+  template <class Visitor>
+  void take_all(Visitor visit) {
+    announced_.store(false);
+    // One that was posted behind the first pass's back may be older than one that it found.
+    for (int pass = 0; pass < 2; ++pass) {
+      filled_.drain([&](std::uint32_t index) {
+        Slot& slot = slots_[index];
+        const ParcelLabel label = slot.label;
+        visit(label, ByteView(slot.bytes).first(std::min<std::size_t>(label.size, max_size)));
+        --waiting_;
+        slot.taken.store(false);
+      });
+    }
+  }
+
+ private:
+  struct Slot {
+    std::atomic<bool> taken;
+    ParcelLabel label;
+    std::array<std::byte, max_size> bytes;
+  };
+
+  std::atomic<std::uint64_t> tickets_;
+  std::atomic<std::uint32_t> waiting_;
+  std::atomic<bool> announced_;
+  FlagSet<capacity> filled_;
+  std::array<Slot, capacity> slots_;
+};
+
+struct TapState {
+  /// The owner keeps at most this many packets. Senders wait from half of that on.
+  static constexpr std::uint32_t max_held = 32'768;
+
+  /// Whether a sender that can wait should.
+  [[nodiscard]] bool crowded() const { return parcels.crowded() || held.load() >= max_held / 2; }
+
+  ParcelBox parcels;
+  std::atomic<std::uint32_t> held;
+  /// Packets that the capture lacks, because the box was full.
+  std::atomic<std::uint64_t> unrecorded;
+  FaultTable faults;
+};
+
+inline TapState& tap_state_of(const adapter::SharedFabric& fabric) {
+  static_assert(sizeof(TapState) <= sizeof(adapter::FabricState::tap_state));
+  return *reinterpret_cast<TapState*>(fabric.state().tap_state.data());
+}
+
+}  // namespace softhca::fabric

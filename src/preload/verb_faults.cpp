@@ -1,0 +1,167 @@
+#include "preload/verb_faults.hpp"
+
+#include <infiniband/verbs.h>
+#include <rdma/rdma_user_cm.h>
+
+#include "engine/tap/work_faults.hpp"
+#include "fabric/tap_state.hpp"
+
+namespace softhca::preload::verb_faults {
+namespace {
+
+using fabric::Verb;
+using namespace uverbs;
+
+struct Call {
+  std::optional<Verb> verb;
+  std::optional<Handle> qp;
+};
+
+Call call_of(const GetContext& /*request*/) { return {Verb::open_device}; }
+Call call_of(const QueryDevice& /*request*/) { return {Verb::query_device}; }
+Call call_of(const QueryPort& /*request*/) { return {Verb::query_port}; }
+Call call_of(const CreateChannel& /*request*/) { return {Verb::create_comp_channel}; }
+Call call_of(const AllocateDomain& /*request*/) { return {Verb::alloc_pd}; }
+Call call_of(const OpenXrcDomain& /*request*/) { return {Verb::open_xrcd}; }
+Call call_of(const RegisterRegion& /*request*/) { return {Verb::reg_mr}; }
+Call call_of(const ChangeRegion& /*request*/) { return {Verb::rereg_mr}; }
+Call call_of(const AllocateWindow& /*request*/) { return {Verb::alloc_mw}; }
+Call call_of(const CreateAddress& /*request*/) { return {Verb::create_ah}; }
+Call call_of(const CreateCq& /*request*/) { return {Verb::create_cq}; }
+Call call_of(const ResizeCq& /*request*/) { return {Verb::resize_cq}; }
+Call call_of(const CreateSrq& /*request*/) { return {Verb::create_srq}; }
+Call call_of(const ModifySrq& /*request*/) { return {Verb::modify_srq}; }
+Call call_of(const QuerySrq& /*request*/) { return {Verb::query_srq}; }
+Call call_of(const CreateQp& /*request*/) { return {Verb::create_qp}; }
+Call call_of(const OpenQp& /*request*/) { return {Verb::open_qp}; }
+Call call_of(const ModifyQp& request) { return {Verb::modify_qp, request.qp}; }
+Call call_of(const QueryQp& request) { return {Verb::query_qp, request.qp}; }
+Call call_of(const CreateFlow& request) { return {Verb::create_flow, request.qp}; }
+Call call_of(const ChangeMembership& request) {
+  return {request.attach ? Verb::attach_mcast : Verb::detach_mcast, request.qp};
+}
+
+Call call_of(const Destroy& request) {
+  switch (request.kind) {
+    case ObjectKind::protection_domain: return {Verb::dealloc_pd};
+    case ObjectKind::xrc_domain: return {Verb::close_xrcd};
+    case ObjectKind::region: return {Verb::dereg_mr};
+    case ObjectKind::window: return {Verb::dealloc_mw};
+    case ObjectKind::completion_queue: return {Verb::destroy_cq};
+    case ObjectKind::shared_receive_queue: return {Verb::destroy_srq};
+    case ObjectKind::queue_pair: return {Verb::destroy_qp, request.handle};
+    case ObjectKind::flow: return {Verb::destroy_flow};
+    default: return {};
+  }
+}
+
+std::optional<Verb> cm_verb_of(std::uint32_t command) {
+  switch (command) {
+    case RDMA_USER_CM_CMD_CREATE_ID: return Verb::rdma_create_id;
+    case RDMA_USER_CM_CMD_SET_OPTION: return Verb::rdma_set_option;
+    case RDMA_USER_CM_CMD_BIND_IP:
+    case RDMA_USER_CM_CMD_BIND: return Verb::rdma_bind_addr;
+    case RDMA_USER_CM_CMD_RESOLVE_IP:
+    case RDMA_USER_CM_CMD_RESOLVE_ADDR: return Verb::rdma_resolve_addr;
+    case RDMA_USER_CM_CMD_RESOLVE_ROUTE: return Verb::rdma_resolve_route;
+    case RDMA_USER_CM_CMD_LISTEN: return Verb::rdma_listen;
+    case RDMA_USER_CM_CMD_CONNECT: return Verb::rdma_connect;
+    case RDMA_USER_CM_CMD_ACCEPT: return Verb::rdma_accept;
+    case RDMA_USER_CM_CMD_REJECT: return Verb::rdma_reject;
+    case RDMA_USER_CM_CMD_DISCONNECT: return Verb::rdma_disconnect;
+    case RDMA_USER_CM_CMD_JOIN_IP_MCAST:
+    case RDMA_USER_CM_CMD_JOIN_MCAST: return Verb::rdma_join_multicast;
+    default: return std::nullopt;
+  }
+}
+
+/// Never freed, and newest first, so that the list is read without a lock.
+struct Wrapped {
+  const ibv_context* context;
+  control::FileId file;
+  std::uint32_t adapter;
+  ibv_context_ops inner;
+  const Wrapped* next;
+};
+
+constinit std::atomic<const Wrapped*> contexts{nullptr};
+
+const Wrapped* find(const ibv_context* context) {
+  const Wrapped* node = contexts.load(std::memory_order_acquire);
+  while (node != nullptr && node->context != context) node = node->next;
+  return node;
+}
+
+/// The errno, or 0.
+int injected_error(const Wrapped& wrapped, Verb verb, std::optional<Qpn> qp = {}) {
+  Session* session = Session::current();
+  if (session == nullptr) return 0;
+  const engine::Engine& engine = session->engine();
+  const Result<> outcome = check_verb(engine, verb, &session->adapter(wrapped.adapter), qp);
+  if (outcome) return 0;
+  const int error = outcome.error().error_number();
+  engine.surroundings().tell(engine.site().locker.self, engine::Tone::explanation,
+                             "ibv_" + std::string(name_of(verb)) + " failed with " +
+                                 ::strerrorname_np(error) + "\ninjected by fault " +
+                                 std::to_string(outcome.error().as<reasons::Injected>()->fault) +
+                                 " (fail); see 'softhca fault list'");
+  return errno = error;
+}
+
+template <Verb verb, auto operation, class Queue, class Request>
+int post(Queue* queue, Request* requests, Request** bad) {
+  const Wrapped& wrapped = *find(queue->context);
+  std::optional<Qpn> qp;
+  if constexpr (std::is_same_v<Queue, ibv_qp>) qp = Qpn{queue->qp_num};
+  const int error = injected_error(wrapped, verb, qp);
+  if (error == 0) return (wrapped.inner.*operation)(queue, requests, bad);
+  *bad = requests;
+  return error;
+}
+
+int poll_cq(ibv_cq* cq, int most, ibv_wc* completions) {
+  const Wrapped& wrapped = *find(cq->context);
+  const int error = injected_error(wrapped, Verb::poll_cq);
+  return error != 0 ? -error : wrapped.inner.poll_cq(cq, most, completions);
+}
+
+bool wants_data_path(const adapter::SharedFabric& shared) {
+  return is_tapped(shared, fabric::Tap::verbs) &&
+         std::ranges::any_of(
+             fabric::tap_state_of(shared).faults.in_use(), [](const fabric::Rule& rule) {
+               return rule.id.load() != FaultId::none && on_data_path(rule.spec.verb);
+             });
+}
+
+}  // namespace
+
+Result<> check(Session& session, const OpenFile& file, const uverbs::Request& request) {
+  if (!is_tapped(session.engine().site().fabric, fabric::Tap::verbs)) return {};
+  const Call call = std::visit([](const auto& which) { return call_of(which); }, request);
+  if (!call.verb) return {};
+  adapter::AdapterState& adapter = session.adapter(file.adapter);
+  std::optional<Qpn> qp;
+  if (call.qp) qp = Qpn{adapter.qp(adapter::number_in(*call.qp)).identity.load()};
+  return check_verb(session.engine(), *call.verb, &adapter, qp);
+}
+
+Result<> check_cm(Session& session, std::uint32_t command) {
+  const std::optional<Verb> verb = cm_verb_of(command);
+  return verb ? check_verb(session.engine(), *verb, nullptr) : Result<>{};
+}
+
+void wrap_data_path(Session& session, const OpenFile& file, std::uint64_t cq_handle) {
+  if (!wants_data_path(session.engine().site().fabric)) return;
+  ibv_context* context = reinterpret_cast<const ibv_cq*>(pointer_to(cq_handle))->context;
+  ibv_context_ops& ops = context->ops;
+  // A new context may lie where an old one did; one inherited by fork has a new file.
+  const Wrapped* known = find(context);
+  if (known != nullptr && (known->file == file.id || ops.poll_cq == poll_cq)) return;
+  contexts.store(new Wrapped{context, file.id, file.adapter, ops, contexts.load()});
+  ops.post_send = post<Verb::post_send, &ibv_context_ops::post_send>;
+  ops.post_recv = post<Verb::post_recv, &ibv_context_ops::post_recv>;
+  ops.post_srq_recv = post<Verb::post_srq_recv, &ibv_context_ops::post_srq_recv>;
+  ops.poll_cq = poll_cq;
+}
+
+}  // namespace softhca::preload::verb_faults

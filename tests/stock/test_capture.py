@@ -1,0 +1,77 @@
+"""`--capture` of stock programs, as tshark reads it."""
+
+import os
+import signal
+import subprocess
+from collections import Counter
+
+import pytest
+from harness import free_port
+
+
+def dissect(file, *fields):
+    """For each packet, these fields. A file that is not whole makes tshark fail."""
+    command = ["tshark", "-r", file, "-T", "fields", *(f"-e{field}" for field in fields)]
+    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    return [tuple(line.split("\t")) for line in output.splitlines()]
+
+
+@pytest.fixture
+def captured(make_fabric):
+    return make_fabric(options=["--capture=packets.pcapng"])
+
+
+def test_a_capture_has_each_packet_that_the_port_has_counted(captured):
+    captured.both_ends("ibv_rc_pingpong", "-e", "-n", 20, "-s", 3000, "-m", 1024)
+    traffic = captured.traffic()
+    packets = dissect(captured.home / "packets.pcapng", "infiniband.bth.opcode", "frame.len")
+    assert Counter(opcode for opcode, _ in packets) == {"0": 40, "1": 40, "2": 40, "17": 40}
+    # The counters leave out the VCRC.
+    assert sum(int(length) - 2 for _, length in packets) == traffic.sent_bytes
+
+
+def test_a_capture_shows_the_connection_manager_and_then_the_data(captured):
+    common = ["rping", "-a", "127.0.0.1", "-C", 1]
+    server = captured.start(*common, "-s")
+    server.wait_for(lambda: captured.status()["rdma_cm"]["listeners"], "it listened")
+    captured.run(*common, "-c")
+    server.finish()
+    captured.command("down")
+    packets = dissect(captured.home / "packets.pcapng", "_ws.col.Info", "ip.dst", "udp.dstport")
+    assert {packet[1:] for packet in packets} == {("127.0.0.1", "4791")}
+    summary = "\n".join(packet[0] for packet in packets)
+    steps = ["ConnectRequest", "ConnectReply", "ReadyToUse", "RC Send Only", "RC RDMA Read Request",
+             "RC RDMA Read Response Only", "RC RDMA Write Only", "DisconnectRequest"]
+    assert sorted(steps, key=summary.index) == steps
+
+
+def test_the_file_is_whole_after_everything_has_been_killed(captured):
+    file, daemon = captured.home / "packets.pcapng", captured.status()["daemon_pid"]
+    tcp_port = free_port()
+    command = ["ib_write_bw", "-s", 65536, "-n", 2000, "-p", tcp_port]
+    server = captured.start(*command)
+    server.wait_for_listener(tcp_port)
+    client = captured.start(*command, "127.0.0.1")
+    client.wait_for(lambda: file.stat().st_size > 2_000_000, "it had written for a while")
+    os.kill(daemon, signal.SIGKILL)
+    server.kill()
+    client.kill()
+    psns = [int(psn) for opcode, psn in dissect(file, "infiniband.bth.opcode", "infiniband.bth.psn")
+            if opcode != "17"]
+    assert len(psns) > 300
+    assert {(later - earlier) % 2**24 for earlier, later in zip(psns, psns[1:])} == {1}
+
+
+@pytest.mark.parametrize("name, why", [
+    ("missing/packets.pcapng", "No such file or directory"), (".", "it is no regular file")])
+def test_a_file_that_cannot_be_written_is_refused_at_once(fabric, name, why):
+    output = fabric.command("run", "--private", "--capture", name, "true", status=2)
+    assert "cannot capture to" in output and why in output
+
+
+def test_a_capture_shows_subnet_management_to_a_switch_and_back(captured):
+    captured.run("smpquery", "-D", "nodeinfo", "0,1")
+    captured.command("down")
+    packets = dissect(captured.home / "packets.pcapng", "infiniband.lrh.vl", "_ws.col.Info")
+    assert [(lane, info.split()[-1]) for lane, info in packets] == [
+        ("0x0f", "SubnGet(NodeInfo)"), ("0x0f", "SubnGetResp(NodeInfo)")]
