@@ -66,7 +66,9 @@ std::vector<Finding> examine_product() {
   const std::string& executable = installation->executable;
   if (const auto started = run_self({"softhca", "run", "--private", executable, "--version"});
       !started) {
-    findings.push_back({Level::problem, "fabric", started.error().text});
+    findings.push_back(
+        {Level::problem, "fabric", started.error().text,
+         "mend any problem above, or set SOFTHCA_RUNTIME_DIR to a directory of your own"});
     return findings;
   }
   findings.push_back({Level::fine, "fabric", "a private one starts"});

@@ -20,7 +20,7 @@ namespace {
 
 using Keys = std::vector<std::string_view>;
 
-constexpr std::int64_t format_version = 1;
+constexpr const char* format_version = "1";
 
 std::uint32_t line_of(const toml::node& node) { return std::max(node.source().begin.line, 1U); }
 
@@ -223,9 +223,9 @@ Outcome<Wanted> parse_text(std::string_view text) {
   }
   const toml::table& root = parsed.table();
   if (const toml::node* version = root.get("version");
-      version != nullptr && version->value_exact<std::int64_t>() != format_version) {
+      version != nullptr && text_of(*version, "version").value_or("") != format_version) {
     return on_line(line_of(*version),
-                   "this softhca reads only files of version " + std::to_string(format_version));
+                   std::string("this softhca reads only files of version ") + format_version);
   }
   const auto plain = plain_options();
   Keys keys{"version", "adapter", "switch", "cable"};

@@ -107,5 +107,5 @@ def test_find_package_gives_the_library_and_the_test_helper(products, tmp_path):
 def test_fetch_content_gives_the_same_and_none_of_our_tests(tmp_path):
     commit = run("git", "rev-parse", "HEAD", cwd=ROOT).strip()
     found = build_and_test_consumer(tmp_path, f"-DSOFTHCA_URL={URL}", f"-DSOFTHCA_TAG={commit}",
-                                     *WITHOUT_TEST_PACKAGES)
+                                    *WITHOUT_TEST_PACKAGES)
     assert found == ITS_OWN_TESTS

@@ -107,6 +107,20 @@ TEST_F(VirtualFunctions, OneHasNoQp0AndItsPortIsUpOnlyWhileThePhysicalQp0Is) {
   EXPECT_TRUE(b.port().up());
 }
 
+TEST_F(VirtualFunctions, OneThatHasFailedGivesEverythingBack) {
+  const Adapter third = fabric.adapters()[3];
+  const Usage before = third.usage();
+  {
+    const Node node(third);
+    const Pair qps = join(node, a);
+    third.fail();
+    EXPECT_EQ(qps.a.query().state, QpState::error);
+  }
+  Usage after = third.usage();
+  after.context_bytes = before.context_bytes;
+  EXPECT_EQ(after, before);
+}
+
 TEST_F(VirtualFunctions, ALinkOrAFailureOfOneIsItsOwnAndThePhysicalOnesAreEverybodys) {
   b.port().set_up(false);
   EXPECT_EQ(carried(a, c), "hello");
