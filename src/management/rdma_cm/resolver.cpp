@@ -92,7 +92,7 @@ Result<Resolution> resolve_abroad(const Network& network, const Id& id) {
   const Gid wanted = id.source.wildcard() ? routed : id.source.address;
   const auto usable = [&](const PortInfo& port) {
     return port.active && port.ethernet() && serves_space(port, id) &&
-           (!id.attachment || port.id == id.attachment->port);
+           id.devices.has(port.id.adapter) && (!id.attachment || port.id == id.attachment->port);
   };
   const PortInfo* port =
       best_port(network, [&](const PortInfo& one) { return usable(one) && one.find_gid(wanted); });
