@@ -17,6 +17,19 @@ bool is_optional_value(const Option& option, std::span<const std::string> rest) 
   return (rest.size() > 1 && rest[1] == "--") || option.set(trial, rest.front()).has_value();
 }
 
+/// Puts the file and the line in front, if one of the file's lines alone draws the same complaint.
+Complaint with_place(const Complaint& complaint, const config::Wanted& wanted,
+                     const std::string& file) {
+  for (const auto& [option, value, line] : wanted.lines) {
+    config::Description alone{.adapters = wanted.description.adapters};
+    const Outcome<> checked =
+        option->set(alone, value).and_then([&alone] { return config::check_taps(alone); });
+    if (checked || checked.error().text != complaint.text) continue;
+    return {printable(file) + ":" + std::to_string(line) + ": " + complaint.text};
+  }
+  return complaint;
+}
+
 }  // namespace
 
 Outcome<std::size_t> FabricArguments::take(std::span<const std::string> words) {
@@ -44,8 +57,10 @@ Outcome<std::size_t> FabricArguments::take(std::span<const std::string> words) {
 
 Outcome<config::Wanted> FabricArguments::wanted() const {
   config::Wanted wanted;
+  std::string file;
   for (const auto& [option, value] : settings_) {
     if (option != &file_option) continue;
+    file = value;
     SOFTHCA_LET(from_file, config::read_configuration(value));
     wanted = std::move(from_file);
   }
@@ -53,7 +68,9 @@ Outcome<config::Wanted> FabricArguments::wanted() const {
     if (option != &file_option) SOFTHCA_TRY(wanted.set(*option, value));
   }
   wanted.finish();
-  SOFTHCA_TRY(config::check_taps(wanted.description));
+  if (const Outcome<> checked = config::check_taps(wanted.description); !checked) {
+    return refuse(with_place(checked.error(), wanted, file));
+  }
   return wanted;
 }
 

@@ -37,6 +37,14 @@ struct Wanted {
 
   Description description;
   std::vector<const Option*> named;
+
+  struct Line {
+    const Option* option = nullptr;
+    std::string value;
+    std::uint32_t number = 0;
+  };
+  /// Where a file has set options, for the checks that must wait until all adapters are known.
+  std::vector<Line> lines;
 };
 
 /// The first named option on which `running` disagrees, as in "with --seed 7" or "without --seed".

@@ -1,6 +1,7 @@
 // Any bytes as a configuration file. A complaint is one clean line that starts with the place, and
 // what is accepted means the same after its way to the daemon.
 // Sources: config/*.cpp base/*.cpp explain/describe.cpp explain/names.cpp
+// Sources: fabric/faults/grammar.cpp fabric/faults/words.cpp
 #include "config/file.hpp"
 #include "fuzz/fuzz.hpp"
 #include "model/catalog.hpp"

@@ -42,6 +42,12 @@ def test_a_mistake_or_an_unreadable_file_starts_nothing(fabric):
     assert not (fabric.home / "runtime/new").exists()
 
 
+def test_a_fault_for_a_device_that_is_missing_has_its_line(fabric):
+    (fabric.home / "f.toml").write_text("faults = [\n'drop=1%',\n'drop=1%,device=qedr0',\n]\n")
+    output = fabric.command("run", "--private", "--config", "f.toml", "true", status=2)
+    assert output.startswith("softhca: f.toml:3: ") and "qedr0" in output
+
+
 def test_a_file_must_agree_with_a_fabric_in_use(fabric):
     (fabric.home / "same.toml").write_text("[[adapter]]\nmodel = 'mlx4'\n")
     (fabric.home / "other.toml").write_text("subnet-manager = 'none'\n")

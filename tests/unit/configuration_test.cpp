@@ -66,6 +66,7 @@ TEST(Configuration, AMistakeNamesTheFileTheLineAndTheCause) {
       {"\"\\u001b\" = 1", "1: unknown key '\\x1b'"},
       {"version = 2\nnovelty = 1", "1: this softhca reads only files of version 1"},
       {"\n\n[[adapter]\n", "3: bad TOML"},
+      {"seed = é", "1: bad TOML"},
       {"\xff\xfes", "1: the file is in UTF-16"},
       {"\n#" + std::string(max_line_length, 'x'), "2: a line has at most 4096 bytes"},
       {"seed = -1", "1: the seed takes a number from 0"},
