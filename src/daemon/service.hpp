@@ -39,7 +39,7 @@ class Service {
   /// An eventfd that asks for a step. The event loop drains it.
   [[nodiscard]] virtual int wake_descriptor() const = 0;
   /// The same for packets, which the step itself takes; -1 unless the fabric listens.
-  [[nodiscard]] virtual int network_descriptor() const = 0;
+  [[nodiscard]] virtual int network_descriptor() const { return -1; }
   /// Null if it serves no RDMA netlink.
   [[nodiscard]] virtual NetlinkSockets* netlink() { return nullptr; }
   /// The GIDs of the machine's addresses, at the start and whenever they change.
