@@ -45,7 +45,7 @@ def test_a_mode_of_perftest(hosts, command, loss):
 
 
 def test_a_send_completes_before_the_reply_to_it(hosts):
-    """Otherwise perftest takes one event for the other, and overruns its CQ."""
+    """perftest counts on that order of events. A lost acknowledgement upsets it, so no loss."""
     across.perftest(hosts.listen(), "ib_send_lat", "-e")
 
 
