@@ -75,7 +75,7 @@ TEST(ForcedStatus, EachOneReachesTheConsumerOnEachModel) {
     const Testbed bed({.adapters = std::vector(2, AdapterSpec{model})});
     for (const auto& [name, status] : statuses) {
       bed.fabric.add_fault("status=" + name + ",nth=1").value();
-      const Pair pair = bed.pair();
+      const Pair pair = bed.pair(QpType::rc, {.initiator_depth = 1, .responder_depth = 1});
       must(pair.a.post_send({}));
       EXPECT_EQ(bed.a.next().status, status) << model << " " << name;
     }

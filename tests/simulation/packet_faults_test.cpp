@@ -33,8 +33,8 @@ class MixedTraffic {
                                    Opcode::read, Opcode::fetch_and_add};
       const Opcode opcode = opcodes[chance.below(opcodes.size())];
       const auto length = static_cast<std::uint32_t>(1 + chance.below(1200));
-      const Step& step =
-          steps_.emplace_back(Step{id, opcode, pattern(length, chance.next() % 999)});
+      const Step& step = steps_.emplace_back(
+          Step{id, opcode, pattern(length, static_cast<unsigned>(chance.next()))});
       SendRequest request{id, opcode, from.at(near(id), length), to.memory.remote(far(id))};
       if (opcode == Opcode::fetch_and_add) {
         request = {id, opcode, from.at(near(id), 8), to.memory.remote(0)};

@@ -5,6 +5,7 @@ import signal
 import subprocess
 from collections import Counter
 
+import across
 import pytest
 from harness import free_port
 
@@ -75,3 +76,19 @@ def test_a_capture_shows_subnet_management_to_a_switch_and_back(captured):
     packets = dissect(captured.home / "packets.pcapng", "infiniband.lrh.vl", "_ws.col.Info")
     assert [(lane, info.split()[-1]) for lane, info in packets] == [
         ("0x0f", "SubnGet(NodeInfo)"), ("0x0f", "SubnGetResp(NodeInfo)")]
+
+
+def test_a_capture_shows_both_directions_of_a_lossy_link_to_another_machine(hosts):
+    server = hosts.server.start_fabric("--listen")
+    client = hosts.client.start_fabric("--listen", "--capture=packets.pcapng",
+                                       "--fault=drop,opcode=send,nth=2")
+    across.pingpong(hosts, "rc", rounds=5)
+    counted = server.traffic().received_packets
+    client.command("down")
+    packets = dissect(client.home / "packets.pcapng", "ip.src", "infiniband.bth.opcode",
+                      "frame.comment")
+    assert {"192.0.2.1", "192.0.2.2"} == {source for source, _, _ in packets}
+    assert {"0", "1", "2", "17"} == {opcode for _, opcode, _ in packets}
+    assert [note for _, _, note in packets if note] == [
+        "dropped by fault 1 (drop,opcode=send,nth=2)"]
+    assert sum(source == "192.0.2.2" for source, _, _ in packets) > counted

@@ -1,6 +1,7 @@
 // The three kinds of block that a capture needs, in this machine's byte order.
 #include "fabric/capture/pcapng.hpp"
 
+#include "base/big_endian.hpp"
 #include "wire/icrc.hpp"
 
 namespace softhca::fabric {
@@ -21,7 +22,7 @@ struct SectionHeader {
 struct InterfaceDescription {
   static constexpr std::uint32_t type = 1;
   static constexpr std::uint16_t name = 2, time_resolution = 9;
-  static constexpr std::uint16_t ethernet = 1, infiniband = 247;
+  static constexpr std::uint16_t ethernet = 1, erf = 197;
 
   std::uint16_t link_type;
   std::uint16_t reserved = 0;
@@ -37,6 +38,26 @@ struct EnhancedPacket {
   std::uint32_t time_high, time_low;
   std::uint32_t captured_length, length;
 };
+
+/// Wireshark 4.0 does not dissect InfiniBand's own link type, but does so inside this.
+struct ErfHeader {
+  /// Seconds, with 32 bits after the point. The least significant byte goes first.
+  std::uint64_t time;
+  std::uint8_t type = 21;
+  /// The record's length varies.
+  std::uint8_t flags = 4;
+  Be16 record_length;
+  Be16 lost = 0;
+  Be16 wire_length;
+};
+
+ErfHeader erf_header_for(std::uint64_t nanoseconds, std::size_t size) {
+  constexpr std::uint64_t second = std::nano::den;
+  const std::uint64_t time = (nanoseconds / second << 32) + (nanoseconds % second << 32) / second;
+  return {.time = __builtin_bswap64(to_big_endian(time)),
+          .record_length = static_cast<std::uint16_t>(sizeof(ErfHeader) + size),
+          .wire_length = static_cast<std::uint16_t>(size)};
+}
 
 ByteView bytes_of_text(std::string_view text) { return std::as_bytes(std::span(text)); }
 
@@ -72,22 +93,24 @@ std::uint32_t Pcapng::interface_of(const CapturedPacket& packet) {
     add_option(options, Description::time_resolution, bytes_in(nanoseconds));
     const bool ethernet = packet.link_layer == LinkLayer::ethernet;
     file_.add(Description::type,
-              bytes_in(Description{ethernet ? Description::ethernet : Description::infiniband}),
-              options);
+              bytes_in(Description{ethernet ? Description::ethernet : Description::erf}), options);
   }
   return entry->second;
 }
 
 Result<> Pcapng::add(const CapturedPacket& packet) {
-  std::array<std::byte, wire::vcrc_size> vcrc{};
-  ByteView trailer;
-  if (packet.link_layer == LinkLayer::infiniband) trailer = vcrc = wire::vcrc_of(packet.frame);
   const auto time = static_cast<std::uint64_t>(packet.time.count());
-  const auto length = static_cast<std::uint32_t>(packet.frame.size() + trailer.size());
+  Bytes prefix, trailer;
+  if (packet.link_layer == LinkLayer::infiniband) {
+    trailer = to_bytes(wire::vcrc_of(packet.frame));
+    prefix = to_bytes(erf_header_for(time, packet.frame.size() + trailer.size()));
+  }
+  const auto length =
+      static_cast<std::uint32_t>(prefix.size() + packet.frame.size() + trailer.size());
   const EnhancedPacket header{interface_of(packet), static_cast<std::uint32_t>(time >> 32),
                               static_cast<std::uint32_t>(time), length, length};
   Bytes body;
-  append_padded(body, {bytes_in(header), packet.frame, trailer});
+  append_padded(body, {bytes_in(header), prefix, packet.frame, trailer});
 
   Bytes options;
   add_option(options, EnhancedPacket::flags,
