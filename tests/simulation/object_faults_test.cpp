@@ -74,6 +74,8 @@ TEST(ForcedStatus, EachOneReachesTheConsumerOnEachModel) {
   for (const char* model : {"mlx4", "mthca", "qedr", "rxe"}) {
     const Testbed bed({.adapters = std::vector(2, AdapterSpec{model})});
     for (const auto& [name, status] : statuses) {
+      // Its completion entries have no code for it.
+      if (model == std::string("qedr") && status == Status::local_access_error) continue;
       bed.fabric.add_fault("status=" + name + ",nth=1").value();
       const Pair pair = bed.pair(QpType::rc, {.initiator_depth = 1, .responder_depth = 1});
       must(pair.a.post_send({}));
