@@ -56,7 +56,7 @@ std::string render_port(const Json& adapter, const Json& port) {
   std::string text = "  " + text_of(adapter.at("name")) + ":" + text_of(port.at("number")) + "  " +
                      text_of(port.at("link_layer")) + ", " + text_of(port.at("state"));
   if (port.at("lid") != 0) text += ", LID " + text_of(port.at("lid"));
-  text += "\n    sent " + traffic(port.at("counters"), "xmit") + ", received " +
+  text += "\n    sent " + traffic(port.at("counters"), "xmit") + "\n    received " +
           traffic(port.at("counters"), "rcv") + "\n";
   std::vector<std::string> shown;
   for (const Json& gid : port.at("gids")) {

@@ -230,7 +230,6 @@ bool Requester::retire() {
 void Requester::flush() {
   state_.set_timer(Timer::none);
   if (!retire()) return;
-  state_.start_at(state_.unsent_psn);
   state_.next = state_.unbegun = state_.oldest;
   state_.next_packet = 0;
   state_.fetches = 0;
@@ -240,6 +239,8 @@ void Requester::flush() {
     if (!complete(culprit ? state_.failure : Status::flushed)) return;
     state_.next = state_.unbegun = state_.oldest += request_.span;
   }
+  // Not before: the culprit's explanation names the PSN that went unanswered.
+  state_.start_at(state_.unsent_psn);
   state_.failure = Status::success;
 }
 

@@ -9,6 +9,12 @@ std::string row_text(const GidEntry& row) {
   return say("{} (RoCE {})", {row.gid, row.type == GidType::roce_v1 ? "v1" : "v2"});
 }
 
+std::string_view inactivity_of(const adapter::Port& port) {
+  return port.link().state == wire::PortState::down
+             ? "is down"
+             : "has a link, and waits for a subnet manager to make it active";
+}
+
 Lines gid_table(const adapter::Adapter& adapter, const adapter::Port& port) {
   constexpr std::size_t most_rows = 8;
   Lines lines{say("the GID table of {}:", {port_name(adapter, port.number())})};
@@ -52,8 +58,10 @@ Lines no_infiniband_route(const Scene& scene, const Address& address,
       const std::string name = port_name(adapter, port.number());
       lids.push_back(say("{} for {}", {port.record().lid, name}));
       if (address.lid == Lid{} || port.record().lid != address.lid) continue;
-      if (!port.up())
-        return {say("ah_attr.dlid {} is port {}, which is down", {address.lid, name})};
+      if (!port.up()) {
+        return {
+            say("ah_attr.dlid {} is port {}, which {}", {address.lid, name, inactivity_of(port)})};
+      }
       if (!address.global || address.global->destination == port.gids()[0].gid) {
         return {say("ah_attr.dlid {} is port {}, and the subnet has no route there",
                     {address.lid, name})};
@@ -123,7 +131,7 @@ Lines address_cause(const Scene& scene, adapter::Adapter& adapter, const Address
   const auto above = reason.as<AboveLimit>();
   const auto invalid = reason.as<InvalidValue>();
 
-  if (reason.is<PortDown>()) return {say("port {} is down", {name})};
+  if (reason.is<PortDown>()) return {say("port {} {}", {name, inactivity_of(port)})};
   if (reason.is<GrhRequired>()) {
     return with(say("ah_attr.is_global is 0, and {} is RoCE, which needs a GRH: set it to 1, and "
                     "fill in ah_attr.grh",

@@ -52,6 +52,12 @@ std::string cq_condition(adapter::Adapter& adapter, adapter::Cqn cq) {
       {cq_name(cq), held});
 }
 
+/// All that it can have been waiting for is a message.
+bool awaits_message(const Qp& qp) {
+  return qp.state() != QpState::error && receives_of(qp).waiting != 0 && !qp.oldest_request() &&
+         completions_unread(qp.adapter(), qp.record().receive_cq) == 0;
+}
+
 struct ChannelView {
   Lines conditions;
   /// Completions lie there, and no event will tell of them.
@@ -129,7 +135,7 @@ std::optional<Explanation> Hangs::explain(const Debt& debt) const {
   const std::uint32_t acknowledged = word_at(debt.counter).value_or(debt.delivered);
   if (acknowledged >= debt.delivered || word_at(debt.handle_address) != debt.handle) return {};
   return Explanation{debt.call + " waits for events to be acknowledged",
-                     {say("the program has taken {} and acknowledged {}: call {} for each before",
+                     {say("the program has taken {} and acknowledged {}: call {} for each first",
                           {count_of(debt.delivered, "event"), acknowledged, debt.remedy})}};
 }
 
@@ -253,13 +259,16 @@ std::vector<Explanation> Hangs::waits_of(ProcessId process, const ucma::Device& 
         waits.push_back({cq_condition(context->adapter(), cq.number())});
       }
     });
-    if (const std::size_t unread = context->events_queued()) {
-      waits.push_back({say("{} has {} for ibv_get_async_event",
-                           {context->adapter().name(), count_of(unread, "unread event")})});
-    }
   }
+  Lines receivers;
   for (const Qp& qp : scene_.qps_of(process)) {
-    if (waits.size() < most_waits) add_qp_waits(qp, waits);
+    if (waits.size() >= most_waits) break;
+    const std::size_t before = waits.size();
+    add_qp_waits(qp, waits);
+    if (waits.size() == before && awaits_message(qp)) receivers.push_back(Word(qp.number()).text);
+  }
+  if (!receivers.empty()) {
+    waits.push_back({say("no message has come for the receives of {}", {list_of(receivers)})});
   }
   return waits;
 }

@@ -11,11 +11,6 @@ std::string range_of(std::uint64_t start, std::uint64_t length) {
   return say("{} at [{}, {})", {count_of(length, "byte"), hex(start), hex(start + length)});
 }
 
-const KeyEntry* find_key(adapter::Adapter& adapter, std::uint32_t key) {
-  const KeyEntry& entry = adapter.state().keys[memory::index_of_key(key)];
-  return key != 0 && entry.key.load() == key ? &entry : nullptr;
-}
-
 std::string_view kind_of(const KeyEntry& entry) {
   return entry.kind == memory::KeyKind::region ? "region" : "window";
 }
@@ -44,9 +39,23 @@ class KeyInquiry {
   }
 
  private:
+  /// Turns a region's lkey into the kind of key that was presented, and back.
+  [[nodiscard]] std::uint32_t converted(std::uint32_t key) const {
+    const std::uint32_t mask = scene_.core().fabric().state().commons.remote_key_mask;
+    return refused_.use == KeyUse::remote ? key ^ mask : key;
+  }
+
+  [[nodiscard]] const KeyEntry* find_key(adapter::Adapter& adapter, std::uint32_t key) const {
+    const KeyEntry& entry = adapter.state().keys[memory::index_of_key(key)];
+    const std::uint32_t wanted = entry.kind == memory::KeyKind::region ? converted(key) : key;
+    return wanted != 0 && entry.key.load() == wanted ? &entry : nullptr;
+  }
+
   [[nodiscard]] Lines unknown() const {
     adapter::Adapter& adapter = bearer_.adapter();
-    if (const auto* gone = scene_.former_key(adapter.state().index, refused_.key)) {
+    const auto* gone = scene_.former_key(adapter.state().index, converted(refused_.key));
+    if (gone == nullptr) gone = scene_.former_key(adapter.state().index, refused_.key);
+    if (gone != nullptr) {
       const bool region = gone->kind == ObjectKind::region;
       return {say("{} named a {} of {}, {} {}",
                   {key_, region ? "region" : "window", scene_.who(gone->owner),
@@ -54,7 +63,7 @@ class KeyInquiry {
                    : region     ? "deregistered"
                                 : "deallocated",
                    scene_.ago(gone->when)}),
-              "keep it until every request that uses it has completed"};
+              "keep it alive until every request that uses it has completed"};
     }
     if (refused_.key == 0) return {key_ + " names nothing: it looks as if it was never set"};
     const std::uint32_t swapped = __builtin_bswap32(refused_.key);
@@ -77,9 +86,13 @@ class KeyInquiry {
                   {key_, adapter.name(), bearer_.number(), other.name(), kind_of(*entry),
                    scene_.who(entry->owner)})};
     }
+    if (slot.key.load() == refused_.key) {
+      return {say("{} is the lkey of a region of {}, and a peer needs its rkey",
+                  {key_, scene_.who(slot.owner)})};
+    }
     if (slot.key.load() != 0 && slot.owner == bearer_.owner()) {
       return {say("{} names nothing; it resembles {}, a region of {}",
-                  {key_, hex(slot.key.load()), scene_.who(slot.owner)})};
+                  {key_, hex(converted(slot.key.load())), scene_.who(slot.owner)})};
     }
     return {say("{} names no region of {}", {key_, scene_.who(bearer_.owner())})};
   }
@@ -154,8 +167,9 @@ class KeyInquiry {
       });
     }
     if (cover != nullptr) {
-      lines.push_back(say("the region with {} {} does cover these bytes: it has {}",
-                          {field_, hex(cover->key.load()), range_of(cover->iova, cover->length)}));
+      lines.push_back(
+          say("the region with {} {} does cover these bytes: it has {}",
+              {field_, hex(converted(cover->key.load())), range_of(cover->iova, cover->length)}));
     }
     return lines;
   }

@@ -238,8 +238,7 @@ Lines refusal_cause(const Scene& scene, const Qp& responder, const std::optional
   const std::string who = scene.who(responder);
   if (const auto key = reason.as<KeyRefused>()) {
     Lines lines = key_cause(scene, responder, *key);
-    if (key->use == KeyUse::receive)
-      lines.push_back("that is in the receive that was posted at " + who);
+    if (key->use == KeyUse::receive) lines.push_back("the receive was posted at " + who);
     return lines;
   }
   if (const auto sizes = reason.as<ReceiveTooSmall>())
@@ -298,8 +297,9 @@ Lines silence_cause(const Scene& scene, const Qp& qp) {
   const adapter::Route route = fabric::resolve(scene.core().fabric(), qp.adapter().state(),
                                                record.path(), record.destination, why);
   if (!route.reachable && route.to_port == 0) {
-    const Lines lines =
-        address_cause(scene, qp.adapter(), record.path().address, why, record.destination);
+    // Another machine counts its QPs alike, so the peer's number may be this QP's own.
+    const Qpn target = record.destination != qp.number() ? record.destination : Qpn{};
+    const Lines lines = address_cause(scene, qp.adapter(), record.path().address, why, target);
     return lines.empty() ? Lines{describe(why)} : lines;
   }
   const auto peer = scene.peer_of(qp);
@@ -356,6 +356,16 @@ Lines failure_cause(const Scene& scene, const Qp& qp, const Reason& reason,
   if (const auto wrong = reason.as<OpcodeNotAllowed>()) return opcode_cause(qp, wrong->opcode);
   if (const auto mtus = reason.as<MtuMismatch>()) {
     return mtu_cause(scene, qp, scene.peer_of(qp), mtus->theirs);
+  }
+  if (const auto above = reason.as<AboveLimit>()) {
+    if (above->what == Quantity::initiator_depth) return {"the QP's max_rd_atomic is 0"};
+    return {
+        say("{} reads and atomics were under way, by max_rd_atomic {}, and the peer's "
+            "max_dest_rd_atomic is {}",
+            {above->asked, qp.parameters().initiator_depth, above->limit})};
+  }
+  if (reason.is<NoRoute>()) {
+    return address_cause(scene, qp.adapter(), request.address, reason, request.destination);
   }
   if (reason.is<RnrRetriesExceeded>()) return not_ready_cause(scene, qp);
   if (reason.is<RetriesExceeded>()) {
@@ -418,7 +428,7 @@ Lines overrun_cause(adapter::Adapter& adapter, adapter::Cqn cq) {
   const std::uint32_t capacity = adapter.state().cq(cq).capacity;
   return {say("it holds {}, and the queues that feed it hold {}",
               {count_of(capacity, "completion"), count_of(total, "request")}),
-          "they are " + list_of(feeders),
+          "it serves " + list_of(feeders),
           total > capacity ? say("create it with cqe {} or more, or poll it sooner", {total})
                            : "poll its completions before their requests are posted anew"};
 }
