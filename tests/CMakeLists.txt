@@ -44,8 +44,8 @@ endfunction()
 if(TARGET program_tests AND TARGET softhca_cli)
   add_dependencies(program_tests softhca_cli)
   softhca_run_program_tests(memory_auto --memory auto)
-  # The two slowest depend on neither the model nor the release of rdma-core.
-  set(left_out ManyConnections.*)
+  # The slowest depend on neither the model nor the release of rdma-core.
+  set(left_out ManyConnections.*:Hang.*)
   softhca_run_program_tests(memory_copy --memory copy)
   set(left_out ${left_out}:LargeMessage.*)
   # The tests use the first adapter. The second is there to be talked to.
@@ -55,8 +55,10 @@ if(TARGET program_tests AND TARGET softhca_cli)
   # tools/test installs it.
   set(rdma_core_65 ${PROJECT_BINARY_DIR}/rdma-core-65/lib)
   if(EXISTS ${rdma_core_65}/libibverbs.so.1)
-    softhca_run_program_tests(rdma_core_65)
     softhca_run_program_tests(rxe_rdma_core_65 --adapter rxe)
+    # The daemon reads the libraries' own counts of acknowledged events.
+    string(REPLACE :Hang.* "" left_out ${left_out})
+    softhca_run_program_tests(rdma_core_65)
     set_tests_properties(program_tests.rdma_core_65 program_tests.rxe_rdma_core_65 PROPERTIES
                          ENVIRONMENT LD_LIBRARY_PATH=${rdma_core_65})
   endif()

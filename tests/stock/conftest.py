@@ -75,6 +75,14 @@ def make_fabric(installed_softhca, rdma_core):
 
 
 @pytest.fixture
+def nothing_is_explained():
+    """For the mark `correct_programs`, which makes it outlast the test's fabrics."""
+    Fabric.explained.clear()
+    yield
+    assert not Fabric.explained, "\n".join(Fabric.explained)
+
+
+@pytest.fixture
 def fabric(make_fabric):
     """The default fabric."""
     return make_fabric()

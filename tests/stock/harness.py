@@ -23,6 +23,10 @@ INFINIBAND, ROCE = 1, 2
 each_rdma_core = pytest.mark.parametrize(
     "rdma_core", [44, 65], indirect=True, ids=["rdma-core-44", "rdma-core-65"])
 each_port = pytest.mark.parametrize("port", [INFINIBAND, ROCE], ids=["infiniband", "roce"])
+correct_programs = pytest.mark.usefixtures("nothing_is_explained")
+
+#: For qperf, fio and cmtime, which end by destroying objects that are in use, and are told so.
+QUIET = {"SOFTHCA_QUIET": "1"}
 
 UNPRIVILEGED = {"user": NOBODY, "group": NOBODY, "extra_groups": []} if os.geteuid() == 0 else {}
 
@@ -121,6 +125,9 @@ class Traffic:
 class Fabric:
     """A fabric that lives until `close`, so that its counters outlast the programs."""
 
+    #: The commands, with their output, to which a fabric that is now closed explained something.
+    explained = []
+
     def __init__(self, softhca, environment, adapters=(), memory="auto", options=(), config=None):
         self.softhca = softhca
         self.memory = memory
@@ -152,6 +159,8 @@ class Fabric:
             self.command("down")
         finally:
             for program in self.programs:
+                if "softhca: " in program.output:
+                    self.explained.append(str(program))
                 program.process.stdin.close()
                 program.log.close()
             self._home.cleanup()

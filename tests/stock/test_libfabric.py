@@ -3,8 +3,10 @@
 import re
 
 import pytest
-from harness import INFINIBAND, ROCE, free_port
+from harness import INFINIBAND, ROCE, correct_programs, free_port
 from isolation import isolated_fabric
+
+pytestmark = correct_programs
 
 ITERATIONS = 10
 

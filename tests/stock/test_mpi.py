@@ -3,7 +3,9 @@
 import os
 
 import pytest
-from harness import INFINIBAND, ROCE, Traffic, each_port
+from harness import INFINIBAND, ROCE, Traffic, correct_programs, each_port
+
+pytestmark = correct_programs
 
 PARTS = ["collectives", "memory", "one-sided", "barriers"]
 # What the largest MPI_Allgather and MPI_Alltoall alone send from each rank to each other one.

@@ -3,7 +3,9 @@
 import re
 
 import pytest
-from harness import INFINIBAND, ROCE, Traffic, each_rdma_core
+from harness import INFINIBAND, ROCE, Traffic, correct_programs, each_rdma_core
+
+pytestmark = correct_programs
 
 OPERATIONS = ["send", "write", "read", "atomic"]
 PROGRAMS = [f"ib_{operation}_{kind}" for operation in OPERATIONS for kind in ("lat", "bw")]

@@ -3,7 +3,9 @@
 import re
 
 import pytest
-from harness import INFINIBAND, ROCE, Traffic, each_port, each_rdma_core
+from harness import INFINIBAND, ROCE, Traffic, correct_programs, each_port, each_rdma_core
+
+pytestmark = correct_programs
 
 ROUNDS = 20
 ACKNOWLEDGEMENT, DATAGRAM_HEADER = 4, 8

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import INFINIBAND, ROCE, free_port
+from harness import INFINIBAND, QUIET, ROCE, free_port
 
 GROUPS = {
     "rc-send": ["rc_bw", "rc_bi_bw", "rc_lat"],
@@ -18,9 +18,9 @@ GROUPS = {
 
 def start(fabric, test, *options):
     tcp_port = free_port()
-    fabric.start("qperf", "-lp", tcp_port).wait_for_listener(tcp_port)
+    fabric.start("qperf", "-lp", tcp_port, env=QUIET).wait_for_listener(tcp_port)
     return fabric.start("qperf", "-lp", tcp_port, "127.0.0.1", "-t", 1, "-vvs", "-uu", "-e", 12,
-                        *options, test)
+                        *options, test, env=QUIET)
 
 
 def messages_received_by(client):

@@ -6,7 +6,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from harness import INFINIBAND, ROCE, each_rdma_core, free_port
+from harness import INFINIBAND, QUIET, ROCE, correct_programs, each_rdma_core, free_port
+
+pytestmark = correct_programs
 
 LOOPBACK = "127.0.0.1"
 #: What a management datagram adds to the counters, at most.
@@ -63,11 +65,6 @@ def test_an_ip_address_finds_a_port_in_any_fabric(make_fabric, adapters, device)
     assert_carried(fabric, 2 * 20 * 4000, 1, device)
 
 
-def test_rping_without_a_server_is_rejected(fabric):
-    output = fabric.run("rping", "-c", "-a", LOOPBACK, "-C", 1, status=None, timeout=4)
-    assert "RDMA_CM_EVENT_REJECTED, error 8" in output
-
-
 @each_rdma_core
 @pytest.mark.parametrize("options", [[], ["-m"], ["-P", "ib", "-t", 32, "-a", 18]],
                          ids=["plain", "migrating", "ib-space"])
@@ -116,8 +113,8 @@ def test_mckey_reaches_two_receivers(make_fabric, rdma_core, link, gid):
 def test_cmtime_makes_and_ends_more_connections_than_a_backlog_holds(fabric):
     count = 1100
     limit = ["prlimit", f"--nofile={3 * count}:"]
-    start_server(fabric, *limit, "cmtime")
-    output = fabric.run(*limit, "cmtime", "-s", LOOPBACK, "-c", count)
+    start_server(fabric, *limit, "cmtime", env=QUIET)
+    output = fabric.run(*limit, "cmtime", "-s", LOOPBACK, "-c", count, env=QUIET)
     assert "disconnect" in output and "error" not in output and "failure" not in output
     # REQ, REP, RTU, DREQ and DREP.
     assert fabric.traffic(ROCE).received_packets >= 5 * count

@@ -3,7 +3,9 @@
 import re
 
 import pytest
-from harness import INFINIBAND, ROCE, Traffic, each_port, free_port
+from harness import INFINIBAND, ROCE, Traffic, correct_programs, each_port, free_port
+
+pytestmark = correct_programs
 
 ITERATIONS = 20
 UCP_TESTS = {
