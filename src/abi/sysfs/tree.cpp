@@ -43,13 +43,21 @@ Result<> add_link(const Folder& parent, const std::string& path, const std::stri
   return folder.add_link(name, target);
 }
 
-Result<> write_port(const Folder& folder, const Port* before, const Port& port) {
+Result<> write_tables(const Folder& folder, const Port* before, const Port& port) {
   const std::vector<Table> tables = port_tables(port);
   const auto old_tables =
       before != nullptr ? port_tables(*before) : std::vector<Table>(tables.size());
   for (std::size_t i = 0; i < tables.size(); ++i) {
     SOFTHCA_LET(table, folder.enter(tables[i].name));
     SOFTHCA_TRY(table.write(old_tables[i], tables[i]));
+  }
+  return {};
+}
+
+Result<> write_port(const Folder& folder, const Port* before, const Port& port) {
+  // A subnet manager changes a port many times, and seldom its tables.
+  if (before == nullptr || before->gids != port.gids || before->pkeys != port.pkeys) {
+    SOFTHCA_TRY(write_tables(folder, before, port));
   }
   return folder.write(before != nullptr ? port_attributes(*before) : Attributes{},
                       port_attributes(port));
