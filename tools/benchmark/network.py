@@ -70,7 +70,9 @@ def perftest_across(program: str, size: int, iterations: int, loss_percent: int 
 def ucx_tcp_latency(size: int, iterations: int) -> Probe:
     def sample(rig: Rig) -> float:
         with two_hosts(rig, 0) as hosts:
-            over_tcp = ["env", "UCX_TLS=tcp", f"UCX_NET_DEVICES={INTERFACE}"]
+            # UCX looks for interfaces in sysfs, which shows the namespace of whoever mounted it.
+            over_tcp = ["unshare", "--mount", "sh", "-c", 'mount -t sysfs sysfs /sys && exec "$@"',
+                        "sh", "env", "UCX_TLS=tcp", f"UCX_NET_DEVICES={INTERFACE}"]
             output = pair_across(
                 rig, [[*host, *over_tcp] for host in hosts],
                 ["ucx_perftest", "-t", "tag_lat", "-s", str(size), "-n", str(iterations),
