@@ -377,10 +377,16 @@ Lines failure_cause(const Scene& scene, const Qp& qp, const Reason& reason,
     const transport::OpcodeTraits& kind = transport::traits(request.opcode);
     if (!is_connected(qp.type()) && !kind.sends) return opcode_cause(qp, request.opcode);
     if (qp.type() == QpType::uc && !kind.on_uc) return opcode_cause(qp, request.opcode);
-    return {describe(reason),
-            kind.fetches ? "a read or an atomic takes neither IBV_SEND_INLINE nor, on some "
-                           "adapters, an empty gather entry"
-                         : "check its opcode and flags, and that its address handle exists"};
+    Lines lines{describe(reason), say("check its opcode and flags, and that num_sge is at most {}",
+                                      {qp.core().query().capacity.send_segments})};
+    if (kind.fetches) {
+      lines.emplace_back(
+          "a read or an atomic takes neither IBV_SEND_INLINE nor, on some adapters, an empty "
+          "gather entry");
+    } else if (is_datagram(qp.type())) {
+      lines.emplace_back("its address handle must still exist, in the QP's protection domain");
+    }
+    return lines;
   }
   const auto refused = reason.as<RefusedByPeer>();
   if (!refused) return {describe(reason)};

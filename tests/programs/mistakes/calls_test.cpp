@@ -182,8 +182,8 @@ MISTAKE(Mistake, AFullSharedReceiveQueue) {
 MISTAKE(Mistake, TooManyGatherEntries) {
   const Pair pair;
   const std::uint32_t limit = pair.a.qp.capacity.max_send_sge;
-  // libqedr takes as many as the adapter does, whatever was granted.
-  const std::uint32_t count = wrong ? pair.a.device.limits.max_sge + 1 : limit;
+  // libqedr takes more than were granted, and leaves a few too many to the adapter.
+  const std::uint32_t count = wrong ? 40 : limit;
   const std::vector list(count, pair.a.buffer.segment(0, 1));
   ASSERT_EQ(pair.a.qp.try_post({IBV_WR_RDMA_WRITE, list, pair.b.buffer.remote(), 0, 9}) != 0,
             wrong);
