@@ -156,7 +156,7 @@ constexpr std::array table{
     Option{"seed", Form::one_value, "N", "The seed of all that is left to chance", set_seed,
            show_seed},
     Option{"strict", Form::optional_value, "[no-CHECK,...]",
-           "Find the mistakes that hardware lets pass", set_strict,
+           "Find the mistakes that a kind adapter hides", set_strict,
            show_text<&Description::strict>},
 };
 

@@ -65,7 +65,8 @@ CASES = [
     Case("memory", "frees_large_block", "finding [lost-memory]",
          ["uses memory that was (unmapped|freed)"]),
     Case("memory", "unmaps_target", "finding [lost-memory]",
-         [r"on QP {a} reaches memory that its peer has unmapped", r"process \d+ unmapped 256 bytes"]),
+         [r"on QP {a} reaches memory that its peer has unmapped",
+          r"process \d+ unmapped 256 bytes"]),
     Case("memory", "deregisters_early", "finding [dereg]",
          [r"while RDMA write \(wr_id 7\) on QP {a} was in flight", "lkey {lkey} and 8192 bytes",
           "deregistered at:", "status=4"], "status=0", hurried=True),
@@ -141,7 +142,8 @@ def shortcomings(case, program):
     numbers = dict(re.findall(r"\b(a|b|lkey|rkey)=(0x\w+)", output))
     wanted = [fact.format(**numbers) for fact in case.facts]
     if case.report:
-        wanted += [re.escape(f"softhca: strict {case.report}: "), rf"#\d {case.frame or case.name} \("]
+        wanted += [re.escape(f"softhca: strict {case.report}: "),
+                   rf"#\d {case.frame or case.name} \("]
     missing = [fact for fact in wanted if not re.search(fact, output)]
     if program.process.returncode != (FINDINGS if "finding" in (case.report or "") else 0):
         missing.append(f"another status than {program.process.returncode}")
@@ -149,7 +151,8 @@ def shortcomings(case, program):
 
 
 each_case = pytest.mark.parametrize("case, model", [
-    pytest.param(case, model, id=f"{case.name}-{model}") for case in CASES for model in case.models])
+    pytest.param(case, model, id=f"{case.name}-{model}")
+    for case in CASES for model in case.models])
 
 
 @each_case
@@ -254,8 +257,8 @@ def test_quiet_keeps_findings_and_the_log_has_warnings_too(make_fabric, programs
 
 
 def test_signals_reach_the_program(strict_fabrics):
-    fabric = strict_fabrics["mlx4"]
-    program = fabric.start("sh", "-c", "trap 'exit 7' USR1; echo ready; while sleep 0.01; do :; done")
+    script = "trap 'exit 7' USR1; echo ready; while sleep 0.01; do :; done"
+    program = strict_fabrics["mlx4"].start("sh", "-c", script)
     program.wait_for_output("ready")
     program.process.send_signal(signal.SIGUSR1)
     assert program.finish(7) == "ready\n"
@@ -273,3 +276,10 @@ def test_the_program_does_not_outlive_a_run_that_is_killed(strict_fabrics):
         except OSError:
             return True
     wait_until(has_ended, "the program's end")
+
+
+def test_a_program_with_address_sanitizer_is_checked_too(strict_fabrics, compile_c):
+    program = compile_c("cc", "strict/memory.c", "-O0", "-fsanitize=address", "-libverbs")
+    output = strict_fabrics["mlx4"].run(program, "unmaps", "wrong", status=FINDINGS,
+                                        env={"ASAN_OPTIONS": "detect_leaks=0"})
+    assert "strict finding [lost-memory]" in output

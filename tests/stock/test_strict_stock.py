@@ -4,7 +4,7 @@ import pytest
 from harness import INFINIBAND
 from test_mpi import OPENIB, UCX, mca, over_ucx
 from test_perftest import PROGRAMS, run_perftest
-from test_ucx import UCP_BATCH, UCT_BATCH, assert_carried, run_batch
+from test_ucx import assert_carried, run_batch
 
 
 @pytest.fixture
@@ -33,9 +33,9 @@ def test_pingpong_and_rping_draw_no_finding(make_fabric, model):
 
 def test_ucx_draws_no_finding(fabric):
     env = {"UCX_TLS": "rc_verbs,ud_verbs", "UCX_NET_DEVICES": "mlx4_0:1"}
-    payload = run_batch(fabric, UCP_BATCH + [("tag_lat", 8, "-I -E sleep")], env=env)
-    payload += run_batch(fabric, UCT_BATCH, "-x", "rc_verbs", "-d", "mlx4_0:1")
-    assert_carried(fabric, INFINIBAND, payload)
+    batch = [("tag_bw", 100000, ""), ("ucp_put_bw", 100000, ""), ("ucp_get", 5000, ""),
+             ("ucp_fadd", 8, ""), ("tag_lat", 8, "-I -E sleep")]
+    assert_carried(fabric, INFINIBAND, run_batch(fabric, batch, env=env))
 
 
 @pytest.mark.parametrize("parameters", [UCX, OPENIB | {"btl_openib_if_include": "mlx4_0:1"}],

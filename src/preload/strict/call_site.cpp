@@ -10,9 +10,9 @@
 #include "preload/strict/symbols.hpp"
 #include "preload/strict/words.hpp"
 
-// The linker's names for the two ends of this library's code.
+// The linker's name for the start of this library.
 // NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
-extern "C" [[gnu::visibility("hidden")]] const char __ehdr_start, __etext;
+extern "C" [[gnu::visibility("hidden")]] const Elf64_Ehdr __ehdr_start;
 
 namespace softhca::preload::strict {
 namespace {
@@ -23,6 +23,16 @@ struct Frame {
   /// Empty if the library has been unloaded.
   std::string file;
 };
+
+bool is_own_code(std::uint64_t address) {
+  const std::uint64_t start = address_of(&__ehdr_start);
+  const auto* segments =
+      reinterpret_cast<const Elf64_Phdr*>(pointer_to(start + __ehdr_start.e_phoff));
+  return std::ranges::any_of(
+      std::span(segments, __ehdr_start.e_phnum), [&](const Elf64_Phdr& segment) {
+        return segment.p_type == PT_LOAD && address - start - segment.p_vaddr < segment.p_memsz;
+      });
+}
 
 std::string own_executable() {
   std::string path(PATH_MAX, '\0');
@@ -68,9 +78,7 @@ CallSite CallSite::here() {
       [](_Unwind_Context* context, void* argument) {
         auto& [site, count] = *static_cast<Walk*>(argument);
         const std::uint64_t address = ::_Unwind_GetIP(context);
-        if (address < address_of(&__ehdr_start) || address >= address_of(&__etext)) {
-          site.frames[count++] = address;
-        }
+        if (!is_own_code(address)) site.frames[count++] = address;
         return count < site.frames.size() ? _URC_NO_REASON : _URC_END_OF_STACK;
       },
       &walk);

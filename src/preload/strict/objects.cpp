@@ -190,8 +190,10 @@ void Sanitizer::add_qp(const Call& call, const uverbs::CreateQp& request) {
   qp.send_cq = feed(request.send_cq, qp.asked_depth, nullptr);
   if (qp.send_cq != nullptr) qp.send_cq->qps.push_back(&qp);
   if (qp.receives != nullptr) qp.receive_cq = feed(request.receive_cq, 0, qp.receives);
-  for (const ShadowCq* cq : {qp.send_cq, qp.receive_cq}) {
-    if (cq != nullptr) check_cq_size(call, *cq, qp);
+  for (ShadowCq* cq : {qp.send_cq, qp.receive_cq}) {
+    if (cq == nullptr) continue;
+    cq->serves_connections = cq->serves_connections || is_connected(shape.type);
+    check_cq_size(call, *cq, qp);
   }
 }
 

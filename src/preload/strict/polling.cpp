@@ -191,7 +191,8 @@ void Sanitizer::end_silent_arming(ShadowCq& cq) {
   }
   cq.overslept = true;
   const bool took_event = cq.record.events.load().delivered != cq.events_before_arming;
-  reporter_.report(took_event ? Severity::finding : Severity::warning, Check::notify, site, [&] {
+  const bool would_hang = took_event && cq.serves_connections;
+  reporter_.report(would_hang ? Severity::finding : Severity::warning, Check::notify, site, [&] {
     return std::string(took_event ? "the program waited for an event of CQ "
                                   : "the program may have waited for an event of CQ ") +
            hex(cq.number) +

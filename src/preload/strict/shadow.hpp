@@ -124,6 +124,8 @@ struct ShadowCq {
   /// The arming that passed over entries, until the next poll.
   std::optional<CallSite> silent_arming;
   std::uint32_t events_before_arming = 0;
+  /// Not only datagram QPs, whose peers send again when they get no answer.
+  bool serves_connections = false;
   /// It has been reported, and is treated kindly from now on.
   bool overslept = false;
   bool last_poll_was_empty = false;
