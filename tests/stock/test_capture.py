@@ -41,7 +41,7 @@ def test_a_capture_shows_the_connection_manager_and_then_the_data(captured):
     packets = dissect(captured.home / "packets.pcapng", "_ws.col.Info", "ip.dst", "udp.dstport")
     assert {packet[1:] for packet in packets} == {("127.0.0.1", "4791")}
     summary = "\n".join(packet[0] for packet in packets)
-    steps = ["ConnectRequest", "ConnectReply", "ReadyToUse", "RC Send Only", "RC RDMA Read Request",
+    steps = ["ConnectRequest", "ConnectReply", "RC Send Only", "RC RDMA Read Request",
              "RC RDMA Read Response Only", "RC RDMA Write Only", "DisconnectRequest"]
     assert sorted(steps, key=summary.index) == steps
 

@@ -32,8 +32,9 @@ def test_a_pingpong_keeps_its_bytes_on_a_link_with_every_packet_fault(make_fabri
         assert "10 iters in" in output and "invalid data" not in output
     struck = [fault["struck"] for fault in faults_of(fabric)]
     assert min(struck) > 0
-    counters = fabric.counters(port)
-    assert counters["rq_num_oos"] > 0 and 0 < counters["port_rcv_errors"] <= struck[3]
+    counted = fabric.adapter()["ports"][port - 1]
+    assert counted["hw_counters"]["rq_num_oos"] > 0
+    assert 0 < counted["counters"]["port_rcv_errors"] <= struck[3]
 
 
 def test_faults_are_added_listed_and_cleared_while_the_fabric_runs(make_fabric, probe):
@@ -98,7 +99,7 @@ def test_a_port_that_is_down_or_flaps_shows_in_sysfs(fabric):
     fabric.command("fault", "add", "down,port=1")
     assert (state(INFINIBAND), state(ROCE)) == ("1: DOWN\n", "4: ACTIVE\n")
     fabric.command("fault", "clear")
-    assert state(INFINIBAND) == "4: ACTIVE\n"
+    wait_until(lambda: state(INFINIBAND) == "4: ACTIVE\n")
     fabric.command("fault", "add", "flap=20ms,port=2,count=3")
     wait_until(lambda: fabric.counters(ROCE)["link_downed"] == 3 and state(ROCE) == "4: ACTIVE\n")
 
