@@ -59,12 +59,21 @@ void write_to_standard_error(ByteView text) {
   ::syscall(SYS_rt_sigprocmask, SIG_SETMASK, &blocked, nullptr, sizeof blocked);
 }
 
+/// The structs have padding and empty optionals, which valgrind would report as the program's
+/// fault. To it, bytes that the kernel has written are defined.
+void define_for_valgrind(Session& session, Bytes& bytes) {
+  const adapter::Site& site = session.engine().site();
+  const int memory = site.spaces.find(site.locker.self)->handles().memory_file.get();
+  ::syscall(SYS_pread64, memory, bytes.data(), bytes.size(), address_of(bytes.data()));
+}
+
 control::Message request_for(Session& session, Topic topic, ByteView fields, ByteView rest) {
   control::Message request{
       .header = {.request = control::Request::explain},
       .body = to_bytes(control::ExplainHeader{session.engine().site().locker.self, topic})};
   request.body.insert(request.body.end(), fields.begin(), fields.end());
   request.body.insert(request.body.end(), rest.begin(), rest.end());
+  define_for_valgrind(session, request.body);
   return request;
 }
 

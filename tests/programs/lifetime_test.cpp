@@ -14,13 +14,13 @@ namespace {
 
 /// The lines of `softhca status` that count each adapter's objects and name the processes.
 std::string census() {
-  const std::string status = softhca({"status"});
   std::string lines;
-  std::istringstream text(status);
+  std::istringstream text(softhca({"status"}));
   for (std::string line; std::getline(text, line);) {
-    if (line.find("GUID") != std::string::npos) lines += line + "\n";
+    const bool process = line.starts_with("  ") && std::isdigit(line[2]) != 0;
+    if (process || line.find("GUID") != std::string::npos) lines += line + "\n";
   }
-  return lines + status.substr(status.rfind("\n\n"));
+  return lines;
 }
 
 SCENARIO_SUITE(StoppedPeer, ConnectedTest, .places = {Where::other_process});

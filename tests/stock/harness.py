@@ -25,7 +25,7 @@ each_rdma_core = pytest.mark.parametrize(
 each_port = pytest.mark.parametrize("port", [INFINIBAND, ROCE], ids=["infiniband", "roce"])
 correct_programs = pytest.mark.usefixtures("nothing_is_explained")
 
-#: For qperf, fio and cmtime, which end by destroying objects that are in use, and are told so.
+#: For programs that earn an explanation: qperf, fio and cmtime destroy objects that are in use.
 QUIET = {"SOFTHCA_QUIET": "1"}
 
 UNPRIVILEGED = {"user": NOBODY, "group": NOBODY, "extra_groups": []} if os.geteuid() == 0 else {}

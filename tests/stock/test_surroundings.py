@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from harness import UNPRIVILEGED, Program, wait_until
+from harness import QUIET, UNPRIVILEGED, Program, wait_until
 
 ROUNDS = int(os.environ.get("SOFTHCA_STRESS_ROUNDS", 100)) // 10 + 1
 #: Large enough for process_vm_writev. rping has threads, so its buffers go by system call.
@@ -56,7 +56,7 @@ def alone(installed_softhca, make_fabric):
 def test_a_sanitizer_finds_nothing_in_a_correct_program(fabric, compile_c, compiler, sanitizer):
     program = compile_c(compiler, "busy_threads.c", f"-fsanitize={sanitizer}", "-libverbs")
     # Older sanitizers do not start with the address randomisation of newer kernels.
-    assert fabric.run("setarch", "-R", program, ROUNDS) == "all is well\n"
+    assert fabric.run("setarch", "-R", program, ROUNDS, env=QUIET) == "all is well\n"
 
 
 @pytest.mark.parametrize("tool", [
@@ -66,7 +66,8 @@ def test_a_sanitizer_finds_nothing_in_a_correct_program(fabric, compile_c, compi
 ], ids=lambda tool: tool[0])
 def test_a_program_works_under(fabric, compile_c, tool):
     program = compile_c("gcc", "busy_threads.c", "-libverbs")
-    output = fabric.run(*tool, program, 2)
+    # A tool may slow a receiver down for long enough to be told of.
+    output = fabric.run(*tool, program, 2, env=QUIET)
     assert output == "all is well\n" or (tool[0] == "gdb" and "all is well" in output), output
 
 
