@@ -83,7 +83,7 @@ def test_resource_names_the_program_behind_each_object_until_it_ends(fabric):
     [domain], [region], qp = found["pd"], found["mr"], found["qp"][0]
     assert (region["mrlen"], region["pdn"], domain["users"]) == (12345, domain["pdn"], 5)
     assert (qp["type"], qp["state"], qp["port"], qp["pdn"]) == ("RC", "INIT", 1, domain["pdn"])
-    assert found["srq"][0]["lqpn"] == f"{qp['lqpn']}-{qp['lqpn'] + 2}"
+    assert found["srq"][0]["lqpn"] == [f"{qp['lqpn']}-{qp['lqpn'] + 2}"]
     assert rdma(fabric, "resource", "show", "qp", "link", "mlx4_0/1", "lqpn", qp["lqpn"]) == [qp]
     assert " lqpn 1 type GSI state RTS " in fabric.run("rdma", "resource", "show", "qp")
     server.kill()

@@ -17,7 +17,7 @@ try:
         domains.append(PD(context))
 except Exception as refusal:
     assert refusal.error_code == errno.ENOMEM
-print(len(domains), "of", context.query_device().max_pd, flush=True)
+print(f"took {len(domains)} of {context.query_device().max_pd}.", flush=True)
 sys.stdin.read()
 """
 
@@ -86,8 +86,8 @@ def test_a_function_that_exhausts_its_quota_does_not_affect_another(make_fabric)
     fabric = make_fabric("mlx4,ports=ib,vfs=15")
     for device in ("mlx4_1", "mlx4_2"):
         greedy = fabric.start("/usr/bin/python3", "-c", EXHAUST, device)
-        greedy.wait_for_output(" of ")
-        taken, limit = re.search(r"(\d+) of (\d+)\n", greedy.output).groups()
+        taken, limit = greedy.wait_for(lambda: re.search(r"took (\d+) of (\d+)\.", greedy.output),
+                                       "it ran out").groups()
         assert taken == limit and 2000 < int(limit) < 2048
     fabric.both_ends("ibv_rc_pingpong", "-n", 20, server=["-d", "mlx4_0"], client=["-d", "mlx4_3"])
     assert fabric.traffic(INFINIBAND, "mlx4_3").received_bytes > 20 * 4096
@@ -113,7 +113,7 @@ def test_devices_hides_the_others_everywhere_and_from_children_too(make_fabric):
         test -e /dev/infiniband/uverbs0 || test -e /sys/class/infiniband/qedr0 || echo hidden"""
     words = fabric.run(*on(fabric, "MLX4_1", "sh", "-c", script)).split()
     assert words == [
-        "rdma_cm", "umad1", "uverbs1", "mlx4_1", "abi_version", "uverbs1", "mlx4_1",
+        "rdma_cm", "umad2", "uverbs1", "mlx4_1", "abi_version", "uverbs1", "mlx4_1",
         "mlx4_1", "mlx4_1:", "mlx4_1", "mlx4_0", "/sys/class/infiniband",
         "/sys/devices/pci50f7:00/50f7:01:00.0/infiniband/mlx4_1", "hidden"]
     assert fabric.run(*on(fabric, "mthca0,qedr0", "ls", "/sys/class/infiniband")) == (
