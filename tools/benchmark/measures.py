@@ -9,7 +9,7 @@ from limits import limit_rate, limit_time
 from middleware import mpi_on, ucx_on
 from network import perftest_across, segmented_udp, ucx_tcp_latency
 from probes import MIB, Probe, cmtime, idle_mebibytes, perftest, rate_of, start_milliseconds, ucx
-from soft_roce import on_soft_roce
+from soft_roce import on_soft_roce, on_softhca
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,8 @@ def middleware_beside(own: str) -> list[Measure]:
 OPTIONAL_MEASURES = [
     *middleware_beside("sm"),
     *middleware_beside("tcp"),
-    *(Measure(f"emulated-{name}", unit, probe, on_soft_roce(probe)) for name, unit, probe in (
+    *(Measure(f"emulated-{name}", unit, on_softhca(probe), on_soft_roce(probe))
+      for name, unit, probe in (
         ("latency-8", MICROSECONDS, perftest("ib_send_lat", 8, 1000)),
         ("rate-8", Unit("k/s", 1000), perftest("ib_write_bw", 8, 5000)),
         ("bandwidth-1M", Unit("MiB/s", 1e6), perftest("ib_write_bw", MIB, 30)))),

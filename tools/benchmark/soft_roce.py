@@ -1,10 +1,26 @@
 """Linux's Soft-RoCE as a peer, in the emulated guest where `tools/bench --emulated` runs."""
 
 import copy
+import json
 from pathlib import Path
 
 from probes import Probe
-from rig import Failure, Rig
+from rig import SOFTHCA, Failure, Rig
+
+
+def on_softhca(probe: Probe) -> Probe:
+    """Makes sure that the program did not take the kernel's adapter."""
+    def packets(rig: Rig) -> int:
+        status = json.loads(rig.run(SOFTHCA, "status", "--fabric=bench", "--json"))
+        return int(status["adapters"][0]["ports"][rig.port - 1]["counters"]["port_rcv_packets"])
+
+    def sample(rig: Rig) -> float:
+        before = packets(rig)
+        taken = probe.sample(rig)
+        if packets(rig) == before:
+            raise Failure(f"{probe.name} did not use the fabric")
+        return taken
+    return Probe(probe.name, sample)
 
 
 def on_soft_roce(probe: Probe) -> Probe:

@@ -43,10 +43,15 @@ double eventfd_one_way(std::size_t /*bytes*/) {
   const Peer echo([&] {
     require(::eventfd_read(ping, &value) == 0 && ::eventfd_write(pong, 1) == 0, "eventfd");
   });
-  const double trip = fastest(500, [&] {
-    require(::eventfd_write(ping, 1) == 0 && ::eventfd_read(pong, &value) == 0, "eventfd");
-  });
-  return trip / 2;
+  // The median, as perftest gives it: how long a wake-up takes is chance, and no floor.
+  std::vector<double> trips(10'000);
+  for (double& trip : trips) {
+    trip = seconds_for([&] {
+      require(::eventfd_write(ping, 1) == 0 && ::eventfd_read(pong, &value) == 0, "eventfd");
+    });
+  }
+  std::ranges::sort(trips);
+  return trips[trips.size() / 2] / 2;
 }
 
 double unix_round_trip(std::size_t bytes) {
