@@ -111,6 +111,53 @@ class Host : public IdObserver {
 
 class Cm : public testing::Test, public Host {};
 
+TEST_F(Cm, ARequestWaitsAMomentForItsListenerAndIsThenRejected) {
+  Id& unlucky = connect();
+  run(RdmaCm::listener_grace - 1ms);
+  EXPECT_THAT(take(unlucky), IsEmpty());
+  Id& lucky = connect();
+  run(1ms);
+  EXPECT_THAT(take(unlucky), ElementsAre(rejected));
+  EXPECT_EQ(last.status, 8);
+  listen();
+  establish(lucky);
+  run(1min);
+  EXPECT_THAT(take(lucky), IsEmpty());
+  EXPECT_THAT(requests, IsEmpty());
+}
+
+TEST_F(Cm, ARequestWaitsLongerForAServerThatHasConnectionsOnThePort) {
+  Id& listener = listen();
+  Id& server = establish(connect());
+  cm.destroy(listener);
+  Id& datagram = connect(PortSpace::udp);
+  Id& stream = connect();
+  run(RdmaCm::server_grace - 1ms);
+  listen(0, PortSpace::udp);
+  Id& answering = next_request();
+  EXPECT_THAT(take(datagram), IsEmpty());
+  EXPECT_THAT(take(stream), IsEmpty());
+  run(1ms);
+  EXPECT_THAT(take(stream), ElementsAre(rejected));
+
+  cm.destroy(server);
+  cm.destroy(answering);
+  Id& later = connect();
+  run(RdmaCm::listener_grace);
+  EXPECT_THAT(take(later), ElementsAre(rejected));
+}
+
+TEST_F(Cm, ARequestThatIsWithdrawnBeforeItsListenerComesLeavesNothing) {
+  Id& client = connect();
+  run();
+  cm.destroy(client);
+  run();
+  listen();
+  EXPECT_THAT(requests, IsEmpty());
+  EXPECT_EQ(cm.connection_count(), 0);
+  EXPECT_EQ(cm.next_deadline(), never);
+}
+
 TEST_F(Cm, BothEndsGetQpAttributesThatFitEachOther) {
   listen();
   Id& client = connect(create(), at(ipv4(192, 0, 2, 2)),
@@ -300,6 +347,7 @@ TEST_F(Cm, MessagesOfRandomBytesLeaveAConnectionAlone) {
     }
     cm.receive(client.connection->route, mad);
   }
+  run(RdmaCm::server_grace);
   EXPECT_EQ(cm.connection_count(), 2);
   EXPECT_EQ(server.connection->state, CmState::established);
 }

@@ -249,6 +249,11 @@ void ConnectionManager::release(Connection& connection) {
   }
 }
 
+Connection* ConnectionManager::unowned_request(wire::CommId id) {
+  const auto found = connections_.find(id);
+  return found != connections_.end() && !found->second.owner ? &found->second : nullptr;
+}
+
 Instant ConnectionManager::step(Instant now) {
   while (next_deadline() <= now) expire(connections_.at(deadlines_.begin()->second), now);
   return next_deadline();

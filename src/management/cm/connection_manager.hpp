@@ -42,7 +42,7 @@ struct CmEvent {
 class CmConsumer {
  public:
   virtual ~CmConsumer() = default;
-  /// Give the connection an owner, or release it.
+  /// Give the connection an owner or release it, now or later.
   virtual void requested(Connection& connection, const CmRequest& request) = 0;
   virtual void changed(Connection& connection, const CmEvent& event) = 0;
 };
@@ -67,6 +67,9 @@ class ConnectionManager {
   void disconnect(Connection& connection);
   /// Tells the peer what it must know, in any state. The reference is void afterwards.
   void release(Connection& connection);
+
+  /// A request that has no owner yet. Null if it has ended.
+  Connection* unowned_request(wire::CommId id);
 
   /// `back` leads to the sender.
   void receive(const MadRoute& back, const wire::Mad& mad);

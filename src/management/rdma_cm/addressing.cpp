@@ -59,6 +59,7 @@ void RdmaCm::destroy(Id& id) {  // NOLINT(misc-no-recursion): a request has no r
   if (id.listener != nullptr) id.listener->waiting.erase(id.place);
   if (id.connection != nullptr) manager_.release(*id.connection);
   while (!id.joins.empty()) leave(id, *id.joins.begin());
+  if (id.served_port && --served_ports_[*id.served_port] == 0) served_ports_.erase(*id.served_port);
   ports_.release(id);
   id_numbers_.give_back(raw(id.handle));
   ids_.erase(IdHandle{id.handle});

@@ -40,6 +40,7 @@ Result<> RdmaCm::listen(Id& id, std::uint32_t backlog) {
   id.reuse_address = false;
   id.backlog_room = backlog == 0 ? max_backlog : std::min(backlog, max_backlog);
   id.state = IdState::listening;
+  offer_early_requests(id.bound_service.value_or(0));
   return {};
 }
 
@@ -124,18 +125,49 @@ void RdmaCm::hand_to_listeners_port(Connection& connection, const wire::PathReco
 }
 
 void RdmaCm::requested(Connection& connection, const CmRequest& request) {
+  if (offer_to_listeners(connection, request)) return;
+  if (early_.size() >= max_early) return turn_down(connection, RejectReason::invalid_service_id);
+  // A server's next listener may be in another port space.
+  const bool in_sight = !ports_.holders(connection.service).empty() ||
+                        served_ports_.contains(static_cast<std::uint16_t>(connection.service));
+  early_.emplace(network_.now() + (in_sight ? server_grace : listener_grace),
+                 Early{connection.local_id, request});
+}
+
+bool RdmaCm::offer_to_listeners(Connection& connection, const CmRequest& request) {
   const auto header = wire::decode_ip_cm(request.offer.private_data);
   hand_to_listeners_port(connection, request.path);
-  RejectReason reason = RejectReason::invalid_service_id;
+  bool heard = false;
   for (Id* id : ports_.holders(connection.service)) {
     if (!id->listens_on(connection.route.port())) continue;
     if (serves(*id, connection, header, request.path)) {
       const bool native = id->source.family == Family::infiniband;
-      return admit(*id, connection, request, native ? std::nullopt : header);
+      admit(*id, connection, request, native ? std::nullopt : header);
+      return true;
     }
-    reason = RejectReason::consumer;
+    heard = true;
   }
-  turn_down(connection, reason);
+  if (heard) turn_down(connection, RejectReason::consumer);
+  return heard;
+}
+
+void RdmaCm::offer_early_requests(std::uint64_t service) {
+  std::erase_if(early_, [&](const auto& entry) {
+    Connection* connection = manager_.unowned_request(entry.second.connection);
+    return connection == nullptr || (connection->service == service &&
+                                     offer_to_listeners(*connection, entry.second.request));
+  });
+}
+
+Instant RdmaCm::step(Instant now) {
+  while (!early_.empty() && early_.begin()->first <= now) {
+    const wire::CommId id = early_.extract(early_.begin()).mapped().connection;
+    if (Connection* connection = manager_.unowned_request(id)) {
+      turn_down(*connection, RejectReason::invalid_service_id);
+    }
+  }
+  manager_.step(now);
+  return next_deadline();
 }
 
 bool RdmaCm::serves(const Id& listener, const Connection& connection,
@@ -173,6 +205,8 @@ void RdmaCm::admit(Id& listener, Connection& connection, const CmRequest& reques
   take_addresses(id, path, header);
   id.attachment = {connection.route.port(), path.source, path.destination, path.pkey};
   if (id.type != QpType::ud) id.path = path;
+  id.served_port = static_cast<std::uint16_t>(connection.service);
+  ++served_ports_[*id.served_port];
   id.connection = &connection;
   connection.owner = raw(id.handle);
 

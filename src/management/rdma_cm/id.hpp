@@ -64,6 +64,8 @@ struct Id {
   // Of a listener.
   std::uint32_t backlog_room = 0;
   std::list<Waiting> waiting;
+  /// Of a request: the port number that it came to.
+  std::optional<std::uint16_t> served_port;
   // Of a waiting request.
   Id* listener = nullptr;
   std::list<Waiting>::iterator place;

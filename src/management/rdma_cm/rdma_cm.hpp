@@ -24,6 +24,13 @@ class RdmaCm : private CmConsumer {
   static constexpr std::uint32_t max_backlog = 1024;
   /// Requests that wait for room in one listener's backlog. Any more are turned down.
   static constexpr std::size_t max_waiting = 1 << 15;
+  /// How long a request waits for a listener to appear. Hardware takes milliseconds to resolve a
+  /// route and make a QP, and programs rely on their server being quicker: perftest -R does.
+  static constexpr Duration listener_grace = std::chrono::milliseconds(20);
+  /// The same where a server is in sight: the port is bound, or it has connections from before.
+  static constexpr Duration server_grace = std::chrono::seconds(1);
+  /// Any more are turned down at once.
+  static constexpr std::size_t max_early = 4096;
 
   struct Join {
     JoinHandle handle;
@@ -66,13 +73,21 @@ class RdmaCm : private CmConsumer {
   Result<QpChange> qp_change(Id& id, QpState state);
 
   void receive(const MadRoute& back, const wire::Mad& mad) { manager_.receive(back, mad); }
-  Instant step(Instant now) { return manager_.step(now); }
-  [[nodiscard]] Instant next_deadline() const { return manager_.next_deadline(); }
+  Instant step(Instant now);
+  [[nodiscard]] Instant next_deadline() const {
+    return std::min(manager_.next_deadline(), early_.empty() ? never : early_.begin()->first);
+  }
 
   [[nodiscard]] const std::unordered_map<IdHandle, Id>& ids() const { return ids_; }
   [[nodiscard]] std::size_t connection_count() const { return manager_.size(); }
 
  private:
+  /// A request that has found no listener yet.
+  struct Early {
+    wire::CommId connection;
+    CmRequest request;
+  };
+
   Result<> bind(Id& id, const Endpoint& source, const Endpoint& destination);
   /// Whether that has changed the GID of its destination.
   bool aim_at_listener(Id& id) const;
@@ -81,6 +96,9 @@ class RdmaCm : private CmConsumer {
 
   void requested(Connection& connection, const CmRequest& request) override;
   void changed(Connection& connection, const CmEvent& event) override;
+  /// False if nobody listens, and the request is as it was.
+  bool offer_to_listeners(Connection& connection, const CmRequest& request);
+  void offer_early_requests(std::uint64_t service);
   void turn_down(Connection& connection, wire::RejectReason reason);
   [[nodiscard]] bool serves(const Id& listener, const Connection& connection,
                             const std::optional<wire::IpCmHeader>& header,
@@ -98,6 +116,10 @@ class RdmaCm : private CmConsumer {
   HandlePool id_numbers_{max_ids};
   HandlePool join_numbers_{max_joins};
   std::unordered_map<IdHandle, Id> ids_;
+  /// By the time when they are turned down.
+  std::multimap<Instant, Early> early_;
+  /// How many ids have each `served_port`.
+  std::unordered_map<std::uint16_t, std::uint32_t> served_ports_;
 };
 
 }  // namespace softhca::management
