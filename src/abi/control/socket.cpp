@@ -95,7 +95,7 @@ Result<UniqueFd> connect_to(const char* directory) {
   // whole memory.
   ucred peer{};
   socklen_t size = sizeof peer;
-  if (::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 ||
+  if (::syscall(SYS_getsockopt, socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 ||
       peer.uid != ::geteuid()) {
     return refuse(reasons::SystemError{EPERM});
   }
