@@ -108,10 +108,12 @@ Instant Device::look(Instant now) {
   engine::Engine& engine = subsystem_.core.engine();
   adapter::AdapterState& state = context_->adapter().state();
   const adapter::Doorbells rung = context_->adapter().model().take_doorbells(doorbells_.data());
-  if (rung.arm) {
+  if (std::exchange(arming_owed_, false) || rung.arm) {
     context_->for_each<adapter::CompletionQueue>([&](const adapter::CompletionQueue& cq) {
-      if (cq.record().channel != adapter::ChannelId::none)
-        engine.arm(state, cq.record(), Notify::none);
+      if (cq.record().channel != adapter::ChannelId::none &&
+          !engine.arm(state, cq.record(), Notify::none)) {
+        arming_owed_ = true;
+      }
     });
   }
   if (serve_suspects()) eager_until_ = now + eagerness;

@@ -53,6 +53,8 @@ class Device final : public control::DeviceFile {
   Instant next_look_{};
   Instant eager_until_{};
   bool active_ = false;
+  /// A CQ was busy at the last look, and its doorbell will not ring again.
+  bool arming_owed_ = false;
   std::uint64_t seen_packets_ = 0;
 };
 
