@@ -13,6 +13,10 @@ Ring with_doorbell(const Context& context, Ring ring, RingKind kind, std::uint32
 
 Result<RingView> open_ring(const Context& context, const Ring& ring) {
   if (ring.count == 0) return RingView{};
+  // No program has the first page, and a record at 0 would pass for none.
+  if (ring.entries < page_size() || (ring.record == 0 && ring.record_size != 0)) {
+    return refuse(reasons::InvalidValue{Quantity::queue_address, ring.entries});
+  }
   for (const memory::AddressRange range : {ring.entry_range(), ring.record_range()}) {
     if (range.begin % 4 != 0 || range.end < range.begin || range.end > memory::shared_file_size ||
         range.size() > memory::Space::contiguous_bytes) {
