@@ -4,6 +4,7 @@
 #define _GNU_SOURCE
 #include <infiniband/verbs.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,6 +18,7 @@ enum { workers = 3, size = 20000 };
 static struct ibv_pd* pd;
 static struct ibv_ah_attr path = {.port_num = 1};
 static int rounds;
+static sem_t receives;
 
 struct end {
   struct ibv_comp_channel* channel;
@@ -112,13 +114,17 @@ static void* churn(void* unused) {
 }
 
 static void* produce(void* end) {
-  for (int number = 1; number <= 10 * rounds; ++number) send_message(*(struct end*)end, number);
+  for (int number = 1; number <= 10 * rounds; ++number) {
+    MUST(!sem_wait(&receives));
+    send_message(*(struct end*)end, number);
+  }
   return NULL;
 }
 
 static void* consume(void* end) {
   for (int number = 1; number <= 10 * rounds; ++number) {
     post_receive(*(struct end*)end);
+    MUST(!sem_post(&receives));
     take_message(*(struct end*)end, number);
   }
   return NULL;
@@ -164,6 +170,7 @@ int main(int count, char** arguments) {
   struct end producer = make_end(), consumer = make_end(), idle = make_end();
   aim(producer, consumer);
   aim(consumer, producer);
+  MUST(!sem_init(&receives, 0, 0));
   pthread_t threads[workers + 2];
   for (int i = 0; i < workers; ++i) MUST(!pthread_create(&threads[i], NULL, churn, NULL));
   MUST(!pthread_create(&threads[workers], NULL, produce, &producer));

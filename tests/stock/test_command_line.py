@@ -477,7 +477,11 @@ def test_what_killed_daemons_leave_is_replaced_or_swept_away(user):
         user.hold("--fabric", name)
     for daemon in [user.status("--fabric", name)["daemon_pid"] for name in user.fabrics()]:
         os.kill(daemon, signal.SIGKILL)
-        wait_until(lambda: has_ended(daemon))
+
+    def refuses(name):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
+            return connection.connect_ex(str(user.runtime / name / "socket")) != 0
+    wait_until(lambda: all(map(refuses, user.fabrics())))
     assert user.output("run", "ls", PORTS) == "1\n2\n"
     assert user.fabrics() == ["default"]
 

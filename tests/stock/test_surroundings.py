@@ -134,7 +134,7 @@ def test_a_program_whose_limit_is_too_low_is_told_which(fabric, limit, advice):
 
 def test_running_out_of_descriptors_at_any_step_is_an_error_and_no_crash_or_hang(fabric):
     statuses = [fabric.start("prlimit", f"--nofile={limit}", "ibv_devinfo")
-                for limit in range(4, 28)]
+                for limit in [*range(4, 28), 64]]
     for program in statuses:
         program.finish(status=None)
         assert program.process.returncode >= 0, program

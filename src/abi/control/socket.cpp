@@ -12,6 +12,10 @@
 
 #include "base/result.hpp"
 
+#if __has_include(<valgrind/memcheck.h>)
+#include <valgrind/memcheck.h>
+#endif
+
 namespace softhca::control {
 namespace {
 
@@ -112,6 +116,10 @@ Result<> send(int socket, const Message& message) {
   if (message.body.size() > max_body_size || message.descriptors.size() > max_descriptors) {
     return refuse(reasons::SystemError{EMSGSIZE});
   }
+#ifdef VALGRIND_MAKE_MEM_DEFINED
+  // The padding of our structures must not count against a program under valgrind.
+  VALGRIND_MAKE_MEM_DEFINED(message.body.data(), message.body.size());
+#endif
   std::array<iovec, 2> parts{{{const_cast<Header*>(&message.header), sizeof(Header)},
                               {const_cast<std::byte*>(message.body.data()), message.body.size()}}};
   msghdr packet{.msg_iov = parts.data(), .msg_iovlen = parts.size()};
