@@ -33,7 +33,7 @@ if(NOT PROJECT_IS_TOP_LEVEL)
 endif()
 
 if(SOFTHCA_SANITIZE)
-  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -O0 -g1)
   add_link_options(-fsanitize=address,undefined)
 endif()
 

@@ -93,6 +93,12 @@ set_source_files_properties(cli/main.cpp PROPERTIES COMPILE_DEFINITIONS
                             SOFTHCA_VERSION="${PROJECT_VERSION}")
 set_target_properties(softhca_cli PROPERTIES OUTPUT_NAME softhca)
 softhca_compile_by_folder(softhca_cli)
+# Parsers and words: slow to optimise, and never what anybody waits for.
+if(NOT SOFTHCA_SANITIZE)
+  foreach(name cli config explain)
+    target_compile_options(softhca_${name} PRIVATE $<$<CONFIG:Release>:-O1>)
+  endforeach()
+endif()
 add_dependencies(softhca_cli softhca_preload softhca_heapwatch)
 add_executable(softhca::cli ALIAS softhca_cli)
 add_custom_target(softhca DEPENDS softhca_cli)

@@ -13,10 +13,8 @@ function(softhca_tests name folder)
   target_link_libraries(${name} PRIVATE GTest::gmock GTest::gtest_main ${ARGN})
   # Test bodies take far longer to optimise than to run.
   target_compile_options(${name} PRIVATE -O0)
-  list(LENGTH sources source_count)
-  if(source_count GREATER 2)
-    target_precompile_headers(${name} PRIVATE <gtest/gtest.h>)
-  endif()
+  # So each test file has a namespace of its own.
+  softhca_compile_by_folder(${name})
 endfunction()
 
 softhca_tests(unit_tests unit softhca_daemon)

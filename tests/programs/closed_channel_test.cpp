@@ -8,6 +8,7 @@
 #include <fstream>
 #include <string>
 
+namespace closed_channel_test {
 namespace {
 
 struct Waiter {
@@ -50,3 +51,4 @@ TEST(ClosedChannel, LeavesItsWaiterWaitingAsLinuxDoes) {
 }
 
 }  // namespace
+}  // namespace closed_channel_test

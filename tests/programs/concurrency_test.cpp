@@ -7,7 +7,7 @@
 
 #include "programs/support/pair.hpp"
 
-namespace programs {
+namespace programs::concurrency_test {
 namespace {
 
 constexpr unsigned workers = 4;
@@ -197,4 +197,4 @@ TEST(Processes, ThatSpinOnTheLastByteOfAWriteThenSeeAllOfIt) {
 }
 
 }  // namespace
-}  // namespace programs
+}  // namespace programs::concurrency_test

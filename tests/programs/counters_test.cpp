@@ -1,7 +1,7 @@
 // The ports' traffic counters, to the packet and to the word.
 #include "programs/support/pair.hpp"
 
-namespace programs {
+namespace programs::counters_test {
 namespace {
 
 constexpr std::size_t bth = 12, icrc = 4, deth = 8, reth = 16, aeth = 4, immediate = 4;
@@ -87,4 +87,4 @@ TEST_P(ReliableCounters, CountEveryPacketOfALongMessageAndOfItsResponse) {
 }
 
 }  // namespace
-}  // namespace programs
+}  // namespace programs::counters_test

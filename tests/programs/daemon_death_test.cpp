@@ -5,7 +5,7 @@
 #include "programs/support/features.hpp"
 #include "programs/support/rdma_cm.hpp"
 
-namespace programs {
+namespace programs::daemon_death_test {
 namespace {
 
 pid_t daemon_pid() {
@@ -96,4 +96,4 @@ TEST(ADaemonThatIsKilled, FailsTheWaitForAConnection) {
 }
 
 }  // namespace
-}  // namespace programs
+}  // namespace programs::daemon_death_test

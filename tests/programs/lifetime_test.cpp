@@ -9,7 +9,7 @@
 
 #include "programs/support/target.hpp"
 
-namespace programs {
+namespace programs::lifetime_test {
 namespace {
 
 /// The lines of `softhca status` that count each adapter's objects and name the processes.
@@ -289,4 +289,4 @@ TEST(AFabricThatEnds, UnderAProgramGivesItAFatalEventAndErrors) {
 }
 
 }  // namespace
-}  // namespace programs
+}  // namespace programs::lifetime_test

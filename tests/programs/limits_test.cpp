@@ -4,7 +4,7 @@
 
 #include "programs/support/features.hpp"
 
-namespace programs {
+namespace programs::limits_test {
 namespace {
 
 /// Makes `limit` objects, of which the `existing` are there already, and then one too many. Once
@@ -286,4 +286,4 @@ TEST_F(AllLimits, OfAllMulticastAttachments) {
 }
 
 }  // namespace
-}  // namespace programs
+}  // namespace programs::limits_test

@@ -8,7 +8,7 @@
 
 #include "programs/support/target.hpp"
 
-namespace programs {
+namespace programs::memory_test {
 namespace {
 
 constexpr std::size_t size = 100'001;
@@ -236,4 +236,4 @@ TEST(Memory, BeyondTheEndOfAMappedFileIsABadAddress) {
 }
 
 }  // namespace
-}  // namespace programs
+}  // namespace programs::memory_test

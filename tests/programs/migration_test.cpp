@@ -1,7 +1,7 @@
 // Alternate paths and automatic migration, between an adapter's two InfiniBand ports.
 #include "programs/support/features.hpp"
 
-namespace programs {
+namespace programs::migration_test {
 namespace {
 
 class Migration : public testing::Test {
@@ -210,4 +210,4 @@ TEST(MigrationOnRoce, IsRefused) {
 }
 
 }  // namespace
-}  // namespace programs
+}  // namespace programs::migration_test

@@ -6,7 +6,7 @@
 
 #include "programs/support/pair.hpp"
 
-namespace programs {
+namespace programs::mlx4_test {
 namespace {
 
 class Mlx4Test : public ConnectedTest {
@@ -99,4 +99,4 @@ TEST_P(Mlx4Unreliable, CompletesAnOpcodeThatTheTypeLacksWithAnOperationError) {
 }
 
 }  // namespace
-}  // namespace programs
+}  // namespace programs::mlx4_test

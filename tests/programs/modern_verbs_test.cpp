@@ -4,7 +4,7 @@
 
 #include "programs/support/pair.hpp"
 
-namespace programs {
+namespace programs::modern_verbs_test {
 namespace {
 
 constexpr std::uint64_t usual_operations = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM |
@@ -220,4 +220,4 @@ TEST(AResizedSrq, KeepsItsReceivesInOrder) {
 }
 
 }  // namespace
-}  // namespace programs
+}  // namespace programs::modern_verbs_test

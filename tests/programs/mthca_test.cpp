@@ -1,7 +1,7 @@
 // What only an InfiniHost does: its numbers, its rounding, and the habits of its provider.
 #include "programs/support/pair.hpp"
 
-namespace programs {
+namespace programs::mthca_test {
 namespace {
 
 class MthcaTest : public ConnectedTest {
@@ -232,4 +232,4 @@ TEST_P(MthcaEachType, ItsSecondPortTalksToEveryOtherInfiniBandPortWithAGrh) {
 }
 
 }  // namespace
-}  // namespace programs
+}  // namespace programs::mthca_test

@@ -3,7 +3,7 @@
 
 #include "programs/support/features.hpp"
 
-namespace programs {
+namespace programs::multicast_test {
 namespace {
 
 constexpr std::uint32_t multicast_qp = 0xffffff;
@@ -164,4 +164,4 @@ TEST_P(Partitions, APacketWithoutTheReceiversPkeyIsDroppedAndCounted) {
 }
 
 }  // namespace
-}  // namespace programs
+}  // namespace programs::multicast_test

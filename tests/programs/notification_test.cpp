@@ -11,7 +11,7 @@
 
 #include "programs/support/pair.hpp"
 
-namespace programs {
+namespace programs::notification_test {
 namespace {
 
 /// A QP whose two CQs report to one channel, and its peer.
@@ -309,4 +309,4 @@ TEST(Descriptors, CanAllBeClosedAsADaemonDoesAndADeviceOpenedAfterwards) {
 }
 
 }  // namespace
-}  // namespace programs
+}  // namespace programs::notification_test

@@ -3,7 +3,7 @@
 
 #include "programs/support/features.hpp"
 
-namespace programs {
+namespace programs::protection_test {
 namespace {
 
 constexpr std::uint32_t size = 8;
@@ -330,4 +330,4 @@ TEST(Ownership, ARegionAloneKeepsItsDomainInUse) {
 }
 
 }  // namespace
-}  // namespace programs
+}  // namespace programs::protection_test

@@ -6,7 +6,7 @@
 
 #include "programs/support/pair.hpp"
 
-namespace programs {
+namespace programs::qedr_test {
 namespace {
 
 class QedrTest : public ConnectedTest {
@@ -140,4 +140,4 @@ TEST_P(Qedr, NeverHandsOutACompletionOfAQpThatHasBeenResetOrDestroyed) {
 }
 
 }  // namespace
-}  // namespace programs
+}  // namespace programs::qedr_test

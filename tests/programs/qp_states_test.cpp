@@ -3,7 +3,7 @@
 
 #include "programs/support/features.hpp"
 
-namespace programs {
+namespace programs::qp_states_test {
 namespace {
 
 SCENARIO_SUITE(QpStates, ScenarioTest, .types = all_types);
@@ -330,4 +330,4 @@ TEST(AFatalAdapterError, FlushesEveryQp) {
 }
 
 }  // namespace
-}  // namespace programs
+}  // namespace programs::qp_states_test

@@ -3,7 +3,7 @@
 
 #include "programs/support/features.hpp"
 
-namespace programs {
+namespace programs::queues_test {
 namespace {
 
 SCENARIO_SUITE(CompletionQueues, ScenarioTest);
@@ -209,4 +209,4 @@ TEST_P(SrqLimit, AQpThatFailsSaysOnceThatItHasTakenItsLastReceive) {
 }
 
 }  // namespace
-}  // namespace programs
+}  // namespace programs::queues_test

@@ -3,7 +3,7 @@
 
 #include "programs/support/features.hpp"
 
-namespace programs {
+namespace programs::raw_packet_test {
 namespace {
 
 using Mac = std::array<std::uint8_t, 6>;
@@ -174,4 +174,4 @@ TEST_F(RawPackets, RefuseWhatIsNoFrameOrNoRule) {
 }
 
 }  // namespace
-}  // namespace programs
+}  // namespace programs::raw_packet_test

@@ -11,7 +11,7 @@
 
 #include "programs/support/rdma_cm.hpp"
 
-namespace cm {
+namespace cm::rdma_cm_lifetime_test {
 namespace {
 
 constexpr int no_listener = 8;
@@ -228,4 +228,4 @@ TEST_F(ManyConnections, LeaveDescriptorsAndMemoryFlat) {
 }
 
 }  // namespace
-}  // namespace cm
+}  // namespace cm::rdma_cm_lifetime_test

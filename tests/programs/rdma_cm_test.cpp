@@ -12,7 +12,7 @@
 #include "programs/support/device.hpp"
 #include "programs/support/rdma_cm.hpp"
 
-namespace cm {
+namespace cm::rdma_cm_test {
 namespace {
 
 constexpr int no_listener = 8;
@@ -411,4 +411,4 @@ TEST_F(RdmaCm, LeavingAGroupWithdrawsTheUnreadJoin) {
 }
 
 }  // namespace
-}  // namespace cm
+}  // namespace cm::rdma_cm_test

@@ -14,7 +14,7 @@
 
 #include "programs/support/target.hpp"
 
-namespace programs {
+namespace programs::remapping_test {
 namespace {
 
 constexpr std::size_t size = 256 * KiB;
@@ -379,4 +379,4 @@ TEST_IN_CHILD(Remapping, ServesAProgramThatRegistersAllTheTimeAndLeavesNothingBe
 }
 
 }  // namespace
-}  // namespace programs
+}  // namespace programs::remapping_test

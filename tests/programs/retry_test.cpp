@@ -1,7 +1,7 @@
 // Receivers that are not ready, peers that do not answer, and the flush that follows an error.
 #include "programs/support/pair.hpp"
 
-namespace programs {
+namespace programs::retry_test {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -199,4 +199,4 @@ TEST_P(ReliableFlush, IsNotNeededBeforeAQpWithWaitingSendsIsDestroyed) {
 }
 
 }  // namespace
-}  // namespace programs
+}  // namespace programs::retry_test

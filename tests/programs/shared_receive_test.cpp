@@ -4,7 +4,7 @@
 
 #include "programs/support/pair.hpp"
 
-namespace programs {
+namespace programs::shared_receive_test {
 namespace {
 
 /// Three QPs on one SRQ and one CQ, each with a peer.
@@ -127,4 +127,4 @@ TEST_P(ReliableSharedReceives, AreEachTakenOnceWhenAllPeersSendAtOnce) {
 }
 
 }  // namespace
-}  // namespace programs
+}  // namespace programs::shared_receive_test

@@ -5,7 +5,7 @@
 
 #include "programs/support/pair.hpp"
 
-namespace programs {
+namespace programs::transfer_test {
 namespace {
 
 constexpr unsigned inline_flags = IBV_SEND_SIGNALED | IBV_SEND_INLINE;
@@ -444,4 +444,4 @@ TEST_IN_CHILD(LargeMessage, AsLongAsThePortAllowsIsWrittenAndReadBackWhole) {
 }
 
 }  // namespace
-}  // namespace programs
+}  // namespace programs::transfer_test

@@ -13,7 +13,7 @@
 
 #include "programs/support/pair.hpp"
 
-namespace programs {
+namespace programs::umad_test {
 namespace {
 
 constexpr int vendor_class = 0x33;
@@ -219,4 +219,4 @@ TEST_F(Umad, TheIssmDeviceHasOneHolderWhosePortSaysSo) {
 }
 
 }  // namespace
-}  // namespace programs
+}  // namespace programs::umad_test

@@ -1,7 +1,7 @@
 // Keys that change: memory windows of both types, and re-registered regions.
 #include "programs/support/features.hpp"
 
-namespace programs {
+namespace programs::windows_test {
 namespace {
 
 constexpr unsigned remote_access = full_access & ~IBV_ACCESS_LOCAL_WRITE;
@@ -269,4 +269,4 @@ TEST_P(Reregistration, ThatFailsLeavesTheRegionAsItWas) {
 }
 
 }  // namespace
-}  // namespace programs
+}  // namespace programs::windows_test

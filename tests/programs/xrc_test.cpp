@@ -3,7 +3,7 @@
 
 #include "programs/support/features.hpp"
 
-namespace programs {
+namespace programs::xrc_test {
 namespace {
 
 ibv_xrcd* open_domain(const Device& device, int file, int flags) {
@@ -235,4 +235,4 @@ TEST_P(Xrc, AnSrqOfAnotherDomainIsAnInvalidRequestThatEveryHolderHearsOf) {
 }
 
 }  // namespace
-}  // namespace programs
+}  // namespace programs::xrc_test

@@ -5,7 +5,7 @@
 
 #include "simulation/testbed.hpp"
 
-namespace softhca::testbed {
+namespace softhca::testbed::capture_test {
 namespace {
 
 using Lines = std::vector<std::string>;
@@ -145,4 +145,4 @@ TEST_F(Capture, ShowsFieldsFaultsRefusalsAndRawFrames) {
 }
 
 }  // namespace
-}  // namespace softhca::testbed
+}  // namespace softhca::testbed::capture_test

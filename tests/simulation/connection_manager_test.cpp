@@ -5,7 +5,7 @@
 
 #include "simulation/lossy_network.hpp"
 
-namespace softhca::management {
+namespace softhca::management::connection_manager_test {
 namespace {
 
 using namespace std::chrono_literals;
@@ -467,4 +467,4 @@ TEST(CmUnderLoss, NobodyIsLeftWaitingWhenPeersVanishAtAnyStep) {
 }
 
 }  // namespace
-}  // namespace softhca::management
+}  // namespace softhca::management::connection_manager_test

@@ -3,7 +3,7 @@
 
 #include "simulation/testbed.hpp"
 
-namespace softhca::testbed {
+namespace softhca::testbed::embedded_api_test {
 namespace {
 
 TEST(Fabrics, BadOptionsAreRefused) {
@@ -359,4 +359,4 @@ TEST(AttachedFabric, ItsOwnerStepsItAndEverythingLiesInPagesThatOthersCanReach) 
 }
 
 }  // namespace
-}  // namespace softhca::testbed
+}  // namespace softhca::testbed::embedded_api_test

@@ -1,7 +1,7 @@
 // Asynchronous events, and path migration with traffic in flight.
 #include "simulation/testbed.hpp"
 
-namespace softhca::testbed {
+namespace softhca::testbed::events_test {
 namespace {
 
 using enum EventType;
@@ -315,4 +315,4 @@ TEST_F(Migration, InSqdThePortCanChangeWithoutANewAddress) {
 }
 
 }  // namespace
-}  // namespace softhca::testbed
+}  // namespace softhca::testbed::events_test

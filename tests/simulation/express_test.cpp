@@ -2,7 +2,7 @@
 // Nothing that a consumer can see may tell them apart.
 #include "simulation/testbed.hpp"
 
-namespace softhca::testbed {
+namespace softhca::testbed::express_test {
 namespace {
 
 class Express : public Simulation {
@@ -146,4 +146,4 @@ TEST_F(Express, LeavesAMissingOrSmallReceiveToTheTransport) {
 }
 
 }  // namespace
-}  // namespace softhca::testbed
+}  // namespace softhca::testbed::express_test

@@ -2,7 +2,7 @@
 #include "driver/host.hpp"
 #include "simulation/testbed.hpp"
 
-namespace softhca::testbed {
+namespace softhca::testbed::lock_holder_test {
 namespace {
 
 class LockHolder : public Simulation {
@@ -108,4 +108,4 @@ TEST_F(LockHolder, ADeregistrationWaitsOnlyForLiveLeasesOnItsOwnKey) {
 }
 
 }  // namespace
-}  // namespace softhca::testbed
+}  // namespace softhca::testbed::lock_holder_test

@@ -4,7 +4,7 @@
 #include "simulation/testbed.hpp"
 #include "softhca/access_layer.hpp"
 
-namespace softhca::testbed {
+namespace softhca::testbed::mthca_test {
 namespace {
 
 using access_layer::Rate;
@@ -287,4 +287,4 @@ TEST(AccessLayerHandles, KeepTheirFabricAlive) {
 }
 
 }  // namespace
-}  // namespace softhca::testbed
+}  // namespace softhca::testbed::mthca_test

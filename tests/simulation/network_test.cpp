@@ -3,7 +3,7 @@
 
 #include "simulation/two_machines.hpp"
 
-namespace softhca::testbed {
+namespace softhca::testbed::network_test {
 namespace {
 
 using testing::Each;
@@ -503,4 +503,4 @@ TEST_F(Network, EveryBitOfAKeyIsLeftToChance) {
 }
 
 }  // namespace
-}  // namespace softhca::testbed
+}  // namespace softhca::testbed::network_test

@@ -1,7 +1,7 @@
 // Injected failures of verbs, completions, objects, ports and devices.
 #include "simulation/testbed.hpp"
 
-namespace softhca::testbed {
+namespace softhca::testbed::object_faults_test {
 namespace {
 
 class ObjectFaults : public Simulation {
@@ -167,4 +167,4 @@ TEST_F(ObjectFaults, AFabricHasRoomFor64AndUsesTheRoomAgain) {
 }
 
 }  // namespace
-}  // namespace softhca::testbed
+}  // namespace softhca::testbed::object_faults_test

@@ -4,7 +4,7 @@
 #include "base/chance.hpp"
 #include "simulation/testbed.hpp"
 
-namespace softhca::testbed {
+namespace softhca::testbed::packet_faults_test {
 namespace {
 
 FabricOptions seeded(std::uint64_t seed) {
@@ -290,4 +290,4 @@ TEST_F(PacketFaults, APartitionKeepsMulticastFromTheOtherSideOnly) {
 }
 
 }  // namespace
-}  // namespace softhca::testbed
+}  // namespace softhca::testbed::packet_faults_test

@@ -3,7 +3,7 @@
 #include "simulation/testbed.hpp"
 #include "wire/headers.hpp"
 
-namespace softhca::testbed {
+namespace softhca::testbed::qedr_test {
 namespace {
 
 constexpr PortNumber only_port = 1;
@@ -369,4 +369,4 @@ TEST_F(FastLinQ, AChainFullOfNoiseOnlyFailsItsQp) {
 }
 
 }  // namespace
-}  // namespace softhca::testbed
+}  // namespace softhca::testbed::qedr_test

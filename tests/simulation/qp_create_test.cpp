@@ -4,7 +4,7 @@
 
 #include "simulation/testbed.hpp"
 
-namespace softhca::testbed {
+namespace softhca::testbed::qp_create_test {
 namespace {
 
 class Creation : public Simulation {
@@ -456,4 +456,4 @@ TEST_F(Numbers, IfThatCallFailsHalfWayTheQpIsInResetAgain) {
 }
 
 }  // namespace
-}  // namespace softhca::testbed
+}  // namespace softhca::testbed::qp_create_test

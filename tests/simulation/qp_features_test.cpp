@@ -3,7 +3,7 @@
 
 #include "simulation/testbed.hpp"
 
-namespace softhca::testbed {
+namespace softhca::testbed::qp_features_test {
 namespace {
 
 class Xrc : public Simulation {
@@ -413,4 +413,4 @@ TEST_F(Counters, ErrorsAreCountedAtBothEnds) {
 }
 
 }  // namespace
-}  // namespace softhca::testbed
+}  // namespace softhca::testbed::qp_features_test

@@ -3,7 +3,7 @@
 #include "base/big_endian.hpp"
 #include "simulation/testbed.hpp"
 
-namespace softhca::testbed {
+namespace softhca::testbed::qp_modify_test {
 namespace {
 
 namespace bit = adapter::attribute;
@@ -424,4 +424,4 @@ TEST_F(Modify, QueryReturnsTheWholeLiveContext) {
 }
 
 }  // namespace
-}  // namespace softhca::testbed
+}  // namespace softhca::testbed::qp_modify_test

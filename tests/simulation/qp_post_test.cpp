@@ -4,7 +4,7 @@
 #include "model/mlx4/formats.hpp"
 #include "simulation/testbed.hpp"
 
-namespace softhca::testbed {
+namespace softhca::testbed::qp_post_test {
 namespace {
 
 namespace mlx4 = model::mlx4;
@@ -472,4 +472,4 @@ TEST_F(HostileRings, AGarbageConsumerIndexCanOnlyOverrunItsOwnCq) {
 }
 
 }  // namespace
-}  // namespace softhca::testbed
+}  // namespace softhca::testbed::qp_post_test

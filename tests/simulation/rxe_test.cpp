@@ -1,7 +1,7 @@
 // The rxe model through the embedded API, among its own kind and against a ConnectX-3.
 #include "simulation/testbed.hpp"
 
-namespace softhca::testbed {
+namespace softhca::testbed::rxe_test {
 namespace {
 
 constexpr PortNumber only_port = 1;
@@ -87,4 +87,4 @@ TEST(RxeAndMlx4, ExchangeBytesButNoOperationThatTheOlderOneLacks) {
 }
 
 }  // namespace
-}  // namespace softhca::testbed
+}  // namespace softhca::testbed::rxe_test

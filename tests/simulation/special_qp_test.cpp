@@ -2,7 +2,7 @@
 #include "model/mlx4/formats.hpp"
 #include "simulation/testbed.hpp"
 
-namespace softhca::testbed {
+namespace softhca::testbed::special_qp_test {
 namespace {
 
 namespace mlx4 = model::mlx4;
@@ -265,4 +265,4 @@ TEST_F(SpecialQps, OnlyQp0ReachesQp0) {
 }
 
 }  // namespace
-}  // namespace softhca::testbed
+}  // namespace softhca::testbed::special_qp_test

@@ -3,7 +3,7 @@
 #include "base/big_endian.hpp"
 #include "simulation/testbed.hpp"
 
-namespace softhca::management {
+namespace softhca::management::subnet_services_test {
 namespace {
 
 using namespace testbed;
@@ -237,4 +237,4 @@ TEST_F(Services, APathObeysItsSelectorsAndThePartitions) {
 }
 
 }  // namespace
-}  // namespace softhca::management
+}  // namespace softhca::management::subnet_services_test

@@ -1,7 +1,7 @@
 // Cables, switches and the built-in subnet manager, as the data path meets them.
 #include "simulation/testbed.hpp"
 
-namespace softhca::testbed {
+namespace softhca::testbed::subnet_test {
 namespace {
 
 FabricOptions cabled(Topology topology, std::size_t adapters = 2) {
@@ -143,4 +143,4 @@ TEST(Subnet, AMistakenTopologyIsRefused) {
 }
 
 }  // namespace
-}  // namespace softhca::testbed
+}  // namespace softhca::testbed::subnet_test

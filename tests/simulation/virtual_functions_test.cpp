@@ -3,7 +3,7 @@
 
 #include "simulation/testbed.hpp"
 
-namespace softhca::testbed {
+namespace softhca::testbed::virtual_functions_test {
 namespace {
 
 /// `a` is the physical function, and `b` and `c` are its first two virtual ones.
@@ -135,4 +135,4 @@ TEST_F(VirtualFunctions, ALinkOrAFailureOfOneIsItsOwnAndThePhysicalOnesAreEveryb
 }
 
 }  // namespace
-}  // namespace softhca::testbed
+}  // namespace softhca::testbed::virtual_functions_test

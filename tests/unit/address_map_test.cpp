@@ -10,7 +10,7 @@
 
 #include "base/bytes.hpp"
 
-namespace softhca::preload {
+namespace softhca::preload::address_map_test {
 namespace {
 
 /// An ordinary file refuses the ioctl, as /proc/self/maps did before Linux 6.11.
@@ -64,4 +64,4 @@ TEST(AddressMap, OnlyTouchedPagesOfALargeRangeAreVisited) {
 }
 
 }  // namespace
-}  // namespace softhca::preload
+}  // namespace softhca::preload::address_map_test

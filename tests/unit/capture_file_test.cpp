@@ -9,7 +9,7 @@
 
 #include "fabric/capture/block_file.hpp"
 
-namespace softhca::fabric {
+namespace softhca::fabric::capture_file_test {
 namespace {
 
 class CaptureFile : public testing::Test {
@@ -113,4 +113,4 @@ TEST_F(CaptureFile, IsWholeWhenTheDiskFillsUp) {
 }
 
 }  // namespace
-}  // namespace softhca::fabric
+}  // namespace softhca::fabric::capture_file_test

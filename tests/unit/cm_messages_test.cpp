@@ -5,7 +5,7 @@
 
 #include "wire/path_record.hpp"
 
-namespace softhca::wire {
+namespace softhca::wire::cm_messages_test {
 namespace {
 
 // Each is a whole MAD less its trailing zeros.
@@ -158,4 +158,4 @@ TEST(PathRecord, HasTheSubnetAdministratorsLayout) {
 }
 
 }  // namespace
-}  // namespace softhca::wire
+}  // namespace softhca::wire::cm_messages_test

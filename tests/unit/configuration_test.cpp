@@ -4,7 +4,7 @@
 #include "config/cabling.hpp"
 #include "config/file.hpp"
 
-namespace softhca::config {
+namespace softhca::config::configuration_test {
 namespace {
 
 using testing::ElementsAre;
@@ -123,4 +123,4 @@ TEST(Configuration, OnlyWhatWasNamedCanContradictARunningFabric) {
 }
 
 }  // namespace
-}  // namespace softhca::config
+}  // namespace softhca::config::configuration_test

@@ -10,7 +10,7 @@
 #include "abi/control/socket.hpp"
 #include "daemon/event_loop.hpp"
 
-namespace softhca {
+namespace softhca::control_socket_test {
 namespace {
 
 using control::Message;
@@ -144,4 +144,4 @@ TEST_F(EventLoop, DropsAClientThatSendsWhileItsRequestIsDeferred) {
 }
 
 }  // namespace
-}  // namespace softhca
+}  // namespace softhca::control_socket_test

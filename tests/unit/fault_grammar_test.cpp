@@ -3,7 +3,7 @@
 
 #include "fabric/faults/spec.hpp"
 
-namespace softhca::fabric {
+namespace softhca::fabric::fault_grammar_test {
 namespace {
 
 using namespace std::chrono_literals;
@@ -87,4 +87,4 @@ TEST(FaultGrammar, AMistakeIsRefusedWithItsPositionAndTheChoices) {
 }
 
 }  // namespace
-}  // namespace softhca::fabric
+}  // namespace softhca::fabric::fault_grammar_test

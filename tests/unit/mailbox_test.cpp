@@ -11,7 +11,7 @@
 #include "abi/control/socket.hpp"
 #include "daemon/event_loop.hpp"
 
-namespace softhca {
+namespace softhca::mailbox_test {
 namespace {
 
 using control::MailboxClient;
@@ -167,4 +167,4 @@ TEST_F(Mailbox, FailsEveryRequestOnceTheDaemonHasGone) {
 }
 
 }  // namespace
-}  // namespace softhca
+}  // namespace softhca::mailbox_test

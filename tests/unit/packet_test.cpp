@@ -7,7 +7,7 @@
 #include "transport/packets.hpp"
 #include "wire/frame.hpp"
 
-namespace softhca::wire {
+namespace softhca::wire::packet_test {
 namespace {
 
 std::vector<Bytes> frames_in(const std::filesystem::path& capture) {
@@ -227,4 +227,4 @@ TEST(Packet, MalformedBytesAreRefusedWithTheirDefect) {
 }
 
 }  // namespace
-}  // namespace softhca::wire
+}  // namespace softhca::wire::packet_test

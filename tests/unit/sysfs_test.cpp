@@ -8,7 +8,7 @@
 #include "abi/sysfs/tree.hpp"
 #include "daemon/host_addresses.hpp"
 
-namespace softhca {
+namespace softhca::sysfs_test {
 namespace {
 
 using daemon::HostAddress;
@@ -134,4 +134,4 @@ TEST(HostGids, TheTableHasALimit) {
 }
 
 }  // namespace
-}  // namespace softhca
+}  // namespace softhca::sysfs_test

@@ -5,7 +5,7 @@
 #include "abi/ucma/foresight.hpp"
 #include "simulation/lossy_network.hpp"
 
-namespace softhca::ucma {
+namespace softhca::ucma::ucma_commands_test {
 namespace {
 
 using management::IdEventType;
@@ -166,4 +166,4 @@ TEST_F(UcmaCommands, BadCommandsGetLinuxsErrors) {
 }
 
 }  // namespace
-}  // namespace softhca::ucma
+}  // namespace softhca::ucma::ucma_commands_test
