@@ -22,6 +22,8 @@
 #pragma pop_macro("TOML_UNREACHABLE")
 #include <toml++/toml.h>
 
+#include <algorithm>
+
 #include "base/text.hpp"
 #include "config/adapter_option.hpp"
 #include "config/cabling.hpp"

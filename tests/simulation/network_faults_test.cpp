@@ -1,7 +1,7 @@
 // Injected faults on the link to other machines.
 #include "simulation/two_machines.hpp"
 
-namespace softhca::testbed {
+namespace softhca::testbed::network_faults_test {
 namespace {
 
 class NetworkFaults : public testing::Test, public TwoMachines {
@@ -53,4 +53,4 @@ TEST_F(NetworkFaults, APartitionIsNamedAsTheCauseOfTheSilence) {
 }
 
 }  // namespace
-}  // namespace softhca::testbed
+}  // namespace softhca::testbed::network_faults_test

@@ -4,7 +4,7 @@
 #include <fcntl.h>
 #include <gtest/gtest.h>
 
-namespace softhca::daemon {
+namespace softhca::daemon::journal_test {
 namespace {
 
 constexpr ProcessId reader{1};
@@ -73,4 +73,4 @@ TEST_F(JournalTest, TheLogKeepsOnlyItsNewestEntries) {
 }
 
 }  // namespace
-}  // namespace softhca::daemon
+}  // namespace softhca::daemon::journal_test
