@@ -20,7 +20,8 @@ constexpr int consumer_reject = 28;
 
 using RdmaCm = TwoChannels;
 
-bool has_roce() { return !programs::ports_of(programs::Link::roce).empty(); }
+using programs::has_roce;
+
 bool has_infiniband() { return programs::Device().link() == programs::Link::infiniband; }
 bool has_datagrams() { return programs::Device().offers(IBV_QPT_UD); }
 

@@ -8,7 +8,6 @@ namespace {
 
 using std::to_string;
 
-bool has_roce() { return !ports_of(Link::roce).empty(); }
 /// Soft-RoCE frees a send queue entry as soon as it is done with it.
 bool frees_entries_by_polling() { return !is_model(Device(), "rxe"); }
 

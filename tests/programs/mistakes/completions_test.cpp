@@ -9,7 +9,6 @@ namespace {
 using std::to_string;
 
 bool has_infiniband() { return !ports_of(Link::infiniband).empty(); }
-bool has_roce() { return !ports_of(Link::roce).empty(); }
 bool offers(ibv_qp_type type) { return Device().offers(type); }
 
 /// For twins: the corrected one must not run out of retries on a busy machine.

@@ -1,4 +1,5 @@
 // Programs that stall or hang: what they are told after a while, and what `status` says of them.
+#include <algorithm>
 #include <thread>
 
 #include "programs/support/rdma_cm.hpp"

@@ -25,6 +25,7 @@ struct Port {
 
 /// The fabric's ports of one link layer, in the order of the device list.
 std::vector<Port> ports_of(Link link);
+inline bool has_roce() { return !ports_of(Link::roce).empty(); }
 /// The first port of the first device.
 Port any_port();
 
