@@ -309,6 +309,7 @@ Lines silence_cause(const Scene& scene, const Qp& qp) {
     return lines;
   }
   const Reason& dropped = record.sending.last_drop;
+  if (dropped.is<Injected>()) return injected_cause(scene, dropped);
   if (peer->state() < QpState::rtr || peer->state() == QpState::error) {
     Lines lines = refusal_cause(scene, *peer, qp, PeerNotReady{peer->state()}, {});
     if (!peer->has_received()) append(lines, suitor_of(scene, qp));
@@ -321,7 +322,6 @@ Lines silence_cause(const Scene& scene, const Qp& qp) {
   if (peer->name() == qp.name()) {
     if (Lines lines = suitor_of(scene, qp); !lines.empty()) return lines;
   }
-  if (dropped.is<Injected>()) return injected_cause(scene, dropped);
   if (Lines lines = way_back_cause(scene, qp, *peer); !lines.empty()) return lines;
   if (psns_differ(qp, *peer)) return psn_cause(scene, qp, *peer);
   if (const auto early = dropped.as<PeerNotReady>(); early && !peer->has_received()) {

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <charconv>
-#include <cmath>
 #include <cstring>
 
 #include "base/text.hpp"
@@ -92,7 +91,8 @@ std::optional<std::uint64_t> parse_quantity(std::string_view text, std::span<con
   const auto unit = std::ranges::find(units, lowercase({parsed.ptr, end}), &Unit::name);
   if (unit == units.end()) return std::nullopt;
   number *= unit->size;
-  if (number >= least && number <= most) return std::llround(number);
+  // Rounded by hand, since the preload library must not need libm.
+  if (number >= least && number <= most) return (static_cast<std::uint64_t>(2 * number) + 1) / 2;
   return std::nullopt;
 }
 
