@@ -5,7 +5,7 @@
 
 #include "programs/support/rdma_cm.hpp"
 
-namespace cm::event_reader_test {
+namespace cm::rdma_cm_reader_test {
 namespace {
 
 /// A reader that has taken the id's first event, and then does what the test says.
@@ -80,4 +80,4 @@ TEST_F(EventReader, ThatHasEndedLosesTheEvent) {
 }
 
 }  // namespace
-}  // namespace cm::event_reader_test
+}  // namespace cm::rdma_cm_reader_test
