@@ -158,8 +158,8 @@ std::vector<Screen::Line> frame_of(const control::FabricDirectory& fabric, const
                                    const Sample& now, std::size_t height) {
   if (now.daemon_pid == 0) return {{mention(fabric) + " is not running"}};
   std::vector<Rates> rates = rates_between(before, now);
-  const std::span qps =
-      std::ranges::stable_partition(rates, [](const Rates& each) { return each.row->qp == 0; });
+  const auto is_port = [](const Rates& each) { return each.row->qp == 0; };
+  const std::span qps(std::stable_partition(rates.begin(), rates.end(), is_port), rates.end());
   const std::span ports(rates.data(), rates.size() - qps.size());
   std::vector<Screen::Line> lines{
       {"fabric '" + fabric.name().substr(0, 32) + "': " + std::to_string(qps.size()) +

@@ -149,7 +149,7 @@ control::TrafficRow row_of(const adapter::Adapter& adapter, const adapter::Port&
 
 void Debugger::report_on(ProcessId process, Json& entry) const {
   std::vector<Qp> qps = scene_.qps_of(process);
-  std::ranges::stable_partition(qps, [&](const Qp& qp) {
+  std::stable_partition(qps.begin(), qps.end(), [&](const Qp& qp) {
     return scene_.notes(qp.name()).errors != 0 || incidents_.stalled_since(qp);
   });
   if (qps.size() > most_listed) qps.erase(qps.begin() + most_listed, qps.end());
