@@ -32,11 +32,15 @@ foreach(name unit_tests simulation_tests)
 endforeach()
 
 # softhca_run_program_tests(NAME [OPTION...]): one run, with these options of `softhca run`,
-# and without the tests in `left_out`.
+# and without the tests in `left_out`. Those of port counters get a fabric of their own, in which
+# no management datagram of an earlier test is still being repeated.
 function(softhca_run_program_tests name)
   add_test(NAME program_tests.${name}
            COMMAND softhca_cli run --private ${ARGN} -- $<TARGET_FILE:program_tests>
-                   --gtest_filter=-${left_out})
+                   --gtest_filter=-*Counters*:${left_out})
+  add_test(NAME program_tests.${name}.counters
+           COMMAND softhca_cli run --private ${ARGN} -- $<TARGET_FILE:program_tests>
+                   --gtest_filter=*Counters*)
 endfunction()
 
 if(TARGET program_tests AND TARGET softhca_cli)
@@ -57,7 +61,9 @@ if(TARGET program_tests AND TARGET softhca_cli)
     # The daemon reads the libraries' own counts of acknowledged events.
     string(REPLACE :Hang.* "" left_out ${left_out})
     softhca_run_program_tests(rdma_core_65)
-    set_tests_properties(program_tests.rdma_core_65 program_tests.rxe_rdma_core_65 PROPERTIES
+    set_tests_properties(program_tests.rdma_core_65 program_tests.rxe_rdma_core_65
+                         program_tests.rdma_core_65.counters
+                         program_tests.rxe_rdma_core_65.counters PROPERTIES
                          ENVIRONMENT LD_LIBRARY_PATH=${rdma_core_65})
   endif()
 endif()

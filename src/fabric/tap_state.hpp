@@ -42,19 +42,20 @@ class ParcelBox {
   bool needs_waking() { return !announced_.exchange(true); }
 
   /// For the owner: calls `visit(label, bytes)` for each parcel, in no particular order.
+  /// Returns a ticket. A parcel beyond it may have overtaken another, and its poster wakes the
+  /// owner.
   template <class Visitor>
-  void take_all(Visitor visit) {
+  std::uint64_t take_all(Visitor visit) {
     announced_.store(false);
-    // One that was posted behind the first pass's back may be older than one that it found.
-    for (int pass = 0; pass < 2; ++pass) {
-      filled_.drain([&](std::uint32_t index) {
-        Slot& slot = slots_[index];
-        const ParcelLabel label = slot.label;
-        visit(label, ByteView(slot.bytes).first(std::min<std::size_t>(label.size, max_size)));
-        --waiting_;
-        slot.taken.store(false);
-      });
-    }
+    const std::uint64_t complete_until = tickets_.load();
+    filled_.drain([&](std::uint32_t index) {
+      Slot& slot = slots_[index];
+      const ParcelLabel label = slot.label;
+      visit(label, ByteView(slot.bytes).first(std::min<std::size_t>(label.size, max_size)));
+      --waiting_;
+      slot.taken.store(false);
+    });
+    return complete_until;
   }
 
  private:

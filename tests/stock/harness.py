@@ -133,7 +133,8 @@ class Fabric:
         self.memory = memory
         self.programs = []
         # Not tmp_path: a socket's path has to be short, and another user has to reach it.
-        self._home = tempfile.TemporaryDirectory(prefix="softhca-test-")
+        # The daemon of a private fabric may still be removing its own files.
+        self._home = tempfile.TemporaryDirectory(prefix="softhca-test-", ignore_cleanup_errors=True)
         #: The programs' working directory, which they can write to.
         self.home = Path(self._home.name)
         if UNPRIVILEGED:

@@ -26,7 +26,10 @@ def test_a_capture_has_each_packet_that_the_port_has_counted(captured):
     captured.both_ends("ibv_rc_pingpong", "-e", "-n", 20, "-s", 3000, "-m", 1024)
     traffic = captured.traffic()
     packets = dissect(captured.home / "packets.pcapng", "infiniband.bth.opcode", "frame.len")
-    assert Counter(opcode for opcode, _ in packets) == {"0": 40, "1": 40, "2": 40, "17": 40}
+    opcodes = Counter(opcode for opcode, _ in packets)
+    # Every 64th PSN asks for an acknowledgement too, and each end starts at a random one.
+    assert 40 <= opcodes.pop("17") <= 42
+    assert opcodes == {"0": 40, "1": 40, "2": 40}
     # The counters leave out the VCRC.
     assert sum(int(length) - 2 for _, length in packets) == traffic.sent_bytes
 

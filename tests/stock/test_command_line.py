@@ -77,7 +77,7 @@ class User:
 @pytest.fixture
 def user():
     # Not tmp_path: the path has to be short, and one that another user can reach.
-    with tempfile.TemporaryDirectory() as home:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
         os.chmod(home, 0o755)
         somebody = User(Path(home).resolve() / "runtime")
         yield somebody

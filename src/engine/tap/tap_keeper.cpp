@@ -20,17 +20,23 @@ Instant TapKeeper::step(Instant now) {
 }
 
 void TapKeeper::collect(Instant now) {
-  std::vector<Seen> records;
-  fabric::tap_state_of(core_.fabric())
-      .parcels.take_all([&](const fabric::ParcelLabel& label, ByteView bytes) {
-        if (label.kind == ParcelKind::record) {
-          records.push_back({label, {bytes.begin(), bytes.end()}});
-        } else if (label.kind == ParcelKind::strike) {
-          injector_.act_on(load_prefix<Strike>(bytes), now);
-        } else {
-          delay_line_.add(label, bytes);
-        }
-      });
+  std::vector<Seen> records = std::exchange(early_, {});
+  const std::uint64_t complete_until =
+      fabric::tap_state_of(core_.fabric())
+          .parcels.take_all([&](const fabric::ParcelLabel& label, ByteView bytes) {
+            if (label.kind == ParcelKind::record) {
+              records.push_back({label, {bytes.begin(), bytes.end()}});
+            } else if (label.kind == ParcelKind::strike) {
+              injector_.act_on(load_prefix<Strike>(bytes), now);
+            } else {
+              delay_line_.add(label, bytes);
+            }
+          });
+  const auto early = std::partition(records.begin(), records.end(), [&](const Seen& seen) {
+    return seen.label.ticket <= complete_until;
+  });
+  std::move(early, records.end(), std::back_inserter(early_));
+  records.erase(early, records.end());
   if (!capture_ || records.empty()) return;
   if (const Result<> written = write(records); !written) {
     capture_.reset();

@@ -39,6 +39,8 @@ class TapKeeper {
   std::optional<fabric::Pcapng> capture_;
   /// What the fabric's clock lacks to count from 1970.
   Duration epoch_{};
+  /// Records that may have overtaken older ones. They wait for the next look.
+  std::vector<Seen> early_;
 };
 
 }  // namespace softhca::engine

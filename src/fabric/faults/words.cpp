@@ -84,14 +84,19 @@ constexpr std::array<Unit, 1> percent{{{"%", FaultSpec::certain / 100.0}}};
 /// A decimal number with a unit, in the smallest unit.
 std::optional<std::uint64_t> parse_quantity(std::string_view text, std::span<const Unit> units,
                                             double least, double most) {
+  // Read and rounded by hand, since the preload library must not need libm.
+  const std::string_view digits = text.substr(0, text.find_first_not_of("0123456789."));
+  const auto points = static_cast<std::size_t>(std::ranges::count(digits, '.'));
+  if (points > 1 || points == digits.size()) return std::nullopt;
   double number = 0;
-  const char* end = text.data() + text.size();
-  const auto parsed = std::from_chars(text.data(), end, number, std::chars_format::fixed);
-  if (parsed.ec != std::errc{}) return std::nullopt;
-  const auto unit = std::ranges::find(units, lowercase({parsed.ptr, end}), &Unit::name);
+  double divisor = 1;
+  for (std::size_t at = 0; at < digits.size(); ++at) {
+    if (digits[at] != '.') number = 10 * number + (digits[at] - '0');
+    if (at > digits.find('.')) divisor *= 10;
+  }
+  const auto unit = std::ranges::find(units, lowercase(text.substr(digits.size())), &Unit::name);
   if (unit == units.end()) return std::nullopt;
-  number *= unit->size;
-  // Rounded by hand, since the preload library must not need libm.
+  number = number * unit->size / divisor;
   if (number >= least && number <= most) return (static_cast<std::uint64_t>(2 * number) + 1) / 2;
   return std::nullopt;
 }
