@@ -75,3 +75,6 @@ if(PROJECT_IS_TOP_LEVEL)
   set(CPACK_DEBIAN_PACKAGE_SUGGESTS "infiniband-diags, libdeflate-dev, libexpected-dev, perftest")
   include(CPack)
 endif()
+
+# So that what tools/build leaves can be installed.
+add_dependencies(softhca_cli softhca_archive)
