@@ -1,4 +1,5 @@
 // Reading send queue entries.
+#include "adapter/condense.hpp"
 #include "model/mthca/formats.hpp"
 #include "model/mthca/model.hpp"
 #include "transport/burst.hpp"
@@ -135,6 +136,13 @@ std::optional<Link> misplaced_link(const RingView& ring, std::uint32_t index) {
   request.malformed = !opcode || size == 0 || size > 1U << ring.log_stride ||
                       !read_segments({entry + sizeof header, entry + size}, type, request);
   return true;
+}
+
+[[gnu::flatten]] Model::Fetched Model::fetch_plain(const RingView& ring, std::uint32_t index,
+                                                   transport::PlainRequest& plain) const {
+  transport::SendRequest request;
+  if (!fetch_send(ring, index, QpType::rc, request)) return Fetched::nothing;
+  return adapter::condense(request, ((read_record(ring.record) - index) & posted_mask) == 1, plain);
 }
 
 /// A reader that finds the entry's own link gone must find the other one in place.

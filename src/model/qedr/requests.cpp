@@ -1,6 +1,7 @@
 // Reading send requests and receives from their chains.
 #include <algorithm>
 
+#include "adapter/condense.hpp"
 #include "base/big_endian.hpp"
 #include "model/qedr/formats.hpp"
 #include "model/qedr/model.hpp"
@@ -150,6 +151,13 @@ bool Model::fetch_send(const RingView& ring, std::uint32_t index, QpType type,
   request.segments.clear();
   request.malformed = !known || !read_body(walker, head, type, request);
   return true;
+}
+
+[[gnu::flatten]] Model::Fetched Model::fetch_plain(const RingView& ring, std::uint32_t index,
+                                                   transport::PlainRequest& plain) const {
+  transport::SendRequest request;
+  if (!fetch_send(ring, index, QpType::rc, request)) return Fetched::nothing;
+  return adapter::condense(request, rung_beyond(ring, index) == 1, plain);
 }
 
 std::uint32_t Model::receives_posted(const RingView& ring, std::uint32_t consumed) const {

@@ -1,4 +1,5 @@
 // Reading send and receive entries, and writing completions.
+#include "adapter/condense.hpp"
 #include "base/big_endian.hpp"
 #include "model/rxe/formats.hpp"
 #include "model/rxe/model.hpp"
@@ -168,6 +169,13 @@ void Model::move_receives(const RingView& from, const RingView& to, std::uint32_
       !read_operation(entry + sizeof header, data_in(ring, entry, SendHeader::entry_size),
                       header.flags, type, request);
   return true;
+}
+
+[[gnu::flatten]] Model::Fetched Model::fetch_plain(const RingView& ring, std::uint32_t index,
+                                                   transport::PlainRequest& plain) const {
+  transport::SendRequest request;
+  if (!fetch_send(ring, index, QpType::rc, request)) return Fetched::nothing;
+  return adapter::condense(request, Queue(ring).produced_from(index) == 1, plain);
 }
 
 std::uint32_t Model::receives_posted(const RingView& ring, std::uint32_t consumed) const {
