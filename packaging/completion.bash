@@ -70,6 +70,9 @@ _softhca() {
     mapfile -t words < <(_softhca_devices)
     _softhca_offer "${words[@]/%/:}"
     compopt -o nospace 2>/dev/null
+  elif [[ $command == vfs ]] && ((COMP_CWORD == 2)); then
+    mapfile -t words < <(_softhca_devices)
+    _softhca_offer "${words[@]}"
   elif [[ $command == fault ]] && ((COMP_CWORD == 2)); then
     _softhca_offer add list clear
   fi

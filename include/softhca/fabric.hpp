@@ -112,6 +112,13 @@ class Adapter : public driver::Handle<driver::Device> {
   /// The oldest asynchronous event, after the fabric has done the work that is due.
   std::optional<Event> take_event() const;
 
+  /// False for a virtual function that has been removed.
+  [[nodiscard]] bool present() const;
+  [[nodiscard]] std::uint32_t virtual_functions() const;
+  /// As writing `sriov_numvfs`: 0 removes them all, and another number needs there to be none.
+  /// A removed function's objects can only be polled and dropped, even after it has come back.
+  Result<> set_virtual_functions(std::uint32_t count) const;
+
   /// A fatal error: every QP is flushed, and only polling and destroying still work.
   void fail() const;
   /// The `nth` allocation step from now fails with ENOMEM; 1 is the next, and 0 none.
@@ -145,6 +152,7 @@ class Fabric : public driver::Handle<driver::Host> {
 
   static Result<Fabric> create(const FabricOptions& options = {});
 
+  /// Those that are present.
   [[nodiscard]] std::vector<Adapter> adapters() const;
   [[nodiscard]] Instant now() const;
   /// Plugs in the cable at an InfiniBand port of a switch or an adapter, or pulls it.

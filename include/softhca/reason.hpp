@@ -210,6 +210,14 @@ struct ShortCommand {
 struct DeviceFailed {
   static constexpr int error = EIO;
 };
+struct TooManyFunctions {
+  static constexpr int error = ERANGE;
+  std::uint32_t asked, total;
+};
+struct FunctionsEnabled {
+  static constexpr int error = EBUSY;
+  std::uint32_t count;
+};
 struct SystemError {
   int number;
 };
@@ -315,6 +323,12 @@ struct NoSuchQp {
 struct PeerNotReady {
   QpState state;
 };
+/// The physical function's QP1 cannot carry a virtual one's management datagram.
+struct TunnelClosed {
+  PortNumber port;
+};
+/// On an SR-IOV adapter, the top byte of a request's transaction id is the tunnel's.
+struct TransactionMarked {};
 struct PeerOnOtherPort {
   PortNumber arrived, expected;
 };
@@ -432,11 +446,12 @@ using All =
          ReceiveTooSmall, OperationDisabled, OpcodeOutOfSequence, MtuMismatch, LengthMismatch,
          MisalignedAtomic, BadXrcSrq, RefusedByPeer, BadResponse, RetriesExceeded,
          RnrRetriesExceeded, CqOverrun, PortDown, NoRoute, RouteBroken, NoSuchQp, PeerNotReady,
-         PeerOnOtherPort, ServiceMismatch, PkeyMismatch, QkeyMismatch, OutOfSequence, NoReceive,
-         AnswerMisdirected, UnknownHandle, UnknownOption, OutOfTurn, AlreadyConnected, NoEvent,
-         FamiliesDiffer, WrongPortSpace, PortInUse, PortOverlapsWildcard, NoFreePort,
-         ForeignAddress, NoPortForAddress, AddressUnreachable, NoListener, CannotListen,
-         NoSuchInterface, NotListening, NotRoceV2, SendFailed, NoAnswer, WrongSender>;
+         TooManyFunctions, FunctionsEnabled, TunnelClosed, TransactionMarked, PeerOnOtherPort,
+         ServiceMismatch, PkeyMismatch, QkeyMismatch, OutOfSequence, NoReceive, AnswerMisdirected,
+         UnknownHandle, UnknownOption, OutOfTurn, AlreadyConnected, NoEvent, FamiliesDiffer,
+         WrongPortSpace, PortInUse, PortOverlapsWildcard, NoFreePort, ForeignAddress,
+         NoPortForAddress, AddressUnreachable, NoListener, CannotListen, NoSuchInterface,
+         NotListening, NotRoceV2, SendFailed, NoAnswer, WrongSender>;
 
 template <class Kind, class... Kinds>
 constexpr int index_in(List<Kinds...> /*list*/) {

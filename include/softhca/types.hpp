@@ -227,7 +227,14 @@ struct AdapterSpec {
   std::uint8_t virtual_functions = 0;
   /// The network interface whose addresses the Ethernet ports have. Empty: all interfaces.
   std::string netdev;
+  /// How many virtual functions it can be given later. Never fewer than it starts with.
+  std::uint8_t total_virtual_functions = 0;
 
+  /// Its devices, those that do not exist yet included.
+  [[nodiscard]] std::uint32_t functions() const {
+    return 1U + (total_virtual_functions > virtual_functions ? total_virtual_functions
+                                                             : virtual_functions);
+  }
   bool operator==(const AdapterSpec&) const = default;
 };
 

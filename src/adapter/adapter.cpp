@@ -106,6 +106,7 @@ void Adapter::fail() {
 }
 
 void Adapter::broadcast(EventType type, PortNumber port) {
+  if (!present_) return;
   for (Context* context : contexts) context->post({.type = type, .port = port});
 }
 

@@ -50,6 +50,19 @@ class Adapter {
   [[nodiscard]] Result<> check_alive() const;
   /// A fatal error: every QP is flushed, and only destroying still works.
   void fail();
+  // Virtual functions coming and going: functions.cpp.
+  /// False for a virtual function that has been removed, or not made yet. It counts as failed.
+  [[nodiscard]] bool present() const { return present_; }
+  [[nodiscard]] std::uint32_t virtual_functions_present() const;
+  /// Whether `set_virtual_functions` would agree.
+  [[nodiscard]] Result<> check_virtual_functions(std::uint32_t count) const;
+  Result<> set_virtual_functions(std::uint32_t count);
+  void remove();
+  /// Takes the numbers back that programs have held since before a removal. Until somebody needs
+  /// them they stay, so that those programs' requests are flushed and not ignored.
+  /// False if there were none.
+  Result<bool> reclaim();
+
   void broadcast(EventType type, PortNumber port = 0);
 
   // What the engine has flagged. Numbers that name nothing are ignored.
@@ -57,7 +70,7 @@ class Adapter {
   void report_overrun(Cqn number);
   void report_limit_reached(Srqn number);
 
-  /// Of a physical function. They follow its ports, and fail with it.
+  /// Of a physical function, present or not. They follow its ports, and fail with it.
   std::vector<Adapter*> virtual_functions;
   /// Of a virtual function.
   Adapter* physical_function = nullptr;
@@ -87,12 +100,15 @@ class Adapter {
   std::map<FileIdentity, std::weak_ptr<XrcDomainCore>> xrc_domains;
 
  private:
+  void restore();
+
   const Site& site_;
   AdapterState& state_;
   const Model& model_;
   std::string name_;
   std::deque<Port> ports_;
   bool failed_ = false;
+  bool present_ = true;
 };
 
 }  // namespace softhca::adapter

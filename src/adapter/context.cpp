@@ -1,5 +1,7 @@
 #include "adapter/context.hpp"
 
+#include <algorithm>
+
 namespace softhca::adapter {
 namespace {
 
@@ -13,6 +15,11 @@ constexpr std::array closing_order{
 constexpr std::size_t max_queued_events = 1U << 18;
 
 }  // namespace
+
+Result<> Object::check_alive() const {
+  if (outlived_adapter_) return refuse(reasons::DeviceFailed{});
+  return adapter().check_alive();
+}
 
 Context::Context(Adapter& adapter, ProcessId owner, Privilege privilege)
     : adapter_(adapter), owner_(owner), privilege_(privilege) {
@@ -55,6 +62,7 @@ Result<EventsDelivered> Context::destroy(Object& object) {
   for (const std::uint64_t event : object.queued_events_) events_.erase(event);
   if (!object.queued_events_.empty() && on_events_removed) on_events_removed();
   const Handle handle = object.handle();
+  if (reclaimed_) reclaimed_objects_[{object.kind(), handle}] = delivered;
   objects_[raw(object.kind())].erase(handle);
   return delivered;
 }
@@ -72,8 +80,32 @@ bool Context::close() {
   return true;
 }
 
+bool Context::empty() const {
+  return std::ranges::all_of(objects_, [](const auto& objects) { return objects.empty(); });
+}
+
+void Context::disassociate() {
+  for (const auto& objects : objects_) {
+    for (const auto& [handle, object] : objects) {
+      if (!std::exchange(object->outlived_adapter_, true)) object->withdraw_from_tables();
+    }
+  }
+  disassociated_ = !privileged();
+  if (on_events_removed) on_events_removed();
+}
+
+bool Context::reclaim() {
+  reclaimed_ = true;
+  return close();
+}
+
+std::optional<EventsDelivered> Context::take_reclaimed(Handle handle, ObjectKind kind) {
+  const auto entry = reclaimed_objects_.extract({kind, handle});
+  return entry ? std::optional(entry.mapped()) : std::nullopt;
+}
+
 void Context::post(const Event& event) {
-  if (events_.size() >= max_queued_events) return;
+  if (disassociated_ || events_.size() >= max_queued_events) return;
   events_.emplace(++events_posted_, event);
   if (event.object != nullptr) event.object->queued_events_.push_back(events_posted_);
   if (on_event_added) on_event_added();

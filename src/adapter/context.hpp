@@ -35,6 +35,9 @@ class Object {
   [[nodiscard]] Handle handle() const { return handle_; }
   /// How many other objects depend on it.
   [[nodiscard]] std::uint32_t users() const { return users_; }
+  /// Refuses once its adapter has failed, or has been removed since it was made.
+  [[nodiscard]] Result<> check_alive() const;
+  [[nodiscard]] bool has_outlived_adapter() const { return outlived_adapter_; }
   void post(EventType type);
   [[nodiscard]] std::size_t events_unread() const { return queued_events_.size(); }
 
@@ -48,12 +51,15 @@ class Object {
 
   /// Makes it safe to destroy. Busy: an executor still uses it, so call again.
   virtual Result<> retire() { return {}; }
+  /// Its adapter is being removed: it leaves the tables that a successor will use.
+  virtual void withdraw_from_tables() {}
   [[nodiscard]] virtual std::optional<std::uint32_t> number_for_handle() const { return {}; }
   [[nodiscard]] virtual std::uint32_t completion_events_delivered() const { return 0; }
 
   Context& context_;
   ObjectKind kind_;
   Handle handle_{};
+  bool outlived_adapter_ = false;
   std::uint32_t users_ = 0;
   std::uint32_t events_delivered_ = 0;
   std::vector<std::uint64_t> queued_events_;
@@ -140,6 +146,16 @@ class Context {
   /// Destroys everything. False: something is busy, so call again.
   bool close();
   [[nodiscard]] bool closing() const { return closing_; }
+  [[nodiscard]] bool empty() const;
+
+  /// Its adapter is being removed. A program's context is dead from then on, and hears no more.
+  /// The privileged one serves the adapter again when that comes back, but its objects do not.
+  void disassociate();
+  [[nodiscard]] bool disassociated() const { return disassociated_; }
+  /// As `close`, but the consumer has yet to destroy the objects.
+  bool reclaim();
+  /// Once, for each object that `reclaim` has destroyed.
+  std::optional<EventsDelivered> take_reclaimed(Handle handle, ObjectKind kind);
 
   void post(const Event& event);
   std::optional<Event> take_event();
@@ -158,6 +174,9 @@ class Context {
   ProcessId owner_;
   Privilege privilege_;
   bool closing_ = false;
+  bool disassociated_ = false;
+  bool reclaimed_ = false;
+  std::map<std::pair<ObjectKind, Handle>, EventsDelivered> reclaimed_objects_;
   std::array<std::unordered_map<Handle, std::unique_ptr<Object>>, raw(ObjectKind::process)>
       objects_;
   std::map<std::uint64_t, Event> events_;

@@ -119,7 +119,13 @@ std::span<const Pkey> Port::pkeys() const {
 
 PortCounters Port::counters() const {
   TrafficTotals traffic = past_traffic;
-  for (const auto& [index, qp] : adapter_.qps) qp->add_traffic(number_, traffic);
+  for (const auto& [index, qp] : adapter_.qps) {
+    if (!qp->is_proxy()) qp->add_traffic(number_, traffic);
+  }
+  for (const Adapter* function : adapter_.virtual_functions) {
+    const auto proxy = function->qps.find(function->state().special_qp_index(QpType::gsi, number_));
+    if (proxy != function->qps.end()) proxy->second->add_traffic(number_, traffic);
+  }
   const auto count = [&](Count what) { return record_.counts[raw(what)].load(); };
   traffic.received_packets += count(Count::stray_packets);
   traffic.received_bytes += count(Count::stray_bytes);
@@ -165,7 +171,26 @@ void Port::announce(EventType type) {
   adapter_.broadcast(type, number_);
 }
 
+void Port::remove() {
+  set_link({});
+  std::vector<GidEntry> held(gids().begin(), gids().end());
+  std::erase_if(held, [](const GidEntry& row) { return row.gid.empty(); });
+  set_gids({});
+  gids_in_store_ = std::move(held);
+}
+
+void Port::restore() {
+  const auto stored = std::exchange(gids_in_store_, std::nullopt);
+  if (ethernet() && stored) set_gids(*stored);
+  held_down_ = false;
+  follow_physical();
+  for (auto& count : record_.counts) count = 0;
+  cleared_.clear();
+  for (const NamedCount& count : counters().counters) cleared_[count.name] = count.value;
+}
+
 void Port::follow_physical(bool reregister) {
+  if (gids_in_store_) return;
   LinkStatus link = adapter_.physical_function->ports()[number_ - 1].link_;
   link.capabilities &= ~wire::capability::subnet_manager;
   if (held_down_) {
@@ -207,6 +232,7 @@ void Port::set_link(const LinkStatus& link, bool reregister) {
   if (link.gid_prefix != before.gid_prefix) announce(EventType::gid_change);
   if (link.lid != before.lid) announce(EventType::lid_change);
   if (link.manager_lid != before.manager_lid) announce(EventType::manager_change);
+  if (reregister) ++reregistrations_;
   if (reregister) announce(EventType::client_reregister);
   if (up() != was_up) announce(up() ? EventType::port_active : EventType::port_error);
   for (Adapter* function : adapter_.virtual_functions) {
@@ -221,6 +247,7 @@ void Port::clear_counter(std::string_view name) {
 }
 
 void Port::set_gids(std::span<const GidEntry> gids) {
+  if (gids_in_store_) return gids_in_store_->assign(gids.begin(), gids.end());
   const std::span table(record_.gids.data(), adapter_.limits().gids);
   bool changed = false;
   for (GidEntry& row : table) {

@@ -82,6 +82,8 @@ class Port {
   [[nodiscard]] std::span<const GidEntry> gids() const;
   [[nodiscard]] std::span<const Pkey> pkeys() const;
   [[nodiscard]] PortCounters counters() const;
+  /// How often a subnet manager has asked its clients to register again.
+  [[nodiscard]] std::uint32_t reregistrations() const { return reregistrations_; }
 
   /// Plugs the cable in, or pulls it. On a virtual function it switches only that function's link.
   void set_up(bool up);
@@ -94,6 +96,11 @@ class Port {
   Result<> set_pkeys(std::uint16_t first, std::span<const Pkey> pkeys);
   /// The largest IP packet that an Ethernet port's network interface carries.
   void set_interface_mtu(std::uint32_t bytes);
+
+  /// With its virtual function. It then has no link and no address.
+  void remove();
+  /// As new, with the GIDs that it has been given last.
+  void restore();
 
   /// Null on Ethernet.
   LinkKeeper* keeper = nullptr;
@@ -114,6 +121,9 @@ class Port {
   PortRecord& record_;
   LinkStatus link_;
   bool held_down_ = false;
+  std::uint32_t reregistrations_ = 0;
+  /// While it is removed: the GIDs that it will have.
+  std::optional<std::vector<GidEntry>> gids_in_store_;
   /// What each counter stood at when it was last cleared.
   std::map<std::string_view, std::uint64_t> cleared_;
   std::uint32_t interface_mtu_ = UINT32_MAX;

@@ -110,7 +110,8 @@ QpCore::~QpCore() {
   set_steered(false);
   report_traffic();
   govern_link(QpState::reset);
-  for (Port& port : adapter_.ports()) add_traffic(port.number(), port.past_traffic);
+  Adapter& carrier = is_proxy() ? *adapter_.physical_function : adapter_;
+  for (Port& port : carrier.ports()) add_traffic(port.number(), port.past_traffic);
   adapter_.state().toggle_qp_record(index_.value());
   adapter_.qps.erase(index_.value());
 }
@@ -139,6 +140,11 @@ bool QpCore::fail() {
     return false;
   adapter_.site().attend(adapter_.state(), record());
   return true;
+}
+
+void QpCore::leave_port_tables() {
+  set_steered(false);
+  rows_ = {};
 }
 
 void QpCore::govern_link(QpState state) {

@@ -46,6 +46,7 @@ class QpCore : public std::enable_shared_from_this<QpCore> {
   /// Puts it into the error state, unless it is in RESET. False if nothing changed.
   bool fail();
   void report_events();
+  void leave_port_tables();
 
   [[nodiscard]] QpRecord& record() const { return adapter_.state().qp(identity_); }
   [[nodiscard]] QpType type() const { return record().connection.parameters.type; }
@@ -53,6 +54,10 @@ class QpCore : public std::enable_shared_from_this<QpCore> {
   [[nodiscard]] Qpn number() const { return record().connection.parameters.number; }
   /// What its completions call it. The two differ for special QPs.
   [[nodiscard]] std::uint32_t identity() const { return identity_; }
+  /// A virtual function's QP1. Its traffic is that of the physical function's, which carries it.
+  [[nodiscard]] bool is_proxy() const {
+    return type() == QpType::gsi && adapter_.state().is_virtual();
+  }
   [[nodiscard]] bool completes_into(Cqn cq) const;
   void add_traffic(PortNumber port, TrafficTotals& totals) const;
   /// Hands what it has sent since the last time to the table from which the switches count.

@@ -37,6 +37,7 @@ Result<> QueuePair::create(XrcDomain& domain, Qpn number) {
 }
 
 Result<> QueuePair::modify(const QpChange& change) {
+  SOFTHCA_TRY(check_alive());
   SOFTHCA_TRY(core_->modify(change, context().privileged()));
   if (adapter().on_modify) adapter().on_modify(*core_, change);
   return {};
@@ -56,13 +57,18 @@ std::optional<std::uint32_t> QueuePair::number_for_handle() const {
   return index_of_qp(core_->identity());
 }
 
+void QueuePair::withdraw_from_tables() {
+  leave_groups();
+  core_->leave_port_tables();
+}
+
 void QueuePair::leave_groups() {
   for (const Gid& group : groups_) adapter().multicast.detach(group, core_->identity());
   groups_.clear();
 }
 
 Result<> QueuePair::attach(const Gid& group, Lid lid) {
-  SOFTHCA_TRY(adapter().check_alive());
+  SOFTHCA_TRY(check_alive());
   if (core_->type() != QpType::ud) {
     return refuse(reasons::InvalidValue{Quantity::qp_type, raw(core_->type())});
   }
@@ -92,9 +98,11 @@ Result<> QueuePair::detach(const Gid& group) {
   return {};
 }
 
-Flow::~Flow() {
+Flow::~Flow() { Flow::withdraw_from_tables(); }
+
+void Flow::withdraw_from_tables() {
   if (record_ == nullptr) return;
-  record_->qp.store(0);
+  std::exchange(record_, nullptr)->qp.store(0);
   auto& [used, flows] = adapter().state().steering;
   while (used != 0 && flows[used - 1].qp.load() == 0) --used;
 }

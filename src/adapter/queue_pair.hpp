@@ -26,6 +26,7 @@ class QueuePair : public Object {
 
  private:
   Result<> retire() override;
+  void withdraw_from_tables() override;
   [[nodiscard]] std::optional<std::uint32_t> number_for_handle() const override;
   void leave_groups();
 
@@ -46,6 +47,8 @@ class Flow : public Object {
   Result<> create(QueuePair& qp, const FlowRule& rule);
 
  private:
+  void withdraw_from_tables() override;
+
   Use<QueuePair> qp_;
   FlowRecord* record_ = nullptr;
 };

@@ -65,7 +65,7 @@ Result<> CompletionQueue::create(const CqOptions& options) {
 }
 
 Result<> CompletionQueue::resize(CqLayout layout) {
-  SOFTHCA_TRY(adapter().check_alive());
+  SOFTHCA_TRY(check_alive());
   SOFTHCA_LET(ring, open_ring(context(), layout.ring));
   if (layout.ring.record == 0) {
     layout.ring.record = record().ring.record;
@@ -115,7 +115,7 @@ Result<> SharedReceiveQueue::create(const SrqOptions& options) {
 }
 
 Result<> SharedReceiveQueue::set_limit(std::uint32_t limit) {
-  SOFTHCA_TRY(adapter().check_alive());
+  SOFTHCA_TRY(check_alive());
   SOFTHCA_TRY(at_most(Quantity::srq_limit, limit, layout_.requests));
   record().limit.store(limit);
   return {};
@@ -123,7 +123,7 @@ Result<> SharedReceiveQueue::set_limit(std::uint32_t limit) {
 
 Result<> SharedReceiveQueue::resize(const SrqLayout& layout, std::optional<std::uint32_t> limit) {
   const auto move = [&]() -> Result<> {
-    SOFTHCA_TRY(adapter().check_alive());
+    SOFTHCA_TRY(check_alive());
     SOFTHCA_TRY(at_most(Quantity::srq_limit, limit.value_or(record().limit), layout.requests));
     SOFTHCA_LET(to, open_ring(context(), layout.ring));
     const RingView from = adapter().site().view(context().owner(), layout_.ring);

@@ -106,7 +106,7 @@ Result<> Region::retire() {
 }
 
 Result<> Region::change(const RegionChange& change) {
-  SOFTHCA_TRY(adapter().check_alive());
+  SOFTHCA_TRY(check_alive());
   if (change.access) SOFTHCA_TRY(check(*change.access, adapter().limits()));
   if (change.translation) SOFTHCA_TRY(check(*change.translation));
   SOFTHCA_TRY(retire());

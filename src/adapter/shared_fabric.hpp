@@ -42,7 +42,7 @@ struct AdapterState {
   std::uint8_t port_count;
   /// The index of its physical function, which may be itself. The virtual ones follow that.
   std::uint8_t physical;
-  /// How many the physical function has.
+  /// How many the physical function has room for.
   std::uint8_t virtual_functions;
   Guid guid;
   std::array<PortRecord, max_ports> ports;

@@ -41,6 +41,7 @@ int log(const FabricName& name, bool follow, bool as_json);
 int top(const FabricName& name, double interval_seconds, std::uint64_t frames);
 int down(const FabricName& name);
 int switch_port(const FabricName& name, const std::string& port, bool up);
+int set_functions(const FabricName& name, const std::string& device, const std::string& count);
 int add_fault(const FabricName& name, const std::string& spec);
 int list_faults(const FabricName& name, bool json);
 /// No ids: all.

@@ -168,6 +168,14 @@ int parse_and_execute(Words words) {
       ->type_name("down|up")
       ->required();
 
+  std::string device;
+  std::string function_count;
+  CLI::App& vfs_command =
+      *app.add_subcommand("vfs", "Remove an adapter's virtual functions, or make them")->footer("");
+  add_fabric(vfs_command, fabric);
+  vfs_command.add_option("device", device, "As in mlx4_0")->type_name("DEVICE")->required();
+  vfs_command.add_option("count", function_count, "0 removes them all")->type_name("N")->required();
+
   std::string spec;
   Words fault_ids;
   CLI::App& fault_command =
@@ -233,6 +241,7 @@ int parse_and_execute(Words words) {
     }
     return switch_port(fabric, port, state == "up");
   }
+  if (vfs_command.parsed()) return set_functions(fabric, device, function_count);
   if (status_command.parsed()) return status(fabric, as_json);
   if (top_command.parsed()) {
     if (!(interval >= 0.05 && interval <= 3600)) {

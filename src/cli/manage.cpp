@@ -1,8 +1,10 @@
-// `softhca down` and `softhca port`, and the hidden command that is the daemon.
+// `softhca down`, `port` and `vfs`, and the hidden command that is the daemon.
 #include <poll.h>
 
 #include <charconv>
 
+#include "abi/control/functions.hpp"
+#include "base/text.hpp"
 #include "cli/client.hpp"
 #include "cli/commands.hpp"
 #include "config/options.hpp"
@@ -38,8 +40,8 @@ Outcome<control::PortSwitch> parse_port(const std::string& text) {
                   ": write DEVICE:PORT, as 'softhca status' shows them");
 }
 
-Outcome<> send_switch(const FabricDirectory& fabric, const control::PortSwitch& port) {
-  const control::Message request{.header = {.request = Request::set_port}, .body = to_bytes(port)};
+Outcome<> send_change(const FabricDirectory& fabric, Request kind, const auto& body) {
+  const control::Message request{.header = {.request = kind}, .body = to_bytes(body)};
   SOFTHCA_LET(answer, ask_if_running(fabric, request));
   if (!answer) return complain(mention(fabric) + " is not running");
   return {};
@@ -68,7 +70,17 @@ int switch_port(const FabricName& name, const std::string& port, bool up) {
   auto request = parse_port(port);
   if (!request) return fail(request.error(), exit_usage);
   request->up = up ? 1 : 0;
-  return exit_status_of(send_switch(*fabric, *request));
+  return exit_status_of(send_change(*fabric, Request::set_port, *request));
+}
+
+int set_functions(const FabricName& name, const std::string& device, const std::string& count) {
+  const auto fabric = choose_fabric(name);
+  if (!fabric) return fail(fabric.error(), exit_usage);
+  const auto number = parse_number("'vfs'", count, 0, max_virtual_functions);
+  if (!number) return fail(number.error(), exit_usage);
+  control::FunctionCount request{.count = static_cast<std::uint32_t>(*number)};
+  lowercase(device).copy(request.device.data(), request.device.size());
+  return exit_status_of(send_change(*fabric, Request::set_functions, request));
 }
 
 int serve(const DaemonOptions& options) { return exit_status_of(be_daemon(options)); }

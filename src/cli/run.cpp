@@ -105,7 +105,7 @@ Outcome<> enter_fabric(const Wish& wish, const RunOptions& options) {
     library = strict_library + ":" + library;
   }
   if (options.devices) {
-    SOFTHCA_LET(view, make_view(wish.fabric.path(), *options.devices));
+    SOFTHCA_LET(view, make_view(wish.fabric, *options.devices));
     ::setenv(control::view_variable, view.c_str(), 1);
   } else if (variable(control::directory_variable) != wish.fabric.path()) {
     ::unsetenv(control::view_variable);

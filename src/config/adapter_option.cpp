@@ -40,6 +40,17 @@ std::string show_functions(const AdapterSpec& adapter) {
   return adapter.virtual_functions != 0 ? std::to_string(adapter.virtual_functions) : "";
 }
 
+Outcome<> set_total_functions(AdapterSpec& adapter, std::string_view text) {
+  SOFTHCA_LET(count, parse_number("'totalvfs'", text, 1, max_virtual_functions));
+  adapter.total_virtual_functions = static_cast<std::uint8_t>(count);
+  return {};
+}
+
+std::string show_total_functions(const AdapterSpec& adapter) {
+  const std::uint8_t total = adapter.total_virtual_functions;
+  return total != 0 ? std::to_string(total) : "";
+}
+
 Outcome<> set_netdev(AdapterSpec& adapter, std::string_view name) {
   if (name.empty() || name.size() >= IFNAMSIZ || name.find_first_of("/, ") != name.npos ||
       printable(name) != name) {
@@ -59,6 +70,7 @@ struct Key {
 constexpr std::array keys{
     Key{"ports", set_ports, show_ports},
     Key{"vfs", set_functions, show_functions},
+    Key{"totalvfs", set_total_functions, show_total_functions},
     Key{"netdev", set_netdev, [](const AdapterSpec& adapter) { return adapter.netdev; }},
 };
 

@@ -27,8 +27,8 @@ Values show_text(const Description& description) {
 
 Outcome<> add_adapter(Description& description, std::string_view text) {
   SOFTHCA_LET(adapter, parse_adapter(text));
-  std::size_t devices = 1 + std::size_t{adapter.virtual_functions};
-  for (const AdapterSpec& other : description.adapters) devices += 1U + other.virtual_functions;
+  std::size_t devices = adapter.functions();
+  for (const AdapterSpec& other : description.adapters) devices += other.functions();
   if (devices > model::max_adapters) {
     return complain("too many adapters; a fabric has at most " +
                     std::to_string(model::max_adapters) + ", virtual functions included");
@@ -140,8 +140,8 @@ Outcome<> set_strict(Description& description, std::string_view text) {
 
 constexpr std::array table{
     Option{"adapter", Form::repeatable, "MODEL[,KEY=VALUE...]",
-           "Add an adapter; repeatable. Keys: ports=ib+eth, vfs=N, netdev=INTERFACE", add_adapter,
-           show_adapters},
+           "Add an adapter; repeatable. Keys: ports=ib+eth, vfs=N, totalvfs=N, netdev=INTERFACE",
+           add_adapter, show_adapters},
     Option{"switch", Form::repeatable, "", "", add_switch, show_switches},
     Option{"cable", Form::repeatable, "", "", add_cable, show_cables},
     Option{"subnet-manager", Form::one_value, "builtin|none",

@@ -16,7 +16,7 @@
 #include "daemon/event_loop.hpp"
 #include "daemon/host_addresses.hpp"
 #include "daemon/last_call.hpp"
-#include "daemon/netlink_sockets.hpp"
+#include "daemon/stand_in_sockets.hpp"
 
 namespace softhca::daemon {
 namespace {
@@ -111,8 +111,8 @@ Result<> run_fabric(const Settings& settings, const UniqueFd& signals) {
   if (const int packets = service->network_descriptor(); packets >= 0) {
     SOFTHCA_TRY(loop.add_source(packets, [] {}));
   }
-  if (NetlinkSockets* netlink = service->netlink()) {
-    SOFTHCA_TRY(loop.add_source(netlink->descriptor(), [netlink] { netlink->serve(); }));
+  if (StandInSockets* sockets = service->stand_ins()) {
+    SOFTHCA_TRY(loop.add_source(sockets->descriptor(), [sockets] { sockets->serve(); }));
   }
   if (address_changes) {
     SOFTHCA_TRY(loop.add_source(address_changes.get(), [&] {

@@ -203,6 +203,7 @@ void EventLoop::read_request(ConnectionId id, Way way) {
     case Request::status:
     case Request::inspect:
     case Request::fault:
+    case Request::set_functions:
     case Request::set_port: break;
     default:
       if (!std::exchange(connection.is_user, true)) ++users_;

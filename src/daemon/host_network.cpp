@@ -58,8 +58,7 @@ Result<std::unique_ptr<HostNetwork>> HostNetwork::open(const config::Description
       adapter.netdev.copy(missing.name.data(), missing.name.size());
       return refuse(missing);
     }
-    network->interfaces_.insert(network->interfaces_.end(), 1U + adapter.virtual_functions,
-                                adapter.netdev);
+    network->interfaces_.insert(network->interfaces_.end(), adapter.functions(), adapter.netdev);
   }
   if (description.listen) SOFTHCA_TRY(network->listen(*description.listen, host_gids));
   return network;

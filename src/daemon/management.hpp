@@ -20,6 +20,12 @@ class Management {
   [[nodiscard]] management::SubnetServices& subnet() { return subnet_; }
   [[nodiscard]] ucma::Device& rdma_cm() { return rdma_cm_; }
 
+  /// Says a virtual function's farewells, which take some steps to leave.
+  void prepare_removal(std::uint32_t adapter) {
+    rdma_cm_.cm().remove_adapter(adapter);
+    subnet_.leave_groups(adapter);
+  }
+
   Instant step(Instant now) {
     // Timers send datagrams, and datagrams set timers.
     rdma_cm_.cm().step(now);

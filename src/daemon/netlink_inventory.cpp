@@ -36,6 +36,7 @@ std::uint8_t code_of(IdState state) {
     case IdState::disconnected: return 6;
     case IdState::bound: return 7;
     case IdState::listening: return 8;
+    case IdState::removed: return 9;
   }
   return 0;
 }
@@ -137,6 +138,10 @@ std::uint32_t NetlinkInventory::device_count() const {
   return static_cast<std::uint32_t>(core_.adapters().size());
 }
 
+bool NetlinkInventory::present(std::uint32_t device) const {
+  return core_.adapters()[device].present();
+}
+
 std::string_view NetlinkInventory::name(std::uint32_t device) const {
   return core_.adapters()[device].name();
 }
@@ -211,7 +216,7 @@ std::vector<Resource> NetlinkInventory::resources(std::uint32_t device, Resource
   if (kind == ResourceKind::cm_id) return cm_ids(device);
   std::vector<Resource> all;
   for (const adapter::Context* context : core_.adapters()[device].contexts) {
-    if (context->closing()) continue;
+    if (context->closing() || context->disassociated()) continue;
     const Attributes by = owner(context->owner());
     switch (kind) {
       case ResourceKind::pd: collect<adapter::ProtectionDomain>(*context, by, all); break;

@@ -16,6 +16,7 @@ class NetlinkInventory final : public netlink::Inventory {
       : core_(core), rdma_cm_(rdma_cm), pid_of_(std::move(pid_of)) {}
 
   [[nodiscard]] std::uint32_t device_count() const override;
+  [[nodiscard]] bool present(std::uint32_t device) const override;
   [[nodiscard]] std::string_view name(std::uint32_t device) const override;
   [[nodiscard]] PortNumber port_count(std::uint32_t device) const override;
   [[nodiscard]] netlink::Attributes describe_device(std::uint32_t device) const override;

@@ -18,6 +18,7 @@ Outcome<> switch_port(engine::Core& core, std::string_view node_name, std::uint3
   }
   std::string known;
   for (adapter::Adapter& adapter : core.adapters()) {
+    if (!adapter.present()) continue;
     known += " " + adapter.name();
     if (adapter.name() != name) continue;
     const auto port = adapter.port(number);

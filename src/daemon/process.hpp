@@ -40,6 +40,10 @@ class Process final : public control::FileTable {
     return true;
   }
 
+  void adapter_removed(std::uint32_t index) {
+    for (const auto& [id, file] : files_) file->adapter_removed(index);
+  }
+
   bool close_all() {
     for (auto at = files_.begin(); at != files_.end();) close((at++)->first);
     return files_.empty();

@@ -108,9 +108,10 @@ std::string status_report(engine::Core& core, Management& agents, const Debugger
       {"adapters", Json::array()}, {"switches", Json::array()}, {"processes", Json::array()}};
   std::map<ProcessId, Contexts> by_process;
   for (adapter::Adapter& adapter : core.adapters()) {
+    if (!adapter.present()) continue;
     Contexts of_programs;
     for (const adapter::Context* context : adapter.contexts) {
-      if (context->privileged()) continue;
+      if (context->privileged() || context->disassociated()) continue;
       of_programs.push_back(context);
       by_process[context->owner()].push_back(context);
     }

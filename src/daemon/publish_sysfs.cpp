@@ -27,8 +27,7 @@ sysfs::Device describe(adapter::Adapter& adapter) {
                        .index = adapter.state().index,
                        .pci_vendor = identity.pci_vendor,
                        .pci_device = adapter.pci_device(),
-                       .virtual_functions = adapter.state().virtual_functions,
-                       .most_virtual_functions = identity.virtual_functions,
+                       .virtual_functions = adapter.virtual_functions_present(),
                        .driver = std::string(identity.kernel_driver),
                        .abi_version = identity.abi_version,
                        .board_id = std::string(identity.board_id),
@@ -39,6 +38,9 @@ sysfs::Device describe(adapter::Adapter& adapter) {
                        .node_guid = adapter.state().guid,
                        .system_image_guid = adapter.system_image_guid(),
                        .node_description = "softhca " + adapter.name()};
+  if (identity.virtual_functions != 0) {
+    device.most_virtual_functions = adapter.state().virtual_functions;
+  }
   if (adapter.state().is_virtual()) device.physical_function = adapter.state().physical;
   for (const adapter::Port& port : adapter.ports()) device.ports.push_back(describe(port));
   return device;
@@ -54,13 +56,20 @@ std::vector<sysfs::Counter> describe(const std::vector<adapter::NamedCount>& cou
 }  // namespace
 
 Result<> publish_devices(sysfs::Tree& tree, engine::Core& core) {
-  for (adapter::Adapter& adapter : core.adapters()) SOFTHCA_TRY(tree.update(describe(adapter)));
+  for (adapter::Adapter& adapter : core.adapters()) {
+    if (adapter.present()) {
+      SOFTHCA_TRY(tree.update(describe(adapter)));
+    } else {
+      tree.remove(adapter.state().index);
+    }
+  }
   return publish_counters(tree, core);
 }
 
 Result<> publish_changed_ports(sysfs::Tree& tree, engine::Core& core) {
   for (adapter::Adapter& adapter : core.adapters()) {
-    if (std::exchange(adapter.ports_changed, false)) SOFTHCA_TRY(tree.update(describe(adapter)));
+    if (!std::exchange(adapter.ports_changed, false) || !adapter.present()) continue;
+    SOFTHCA_TRY(tree.update(describe(adapter)));
   }
   return {};
 }
@@ -68,7 +77,9 @@ Result<> publish_changed_ports(sysfs::Tree& tree, engine::Core& core) {
 Result<> publish_mad_devices(sysfs::Tree& tree, engine::Core& core) {
   std::uint32_t index = 0;
   for (const adapter::PortAddress port : umad::ports_of(core)) {
-    SOFTHCA_TRY(tree.add_mad_node({index, false}, port.node, port.port));
+    if (core.adapters()[port.node].present()) {
+      SOFTHCA_TRY(tree.add_mad_node({index, false}, port.node, port.port));
+    }
     if (core.subnet().find(port) != nullptr) {
       SOFTHCA_TRY(tree.add_mad_node({index, true}, port.node, port.port));
     }
@@ -79,6 +90,7 @@ Result<> publish_mad_devices(sysfs::Tree& tree, engine::Core& core) {
 
 Result<> publish_counters(sysfs::Tree& tree, engine::Core& core) {
   for (adapter::Adapter& adapter : core.adapters()) {
+    if (!adapter.present()) continue;
     for (const adapter::Port& port : adapter.ports()) {
       const adapter::PortCounters now = port.counters();
       SOFTHCA_TRY(tree.update_counters(adapter.state().index, port.number(), describe(now.counters),

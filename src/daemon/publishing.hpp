@@ -16,7 +16,7 @@ class Debugger;
 Result<> publish_devices(sysfs::Tree& tree, engine::Core& core);
 /// Only the devices whose ports have changed since, and no counters.
 Result<> publish_changed_ports(sysfs::Tree& tree, engine::Core& core);
-/// Once, after the devices.
+/// After the devices.
 Result<> publish_mad_devices(sysfs::Tree& tree, engine::Core& core);
 Result<> publish_counters(sysfs::Tree& tree, engine::Core& core);
 

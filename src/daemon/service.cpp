@@ -4,6 +4,7 @@
 #include <sys/eventfd.h>
 
 #include "abi/control/device_nodes.hpp"
+#include "abi/control/functions.hpp"
 #include "abi/control/lifetime.hpp"
 #include "abi/netlink/commands.hpp"
 #include "abi/ucma/file.hpp"
@@ -17,11 +18,12 @@
 #include "daemon/aftermath.hpp"
 #include "daemon/debugger/debugger.hpp"
 #include "daemon/faults.hpp"
+#include "daemon/function_count.hpp"
 #include "daemon/host_network.hpp"
 #include "daemon/netlink_inventory.hpp"
-#include "daemon/netlink_sockets.hpp"
 #include "daemon/port_switch.hpp"
 #include "daemon/publishing.hpp"
+#include "daemon/stand_in_sockets.hpp"
 #include "driver/host.hpp"
 #include "engine/strict.hpp"
 #include "engine/wire.hpp"
@@ -67,7 +69,7 @@ class FabricService final : public Service {
     debugger_.watch(management_->rdma_cm());
     give_gids(host_gids);
     SOFTHCA_LET(poller, Poller::create());
-    netlink_.emplace(std::move(poller), std::bind_front(&FabricService::answer_netlink, this));
+    stand_ins_.emplace(std::move(poller));
     SOFTHCA_TRY(start_taps(*core_, description));
     SOFTHCA_TRY(tree_.add_rdma_cm(RDMA_USER_CM_ABI_VERSION));
     SOFTHCA_TRY(publish_devices(tree_, *core_));
@@ -120,7 +122,7 @@ class FabricService final : public Service {
     static_cast<void>(publish_devices(tree_, *core_));
   }
 
-  [[nodiscard]] NetlinkSockets* netlink() override { return &*netlink_; }
+  [[nodiscard]] StandInSockets* stand_ins() override { return &*stand_ins_; }
 
   void shut_down() override {
     if (engine::Wire* wire = core_->engine().wire()) wire->send_held_acknowledgement();
@@ -152,6 +154,11 @@ class FabricService final : public Service {
         return publish_changed_ports(tree_, *core_);
       case Request::refresh_counters: return publish_counters(tree_, *core_);
       case Request::open_netlink: return open_netlink(request.body, reply);
+      case Request::open_function_count:
+        return open_function_count(load_prefix<std::uint64_t>(request.body), reply);
+      case Request::set_functions:
+        return set_named_functions(load_prefix<control::FunctionCount>(request.body), reply);
+      case Request::add_view: return add_view(load_prefix<DeviceSet>(request.body), reply);
       case Request::attach: return attach(caller, request, reply);
       case Request::find_process: return find_process(load_prefix<ProcessId>(request.body), reply);
       case Request::signal_channel: return signal_channel(request.body, reply);
@@ -191,7 +198,9 @@ class FabricService final : public Service {
       return publish_changed_ports(tree_, *core_);
     }
     const auto index = control::uverbs_index_of(name);
-    if (!index || *index >= core_->adapters().size()) return refuse(reasons::SystemError{ENOENT});
+    if (!index || *index >= core_->adapters().size() || !core_->adapters()[*index].present()) {
+      return refuse(reasons::SystemError{ENOENT});
+    }
     SOFTHCA_LET(device, uverbs::Device::open(uverbs_, process, core_->adapters()[*index], reply));
     reply.header.other_file = process.add(std::move(device));
     return {};
@@ -218,7 +227,9 @@ class FabricService final : public Service {
   }
 
   Result<> open_netlink(ByteView opening, Message& reply) {
-    SOFTHCA_LET(socket, netlink_->open(load_prefix<control::NetlinkOpening>(opening)));
+    SOFTHCA_LET(socket,
+                stand_ins_->open(std::bind_front(&FabricService::answer_netlink, this,
+                                                 load_prefix<control::NetlinkOpening>(opening))));
     reply.descriptors.push_back(std::move(socket));
     return {};
   }
@@ -292,6 +303,53 @@ class FabricService final : public Service {
     return {};
   }
 
+  Result<> open_function_count(std::uint64_t inode, Message& reply) {
+    const std::optional<std::uint32_t> index = tree_.owner_of_function_count(inode);
+    if (!index) return refuse(reasons::SystemError{EACCES});
+    SOFTHCA_LET(socket, stand_ins_->open(function_count_writer(std::bind_front(
+                            &FabricService::set_functions, this, &core_->adapters()[*index]))));
+    reply.descriptors.push_back(std::move(socket));
+    return {};
+  }
+
+  Result<> set_named_functions(const control::FunctionCount& wanted, Message& reply) {
+    const auto physical = check_function_count(*core_, text_in(wanted.device), wanted.count);
+    if (physical) return set_functions(*physical, wanted.count);
+    reply.header.error = EINVAL;
+    control::append_text(reply.body, physical.error().text);
+    return {};
+  }
+
+  Result<> set_functions(adapter::Adapter* physical, std::uint32_t count) {
+    SOFTHCA_TRY(physical->check_virtual_functions(count));
+    std::vector<std::uint32_t> leaving;
+    for (const adapter::Adapter* function : physical->virtual_functions) {
+      if (count == 0 && function->present()) leaving.push_back(function->state().index);
+    }
+    for (const std::uint32_t index : leaving) management_->prepare_removal(index);
+    settle(core_->now());
+    SOFTHCA_TRY(physical->set_virtual_functions(count));
+    // Programs find their flushes before they hear that there will be no more events.
+    settle(core_->now());
+    for (const std::uint32_t index : leaving) {
+      for (const auto& [connection, process] : processes_) process->adapter_removed(index);
+    }
+    SOFTHCA_TRY(publish_devices(tree_, *core_));
+    SOFTHCA_TRY(publish_mad_devices(tree_, *core_));
+    return management_->mads().follow_adapters();
+  }
+
+  Result<> add_view(const DeviceSet& shown, Message& reply) {
+    for (const adapter::Adapter& adapter : core_->adapters()) {
+      if (adapter.present() || !shown.has(adapter.state().index)) continue;
+      reply.header.error = ENODEV;
+      control::append_text(reply.body, "--devices: the virtual function " + adapter.name() +
+                                           " does not exist now; 'softhca vfs' makes it");
+      return {};
+    }
+    return tree_.add_view(shown);
+  }
+
   void give_gids(const std::vector<GidEntry>& host_gids) {
     const std::vector<GidEntry> own = network_->own_gids(host_gids);
     management_->mads().set_host_addresses(own);
@@ -328,7 +386,7 @@ class FabricService final : public Service {
   uverbs::Subsystem uverbs_;
   Aftermath aftermath_{*core_, uverbs_.channel_writers};
   std::optional<Management> management_;
-  std::optional<NetlinkSockets> netlink_;
+  std::optional<StandInSockets> stand_ins_;
   std::uint32_t last_file_ = 0;
   std::map<ConnectionId, std::unique_ptr<Process>> processes_;
   /// Those with an object that somebody else is still using.

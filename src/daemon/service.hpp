@@ -12,7 +12,7 @@
 
 namespace softhca::daemon {
 
-class NetlinkSockets;
+class StandInSockets;
 
 /// Never reused.
 enum class ConnectionId : std::uint64_t {};
@@ -40,8 +40,8 @@ class Service {
   [[nodiscard]] virtual int wake_descriptor() const = 0;
   /// The same for packets, which the step itself takes; -1 unless the fabric listens.
   [[nodiscard]] virtual int network_descriptor() const { return -1; }
-  /// Null if it serves no RDMA netlink.
-  [[nodiscard]] virtual NetlinkSockets* netlink() { return nullptr; }
+  /// Null if it has none.
+  [[nodiscard]] virtual StandInSockets* stand_ins() { return nullptr; }
   /// The GIDs of the machine's addresses, at the start and whenever they change.
   virtual void set_host_gids(const std::vector<GidEntry>& gids) = 0;
   /// Fails every adapter, so that programs that are still there see an end.

@@ -49,6 +49,7 @@ Result<Fabric> driver::create(const FabricOptions& options, fabric::Uplink* upli
 std::vector<Adapter> Fabric::adapters() const {
   std::vector<Adapter> adapters;
   for (driver::Device& device : state().devices()) {
+    if (!device.adapter.present()) continue;
     adapters.emplace_back(std::shared_ptr<driver::Device>(state().shared_from_this(), &device));
   }
   return adapters;
@@ -163,6 +164,16 @@ std::optional<Event> Adapter::take_event() const {
     event.cq = raw(static_cast<const adapter::CompletionQueue*>(object)->number());
   }
   return event;
+}
+
+bool Adapter::present() const { return state().adapter.present(); }
+
+std::uint32_t Adapter::virtual_functions() const {
+  return state().adapter.virtual_functions_present();
+}
+
+Result<> Adapter::set_virtual_functions(std::uint32_t count) const {
+  return state().adapter.set_virtual_functions(count);
 }
 
 void Adapter::fail() const { state().adapter.fail(); }

@@ -57,6 +57,7 @@ struct Resource : std::enable_shared_from_this<Resource> {
   Result<State*> use(const Handle<State>& handle) {
     if (!handle) return nullptr;
     if (&handle.state().device != &device) return refuse(reasons::NoSuchObject{State::kind, 0});
+    if (handle.state().object != nullptr) SOFTHCA_TRY(handle.state().object->check_alive());
     uses.push_back(handle.state().shared_from_this());
     return &handle.state();
   }

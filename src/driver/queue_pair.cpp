@@ -96,7 +96,7 @@ Result<> write_send(PairState& qp, const SendRequest& request) {
   adapter::Adapter& adapter = qp.device.adapter;
   const adapter::QpRecord& record = qp.record();
   const QpType type = record.connection.parameters.type;
-  SOFTHCA_TRY(adapter.check_alive());
+  SOFTHCA_TRY(qp.get().check_alive());
   const Opcode last = adapter.limits().placement ? Opcode::flush : Opcode::no_op;
   SOFTHCA_TRY(at_most(Quantity::opcode, raw(request.opcode), raw(last)));
   if (!qp.queues) return refuse(reasons::OpcodeNotAllowed{request.opcode, type});
@@ -117,7 +117,7 @@ Result<> write_send(PairState& qp, const SendRequest& request) {
 
 Result<> write_receive(PairState& qp, const ReceiveRequest& request) {
   SOFTHCA_TRY(qp.device.admit(fabric::Verb::post_recv, qp.core().number()));
-  SOFTHCA_TRY(qp.device.adapter.check_alive());
+  SOFTHCA_TRY(qp.get().check_alive());
   const QpCapacity granted = qp.queues ? qp.queues->layout().granted : QpCapacity{};
   SOFTHCA_TRY(at_most(Quantity::receive_requests, 1, granted.receive_requests));
   if (qp.record().connection.state.load() == QpState::reset) {

@@ -161,7 +161,7 @@ Result<> SharedReceiveQueue::set_limit(std::uint32_t limit) const {
 
 Result<> SharedReceiveQueue::post_receive(const ReceiveRequest& request) const {
   SOFTHCA_TRY(state().device.admit(fabric::Verb::post_srq_recv));
-  SOFTHCA_TRY(state().device.adapter.check_alive());
+  SOFTHCA_TRY(state().get().check_alive());
   SOFTHCA_TRY(at_most(Quantity::receive_segments, request.segments.size(), segments()));
   return state().queue->post_receive(request);
 }

@@ -52,11 +52,12 @@ Result<> Core::start() {
     state.index = static_cast<std::uint8_t>(adapters_.size());
     state.model = *model::find(spec.model);
     state.physical = static_cast<std::uint8_t>(state.index - function.number);
-    state.virtual_functions = spec.virtual_functions;
+    state.virtual_functions = static_cast<std::uint8_t>(spec.functions() - 1);
     adapters_.emplace_back(site_, state, model::get(state.model), function.name, spec.ports);
     if (state.is_virtual()) {
       adapters_.back().physical_function = &adapters_[state.physical];
       adapters_[state.physical].virtual_functions.push_back(&adapters_.back());
+      if (function.number > spec.virtual_functions) adapters_.back().remove();
     }
   }
   SOFTHCA_LET(subnet, fabric::Subnet::create(fabric_, adapters_, options_.topology));

@@ -2,6 +2,7 @@
 #include "engine/local_link.hpp"
 #include "engine/wire_link.hpp"
 #include "fabric/steering.hpp"
+#include "wire/mad.hpp"
 
 namespace softhca::engine {
 namespace {
@@ -70,6 +71,12 @@ transport::Outcome LocalLink::deliver_copy(const Datagram& datagram,
 }
 
 [[gnu::noinline]] void LocalLink::carry_datagram(const transport::Burst& burst) {
+  const bool tunnelled = type() == QpType::gsi && adapter_.virtual_functions != 0 &&
+                         (tap_ == nullptr || !tap_->is_releasing());
+  return tunnelled ? send_through_tunnel(burst) : send_datagram(burst);
+}
+
+[[gnu::noinline]] void LocalLink::send_datagram(const transport::Burst& burst) {
   const transport::DatagramTarget& target = tap_ != nullptr ? tap_->target() : requester_.target();
   const Address& address = target.address;
   if (address.port != qp_.port()) {
@@ -126,8 +133,10 @@ transport::Outcome LocalLink::deliver_copy(const Datagram& datagram,
   } else {
     AdapterState& there = shared.adapters()[route.to_adapter];
     datagram.origin.path_bits = there.port(route.to_port).path_bits_of(raw(route.to_lid));
-    outcome =
-        deliver(datagram, {&there, there.identity_of(target.qp, route.to_port), route.to_port});
+    outcome = target.qp == wire::gsi_qpn && there.virtual_functions != 0
+                  ? deliver_through_tunnel(datagram, there, route.to_port)
+                  : deliver(datagram,
+                            {&there, there.identity_of(target.qp, route.to_port), route.to_port});
   }
   finish(outcome);
 }

@@ -79,6 +79,12 @@ class LocalLink {
   void hear(const transport::Answer& answer, const Route& back, Qpn addressee);
 
   void carry_datagram(const transport::Burst& burst);
+  void send_datagram(const transport::Burst& burst);
+  // For QP1 on an SR-IOV adapter: local_tunnel.cpp.
+  void send_through_tunnel(const transport::Burst& burst);
+  /// `addressed` is the function that the route leads to.
+  Outcome deliver_through_tunnel(const Datagram& datagram, AdapterState& addressed,
+                                 PortNumber port);
   void carry_frame(const transport::Burst& burst);
   Outcome deliver(const Datagram& datagram, const fabric::Recipient& recipient);
   Outcome deliver_copy(const Datagram& datagram, const fabric::Recipient& recipient,

@@ -69,6 +69,19 @@ string words(ShortCommand r) {
   return format("the command has {} bytes and needs {}", r.given, r.needed);
 }
 string words(DeviceFailed /*r*/) { return "the adapter has failed"; }
+string words(TooManyFunctions r) {
+  return "it has room for " + std::to_string(r.total) + " virtual functions, not " +
+         std::to_string(r.asked);
+}
+string words(FunctionsEnabled r) {
+  return "it has " + std::to_string(r.count) + " virtual functions, which must be removed first";
+}
+string words(TransactionMarked /*r*/) {
+  return "on an adapter with virtual functions, the top byte of a transaction id must be 0";
+}
+string words(TunnelClosed r) {
+  return "the physical function's QP1 on port " + std::to_string(r.port) + " is not ready";
+}
 string words(SystemError r) { return std::generic_category().message(r.number); }
 string words(Busy /*r*/) { return "the object is being used this instant"; }
 string words(KeyRefused r) {

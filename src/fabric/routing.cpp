@@ -87,7 +87,7 @@ PortAddress arrival_of(const adapter::SharedFabric& fabric, PortAddress from, Li
 }
 
 /// The functions of an SR-IOV adapter share its LIDs. A GID names one, and else a QP's number does.
-/// Management datagrams without a GID are the physical function's.
+/// Management datagrams without a GID go to the physical function's QP1, which sorts them.
 AdapterState* function_for(const adapter::SharedFabric& fabric, PortAddress to,
                            const Address& address, Qpn destination) {
   AdapterState& physical = fabric.adapters()[to.node];

@@ -58,6 +58,16 @@ Guid Subnet::guid_of(const SubnetPort& end_port) {
                                   : node(end_port.address).info.node_guid;
 }
 
+std::vector<Guid> Subnet::guids_of(const SubnetPort& end_port) {
+  std::vector<Guid> guids{guid_of(end_port)};
+  if (end_port.host == nullptr) return guids;
+  for (const adapter::Adapter* function : hardware_[end_port.address.node].virtual_functions) {
+    guids.push_back(function->present() ? function->state().port(end_port.address.port).guid
+                                        : Guid{});
+  }
+  return guids;
+}
+
 Gid Subnet::gid_of(const SubnetPort& end_port) {
   return std::bit_cast<Gid>(std::array<Be64, 2>{end_port.info.gid_prefix, raw(guid_of(end_port))});
 }

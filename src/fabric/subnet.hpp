@@ -90,6 +90,8 @@ class Subnet final : private adapter::LinkKeeper {
   /// Those that can have a LID: the adapters' InfiniBand ports, then each switch's port 0.
   [[nodiscard]] const std::vector<SubnetPort*>& end_ports() { return end_ports_; }
   [[nodiscard]] Guid guid_of(const SubnetPort& end_port);
+  /// Its own, and then one for each virtual function that it has room for: 0 unless that is there.
+  [[nodiscard]] std::vector<Guid> guids_of(const SubnetPort& end_port);
   [[nodiscard]] Gid gid_of(const SubnetPort& end_port);
   [[nodiscard]] std::span<const Pkey> pkeys_of(const SubnetPort& end_port);
   /// Whether the built-in manager is at this end port.

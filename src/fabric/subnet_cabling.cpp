@@ -108,6 +108,7 @@ void Subnet::add_adapter(adapter::Adapter& adapter) {
     }
     make_end_port(own.info, capability::automatic_migration | capability::communication_management |
                                 capability::client_reregistration);
+    own.info.guids += state.virtual_functions;
     own.host = &host;
     host.keeper = this;
     end_ports_.push_back(&own);

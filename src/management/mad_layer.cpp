@@ -17,6 +17,7 @@ PortInfo describe(const adapter::Adapter& adapter, const adapter::Port& port) {
   return {.id = {adapter.state().index, port.number()},
           .node_guid = adapter.state().guid,
           .link_layer = port.record().link_layer,
+          .present = adapter.present(),
           .active = port.up(),
           .lid = port.record().lid,
           .manager_lid = port.subnet_manager(),
@@ -31,17 +32,32 @@ PortInfo describe(const adapter::Adapter& adapter, const adapter::Port& port) {
 
 Result<std::unique_ptr<MadLayer>> MadLayer::open(const Fabric& fabric) {
   auto layer = std::make_unique<MadLayer>(fabric);
-  const std::vector<Adapter> adapters = fabric.adapters();
-  const auto note_work = [self = layer.get()] { self->has_work_ = true; };
-  for (const PortInfo& info : layer->ports()) {
-    const auto place = adapter::PortAddress::of_adapter(info.id.adapter, info.id.number);
-    for (const QpType type : {QpType::gsi, QpType::smi}) {
-      if (type == QpType::smi && fabric.state().core().subnet().find(place) == nullptr) continue;
-      SOFTHCA_LET(port, GsiPort::open(adapters[info.id.adapter], info.id, type, note_work));
-      layer->gsi_ports_.push_back(std::move(port));
+  SOFTHCA_TRY(layer->follow_adapters());
+  return layer;
+}
+
+Result<> MadLayer::follow_adapters() {
+  std::erase_if(gsi_ports_, [&](const GsiPort& open) { return !port(open.id()).present; });
+  for (const Adapter& adapter : fabric_.adapters()) {
+    for (const adapter::Port& hardware : adapter.state().adapter.ports()) {
+      const PortId id{adapter.state().adapter.state().index, hardware.number()};
+      const auto place = adapter::PortAddress::of_adapter(id.adapter, id.number);
+      for (const QpType type : {QpType::gsi, QpType::smi}) {
+        const bool needed =
+            type == QpType::gsi || fabric_.state().core().subnet().find(place) != nullptr;
+        if (!needed || find(id, type) != nullptr) continue;
+        SOFTHCA_LET(opened, GsiPort::open(adapter, id, type, [this] { has_work_ = true; }));
+        gsi_ports_.push_back(std::move(opened));
+      }
     }
   }
-  return layer;
+  return {};
+}
+
+GsiPort* MadLayer::find(PortId id, QpType type) {
+  const auto found = std::ranges::find_if(
+      gsi_ports_, [&](const GsiPort& open) { return open.id() == id && open.type() == type; });
+  return found != gsi_ports_.end() ? &*found : nullptr;
 }
 
 void MadLayer::serve(wire::MadClass management_class, Agent agent) {
@@ -67,10 +83,8 @@ const fabric::Uplink* MadLayer::uplink() const {
 
 void MadLayer::send(const MadRoute& route, const wire::Mad& mad) {
   const bool smp = wire::is_smp(wire::header_of(mad).management_class);
-  const auto port = std::ranges::find_if(gsi_ports_, [&](const GsiPort& candidate) {
-    return candidate.id() == route.port() && (candidate.type() == QpType::smi) == smp;
-  });
-  if (port == gsi_ports_.end()) return;
+  GsiPort* port = find(route.port(), smp ? QpType::smi : QpType::gsi);
+  if (port == nullptr) return;
   port->queue({route, mad});
   has_work_ = true;
 }

@@ -18,6 +18,9 @@ class MadLayer final : public Network {
   MadLayer(const MadLayer&) = delete;
   MadLayer& operator=(const MadLayer&) = delete;
 
+  /// Call it after virtual functions have been removed, and after they have been made.
+  Result<> follow_adapters();
+
   /// A Get or a Set of a class without an agent is answered as unsupported.
   void serve(wire::MadClass management_class, Agent agent);
   /// Takes the place of that answer, and gets the responses of every class.
@@ -39,6 +42,7 @@ class MadLayer final : public Network {
   [[nodiscard]] std::uint64_t datagrams_sent() const { return sent_; }
 
  private:
+  GsiPort* find(PortId id, QpType type);
   std::uint32_t receive_all();
   void dispatch(Datagram& datagram);
 

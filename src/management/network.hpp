@@ -32,6 +32,8 @@ struct PortInfo {
   PortId id;
   Guid node_guid{};
   LinkLayer link_layer{};
+  /// False for that of a virtual function which has been removed. It is inactive, and has no GID.
+  bool present = true;
   bool active = false;
   Lid lid{};
   Lid manager_lid{};

@@ -43,7 +43,7 @@ std::vector<Function> functions_of(const std::vector<AdapterSpec>& adapters) {
   std::array<unsigned, models.size()> counts{};
   for (const AdapterSpec& adapter : adapters) {
     const auto id = find(adapter.model);
-    for (unsigned number = 0; number <= adapter.virtual_functions; ++number) {
+    for (unsigned number = 0; number < adapter.functions(); ++number) {
       Function& function = functions.emplace_back(Function{&adapter});
       function.number = static_cast<std::uint8_t>(number);
       if (!id) continue;
@@ -64,7 +64,13 @@ Result<AdapterSpec> complete(const AdapterSpec& spec) {
                        identity.default_ports.begin() + identity.default_port_count);
   }
   SOFTHCA_TRY(
-      at_most(Quantity::virtual_functions, whole.virtual_functions, identity.virtual_functions));
+      at_most(Quantity::virtual_functions, whole.functions() - 1, identity.virtual_functions));
+  if (whole.total_virtual_functions != 0) {
+    SOFTHCA_TRY(at_most(Quantity::virtual_functions, whole.virtual_functions,
+                        whole.total_virtual_functions));
+  }
+  // So that two ways to say the same compare equal.
+  if (whole.total_virtual_functions == whole.virtual_functions) whole.total_virtual_functions = 0;
   SOFTHCA_TRY(at_most(Quantity::port, whole.ports.size(), identity.most_ports));
   for (std::size_t i = 0; i < whole.ports.size(); ++i) {
     const bool ethernet = whole.ports[i] == LinkLayer::ethernet;

@@ -9,6 +9,7 @@
 
 #include "preload/device_files.hpp"
 #include "preload/doorbells.hpp"
+#include "preload/function_count.hpp"
 #include "preload/next.hpp"
 #include "preload/session.hpp"
 #include "preload/umad_file.hpp"
@@ -118,6 +119,7 @@ SOFTHCA_HOOK ssize_t write(int fd, const void* bytes, size_t size) {
       return write_file(fd, *file, bytes, size);
     }
   }
+  if (is_function_count(fd)) return write_function_count(fd, bytes, size);
   return SOFTHCA_NEXT(write)(fd, bytes, size);
 }
 

@@ -135,6 +135,14 @@ Result<Bytes> take_async_event(Session& session, const OpenFile& file) {
   return to_bytes(ib_uverbs_async_event_desc{.event_type = raw(EventType::device_fatal)});
 }
 
+/// For a completion channel that has had a token and no event.
+bool has_lost_device(Session& session, const OpenFile& file) {
+  if (!session.adapter(file.adapter).is_virtual()) return false;
+  const std::lock_guard lock(Session::mutex());
+  const auto reply = session.call({.header = {.request = Request::read_file, .file = file.id}});
+  return !reply && reply.error().error_number() == EIO;
+}
+
 /// After a token has been read, or the pipe has hung up. 0: wait again.
 Result<std::size_t> take_event(const OpenFile& file, bool hung_up, void* to) {
   Session* session = Session::current();
@@ -145,6 +153,8 @@ Result<std::size_t> take_event(const OpenFile& file, bool hung_up, void* to) {
   } else if (const auto cq =
                  session->take_cq_event(file.adapter, adapter::ChannelId{file.channel})) {
     event = to_bytes(ib_uverbs_comp_event_desc{*cq});
+  } else if (!hung_up && has_lost_device(*session, file)) {
+    return refuse(reasons::DeviceFailed{});
   }
   if (event.empty() && hung_up) return refuse(reasons::DeviceFailed{});
   std::ranges::copy(event, static_cast<std::byte*>(to));

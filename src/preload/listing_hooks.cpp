@@ -20,11 +20,14 @@ static_assert(sizeof(dirent) == sizeof(dirent64) && sizeof(glob_t) == sizeof(glo
 namespace softhca::preload {
 namespace {
 
-/// An open stream of a junction. The fabric's entries follow the machine's.
+/// An open stream of a junction, in which the fabric's entries follow the machine's. Or without a
+/// junction one of the devices, which come by name: libibumad's tools use the first that they find,
+/// and that must not be up to the file system.
 struct MergedListing {
   std::atomic<DIR*> stream;
   const Junction* junction;
   DIR* additions;
+  std::array<char, NAME_MAX + 1> last_name;
 };
 
 /// Streams beyond these list the machine's entries only.
@@ -48,16 +51,24 @@ std::uint64_t identity_of(int directory, const char* path) {
   return found ? std::rotl(std::uint64_t{status.st_dev}, 40) ^ status.st_ino : 0;
 }
 
-/// The junction that `path` names, however it is spelled.
-const Junction* junction_at(int directory, const char* path) {
+/// The junction that is this directory, however its path was spelled.
+const Junction* junction_with(std::uint64_t asked) {
   static constinit std::array<std::atomic<std::uint64_t>, listed_junction_count> identities{};
-  const std::uint64_t asked = fabric_directory() != nullptr ? identity_of(directory, path) : 0;
   for (std::size_t i = 0; asked != 0 && i < identities.size(); ++i) {
     const Junction& junction = listed_junctions()[i];
     if (identities[i] == 0) identities[i] = identity_of(AT_FDCWD, junction.directory);
     if (identities[i] == asked) return &junction;
   }
   return nullptr;
+}
+
+bool lists_devices(std::uint64_t asked) {
+  static constinit std::atomic<std::uint64_t> identity{0};
+  if (identity == 0) {
+    identity = with_real_path("/sys/class/infiniband",
+                              [](const char* real) { return identity_of(AT_FDCWD, real); });
+  }
+  return asked != 0 && asked == identity;
 }
 
 [[gnu::noinline]] DIR* open_additions(const Junction& junction) {
@@ -71,20 +82,54 @@ const Junction* junction_at(int directory, const char* path) {
 }
 
 DIR* merged_if_junction(DIR* stream) {
-  const Junction* junction = stream != nullptr ? junction_at(::dirfd(stream), "") : nullptr;
-  if (junction == nullptr) return stream;
+  if (stream == nullptr || fabric_directory() == nullptr) return stream;
+  const std::uint64_t identity = identity_of(::dirfd(stream), "");
+  const Junction* junction = junction_with(identity);
+  if (junction == nullptr && !lists_devices(identity)) return stream;
   for (MergedListing& listing : listings) {
     DIR* vacant = nullptr;
     if (!listing.stream.compare_exchange_strong(vacant, stream)) continue;
     listing.junction = junction;
-    listing.additions = open_additions(*junction);
+    listing.additions = junction != nullptr ? open_additions(*junction) : nullptr;
+    listing.last_name[0] = '\0';
     ++listings_open;
     break;
   }
   return stream;
 }
 
-dirent* read_merged(const MergedListing& listing) {
+/// From the start of the stream.
+template <class Wanted>
+dirent* find_entry(DIR* stream, Wanted wanted) {
+  SOFTHCA_NEXT(rewinddir)(stream);
+  dirent* entry = SOFTHCA_NEXT(readdir)(stream);
+  while (entry != nullptr && !wanted(*entry)) entry = SOFTHCA_NEXT(readdir)(stream);
+  return entry;
+}
+
+/// There are few devices, and no memory to sort them in.
+dirent* read_next_by_name(MergedListing& listing) {
+  for (;;) {
+    decltype(listing.last_name) next{};
+    find_entry(listing.stream, [&](const dirent& entry) {
+      if (::strverscmp(entry.d_name, listing.last_name.data()) > 0 &&
+          (next[0] == '\0' || ::strverscmp(entry.d_name, next.data()) < 0)) {
+        next[std::string_view(entry.d_name).copy(next.data(), NAME_MAX)] = '\0';
+      }
+      return false;
+    });
+    if (next[0] == '\0') return nullptr;
+    listing.last_name = next;
+    const auto named = [&](const dirent& entry) {
+      return std::strcmp(entry.d_name, next.data()) == 0;
+    };
+    // It may have been removed meanwhile.
+    if (dirent* entry = find_entry(listing.stream, named)) return entry;
+  }
+}
+
+dirent* read_merged(MergedListing& listing) {
+  if (listing.junction == nullptr) return read_next_by_name(listing);
   const auto next_where = [&](DIR* stream, bool fabrics) {
     dirent* entry = nullptr;
     do {
@@ -100,7 +145,7 @@ dirent* read_merged(const MergedListing& listing) {
 
 template <class Entry, class Read>
 Entry* read_entry(DIR* stream, Read read) {
-  if (const MergedListing* listing = merged_listing_of(stream)) {
+  if (MergedListing* listing = merged_listing_of(stream)) {
     return reinterpret_cast<Entry*>(read_merged(*listing));
   }
   Entry* entry = read(stream);
@@ -113,10 +158,16 @@ Entry* read_entry(DIR* stream, Read read) {
   return entry;
 }
 
-void rewind_additions(DIR* stream) {
-  const MergedListing* listing = merged_listing_of(stream);
-  if (listing != nullptr && listing->additions != nullptr) {
-    SOFTHCA_NEXT(rewinddir)(listing->additions);
+/// `position` is 0, or what `telldir` has given.
+void prepare_to_seek(DIR* stream, long position) {
+  MergedListing* listing = merged_listing_of(stream);
+  if (listing == nullptr) return;
+  if (listing->additions != nullptr) SOFTHCA_NEXT(rewinddir)(listing->additions);
+  if (listing->junction != nullptr) return;
+  listing->last_name = {};
+  const auto ends_there = [&](const dirent& entry) { return entry.d_off == position; };
+  if (const dirent* last = position != 0 ? find_entry(stream, ends_there) : nullptr) {
+    std::string_view(last->d_name).copy(listing->last_name.data(), NAME_MAX);
   }
 }
 
@@ -164,7 +215,9 @@ template <class Entry, class Scan>
 int scan(int directory, const char* path, Entry*** result, int (*wanted)(const Entry*),
          int (*compare)(const Entry**, const Entry**), Scan scan_plainly) {
   return with_real_path(directory, path, [&](const char* real) {
-    const Junction* junction = real[0] != '\0' ? junction_at(directory, real) : nullptr;
+    const bool may_be_junction = real[0] != '\0' && fabric_directory() != nullptr;
+    const Junction* junction =
+        may_be_junction ? junction_with(identity_of(directory, real)) : nullptr;
     return junction != nullptr ? scan_junction(*junction, result, wanted, compare)
                                : scan_plainly(real);
   });
@@ -207,12 +260,12 @@ SOFTHCA_HOOK int closedir(DIR* stream) {
 }
 
 SOFTHCA_HOOK void rewinddir(DIR* stream) noexcept {
-  rewind_additions(stream);
+  prepare_to_seek(stream, 0);
   SOFTHCA_NEXT(rewinddir)(stream);
 }
 
 SOFTHCA_HOOK void seekdir(DIR* stream, long position) noexcept {
-  rewind_additions(stream);
+  prepare_to_seek(stream, position);
   SOFTHCA_NEXT(seekdir)(stream, position);
 }
 

@@ -8,6 +8,7 @@
 #include "abi/control/socket.hpp"
 #include "preload/device_files.hpp"
 #include "preload/environment.hpp"
+#include "preload/function_count.hpp"
 #include "preload/next.hpp"
 #include "preload/paths.hpp"
 
@@ -61,13 +62,18 @@ int open_path(int directory, const char* path, int flags, Open open) {
     if (for_writing && (flags & O_CREAT) == 0 && place.in_fabric() && !exists(place)) {
       return fail_with(ENOENT);
     }
+    if (for_writing && place.is_function_count() && exists(place)) {
+      return open_function_count(place.path(), flags);
+    }
     return prepare(place, for_writing) ? open(place.path()) : -1;
   });
 }
 
-FILE* open_device_stream(const Place& place, const char* mode) {
-  const int close_on_exec = std::strchr(mode, 'e') != nullptr ? O_CLOEXEC : 0;
-  const int fd = open_device(place.device_node(), O_RDWR | close_on_exec);
+int flags_for(const char* mode) {
+  return O_RDWR | (std::strchr(mode, 'e') != nullptr ? O_CLOEXEC : 0);
+}
+
+FILE* stream_on(int fd, const char* mode) {
   if (fd < 0) return nullptr;
   FILE* stream = ::fdopen(fd, mode);
   if (stream == nullptr) ::close(fd);
@@ -80,8 +86,13 @@ template <class Open>
 FILE* open_stream(const char* path, const char* mode, Stream stream, Open open) {
   if (!may_lead_to_fabric(path) && !may_name_counter(path)) return open(path);
   return with_place(AT_FDCWD, path, [&](const Place& place) -> FILE* {
-    if (stream == Stream::fresh && is_device(place)) return open_device_stream(place, mode);
+    if (stream == Stream::fresh && is_device(place)) {
+      return stream_on(open_device(place.device_node(), flags_for(mode)), mode);
+    }
     const bool for_writing = mode[0] != 'r' || std::strchr(mode, '+') != nullptr;
+    if (stream == Stream::fresh && for_writing && place.is_function_count() && exists(place)) {
+      return stream_on(open_function_count(place.path(), flags_for(mode)), mode);
+    }
     return prepare(place, for_writing) ? open(place.path()) : nullptr;
   });
 }

@@ -183,6 +183,10 @@ bool Place::is_counter() const {
   return in_fabric_ && (parent.ends_with("/counters") || parent.ends_with("/hw_counters"));
 }
 
+bool Place::is_function_count() const {
+  return in_fabric_ && shown().substr(shown().rfind('/') + 1) == control::function_count_file;
+}
+
 bool may_lead_to_fabric(const char* path) {
   for (const char* part = path; part != nullptr; part = std::strchr(part, '/')) {
     while (*part == '/') ++part;

@@ -54,6 +54,7 @@ class Place {
   /// NAME, if this is /dev/infiniband/NAME; otherwise empty.
   [[nodiscard]] std::string_view device_node() const;
   [[nodiscard]] bool is_counter() const;
+  [[nodiscard]] bool is_function_count() const;
 
  private:
   /// Returns whether ".." led out of one of the fabric's entries, which the system cannot follow.

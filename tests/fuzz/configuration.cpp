@@ -26,7 +26,7 @@ Result<AdapterSpec> complete(const AdapterSpec& spec) {
 std::vector<Function> functions_of(const std::vector<AdapterSpec>& adapters) {
   std::vector<Function> functions;
   for (const AdapterSpec& adapter : adapters) {
-    for (std::uint8_t number = 0; number <= adapter.virtual_functions; ++number) {
+    for (std::uint8_t number = 0; number < adapter.functions(); ++number) {
       functions.push_back({&adapter, "mlx4_" + std::to_string(functions.size()), number});
     }
   }

@@ -134,5 +134,93 @@ TEST_F(VirtualFunctions, ALinkOrAFailureOfOneIsItsOwnAndThePhysicalOnesAreEveryb
   EXPECT_EQ(c.events().back().type, EventType::device_fatal);
 }
 
+TEST_F(VirtualFunctions, TheirNumberChangesOnlyByWayOfZeroAndUpToTheTotal) {
+  EXPECT_EQ(errno_of(a.adapter.set_virtual_functions(count + 1)), ERANGE);
+  EXPECT_EQ(errno_of(a.adapter.set_virtual_functions(2)), EBUSY);
+  EXPECT_EQ(errno_of(b.adapter.set_virtual_functions(1)), ERANGE);
+  must(a.adapter.set_virtual_functions(count));
+  EXPECT_EQ(carried(b, c), "hello") << "none of these has changed anything";
+
+  must(a.adapter.set_virtual_functions(0));
+  EXPECT_EQ(fabric.adapters().size(), 1U);
+  must(a.adapter.set_virtual_functions(1));
+  EXPECT_EQ(a.adapter.virtual_functions(), 1U);
+  EXPECT_TRUE(b.adapter.present());
+  EXPECT_FALSE(c.adapter.present());
+
+  a.adapter.fail();
+  must(a.adapter.set_virtual_functions(0));
+  EXPECT_EQ(errno_of(a.adapter.set_virtual_functions(1)), EIO);
+}
+
+TEST_F(VirtualFunctions, RemovalFlushesAndTakesTheAddressesAndGroupsBack) {
+  const Pair qps = join(a, b);
+  b.receive(qps.b, 1, 2);
+  const QueuePair member = b.ready_qp({.type = QpType::ud});
+  must(member.attach(Gid{{0xff, 0x12}}, first_multicast_lid));
+  const Pair own = join(a, a);
+
+  must(a.adapter.set_virtual_functions(0));
+  EXPECT_EQ(b.events(), (Events{{.type = EventType::device_fatal}}));
+  EXPECT_EQ(b.statuses(), Statuses(2, Status::flushed));
+  EXPECT_EQ(errno_of(b.adapter.create_domain()), EIO);
+  EXPECT_EQ(b.adapter.usage().multicast_groups, 0U);
+  for (const PortNumber port : {infiniband, ethernet}) {
+    EXPECT_FALSE(b.port(port).up());
+    EXPECT_TRUE(b.port(port).gids()[0].gid.empty());
+  }
+  must(qps.a.post_send({.segments = a.at(0, 5)}));
+  EXPECT_EQ(a.next().status, Status::retries_exceeded);
+
+  EXPECT_EQ(a.events(), Events{});
+  a.receive(own.b);
+  must(own.a.post_send({.segments = a.at(0, 5)}));
+  EXPECT_EQ(a.statuses(), Statuses(2, Status::success));
+}
+
+TEST_F(VirtualFunctions, OneThatIsMadeAgainIsAsNewAndItsOldObjectsStayDead) {
+  const Gid gid = b.port().gids()[0].gid;
+  const std::vector<GidEntry> addresses = b.port(ethernet).gids();
+  const Pair old = join(b, a);
+  EXPECT_EQ(carried(b, a), "hello");
+  b.port().set_up(false);
+  b.adapter.fail();
+  must(a.adapter.set_virtual_functions(0));
+  must(a.port().set_pkey(1, Pkey{0x8001}));
+  static_cast<void>(b.events());
+  static_cast<void>(a.completions());
+  must(a.adapter.set_virtual_functions(2));
+
+  const Node fresh(fabric.adapters()[1]);
+  EXPECT_EQ(fresh.events(), Events{});
+  EXPECT_EQ(fresh.port().gids()[0].gid, gid);
+  EXPECT_EQ(fresh.port(ethernet).gids(), addresses);
+  EXPECT_EQ(fresh.port().pkeys()[1], Pkey{0x8001});
+  for (const auto& [name, value] : fresh.port().counters()) EXPECT_EQ(value, 0U) << name;
+  EXPECT_EQ(carried(a, fresh), "hello");
+  static_cast<void>(a.completions());
+  EXPECT_EQ(carried(fresh, a, ethernet), "hello");
+
+  EXPECT_EQ(errno_of(old.a.modify({.state = QpState::reset})), EIO);
+  EXPECT_EQ(errno_of(b.try_qp({})), EIO);
+  const Pair qps = join(a, fresh);
+  must(qps.a.post_send(
+      {.opcode = Opcode::write, .segments = a.at(0, 8), .remote = b.memory.remote(0)}));
+  EXPECT_EQ(a.next().status, Status::remote_access_error);
+}
+
+TEST(SpareFunctions, AnAdapterMayStartWithFewerThanItHasRoomFor) {
+  const Fabric fabric = must(
+      Fabric::create({.adapters = {{.model = "mlx4", .total_virtual_functions = 3}, {"mlx4"}}}));
+  ASSERT_EQ(fabric.adapters().size(), 2U);
+  EXPECT_EQ(fabric.adapters()[1].name(), "mlx4_4");
+  must(fabric.adapters()[0].set_virtual_functions(3));
+  EXPECT_EQ(fabric.adapters()[3].name(), "mlx4_3");
+  EXPECT_TRUE(must(fabric.adapters()[3].port(ethernet)).up());
+  EXPECT_FALSE(must(fabric.adapters()[3].port(ethernet)).gids()[0].gid.empty());
+  EXPECT_FALSE(Fabric::create(
+      {.adapters = {{.model = "mlx4", .virtual_functions = 2, .total_virtual_functions = 1}}}));
+}
+
 }  // namespace
 }  // namespace softhca::testbed::virtual_functions_test

@@ -74,6 +74,11 @@ class Program:
             return value
         return wait_until(reached, what)
 
+    def say(self):
+        """Gives it an empty line of input."""
+        self.process.stdin.write(b"\n")
+        self.process.stdin.flush()
+
     def wait_for_output(self, text):
         self.wait_for(lambda: text in self.output, f"it printed {text!r}")
 

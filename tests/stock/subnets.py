@@ -66,8 +66,7 @@ class Stream:
     def goes_on(self):
         """Waits until messages have arrived that were sent after this call."""
         known = len(self.counts())
-        self.program.process.stdin.write(b"\n")
-        self.program.process.stdin.flush()
+        self.program.say()
         self.program.wait_for(lambda: len(self.counts()) > known, "more messages arrived")
 
     def finish(self):

@@ -95,6 +95,13 @@ def test_perfquery_on_a_virtual_function_shows_its_own_traffic(make_fabric):
             for device in ("mlx4_1", "mlx4_2")] == ["40", "0"]
 
 
+def test_a_tool_that_is_given_no_device_uses_the_first_by_name(make_fabric):
+    fabric = make_fabric("mthca,ports=ib", "mlx4,ports=ib,vfs=11")
+    assert fabric.run("ls", "-U", "/sys/class/infiniband").split() == [
+        *(f"mlx4_{index}" for index in range(12)), "mthca0"]
+    assert "softhca mlx4_0" in fabric.run("smpquery", "-D", "nodedesc", 0)
+
+
 def test_ibping_gets_an_answer_only_from_a_server(star):
     ping = ["ibping", "-f", "-c", 3, 2]
     assert "3 packets transmitted, 0 received" in star.run(*ping, "-t", 5)

@@ -2,7 +2,7 @@
 
 import re
 
-from harness import free_port
+from harness import free_port, wait_until
 from subnets import (Stream, fat_tree, fields_of, guid_of, lid_of, pingpong, port_file, records_of,
                      trace)
 
@@ -132,6 +132,25 @@ def test_multicast_goes_to_the_ports_that_have_joined_at_its_administrator(make_
     copies = [fields_of(fabric.run("perfquery", "-x", spine, leaf))["PortMulticastXmitPkts"]
               for leaf in (2, 3)]
     assert copies[0] != "0" and copies[1] == "0"
+
+
+def test_it_learns_of_virtual_functions_as_they_come_and_go(make_fabric):
+    fabric = make_fabric("mlx4,ports=ib", "mlx4,ports=ib,vfs=1,totalvfs=9", options=UNMANAGED)
+    opensm = OpenSM(fabric).wait_for()
+
+    def has_path_to(index):
+        gids = (f"fe80::2:c903:50:{guid_of(each) & 0xffff:x}" for each in (0, index))
+        return records_of(fabric.run("saquery", "--sgid-to-dgid", "-".join(gids), status=None))
+
+    wait_until(lambda: has_path_to(2), "a path to the first")
+    fabric.spawn(fabric.softhca, "run", "--devices", "mlx4_2", "stdbuf", "-oL", "mckey", "-m",
+                 "239.1.2.3").wait_for_output("joined dgid: ff12:4001:ffff::f01:203")
+    fabric.command("vfs", "mlx4_1", 0)
+    wait_until(lambda: "f01:203" not in fabric.run("saquery", "-g"), "the group's end")
+    assert opensm.errors() == []
+    wait_until(lambda: not has_path_to(2), "the path's end")
+    fabric.command("vfs", "mlx4_1", 9)
+    wait_until(lambda: has_path_to(10), "a path to the last")
 
 
 def test_one_with_a_higher_priority_takes_over(make_fabric):

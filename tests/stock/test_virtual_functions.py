@@ -27,7 +27,7 @@ def on(fabric, devices, *command):
 
 
 def test_sysfs_and_verbs_show_virtual_functions_as_linux_does(make_fabric):
-    fabric = make_fabric("mlx4,vfs=2", "mlx4")
+    fabric = make_fabric("mlx4,vfs=2,totalvfs=63", "mlx4")
     assert re.findall(r"vendor_part_id:\s+(\d+)", fabric.run("ibv_devinfo")) == [
         "4103", "4100", "4100", "4103"]
     assert fabric.run("sh", "-c", """cd /sys/class/infiniband
@@ -70,7 +70,13 @@ def test_rping_runs_between_programs_that_each_see_one_device(make_fabric, adapt
         assert re.findall(r"rdma-ping-(\d+)", output) == [str(n) for n in range(10)]
         for name, earlier in before.items():
             received = fabric.traffic(1, name).received_bytes - earlier
-            assert received >= 80000 if name in (server, client) else received == 0
+            if name in (server, client):
+                assert received >= 80000
+            elif name == "mlx4_0" and len(adapters) == 1:
+                # Its QP1 carries the others' handshakes: 5 to 7 datagrams, and no data.
+                assert 3 * 256 < received < 8 * 400
+            else:
+                assert received == 0
 
 
 @pytest.mark.parametrize("ports", ["ib", "eth"])
@@ -79,7 +85,8 @@ def test_datagrams_find_their_way_by_rdma_cm_between_virtual_functions(make_fabr
     output = converse(fabric, "mlx4_1", "mlx4_2", ["udaddy"], ["udaddy", "-s", "127.0.0.1"])
     assert "data transfers complete" in output
     assert fabric.traffic(1, "mlx4_1").received_packets >= 10
-    assert fabric.traffic(1, "mlx4_0").received_packets == 0
+    # The look-up and its answer.
+    assert fabric.traffic(1, "mlx4_0").received_packets == 2
 
 
 def test_a_function_that_exhausts_its_quota_does_not_affect_another(make_fabric):

@@ -37,6 +37,8 @@ class DeviceFile {
     return refuse(reasons::SystemError{EINVAL});
   }
   virtual Result<> read(Message& /*reply*/) { return refuse(reasons::SystemError{EINVAL}); }
+  /// The adapter with this index has been removed. If the file is its, sleepers must wake.
+  virtual void adapter_removed(std::uint32_t /*index*/) {}
   /// False until everything has been given back; then the file is destroyed.
   virtual bool close() { return true; }
 };

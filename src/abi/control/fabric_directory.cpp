@@ -5,12 +5,14 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <filesystem>
 #include <random>
 #include <thread>
 
 #include "abi/control/socket.hpp"
+#include "abi/control/tree_layout.hpp"
 
 namespace softhca::control {
 namespace {
@@ -116,14 +118,42 @@ std::vector<fs::path> entries_of(const fs::path& directory) {
   return entries;
 }
 
+/// A file system that discards each block as it frees it waits for the disk at every directory, and
+/// each device has a dozen. So those of a large fabric wait side by side.
+void remove_side_by_side(const std::vector<fs::path>& trees) {
+  constexpr std::size_t most_threads = 16, trees_per_thread = 2;
+  std::atomic<std::size_t> next = 0;
+  const auto work = [&] {
+    std::error_code ignored;
+    for (std::size_t index = 0; (index = next++) < trees.size();) {
+      fs::remove_all(trees[index], ignored);
+    }
+  };
+  std::vector<std::jthread> helpers;
+  try {
+    while (helpers.size() + 1 < std::min(most_threads, trees.size() / trees_per_thread)) {
+      helpers.emplace_back(work);
+    }
+  } catch (const std::system_error&) {
+    // With fewer threads it only takes longer.
+  }
+  work();
+}
+
 /// The two files that mark a fabric go last, so that an interrupted removal can be taken up again.
 void remove_if_fabric(const fs::path& directory) {
   std::error_code ignored;
   if (is_fabric(directory)) {
-    for (const fs::path& entry : entries_of(directory)) {
-      const fs::path name = entry.filename();
-      if (name != "lease" && name != "socket") fs::remove_all(entry, ignored);
-    }
+    remove_side_by_side(
+        entries_of(directory / tree_root.substr(1) / "sys/devices" / pci_host_bridge));
+    std::vector<fs::path> others = entries_of(directory);
+    std::erase(others, directory / "lease");
+    std::erase(others, directory / "socket");
+    // What is left are the tree and its views.
+    std::erase_if(others, [&](const fs::path& entry) {
+      return !fs::is_directory(fs::symlink_status(entry, ignored)) && fs::remove(entry, ignored);
+    });
+    remove_side_by_side(others);
   }
   const std::vector<fs::path> rest = entries_of(directory);
   const auto is_marker = [&](const fs::path& entry) {

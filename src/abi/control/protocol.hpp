@@ -11,7 +11,7 @@
 namespace softhca::control {
 
 /// Changes whenever a message or the layout of the shared state does.
-inline constexpr std::uint32_t protocol_version = 2;
+inline constexpr std::uint32_t protocol_version = 3;
 
 inline constexpr std::size_t max_body_size = 32 * std::size_t{1024};
 inline constexpr std::size_t max_descriptors = 4;
@@ -44,7 +44,11 @@ enum class Request : std::uint32_t {
   signal_channel,
   explain,
   // From any process under `run`.
-  open_netlink,  ///< See netlink_opening.hpp.
+  open_netlink,         ///< See netlink_opening.hpp.
+  open_function_count,  ///< See functions.hpp, here and for the next.
+  // From the command line.
+  set_functions,
+  add_view,  ///< Body: the DeviceSet of `--devices`.
 };
 
 /// An open device file or event channel; unique in the fabric.

@@ -36,6 +36,12 @@ void Readiness::take_tokens(std::size_t count) {
   }
 }
 
+void Readiness::keep_a_token() const {
+  int tokens = 0;
+  ::ioctl(writer(), FIONREAD, &tokens);
+  if (tokens == 0) added();
+}
+
 void Readiness::removed(std::size_t remaining) {
   int tokens = 0;
   ::ioctl(writer(), FIONREAD, &tokens);

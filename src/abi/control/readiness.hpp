@@ -22,6 +22,8 @@ class Readiness {
   /// For a queue that only the caller changes.
   void added() const { add_token(writer()); }
   void removed(std::size_t remaining);
+  /// For a descriptor whose reads fail from now on, and so must never block.
+  void keep_a_token() const;
 
  private:
   UniqueFd reader_;

@@ -14,5 +14,7 @@ inline constexpr const char* view_variable = "SOFTHCA_VIEW";
 inline constexpr std::string_view pci_domain_prefix = "50f7:";
 /// The entry of /sys/devices that holds the adapters.
 inline constexpr std::string_view pci_host_bridge = "pci50f7:00";
+/// The one attribute that can be written.
+inline constexpr std::string_view function_count_file = "sriov_numvfs";
 
 }  // namespace softhca::control

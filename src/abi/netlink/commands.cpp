@@ -89,9 +89,13 @@ class Request {
     return find_attribute(attributes_, type).has_value();
   }
 
+  [[nodiscard]] bool shows(std::uint32_t device) const {
+    return device < inventory_.device_count() && visible_.has(device) && inventory_.present(device);
+  }
+
   [[nodiscard]] Result<std::uint32_t> device() const {
     const auto index = find_u32(attributes_, RDMA_NLDEV_ATTR_DEV_INDEX);
-    if (index && *index < inventory_.device_count() && visible_.has(*index)) return *index;
+    if (index && shows(*index)) return *index;
     return fail_with(EINVAL);
   }
 
@@ -115,7 +119,7 @@ class Request {
   [[nodiscard]] Parts each_device(Attributes (Request::*describe)(std::uint32_t) const) const {
     Parts parts;
     for (std::uint32_t index = 0; index < inventory_.device_count(); ++index) {
-      if (visible_.has(index)) parts.push_back((this->*describe)(index));
+      if (shows(index)) parts.push_back((this->*describe)(index));
     }
     return parts;
   }

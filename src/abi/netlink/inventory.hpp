@@ -25,6 +25,8 @@ struct Counter {
 class Inventory {
  public:
   [[nodiscard]] virtual std::uint32_t device_count() const = 0;
+  /// The indexes have gaps where virtual functions have been removed.
+  [[nodiscard]] virtual bool present(std::uint32_t /*device*/) const { return true; }
   [[nodiscard]] virtual std::string_view name(std::uint32_t device) const = 0;
   [[nodiscard]] virtual PortNumber port_count(std::uint32_t device) const = 0;
 

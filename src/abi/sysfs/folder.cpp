@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 
 #include <cstdio>
+#include <filesystem>
 
 #include "base/result.hpp"
 
@@ -54,6 +55,17 @@ void Folder::remove(const std::string& name) const {
   if (::unlinkat(directory_.get(), name.c_str(), 0) != 0 && errno == EISDIR) {
     ::unlinkat(directory_.get(), name.c_str(), AT_REMOVEDIR);
   }
+}
+
+void Folder::remove_all(const std::string& path) const {
+  std::error_code ignored;
+  std::filesystem::remove_all("/proc/self/fd/" + std::to_string(directory_.get()) + "/" + path,
+                              ignored);
+}
+
+ino_t Folder::inode_of(const std::string& path) const {
+  struct stat status {};
+  return ::fstatat(directory_.get(), path.c_str(), &status, 0) == 0 ? status.st_ino : 0;
 }
 
 Result<> Folder::overwrite(const std::string& name, std::string_view text) const {

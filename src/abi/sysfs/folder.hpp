@@ -22,6 +22,10 @@ class Folder {
                                   mode_t mode = 0444) const;
   [[nodiscard]] Result<> add_link(const std::string& name, const std::string& target) const;
   void remove(const std::string& name) const;
+  /// With all that is below it.
+  void remove_all(const std::string& path) const;
+  /// 0 if there is no such file.
+  [[nodiscard]] ino_t inode_of(const std::string& path) const;
 
   /// Keeps the file's identity, for readers that hold it open.
   [[nodiscard]] Result<> overwrite(const std::string& name, std::string_view text) const;

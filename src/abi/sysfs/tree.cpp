@@ -1,11 +1,12 @@
 #include "abi/sysfs/tree.hpp"
 
+#include <algorithm>
 #include <map>
 
 #include "abi/control/device_nodes.hpp"
 #include "abi/control/tree_layout.hpp"
 #include "abi/sysfs/attributes.hpp"
-#include "abi/sysfs/folder.hpp"
+#include "abi/sysfs/root.hpp"
 #include "base/result.hpp"
 
 namespace softhca::sysfs {
@@ -21,6 +22,7 @@ struct WrittenCounters {
 struct WrittenDevice {
   Device device;
   std::vector<WrittenCounters> counters;
+  std::vector<ClassEntry> entries;
 };
 
 // Paths below sys/.
@@ -35,6 +37,14 @@ std::string uverbs_path(const Device& device) {
 }
 std::string port_path(const Device& device, std::size_t number) {
   return node_path(device) + "/ports/" + std::to_string(number);
+}
+
+std::string function_count_path(const Device& device) {
+  return pci_path(device) + "/" + std::string(control::function_count_file);
+}
+/// In the directory of its physical function, which has that index.
+std::string virtual_link_name(const Device& device, std::uint32_t physical) {
+  return "virtfn" + std::to_string(device.index - physical - 1);
 }
 
 Result<> add_link(const Folder& parent, const std::string& path, const std::string& name,
@@ -94,12 +104,13 @@ Result<> add_sr_iov(const Folder& sys, const Folder& pci, const Device& device) 
   if (const auto index = device.physical_function) {
     const Device physical{.index = *index};
     SOFTHCA_TRY(pci.add_link("physfn", "../" + pci_address(physical)));
-    return add_link(sys, pci_path(physical), "virtfn" + std::to_string(device.index - *index - 1),
+    return add_link(sys, pci_path(physical), virtual_link_name(device, *index),
                     "../" + pci_address(device));
   }
-  if (device.most_virtual_functions == 0) return {};
-  SOFTHCA_TRY(pci.add_file("sriov_numvfs", std::to_string(device.virtual_functions) + "\n"));
-  return pci.add_file("sriov_totalvfs", std::to_string(device.most_virtual_functions) + "\n");
+  if (!device.most_virtual_functions) return {};
+  SOFTHCA_TRY(sys.add_file(function_count_path(device),
+                           std::to_string(device.virtual_functions) + "\n", 0644));
+  return pci.add_file("sriov_totalvfs", std::to_string(*device.most_virtual_functions) + "\n");
 }
 
 Result<> add_pci_function(const Folder& sys, const Device& device) {
@@ -111,14 +122,6 @@ Result<> add_pci_function(const Folder& sys, const Device& device) {
   SOFTHCA_TRY(pci.add_link("subsystem", "../../../bus/pci"));
   SOFTHCA_TRY(add_link(sys, driver, pci_address(device), "../../../../" + pci_path(device)));
   return add_link(sys, "bus/pci/devices", pci_address(device), "../../../" + pci_path(device));
-}
-
-/// Links the directory at `path` with its PCI function and its class.
-Result<> add_to_class(const Folder& sys, const Device& device, const std::string& path,
-                      const std::string& class_name) {
-  SOFTHCA_TRY(add_link(sys, path, "device", "../../../" + pci_address(device)));
-  SOFTHCA_TRY(add_link(sys, path, "subsystem", "../../../../../class/" + class_name));
-  return add_link(sys, "class/" + class_name, path.substr(path.rfind('/') + 1), "../../" + path);
 }
 
 Result<> write_counters(const Folder& sys, const std::string& path, CounterValues& written,
@@ -143,9 +146,24 @@ Result<> write_counters(const Folder& sys, const std::string& path, CounterValue
 }  // namespace
 
 struct Tree::State {
-  Folder sys;
-  Folder nodes;
+  [[nodiscard]] const Folder& sys() const { return roots.begin()->second.sys(); }
+
+  /// Links an entry's directory with its PCI function and its class.
+  Result<> add_to_class(WrittenDevice& written, ClassEntry entry) const {
+    const auto& [class_name, path, has_node] = written.entries.emplace_back(std::move(entry));
+    SOFTHCA_TRY(add_link(sys(), path, "device", "../../../" + pci_address(written.device)));
+    SOFTHCA_TRY(add_link(sys(), path, "subsystem", "../../../../../class/" + class_name));
+    for (const auto& [name, root] : roots) {
+      SOFTHCA_TRY(root.add(written.device.index, written.entries.back()));
+    }
+    return {};
+  }
+
+  Folder fabric;
+  /// By the text of what they show, which puts the whole tree's first.
+  std::map<std::string, Root> roots;
   std::map<std::uint32_t, WrittenDevice> devices;
+  std::optional<std::uint32_t> rdma_cm_version;
 };
 
 Tree::Tree(std::unique_ptr<State> state) : state_(std::move(state)) {}
@@ -155,19 +173,29 @@ Tree::~Tree() = default;
 
 Result<Tree> Tree::create(const std::string& directory) {
   SOFTHCA_LET(fabric, Folder::open(directory));
-  SOFTHCA_LET(root, fabric.enter(std::string(control::tree_root.substr(1))));
-  SOFTHCA_LET(sys, root.enter("sys"));
-  SOFTHCA_LET(nodes, root.enter("dev/infiniband"));
-  SOFTHCA_TRY(sys.enter("class/infiniband"));
-  SOFTHCA_LET(verbs, sys.enter("class/infiniband_verbs"));
-  SOFTHCA_TRY(verbs.add_file("abi_version", "6\n"));
-  SOFTHCA_LET(mads, sys.enter("class/infiniband_mad"));
-  SOFTHCA_TRY(mads.add_file("abi_version", "5\n"));
-  return Tree(std::make_unique<State>(State{std::move(sys), std::move(nodes)}));
+  Tree tree(std::make_unique<State>(State{std::move(fabric)}));
+  SOFTHCA_TRY(tree.add_view({}));
+  return tree;
+}
+
+Result<> Tree::add_view(const DeviceSet& shown) {
+  if (state_->roots.contains(shown.text())) return {};
+  const auto make = [&]() -> Result<> {
+    SOFTHCA_LET(root, Root::create(state_->fabric, shown));
+    if (const auto version = state_->rdma_cm_version) SOFTHCA_TRY(root.add_rdma_cm(*version));
+    for (const auto& [index, written] : state_->devices) {
+      for (const ClassEntry& entry : written.entries) SOFTHCA_TRY(root.add(index, entry));
+    }
+    state_->roots.emplace(shown.text(), std::move(root));
+    return {};
+  };
+  const Result<> made = make();
+  if (!made) state_->fabric.remove_all(std::string(control::tree_root.substr(1)) + shown.text());
+  return made;
 }
 
 Result<> Tree::update(const Device& device) {
-  const Folder& sys = state_->sys;
+  const Folder& sys = state_->sys();
   if (const auto known = state_->devices.find(device.index); known != state_->devices.end()) {
     Device& written = known->second.device;
     if (written == device) return {};
@@ -175,6 +203,10 @@ Result<> Tree::update(const Device& device) {
       return refuse(reasons::InvalidValue{Quantity::port, device.ports.size()});
     }
     SOFTHCA_TRY(write_state(sys, &written, device));
+    if (written.virtual_functions != device.virtual_functions) {
+      SOFTHCA_TRY(sys.overwrite(function_count_path(device),
+                                std::to_string(device.virtual_functions) + "\n"));
+    }
     written = device;
     return {};
   }
@@ -183,11 +215,35 @@ Result<> Tree::update(const Device& device) {
   SOFTHCA_TRY(write_state(sys, nullptr, device));
   SOFTHCA_LET(uverbs, sys.enter(uverbs_path(device)));
   SOFTHCA_TRY(uverbs.write({}, uverbs_attributes(device)));
-  SOFTHCA_TRY(state_->nodes.add_file(uverbs_name(device), "", 0666));
-  SOFTHCA_TRY(add_to_class(sys, device, node_path(device), "infiniband"));
-  SOFTHCA_TRY(add_to_class(sys, device, uverbs_path(device), "infiniband_verbs"));
-  state_->devices[device.index] = {device, std::vector<WrittenCounters>(device.ports.size())};
-  return {};
+  WrittenDevice& written =
+      state_->devices[device.index] = {device, std::vector<WrittenCounters>(device.ports.size())};
+  SOFTHCA_TRY(state_->add_to_class(written, {"infiniband", node_path(device)}));
+  return state_->add_to_class(written, {"infiniband_verbs", uverbs_path(device), true});
+}
+
+void Tree::remove(std::uint32_t device_index) {
+  const auto written = state_->devices.extract(device_index);
+  if (!written) return;
+  for (const auto& [name, root] : state_->roots) {
+    for (const ClassEntry& entry : written.mapped().entries) root.remove(device_index, entry);
+  }
+  const Folder& sys = state_->sys();
+  const Device& device = written.mapped().device;
+  if (const auto index = device.physical_function) {
+    sys.remove(pci_path({.index = *index}) + "/" + virtual_link_name(device, *index));
+  }
+  sys.remove("bus/pci/drivers/" + device.driver + "/" + pci_address(device));
+  sys.remove("bus/pci/devices/" + pci_address(device));
+  sys.remove_all(pci_path(device));
+}
+
+std::optional<std::uint32_t> Tree::owner_of_function_count(std::uint64_t inode) const {
+  for (const auto& [index, written] : state_->devices) {
+    if (inode != 0 && state_->sys().inode_of(function_count_path(written.device)) == inode) {
+      return index;
+    }
+  }
+  return std::nullopt;
 }
 
 Result<> Tree::update_counters(std::uint32_t device_index, PortNumber port,
@@ -199,24 +255,24 @@ Result<> Tree::update_counters(std::uint32_t device_index, PortNumber port,
   }
   WrittenCounters& written = known->second.counters[port - 1];
   const std::string path = port_path(known->second.device, port);
-  SOFTHCA_TRY(write_counters(state_->sys, path + "/counters", written.standard, counters));
-  return write_counters(state_->sys, path + "/hw_counters", written.hardware, hw_counters);
+  SOFTHCA_TRY(write_counters(state_->sys(), path + "/counters", written.standard, counters));
+  return write_counters(state_->sys(), path + "/hw_counters", written.hardware, hw_counters);
 }
 
 Result<> Tree::add_mad_node(control::MadNode node, std::uint32_t device_index, PortNumber port) {
-  const Device& device = state_->devices.at(device_index).device;
+  WrittenDevice& written = state_->devices.at(device_index);
+  const Device& device = written.device;
   const std::string path = pci_path(device) + "/infiniband_mad/" + mad_node_name(node);
-  SOFTHCA_LET(folder, state_->sys.enter(path));
+  if (std::ranges::count(written.entries, path, &ClassEntry::path) != 0) return {};
+  SOFTHCA_LET(folder, state_->sys().enter(path));
   SOFTHCA_TRY(folder.write({}, mad_attributes(node, device, port)));
-  SOFTHCA_TRY(state_->nodes.add_file(mad_node_name(node), "", 0666));
-  return add_to_class(state_->sys, device, path, "infiniband_mad");
+  return state_->add_to_class(written, {"infiniband_mad", path, true});
 }
 
 Result<> Tree::add_rdma_cm(std::uint32_t abi_version) {
-  const std::string name(control::rdma_cm_node);
-  SOFTHCA_LET(folder, state_->sys.enter("class/misc/" + name));
-  SOFTHCA_TRY(folder.write({}, rdma_cm_attributes(abi_version)));
-  return state_->nodes.add_file(name, "", 0666);
+  state_->rdma_cm_version = abi_version;
+  for (const auto& [name, root] : state_->roots) SOFTHCA_TRY(root.add_rdma_cm(abi_version));
+  return {};
 }
 
 }  // namespace softhca::sysfs

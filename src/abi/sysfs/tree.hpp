@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "abi/control/device_nodes.hpp"
+#include "base/device_set.hpp"
 #include "softhca/reason.hpp"
 
 namespace softhca::sysfs {
@@ -47,9 +48,9 @@ struct Device {
   std::uint16_t pci_device = 0;
   /// The index of a virtual function's physical one, which was added before it.
   std::optional<std::uint32_t> physical_function;
-  /// Of a physical function: how many it has, and could have.
+  /// Of a physical function: how many it has, and could have. None if its model has no SR-IOV.
   std::uint32_t virtual_functions = 0;
-  std::uint32_t most_virtual_functions = 0;
+  std::optional<std::uint32_t> most_virtual_functions;
   /// As in "mlx4_core".
   std::string driver;
   /// The provider's.
@@ -84,12 +85,20 @@ class Tree {
   /// its PCI identity and the sizes of its tables stay as they first were.
   Result<> update(const Device& device);
 
+  /// Takes a virtual function out of the tree and its views, if it is there.
+  void remove(std::uint32_t device_index);
+  /// The device whose `sriov_numvfs` has this inode.
+  [[nodiscard]] std::optional<std::uint32_t> owner_of_function_count(std::uint64_t inode) const;
+
+  /// Adds the root for programs that see only these devices, unless it is there, and keeps it up.
+  Result<> add_view(const DeviceSet& shown);
+
   /// Adds or rewrites files in a port's `counters` and `hw_counters`. They are rewritten in place,
   /// so that a reader who keeps one open sees the new value.
   Result<> update_counters(std::uint32_t device_index, PortNumber port,
                            std::span<const Counter> counters, std::span<const Counter> hw_counters);
 
-  /// Adds a umad or an issm device, for a port of a device that is there.
+  /// Adds a umad or an issm device, for a port of a device that is there, unless it has it.
   Result<> add_mad_node(control::MadNode node, std::uint32_t device_index, PortNumber port);
 
   /// Adds /dev/infiniband/rdma_cm and its entry in /sys/class/misc.

@@ -24,7 +24,11 @@ struct Call {
 
   [[nodiscard]] RdmaCm& cm() const { return device.cm(); }
   [[nodiscard]] Result<Context*> context(std::uint32_t handle) const {
-    return device.find(channel, handle);
+    SOFTHCA_LET(found, device.find(channel, handle));
+    if (found->id->state == management::IdState::removed) {
+      return refuse(reasons::SystemError{ENXIO});
+    }
+    return found;
   }
   [[nodiscard]] Result<Id*> id(std::uint32_t handle) const {
     SOFTHCA_LET(found, context(handle));
@@ -62,7 +66,7 @@ Outcome create_id(const Call& call, const rdma_ucm_create_id& command) {
 
 Outcome destroy_id(const Call& call, const rdma_ucm_destroy_id& command) {
   SOFTHCA_TRY(call.need_room(sizeof(rdma_ucm_destroy_id_resp)));
-  SOFTHCA_LET(context, call.context(command.id));
+  SOFTHCA_LET(context, call.device.find(call.channel, command.id));
   if (load_prefix<std::byte>(call.appended) == spare_unread_events && !context->queued.empty()) {
     return refuse(reasons::SystemError{EBUSY});
   }

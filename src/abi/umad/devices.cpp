@@ -49,6 +49,9 @@ Result<std::unique_ptr<control::DeviceFile>> open(management::SubnetServices& se
   const auto node = control::mad_node_of(node_name);
   if (!node || node->index >= ports.size()) return refuse(reasons::SystemError{ENOENT});
   const adapter::PortAddress address = ports[node->index];
+  if (!services.core().adapters()[address.node].present()) {
+    return refuse(reasons::SystemError{ENOENT});
+  }
   SOFTHCA_LET(readiness, control::Readiness::create());
   if (!node->is_issm) {
     reply.descriptors.push_back(readiness.take_reader());

@@ -4,10 +4,19 @@ namespace softhca::umad {
 
 static_assert(max_transfer == management::Rmpp::max_message_size + sizeof(ib_user_mad_hdr));
 
-File::~File() {
-  for (const auto& client : agents_) {
+File::~File() { remove_agents(); }
+
+void File::remove_agents() {
+  for (const auto& client : std::exchange(agents_, {})) {
     if (client) services_.clients().remove(*client);
   }
+}
+
+void File::adapter_removed(std::uint32_t index) {
+  if (index != port_.node) return;
+  removed_ = true;
+  remove_agents();
+  readiness_.keep_a_token();
 }
 
 Result<> File::write(control::Message& request, control::Message& reply) {
@@ -17,12 +26,14 @@ Result<> File::write(control::Message& request, control::Message& reply) {
   const Result<> done = execute(call, in, out);
   // A read has used up a token, whether or not it has taken a message.
   if (call.operation == Operation::read) readiness_.removed(unread_.size());
+  if (removed_) readiness_.keep_a_token();
   return put(
       reply,
       Outcome{done ? 0 : done.error().error_number(), static_cast<std::uint32_t>(out.size())}, out);
 }
 
 Result<> File::execute(const Call& call, ByteView in, Bytes& out) {
+  if (removed_) return refuse(reasons::DeviceFailed{});
   switch (call.operation) {
     case Operation::enable_pkey:
       if (used_) return refuse(reasons::InvalidValue{Quantity::command, raw(call.operation)});

@@ -24,6 +24,7 @@ class File final : public control::DeviceFile {
   ~File() override;
 
   Result<> write(control::Message& request, control::Message& reply) override;
+  void adapter_removed(std::uint32_t index) override;
 
  private:
   struct Unread {
@@ -31,6 +32,7 @@ class File final : public control::DeviceFile {
     Bytes message;
   };
 
+  void remove_agents();
   // `out` is for the program, also after a refusal.
   Result<> execute(const Call& call, ByteView in, Bytes& out);
   Result<> take(std::size_t room, Bytes& out);
@@ -52,6 +54,7 @@ class File final : public control::DeviceFile {
   bool has_pkey_index_ = false;
   /// From the first agent on, the header's size is settled.
   bool used_ = false;
+  bool removed_ = false;
 };
 
 }  // namespace softhca::umad

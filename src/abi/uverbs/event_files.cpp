@@ -9,7 +9,10 @@ AsyncEventFile::AsyncEventFile(const std::shared_ptr<adapter::Context>& context,
     : context_(context), readiness_(std::move(readiness)) {
   adapter::Context& source = *context;
   source.on_event_added = [this] { readiness_.added(); };
-  source.on_events_removed = [this, &source] { readiness_.removed(source.events_queued()); };
+  source.on_events_removed = [this, &source] {
+    readiness_.removed(source.events_queued());
+    if (source.disassociated()) readiness_.keep_a_token();
+  };
   source.on_events_removed();
 }
 
@@ -23,7 +26,7 @@ Result<> AsyncEventFile::read(control::Message& reply) {
   const auto context = context_.lock();
   if (!context) return refuse(reasons::DeviceFailed{});
   const std::optional<adapter::Event> event = context->take_event();
-  if (!event) return refuse(reasons::SystemError{EAGAIN});
+  if (!event) return refuse(reasons::SystemError{context->disassociated() ? EIO : EAGAIN});
   reply.body = to_bytes(ib_uverbs_async_event_desc{
       .element = event->object != nullptr ? event->object->user_handle : event->port,
       .event_type = raw(event->type)});
@@ -41,6 +44,18 @@ Channel::Channel(engine::Core& core, ChannelWriters& writers, control::Readiness
 Channel::~Channel() {
   writers_.erase(id_);
   core_.close_channel(id_);
+}
+
+Result<> ChannelFile::read(control::Message& /*reply*/) {
+  if (adapter != nullptr) return refuse(reasons::SystemError{EAGAIN});
+  channel->stay_readable();
+  return refuse(reasons::DeviceFailed{});
+}
+
+void ChannelFile::adapter_removed(std::uint32_t index) {
+  if (adapter == nullptr || adapter->state().index != index) return;
+  adapter = nullptr;
+  channel->hang_up();
 }
 
 }  // namespace softhca::uverbs

@@ -34,17 +34,33 @@ class Channel final : public adapter::CompletionChannel {
   ~Channel();
 
   [[nodiscard]] adapter::ChannelId id() const override { return id_; }
-  void withdraw(std::uint32_t events) override { readiness_.take_tokens(events); }
+  void withdraw(std::uint32_t events) override {
+    readiness_.take_tokens(events);
+    if (hung_up_) stay_readable();
+  }
+  /// From now on it has a token more than it has events.
+  void hang_up() {
+    hung_up_ = true;
+    readiness_.added();
+  }
+  /// Leaves a token, unless one is there.
+  void stay_readable() { readiness_.keep_a_token(); }
 
  private:
   engine::Core& core_;
   ChannelWriters& writers_;
   control::Readiness readiness_;
   adapter::ChannelId id_;
+  bool hung_up_ = false;
 };
 
 struct ChannelFile final : control::DeviceFile {
+  /// For a program that has found a token and no event: EAGAIN, or EIO if none will ever come.
+  Result<> read(control::Message& reply) override;
+  void adapter_removed(std::uint32_t index) override;
+
   std::shared_ptr<Channel> channel;
+  /// Null once it has been removed.
   const adapter::Adapter* adapter = nullptr;
 };
 

@@ -228,10 +228,7 @@ class Handlers {
   }
 
   Result<Response> operator()(const Destroy& request) {
-    SOFTHCA_LET(object, context_.find(request.handle, request.kind));
-    const std::optional<std::uint64_t> doorbells = sole_doorbell_page(*object);
-    SOFTHCA_LET(delivered, context_.destroy(*object));
-    if (doorbells) give_back_page(context_, *doorbells);
+    SOFTHCA_LET(delivered, destroy(request));
     call_.reply.header.former_holder = raw(request.handle);
     if (request.kind != ObjectKind::completion_queue)
       return Response{to_bytes(delivered.asynchronous)};
@@ -240,6 +237,16 @@ class Handlers {
   }
 
  private:
+  Result<EventsDelivered> destroy(const Destroy& request) {
+    if (const auto gone = context_.take_reclaimed(request.handle, request.kind)) return *gone;
+    SOFTHCA_LET(object, context_.find(request.handle, request.kind));
+    const std::optional<std::uint64_t> doorbells = sole_doorbell_page(*object);
+    SOFTHCA_LET(delivered, context_.destroy(*object));
+    if (doorbells) give_back_page(context_, *doorbells);
+    static_cast<void>(context_.take_reclaimed(request.handle, request.kind));
+    return delivered;
+  }
+
   [[nodiscard]] std::uint32_t rkey_of(const Region& region) const {
     return region.key() ^ adapter_.site().fabric.state().commons.remote_key_mask;
   }
@@ -294,7 +301,14 @@ class Handlers {
 
 Result<Response> execute(const Call& call) {
   if (call.prefix.doorbell_pages != 0) call.context->doorbell_pages = call.prefix.doorbell_pages;
-  return std::visit(Handlers(call), call.command.request);
+  if (call.context->disassociated() && !std::holds_alternative<Destroy>(call.command.request)) {
+    return refuse(reasons::DeviceFailed{});
+  }
+  Result<Response> response = std::visit(Handlers(call), call.command.request);
+  if (response || !response.error().is<reasons::Exhausted>()) return response;
+  SOFTHCA_LET(reclaimed, call.context->adapter().reclaim());
+  // The command comes again.
+  return reclaimed ? refuse(reasons::Busy{}) : response;
 }
 
 }  // namespace softhca::uverbs

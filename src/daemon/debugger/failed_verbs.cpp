@@ -283,6 +283,9 @@ Lines general_cause(const adapter::Adapter& adapter, const Reason& reason) {
             "the object has been destroyed, or is another context's or a parent process's"};
   }
   if (reason.is<NoSuchObject>()) return {"the QP is not attached to that group"};
+  if (reason.is<DeviceFailed>() && (!adapter.present() || adapter.check_alive())) {
+    return {adapter.name() + " has been removed since it was opened: only destroying still works"};
+  }
   if (reason.is<DeviceFailed>())
     return {adapter.name() + " has failed: only destroying still works"};
   return {describe(reason)};

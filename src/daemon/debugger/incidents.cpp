@@ -103,7 +103,11 @@ void Incidents::request_flushed(const Qp& qp, const Incident& incident, bool by_
             .tone_if_unseen = Tone::note};
   if (!by_program && notes.moved_to_error) return tell(kept, Tone::note, std::nullopt);
   if (!qp.adapter().check_alive()) kept.cause = {qp.adapter().name() + " has failed"};
-  kept.cause.emplace_back("a QP in ERR flushes every request: only RESET makes it usable again");
+  if (std::ranges::any_of(qp.core().handles, &adapter::Object::has_outlived_adapter)) {
+    kept.cause = {qp.adapter().name() + " has been removed, which flushes every request"};
+  } else {
+    kept.cause.emplace_back("a QP in ERR flushes every request: only RESET makes it usable again");
+  }
   completes(qp, qp.record().send_cq, std::move(kept), id_of(qp, incident.request));
 }
 

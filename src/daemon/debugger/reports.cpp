@@ -187,6 +187,7 @@ std::string Debugger::log_lines(std::uint64_t after) const {
 std::vector<control::TrafficRow> Debugger::traffic() const {
   std::vector<control::TrafficRow> rows;
   for (adapter::Adapter& adapter : scene_.core().adapters()) {
+    if (!adapter.present()) continue;
     for (const adapter::Port& port : adapter.ports()) rows.push_back(row_of(adapter, port));
     for (const auto& [index, core] : adapter.qps) {
       const Qp qp(adapter, *core);

@@ -42,6 +42,17 @@ wire::PathRecord path_back(const wire::Req& req, const PortInfo& port, const Mad
           .packet_lifetime = static_cast<std::uint8_t>(std::max(theirs.ack_timeout - 1, 0))};
 }
 
+/// A request without a GRH reaches an SR-IOV adapter's physical function, and is for the one whose
+/// GID it has inside.
+const PortInfo& function_named(const Network& network, const MadRoute& back, const Gid& gid) {
+  const PortInfo& reached = network.port(back.port());
+  if (back.address.global || reached.find_gid(gid)) return reached;
+  for (const PortInfo& port : network.ports()) {
+    if (port.active && port.lid == reached.lid && port.find_gid(gid)) return port;
+  }
+  return reached;
+}
+
 /// The row of the GID table that a datagram was sent to.
 GidEntry addressed_gid(const PortInfo& port, const MadRoute& back) {
   const std::size_t index = back.address.global ? back.address.global->source_gid_index : 0;
@@ -70,7 +81,7 @@ void ConnectionManager::handle(const Arrival& arrival, const wire::Req& req) {
   }
   const auto type = passive_type(req);
   if (!type) return turn_down(RejectReason::invalid_transport_type);
-  const PortInfo& port = network_.port(arrival.back.port());
+  const PortInfo& port = function_named(network_, arrival.back, req.primary.remote_gid);
   if (req.mtu < Mtu::bytes_256 || req.mtu > (port.ethernet() ? port.mtu : Mtu::bytes_4096)) {
     return turn_down(RejectReason::invalid_mtu);
   }
@@ -316,6 +327,10 @@ bool ConnectionManager::comes_from(const Arrival& arrival, const Gid& peer) cons
 
 bool ConnectionManager::comes_from_peer(const Arrival& arrival,
                                         const Connection& connection) const {
+  // On InfiniBand a GRH names one function, which has no say in another's connections.
+  const bool names_function =
+      arrival.back.address.global && !network_.port(arrival.back.port()).ethernet();
+  if (names_function && arrival.back.port() != connection.route.port()) return false;
   return comes_from(arrival, connection.route.address.global.value_or(GlobalRoute{}).destination);
 }
 

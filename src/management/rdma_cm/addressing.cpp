@@ -49,20 +49,47 @@ Result<Id*> RdmaCm::create(PortSpace space, QpType type) {
   return &id;
 }
 
-void RdmaCm::destroy(Id& id) {  // NOLINT(misc-no-recursion): a request has no requests.
+void RdmaCm::stop(Id& id) {  // NOLINT(misc-no-recursion): a request has no requests.
   while (!id.waiting.empty()) {
     // To these, the listener was gone before they came.
     Id& request = *id.waiting.front().id;
     (void)reject(request, wire::RejectReason::invalid_service_id, {});
     destroy(request);
   }
-  if (id.listener != nullptr) id.listener->waiting.erase(id.place);
-  if (id.connection != nullptr) manager_.release(*id.connection);
-  while (!id.joins.empty()) leave(id, *id.joins.begin());
-  if (id.served_port && --served_ports_[*id.served_port] == 0) served_ports_.erase(*id.served_port);
+  if (id.connection != nullptr) manager_.release(*std::exchange(id.connection, nullptr));
+  for (const JoinHandle join : id.joins) groups_.leave(join);
+  const auto served = std::exchange(id.served_port, std::nullopt);
+  if (served && --served_ports_[*served] == 0) served_ports_.erase(*served);
   ports_.release(id);
+}
+
+void RdmaCm::destroy(Id& id) {  // NOLINT(misc-no-recursion)
+  if (id.listener != nullptr) id.listener->waiting.erase(id.place);
+  stop(id);
+  while (!id.joins.empty()) leave(id, *id.joins.begin());
   id_numbers_.give_back(raw(id.handle));
   ids_.erase(IdHandle{id.handle});
+}
+
+void RdmaCm::remove_adapter(std::uint32_t index) {
+  std::vector<IdHandle> attached;
+  for (const auto& [handle, id] : ids_) {
+    if (id.attachment && id.attachment->port.adapter == index) attached.push_back(handle);
+  }
+  for (const IdHandle handle : attached) {
+    // A waiting request goes with its listener.
+    const auto found = ids_.find(handle);
+    if (found == ids_.end()) continue;
+    Id& id = found->second;
+    if (id.listener != nullptr) {
+      destroy(id);
+      continue;
+    }
+    stop(id);
+    id.attachment.reset();
+    id.state = IdState::removed;
+    observer_.on_event(id, {IdEventType::device_removal});
+  }
 }
 
 Result<> RdmaCm::set_reuse_address(Id& id, bool reuse) {

@@ -23,6 +23,8 @@ enum class IdState : std::uint8_t {
   /// From the request on, however that ends.
   connecting,
   disconnected,
+  /// Its device has gone, and it can only be destroyed.
+  removed,
 };
 
 /// The port that an id uses, and the GIDs of both ends.
@@ -97,6 +99,7 @@ enum class IdEventType : std::uint8_t {
   rejected = 8,
   established = 9,
   disconnected = 10,
+  device_removal = 11,
   multicast_join = 12,
   multicast_error = 13,
   time_wait_exit = 15,

@@ -43,6 +43,8 @@ class RdmaCm : private CmConsumer {
   /// Only the IB space lets the caller choose the type.
   Result<Id*> create(PortSpace space, QpType type);
   void destroy(Id& id);
+  /// Ends all that the ids on this adapter do, and tells them. It can still send meanwhile.
+  void remove_adapter(std::uint32_t index);
 
   Result<> set_reuse_address(Id& id, bool reuse);
   Result<> set_family_only(Id& id, bool only);
@@ -88,6 +90,8 @@ class RdmaCm : private CmConsumer {
     CmRequest request;
   };
 
+  /// Ends its requests, its connection and its memberships, and gives its port back.
+  void stop(Id& id);
   Result<> bind(Id& id, const Endpoint& source, const Endpoint& destination);
   /// Whether that has changed the GID of its destination.
   bool aim_at_listener(Id& id) const;

@@ -23,7 +23,7 @@ const PortInfo* best_port(const Network& network, auto fit) {
   const auto rank = [](const PortInfo& port) { return std::pair(port.active, port.ethernet()); };
   const PortInfo* best = nullptr;
   for (const PortInfo& port : network.ports()) {
-    if (fit(port) && (best == nullptr || rank(port) > rank(*best))) best = &port;
+    if (port.present && fit(port) && (best == nullptr || rank(port) > rank(*best))) best = &port;
   }
   return best;
 }

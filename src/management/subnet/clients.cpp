@@ -53,8 +53,11 @@ Result<> Clients::check(const Registration& wanted) const {
 
 Result<ClientId> Clients::add(const Registration& registration, Listener listener) {
   SOFTHCA_TRY(check(registration));
-  while (++last_id_ == 0 || clients_.contains(ClientId{last_id_})) {
-  }
+  // As on Linux, the top byte of a transaction id is left to the tunnel of virtual functions.
+  constexpr std::uint32_t highest_id = (1U << 24) - 1;
+  do {
+    last_id_ = last_id_ % highest_id + 1;
+  } while (clients_.contains(ClientId{last_id_}));
   clients_.emplace(ClientId{last_id_}, Client{registration, std::move(listener)});
   return ClientId{last_id_};
 }
@@ -121,11 +124,8 @@ Result<> Clients::send(ClientId id, Envelope envelope, Bytes message, Patience p
 std::optional<ClientId> Clients::addressee_of(const Envelope& back, const wire::Mad& mad) const {
   const wire::MadHeader header = wire::header_of(mad);
   if (wire::is_response(header)) {
-    // The functions of an adapter share a LID, and this is what tells their responses apart.
     const auto asker = clients_.find(static_cast<ClientId>(header.transaction >> 32));
-    const bool here =
-        asker != clients_.end() &&
-        courier_.end_port_of(asker->second.registration.port) == courier_.end_port_of(back.local);
+    const bool here = asker != clients_.end() && asker->second.registration.port == back.local;
     return here ? std::optional(asker->first) : std::nullopt;
   }
   for (const auto& [id, client] : clients_) {

@@ -3,6 +3,7 @@
 #include "base/big_endian.hpp"
 #include "base/result.hpp"
 #include "fabric/routing.hpp"
+#include "fabric/tunnel.hpp"
 #include "wire/headers.hpp"
 #include "wire/mad_classes.hpp"
 
@@ -60,9 +61,23 @@ void Courier::send_by_lid(const Envelope& envelope, const wire::Mad& mad) {
       mad);
 }
 
-void Courier::carry_by_lid(const Envelope& envelope, const wire::Mad& mad) {
-  record(envelope, mad, false);
+bool Courier::leave_adapter(PortAddress from, wire::Mad& mad) const {
+  adapter::AdapterState& sender = subnet_.shared().adapters()[from.node];
+  const fabric::Tunnel tunnel(subnet_.shared(), sender, from.port);
+  return sender.port(from.port).up && tunnel.can_send() && tunnel.mark(mad, sender);
+}
+
+bool Courier::enter_adapter(PortAddress& at, wire::Mad& mad) const {
+  const fabric::Tunnel tunnel(subnet_.shared(), subnet_.shared().adapters()[at.node], at.port);
+  adapter::AdapterState& addressee = tunnel.sort(mad, nullptr);
+  at.node = addressee.index;
+  return tunnel.can_receive() && addressee.port(at.port).up;
+}
+
+void Courier::carry_by_lid(const Envelope& envelope, wire::Mad mad) {
   const bool smp = wire::is_smp(wire::header_of(mad).management_class);
+  if (!smp && !envelope.local.on_switch() && !leave_adapter(envelope.local, mad)) return;
+  record(envelope, mad, false);
   const fabric::SubnetPort& from = subnet_.port(end_port_of(envelope.local));
   const Address& address = envelope.address;
   const fabric::Journey journey = fabric::follow(
@@ -93,6 +108,7 @@ void Courier::carry_by_lid(const Envelope& envelope, const wire::Mad& mad) {
     back.pkey_index = static_cast<std::uint16_t>(row - held.begin());
   }
   if (envelope.local.on_switch()) record(back, mad, true);
+  if (!smp && !back.local.on_switch() && !enter_adapter(back.local, mad)) return;
   arrived_.push_back({back, mad});
 }
 

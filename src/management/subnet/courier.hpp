@@ -36,9 +36,6 @@ class Courier {
   std::optional<Letter> take();
   [[nodiscard]] bool idle() const { return arrived_.empty(); }
 
-  /// The physical end port that `local` is, or belongs to.
-  [[nodiscard]] PortAddress end_port_of(PortAddress local) const;
-
  private:
   /// A directed SMP on its way.
   struct Position {
@@ -46,8 +43,14 @@ class Courier {
     Lid sender = permissive_lid;
   };
 
+  /// The physical end port that `local` is, or belongs to.
+  [[nodiscard]] PortAddress end_port_of(PortAddress local) const;
+  // Through an adapter's QP1, for whichever of its functions. False if the MAD is lost.
+  bool leave_adapter(PortAddress from, wire::Mad& mad) const;
+  bool enter_adapter(PortAddress& at, wire::Mad& mad) const;
+
   void send_by_lid(const Envelope& envelope, const wire::Mad& mad);
-  void carry_by_lid(const Envelope& envelope, const wire::Mad& mad);
+  void carry_by_lid(const Envelope& envelope, wire::Mad mad);
   Result<> send_directed(const Envelope& envelope, wire::Mad mad);
   /// At the adapter's port that sends it, or that gets it from a switch.
   void record(const Envelope& envelope, const wire::Mad& mad, bool inbound) const;

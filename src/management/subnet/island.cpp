@@ -70,11 +70,16 @@ class Describer {
   }
 
   void guids() const {
-    offer([&](auto& io) {
-      for (const unsigned bits : {8, 8, 32}) io.reserved(bits);
-      io.field(subnet_.guid_of(end_port_), 64);
-      for (int alias = 1; alias < 8; ++alias) io.reserved(64);
-    });
+    for (std::uint32_t block = 0; block * guids_per_block < end_port_.info.guids; ++block) {
+      const wire::SmpData table = attribute(SmpAttribute::guid_info, block);
+      offer([&](auto& io) {
+        io.field(block, 8);
+        for (const unsigned bits : {8, 32}) io.reserved(bits);
+        for (std::size_t at = 0; at < table.size(); at += sizeof(Guid)) {
+          io.field(ByteView(table).subspan(at, sizeof(Guid)));
+        }
+      });
+    }
   }
 
   void pkey_tables() const {

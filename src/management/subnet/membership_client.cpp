@@ -1,7 +1,6 @@
 #include "management/subnet/membership_client.hpp"
 
 #include "base/result.hpp"
-#include "wire/administration.hpp"
 
 namespace softhca::management {
 namespace {
@@ -9,6 +8,7 @@ namespace {
 using wire::MemberRecord;
 
 constexpr Patience join_patience{std::chrono::milliseconds(750), 3};
+constexpr std::size_t max_overheard = 1U << 16;
 
 }  // namespace
 
@@ -28,6 +28,32 @@ void MembershipClient::leave(PortId port, const MemberRecord& record) {
 
 void MembershipClient::report_failures() {
   for (const auto& [answer, reason] : std::exchange(failed_, {})) answer(refuse(reason));
+}
+
+void MembershipClient::overhear(PortAddress port, const wire::Mad& response) {
+  const wire::MadHeader header = wire::header_of(response);
+  if (header.attribute != raw(wire::RecordKind::member) || header.status != 0) return;
+  const auto record =
+      wire::unpack_from<MemberRecord>(ByteView(response).subspan(wire::record_offset));
+  if (!network_.port({port.node, port.port}).find_gid(record.port)) return;
+  if (header.method == wire::MadMethod::get_response && overheard_.size() < max_overheard) {
+    overheard_[{port, record.group}] = record;
+  }
+  const auto known = overheard_.find({port, record.group});
+  const bool left = raw(header.method) == (raw(wire::MadMethod::remove) | wire::response_bit);
+  if (!left || known == overheard_.end()) return;
+  known->second.join_state &= static_cast<std::uint8_t>(~record.join_state);
+  if (known->second.join_state == 0) overheard_.erase(known);
+}
+
+void MembershipClient::leave_all(std::uint32_t adapter, std::uint32_t physical) {
+  std::erase_if(overheard_, [&](const auto& entry) {
+    const PortAddress port = entry.first.first;
+    if (port.node != adapter) return false;
+    // The physical function speaks for it, so that this works also if its own link is down.
+    leave({physical, port.port}, entry.second);
+    return true;
+  });
 }
 
 Result<ClientId> MembershipClient::client_at(PortAddress port) {

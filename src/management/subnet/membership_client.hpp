@@ -3,6 +3,7 @@
 #pragma once
 
 #include "management/subnet/clients.hpp"
+#include "wire/administration.hpp"
 
 namespace softhca::management {
 
@@ -16,6 +17,11 @@ class MembershipClient final : public Memberships {
   /// Gives the answers for requests that could not even be sent.
   void report_failures();
 
+  /// Any response of an administrator to a virtual function, whoever has asked.
+  void overhear(PortAddress port, const wire::Mad& response);
+  /// Leaves all groups that the virtual function is known to be in.
+  void leave_all(std::uint32_t adapter, std::uint32_t physical);
+
  private:
   Result<> ask(PortId port, wire::MadMethod method, std::uint64_t components,
                const wire::MemberRecord& record);
@@ -28,6 +34,8 @@ class MembershipClient final : public Memberships {
   /// By the lower half of the transaction id.
   std::map<std::uint32_t, Answer> waiting_;
   std::vector<std::pair<Answer, Reason>> failed_;
+  /// Of virtual functions, by port and group.
+  std::map<std::pair<PortAddress, Gid>, wire::MemberRecord> overheard_;
   std::uint32_t last_transaction_ = 0;
 };
 

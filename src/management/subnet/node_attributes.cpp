@@ -38,9 +38,7 @@ class NodeAccess {
         return load_prefix<SmpData>(std::as_bytes(std::span(text)));
       }
       case SmpAttribute::node_info: return packed(node_info(subnet_, name_.entry));
-      case SmpAttribute::guid_info:
-        if (name_.modifier != 0) return invalid;
-        return load_prefix<SmpData>(bytes_in(Be64(raw(subnet_.guid_of(end_port_)))));
+      case SmpAttribute::guid_info: return get_guids();
       case SmpAttribute::port_info:
         return named_port().map(
             [&](const SubnetPort* port) { return packed(port_info(*port, name_.entry.port)); });
@@ -81,6 +79,17 @@ class NodeAccess {
   [[nodiscard]] OrStatus<SubnetPort*> named_port() const {
     if (low_byte() >= node_.ports.size()) return invalid;
     return low_byte() == 0 ? &end_port_ : &node_.ports[low_byte()];
+  }
+
+  [[nodiscard]] OrStatus<SmpData> get_guids() const {
+    const std::vector<Guid> guids = subnet_.guids_of(end_port_);
+    const std::size_t first = name_.modifier * guids_per_block;
+    if (first >= guids.size()) return invalid;
+    std::array<Be64, guids_per_block> block{};
+    for (std::size_t i = 0; i < block.size() && first + i < guids.size(); ++i) {
+      block[i] = raw(guids[first + i]);
+    }
+    return std::bit_cast<SmpData>(block);
   }
 
   /// Empty if there is no such block. Of a switch's ports only port 0 has a table.

@@ -18,6 +18,7 @@ template <class Value = void>
 using OrStatus = tl::expected<Value, std::uint16_t>;
 
 inline constexpr std::size_t pkeys_per_block = 32;
+inline constexpr std::size_t guids_per_block = 8;
 inline constexpr std::size_t lids_per_block = 64;
 inline constexpr std::size_t groups_per_block = 32;
 

@@ -50,9 +50,9 @@ bool has_room(const auto& transfers, std::size_t more) {
 
 }  // namespace
 
-Rmpp::Key Rmpp::key_of(const Envelope& envelope, const wire::Mad& mad) const {
+Rmpp::Key Rmpp::key_of(const Envelope& envelope, const wire::Mad& mad) {
   const wire::MadHeader header = wire::header_of(mad);
-  return {courier_.end_port_of(envelope.local), header.management_class, header.transaction,
+  return {envelope.local.end_port(), header.management_class, header.transaction,
           (raw(header.method) & wire::response_bit) != 0};
 }
 

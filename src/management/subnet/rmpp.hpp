@@ -49,7 +49,7 @@ class Rmpp {
     Instant deadline;
   };
 
-  [[nodiscard]] Key key_of(const Envelope& envelope, const wire::Mad& mad) const;
+  static Key key_of(const Envelope& envelope, const wire::Mad& mad);
   void fill_window(Sending& transfer, Instant now);
   void answer(const Envelope& back, wire::Mad segment, const wire::RmppHeader& header);
 

@@ -20,6 +20,7 @@ SubnetServices::SubnetServices(engine::Core& core, MadLayer& mads)
       rmpp_(courier_),
       clients_(core.subnet(), courier_, rmpp_),
       memberships_(clients_, mads),
+      aliases_(core.subnet(), clients_),
       agent_(core.subnet(), courier_),
       administrator_(core.subnet()) {
   mads.memberships = &memberships_;
@@ -40,6 +41,7 @@ Instant SubnetServices::step(Instant now) {
     }
     if (mads_.step(now) != never) return now;
   } while (!courier_.idle());
+  aliases_.step(now);
   // Only with nothing in flight, so that no request times out because the daemon was kept waiting.
   const Instant deadline = std::min({agent_.step(now), rmpp_.step(now), clients_.step(now)});
   return courier_.idle() && mads_.idle() ? deadline : now;
@@ -73,6 +75,10 @@ void SubnetServices::receive(const Envelope& back, wire::Mad mad, Instant now) {
   if (kind == MadClass::administration && !wire::is_response(header) &&
       administer(back, mad, now)) {
     return;
+  }
+  if (kind == MadClass::administration && wire::is_response(header) && !back.local.on_switch() &&
+      core_.fabric().adapters()[back.local.node].is_virtual()) {
+    memberships_.overhear(back.local, mad);
   }
   const bool asks = header.method == MadMethod::get || header.method == MadMethod::set;
   if (asks && kind == MadClass::performance) {

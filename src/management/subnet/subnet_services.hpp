@@ -3,6 +3,7 @@
 
 #include "engine/core.hpp"
 #include "management/subnet/administrator.hpp"
+#include "management/subnet/alias_registrar.hpp"
 #include "management/subnet/membership_client.hpp"
 #include "management/subnet/subnet_agent.hpp"
 
@@ -16,6 +17,10 @@ class SubnetServices {
 
   [[nodiscard]] engine::Core& core() const { return core_; }
   [[nodiscard]] Clients& clients() { return clients_; }
+  /// For a virtual function that is about to be removed.
+  void leave_groups(std::uint32_t adapter) {
+    memberships_.leave_all(adapter, core_.fabric().adapters()[adapter].physical);
+  }
 
   /// Moves MADs, also through the MAD layer, and runs the timers. Returns the next deadline.
   Instant step(Instant now);
@@ -31,6 +36,7 @@ class SubnetServices {
   Rmpp rmpp_;
   Clients clients_;
   MembershipClient memberships_;
+  AliasRegistrar aliases_;
   SubnetAgent agent_;
   Administrator administrator_;
 };

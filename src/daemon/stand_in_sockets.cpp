@@ -1,4 +1,4 @@
-#include "daemon/netlink_sockets.hpp"
+#include "daemon/stand_in_sockets.hpp"
 
 #include <sys/socket.h>
 
@@ -12,7 +12,7 @@ constexpr std::size_t max_request_size = 8192;
 
 }  // namespace
 
-Result<UniqueFd> NetlinkSockets::open(const control::NetlinkOpening& opening) {
+Result<UniqueFd> StandInSockets::open(Answerer answer) {
   // Unlike a datagram socket, this kind ignores the address that a netlink program sends to.
   std::array<int, 2> ends{};
   if (::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
@@ -20,18 +20,19 @@ Result<UniqueFd> NetlinkSockets::open(const control::NetlinkOpening& opening) {
   }
   UniqueFd ours(ends[0]), theirs(ends[1]);
   SOFTHCA_TRY(poller_.watch(ours.get(), ours.get()));
-  clients_[ends[0]] = {std::move(ours), opening};
+  clients_[ends[0]] = {std::move(ours), std::move(answer)};
   return theirs;
 }
 
-void NetlinkSockets::serve() {
+void StandInSockets::serve() {
   const Instant now = monotonic_now();
   for (const epoll_event& event : poller_.wait(now, now)) {
     const auto found = clients_.find(static_cast<int>(event.data.u64));
     if (found == clients_.end()) continue;
     Client& client = found->second;
     const bool was_full = !client.unsent.empty();
-    bool stays = (event.events & (EPOLLHUP | EPOLLERR)) == 0 && take_turn(client);
+    // What a client has written before it hung up still counts.
+    bool stays = (event.events & EPOLLERR) == 0 && take_turn(client);
     if (stays && was_full == !client.unsent.empty()) continue;
     poller_.forget(found->first);
     stays = stays && poller_.watch(found->first, found->first, was_full ? EPOLLIN : EPOLLOUT);
@@ -39,14 +40,14 @@ void NetlinkSockets::serve() {
   }
 }
 
-bool NetlinkSockets::take_turn(Client& client) {
+bool StandInSockets::take_turn(Client& client) {
   const int socket = client.socket.get();
   if (client.unsent.empty()) {
     std::array<std::byte, max_request_size> request;
     const ssize_t size = ::recv(socket, request.data(), request.size(), MSG_DONTWAIT);
-    // Netlink has no empty datagram, so that is the end.
+    // Neither has an empty datagram, so that is the end.
     if (size <= 0) return size < 0 && errno == EAGAIN;
-    for (Bytes& reply : answer_(client.opening, ByteView(request).first(size))) {
+    for (Bytes& reply : client.answer(ByteView(request).first(size))) {
       client.unsent.push_back(std::move(reply));
     }
   }

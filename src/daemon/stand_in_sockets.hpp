@@ -1,26 +1,25 @@
-// The daemon's ends of the sockets that stand in for RDMA netlink in programs.
+// The daemon's ends of the sockets that stand in for RDMA netlink, and for a sysfs attribute that
+// is open for writing.
 #pragma once
 
 #include <deque>
 #include <functional>
 #include <map>
 
-#include "abi/control/netlink_opening.hpp"
 #include "base/bytes.hpp"
 #include "daemon/poller.hpp"
 
 namespace softhca::daemon {
 
-class NetlinkSockets {
+class StandInSockets {
  public:
   /// Gives the datagrams that answer one.
-  using Answerer = std::function<std::vector<Bytes>(const control::NetlinkOpening&, ByteView)>;
+  using Answerer = std::function<std::vector<Bytes>(ByteView)>;
 
-  NetlinkSockets(Poller poller, Answerer answer)
-      : poller_(std::move(poller)), answer_(std::move(answer)) {}
+  explicit StandInSockets(Poller poller) : poller_(std::move(poller)) {}
 
   /// Returns the program's end.
-  Result<UniqueFd> open(const control::NetlinkOpening& opening);
+  Result<UniqueFd> open(Answerer answer);
 
   /// Readable when `serve` has something to do.
   [[nodiscard]] int descriptor() const { return poller_.descriptor(); }
@@ -29,7 +28,7 @@ class NetlinkSockets {
  private:
   struct Client {
     UniqueFd socket;
-    control::NetlinkOpening opening;
+    Answerer answer;
     /// Until it has read these, its next request waits.
     std::deque<Bytes> unsent;
   };
@@ -38,7 +37,6 @@ class NetlinkSockets {
   bool take_turn(Client& client);
 
   Poller poller_;
-  Answerer answer_;
   /// By their descriptors.
   std::map<int, Client> clients_;
 };
