@@ -73,16 +73,22 @@ target_link_options(softhca_heapwatch PRIVATE LINKER:--version-script=${heapwatc
 set_target_properties(softhca_heapwatch PROPERTIES OUTPUT_NAME softhca-strict
                       LINK_DEPENDS ${heapwatch_exports})
 
-# A doorbell's journey crosses four folders, and is several times faster as one function. Only the
+# A doorbell's journey crosses several folders, and is several times faster as one function. Only the
 # preload library pays for that at link time; everything else links the ordinary object code.
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NOT SOFTHCA_SANITIZE)
-  foreach(name memory transport model engine)
+  foreach(name wire memory transport model engine)
     # Wide loads of fields that were just stored one by one stall until those stores are done.
     target_compile_options(softhca_${name} PRIVATE -flto -ffat-lto-objects -fno-tree-slp-vectorize)
+    # `rep movs` takes as long to start as a small struct takes to copy.
+    if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+      target_compile_options(softhca_${name} PRIVATE -mstringop-strategy=libcall)
+    endif()
   endforeach()
   target_link_options(softhca_preload PRIVATE -flto -flto-partition=one -O2)
-  target_link_options(softhca_memory INTERFACE
-                      $<$<NOT:$<STREQUAL:$<TARGET_PROPERTY:NAME>,softhca_preload>>:-fno-lto>)
+  foreach(name wire memory)
+    target_link_options(softhca_${name} INTERFACE
+                        $<$<NOT:$<STREQUAL:$<TARGET_PROPERTY:NAME>,softhca_preload>>:-fno-lto>)
+  endforeach()
 endif()
 
 find_package(CLI11 REQUIRED)

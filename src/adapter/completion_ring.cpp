@@ -2,12 +2,6 @@
 
 namespace softhca::adapter {
 
-bool CompletionRing::find_room() {
-  if (!ring_ || cq_.overrun.load()) return false;
-  cq_.room = cq_.capacity - std::min(model_.completions_unread(ring_, cq_.produced), cq_.capacity);
-  return cq_.room != 0;
-}
-
 /// The dead holder's entry counts if its last store was made.
 void CompletionRing::recover() {
   const bool written = ring_ && model_.completion_written(ring_, cq_.produced);
@@ -67,6 +61,7 @@ Result<> CompletionRing::resize(const CqLayout& layout, const RingView& to) {
   cq_.notified_until += produced - cq_.produced;
   cq_.produced = produced;
   cq_.ring = layout.ring;
+  ++cq_.resizes;
   cq_.capacity = layout.capacity;
   cq_.room = 0;
   return {};

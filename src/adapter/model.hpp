@@ -218,10 +218,13 @@ class Model {
   virtual bool fetch_send(const RingView& ring, std::uint32_t index, QpType type,
                           transport::SendRequest& request) const = 0;
   enum class Fetched : std::uint8_t { nothing, other, plain, last_plain };
-  /// On an RC QP. It goes by `fetch_send`, unless a model has a quicker way. `last_plain` says that
-  /// nothing was posted behind it.
-  virtual Fetched fetch_plain(const RingView& ring, std::uint32_t index,
-                              transport::PlainRequest& plain) const;
+  /// A short cut on an RC QP, for the commonest shapes. What it calls `other` goes by `fetch_send`.
+  /// `last_plain` says that nothing was posted behind it.
+  virtual Fetched fetch_plain(const RingView& /*ring*/, std::uint32_t /*index*/,
+                              transport::PlainRequest& /*plain*/,
+                              transport::InlineRoom& /*room*/) const {
+    return Fetched::other;
+  }
   /// How many receives lie posted beyond the first `consumed`.
   [[nodiscard]] virtual std::uint32_t receives_posted(const RingView& ring,
                                                       std::uint32_t consumed) const = 0;
@@ -240,6 +243,11 @@ class Model {
   virtual void write_completion(const RingView& ring, std::uint32_t index,
                                 const transport::Completion& completion,
                                 const CompletionContext& context) const = 0;
+  /// Where a consumer that waits for that entry keeps looking.
+  [[nodiscard]] virtual const std::byte* watched_for(const RingView& ring,
+                                                     std::uint32_t index) const {
+    return ring.entry(index);
+  }
   [[nodiscard]] virtual bool completion_written(const RingView& ring,
                                                 std::uint32_t index) const = 0;
   /// For a provider that does not remove a QP's unread entries before it resets or frees the QP.

@@ -25,9 +25,8 @@ enum class XrcDomainNumber : std::uint32_t { none };
 struct Route {
   /// 0: unresolved.
   std::uint32_t stamp;
-  /// The topology under which a message and its acknowledgement have taken it, or 0.
-  std::uint32_t proven_at;
-  /// Given to it and to the peer's way back at that moment, and to no other route; or 0.
+  /// Given to it and to the peer's way back once a message and its acknowledgement have taken them,
+  /// and to no other route; or 0.
   std::uint32_t pairing;
   bool reachable;
   PortNumber from_port;
@@ -42,7 +41,8 @@ struct Route {
   /// On InfiniBand, the LID by which the switches forward it.
   Lid to_lid;
 
-  void forget() { stamp = proven_at = pairing = 0; }
+  [[nodiscard]] std::uint32_t topology() const { return stamp / 2; }
+  void forget() { stamp = pairing = 0; }
 };
 
 struct Traffic {
@@ -57,6 +57,10 @@ struct Hold {
   bool from_srq;
   /// Its completion waits for a busy CQ.
   bool parked;
+
+  [[nodiscard]] Hold after_completion() const {
+    return from_srq ? Hold{} : Hold{.position = position + 1};
+  }
 };
 
 /// What remains of a long read's response to another machine.
@@ -128,6 +132,14 @@ struct QpRecord {
     transport::Completion parked;
     transport::ResponderRecords records;
     std::array<std::uint64_t, receive_note_words> notes;
+
+    /// False if `more`, the receives posted beyond `consumed`, are none.
+    bool note_posted(std::uint32_t consumed, std::uint32_t more) {
+      if (more == 0) return false;
+      posted = consumed + more;
+      starved = false;
+      return true;
+    }
   } receiving;
 
   /// For a peer on another machine.
@@ -172,6 +184,8 @@ struct alignas(64) CqRecord {
   std::uint32_t capacity;
   HoldIntent intent;
   Ring ring;
+  /// Views of the ring hold until this changes.
+  std::uint32_t resizes;
   ProcessId owner;
   Notify armed;
   bool timestamps;

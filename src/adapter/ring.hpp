@@ -69,6 +69,12 @@ inline RingView view_of(const Ring& ring, memory::Space* space) {
   return {space->queue(ring.entries), record, ring.count, ring.log_stride, ring.detail};
 }
 
+/// Of a ring in this process.
+inline RingView own_view(const Ring& ring) {
+  return {pointer_to(ring.entries), pointer_to(ring.record), ring.count, ring.log_stride,
+          ring.detail};
+}
+
 // Where a layout has a `region`, its entries are iovas of that region until they are `locate`d.
 
 struct QpLayout {

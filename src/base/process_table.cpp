@@ -25,7 +25,8 @@ void ProcessTable::tie_to_this_thread(ProcessId id) {
   pthread_mutexattr_init(&attributes);
   pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
   pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
-  if (pthread_mutex_init(&entry(id).life, &attributes) == 0) pthread_mutex_trylock(&entry(id).life);
+  pthread_mutex_t& mutex = entry(id).life.mutex;
+  if (pthread_mutex_init(&mutex, &attributes) == 0) pthread_mutex_trylock(&mutex);
   pthread_mutexattr_destroy(&attributes);
 }
 

@@ -22,6 +22,15 @@ class ProcessTable {
   static constexpr std::uint32_t capacity = 4096;
   static constexpr std::uint32_t slot_of(ProcessId id) { return raw(id) % capacity; }
 
+  /// A robust mutex that the process holds.
+  struct Life {
+    pthread_mutex_t mutex;
+
+    [[nodiscard]] bool may_have_ended() const {
+      return (__atomic_load_n(&mutex.__data.__lock, __ATOMIC_RELAXED) & FUTEX_OWNER_DIED) != 0;
+    }
+  };
+
   std::optional<ProcessId> add();
   /// It will never run our code again, so its locks may be taken over.
   void mark_dead(ProcessId id) { entry(id).running.store(ProcessId::none); }
@@ -36,17 +45,15 @@ class ProcessTable {
   /// Has the kernel raise `may_have_ended` when the calling thread ends or execs. That is before
   /// `waitpid` returns, which the daemon's own noticing is not.
   void tie_to_this_thread(ProcessId id);
-  [[nodiscard]] bool may_have_ended(ProcessId id) const {
-    return (__atomic_load_n(&entry(id).life.__data.__lock, __ATOMIC_RELAXED) & FUTEX_OWNER_DIED) !=
-           0;
-  }
+  [[nodiscard]] const Life& life_of(ProcessId id) const { return entry(id).life; }
+  [[nodiscard]] bool may_have_ended(ProcessId id) const { return life_of(id).may_have_ended(); }
 
  private:
   struct alignas(64) Entry {
     std::atomic<ProcessId> running;
     std::atomic<ProcessId> present;
     std::uint32_t generation;
-    pthread_mutex_t life;
+    Life life;
   };
 
   Entry& entry(ProcessId id) { return entries_[slot_of(id)]; }

@@ -48,6 +48,12 @@ class Locked {
       outcome_ = contend(lock, locker);
     }
   }
+  /// It neither waits nor inherits.
+  struct IfFree {};
+  Locked(SharedLock& lock, ProcessId self, IfFree /*tag*/) : lock_(lock) {
+    ProcessId holder = ProcessId::none;
+    if (!lock.holder_.compare_exchange_strong(holder, self)) outcome_ = Outcome::failed;
+  }
   Locked(const Locked&) = delete;
   Locked& operator=(const Locked&) = delete;
   ~Locked() {

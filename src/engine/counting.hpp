@@ -22,6 +22,15 @@ inline Volume volume_of(Opcode opcode, bool first, std::uint32_t packets, std::u
   return {packets, std::uint64_t{packets} * overhead + once + wire::padded(length)};
 }
 
+/// Of a whole plain request. The commonest opcodes are spelt out, so that their traits are
+/// constants.
+inline Volume plain_volume_of(Opcode opcode, std::uint32_t packets, std::uint32_t length,
+                              std::uint32_t overhead) {
+  if (opcode == Opcode::write) return volume_of(Opcode::write, true, packets, length, overhead);
+  if (opcode == Opcode::send) return volume_of(Opcode::send, true, packets, length, overhead);
+  return volume_of(opcode, true, packets, length, overhead);
+}
+
 inline Volume volume_of(const transport::Burst& burst, QpType type, const adapter::Route& route) {
   std::uint32_t overhead = route.overhead;
   if (type == QpType::xrc_initiator) overhead += wire::xrceth_size;

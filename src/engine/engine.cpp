@@ -1,7 +1,6 @@
 // A doorbell's journey: lock, codec, transport, link, completion, timer.
 #include "engine/engine.hpp"
 
-#include "engine/express.hpp"
 #include "engine/local_link.hpp"
 #include "engine/queues.hpp"
 #include "engine/wire.hpp"
@@ -22,10 +21,12 @@ Engine::Engine(const adapter::Site& site, Surroundings& surroundings, const Tuni
     : site_(site),
       surroundings_(surroundings),
       tuning_(tuning),
+      topology_(site.fabric.state().topology),
       commons_(site.fabric.state().commons),
       leases_(commons_.leases[ProcessTable::slot_of(site.locker.self)]),
       lanes_(site.fabric.adapters().size()) {
   for (const AdapterState& adapter : site.fabric.adapters()) {
+    doorbells_[models_.size()] = lanes_ ? express_doorbell(adapter.model) : ring_transport;
     models_.push_back(&model::get(adapter.model));
   }
 }
@@ -107,18 +108,17 @@ Engine::Engine(const adapter::Site& site, Surroundings& surroundings, const Tuni
   delegate(adapter, qp);
 }
 
-[[gnu::flatten]] void Engine::ring(AdapterState& adapter, QpRecord& qp) {
-  if (!qp.wanted.load(std::memory_order_relaxed)) [[likely]] {
-    const Locked locked(qp.sending.lock, site_.locker);
-    if (locked) [[likely]] {
-      memory::Lease lease(leases_);
-      if (!lanes_ || !run_express(*this, lease, adapter, qp, lanes_.of(adapter, qp))) [[unlikely]] {
-        run_and_announce(lease, adapter, qp);
-      }
+[[gnu::noinline]] void Engine::ring_transport(Engine& engine, AdapterState& adapter, QpRecord& qp,
+                                              Lane& /*unused*/) {
+  if (!qp.wanted.load(std::memory_order_relaxed)) {
+    const Locked locked(qp.sending.lock, engine.site_.locker);
+    if (locked) {
+      memory::Lease lease(engine.leases_);
+      engine.run_and_announce(lease, adapter, qp);
       return;
     }
   }
-  delegate(adapter, qp);
+  engine.delegate(adapter, qp);
 }
 
 Instant Engine::attend(AdapterState& adapter, QpRecord& qp, Instant now) {

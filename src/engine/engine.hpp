@@ -51,7 +51,12 @@ class Engine {
   Engine(const adapter::Site& site, Surroundings& surroundings, const Tuning& tuning);
 
   /// Carries out what has been posted to the QP's send queue, from start to completion.
-  void ring(AdapterState& adapter, QpRecord& qp);
+  void ring(AdapterState& adapter, QpRecord& qp) { ring(adapter, qp, lanes_.of(adapter, qp)); }
+  /// The same for a caller that has looked the lane up before it posted, for its hints.
+  void ring(AdapterState& adapter, QpRecord& qp, Lane& lane) {
+    doorbells_[adapter.index](*this, adapter, qp, lane);
+  }
+  [[nodiscard]] const Lanes& lanes() const { return lanes_; }
   /// Call it after posting receives: in the error state they are flushed.
   void receives_posted(AdapterState& adapter, QpRecord& qp) {
     // Orders the consumer's record before the state, against a flush that does the opposite.
@@ -73,6 +78,7 @@ class Engine {
   std::optional<std::uint32_t> unrung_request(AdapterState& adapter, QpRecord& qp);
 
   [[nodiscard]] const adapter::Site& site() const { return site_; }
+  [[nodiscard]] std::uint32_t topology() const { return topology_.load(); }
   [[nodiscard]] Surroundings& surroundings() const { return surroundings_; }
   /// Null unless the fabric reaches other machines.
   [[nodiscard]] Wire* wire() const { return wire_; }
@@ -92,6 +98,13 @@ class Engine {
                    const Reason& reason) const;
 
  private:
+  /// `ring` for one model, with its codec melted in. express.cpp has these.
+  using Doorbell = void (*)(Engine&, AdapterState&, QpRecord&, Lane&);
+  static Doorbell express_doorbell(adapter::ModelId model);
+  template <class Codec>
+  static void ring_express(Engine& engine, AdapterState& adapter, QpRecord& qp, Lane& lane);
+  static void ring_transport(Engine& engine, AdapterState& adapter, QpRecord& qp, Lane& unused);
+
   void run_and_announce(memory::Lease& lease, AdapterState& adapter, QpRecord& qp);
   Instant run(memory::Executor& executor, AdapterState& adapter, QpRecord& qp,
               std::optional<Instant> timer_check);
@@ -101,9 +114,11 @@ class Engine {
   adapter::Site site_;
   Surroundings& surroundings_;
   Tuning tuning_;
+  const std::atomic<std::uint32_t>& topology_;
   memory::Commons& commons_;
   memory::ProcessLeases& leases_;
   std::vector<const adapter::Model*> models_;
+  std::array<Doorbell, adapter::max_adapters> doorbells_{};
   Lanes lanes_;
   mutable IncidentThrottle throttle_;
 

@@ -1,73 +1,39 @@
+// `Codec` is a model's own type, or adapter::Model where calls go by its table. What is rare lies
+// out of line and takes its arguments by value, so that the rest stays in registers.
 #include "engine/express.hpp"
 
 #include "engine/counting.hpp"
-#include "engine/local_link.hpp"
+#include "engine/plain_request.hpp"
+#include "engine/queues.hpp"
+#include "model/concrete.hpp"
 
 namespace softhca::engine {
 namespace {
 
+using Fetched = adapter::Model::Fetched;
 using memory::CachedKey;
 using memory::Segment;
 using transport::PlainRequest;
 using transport::ReceiveRequest;
 
-/// The sending end. The caller holds the QP's sending lock.
+/// The sending end. The caller holds the QP's sending lock, and its peer's receiving lock.
 struct Sender {
-  const Engine& engine;
-  memory::Lease& lease;
-  AdapterState& adapter;
-  QpRecord& qp;
   Lane& lane;
+  memory::Lease& lease;
+
+  [[nodiscard]] const Engine& engine() const { return *lane.engine; }
+  [[nodiscard]] AdapterState& adapter() const { return *lane.here; }
+  [[nodiscard]] QpRecord& qp() const { return *lane.qp; }
+  [[nodiscard]] ReceiveSide peers_queue() const {
+    return {engine(), lease, *lane.there, *lane.peer};
+  }
 };
 
-/// False unless the QP and its peer have proven their routes against each other.
-[[gnu::noinline]] bool open_lane(const Sender& sender) {
-  const auto& [engine, lease, adapter, qp, lane] = sender;
-  const adapter::Site& site = engine.site();
-  const adapter::Route& route = qp.sending.route;
-  if (route.proven_at != site.fabric.state().topology.load()) return false;
-  AdapterState& there = site.fabric.adapters()[route.to_adapter];
-  QpRecord& peer = there.qp(raw(qp.destination));
-  if (peer.identity.load() != raw(qp.destination) || peer.wanted.load()) return false;
-  const Locked locked(peer.receiving.lock, site.locker);
-  if (!locked) return false;
-  if (locked.inherited()) ReceiveSide(engine, lease, there, peer).catch_up();
-  const adapter::Route& back = peer.receiving.route;
-  if (locked.inherited() || peer.identity.load() != raw(qp.destination) ||
-      back.pairing != route.pairing || peer.destination != qp.connection.parameters.number) {
-    return false;
-  }
-
-  const transport::Parameters& parameters = qp.connection.parameters;
-  lane = {.topology = route.proven_at,
-          .longest_message = std::min(engine.tuning().burst_bytes, parameters.max_message),
-          .peer = &peer,
-          .model = &engine.model_of(adapter),
-          .near_traffic = &traffic_of(qp.sending.traffic, route.from_port),
-          .far_traffic = &traffic_of(peer.receiving.traffic, route.to_port),
-          .log_mtu = static_cast<std::uint8_t>(std::countr_zero(parameters.mtu)),
-          .overhead = route.overhead,
-          .ack_size = static_cast<std::uint8_t>(back.overhead + wire::aeth_size),
-          .peer_takes_writes = allows(peer.connection.parameters.access, Access::remote_write),
-          .signal_all = parameters.signal_all,
-          .reports_progress = qp.send_ring.reports_progress,
-          .requests = site.view(qp.owner, qp.send_ring),
-          .there = &there,
-          .peer_model = &engine.model_of(there),
-          .origin = origin_of(qp, route, qp.path().address)};
-  lane.requests.notes = &qp.sending.notes;
-  lane.origin.pkey_index = peer.path().pkey_index;
-  if (!peer.connection.parameters.shared_receives) {
-    lane.receives = site.view(peer.owner, peer.receive_ring);
-    lane.receives.notes = peer.receiving.notes.data();
-  }
-  if (lane.requests) lane.pairing = route.pairing;
-  return lane.pairing != 0;
-}
+// The payload.
 
 bool resolve(const Sender& sender, AdapterState& adapter, memory::Domain domain, Access access,
              const Segment& bytes, CachedKey& cache, memory::Extent& extent) {
-  const adapter::Site& site = sender.engine.site();
+  const adapter::Site& site = sender.engine().site();
   memory::Executor executor{site.fabric.state().commons, site.spaces, site.locker, sender.lease};
   if (!memory::Reach(executor, adapter.keys, adapter.index)
            .resolve_region(domain, raw(bytes.key), access, bytes.address, bytes.length, extent)) {
@@ -77,12 +43,11 @@ bool resolve(const Sender& sender, AdapterState& adapter, memory::Domain domain,
   return true;
 }
 
-[[gnu::noinline, gnu::flatten]] bool resolve_source(const Sender& sender,
-                                                    const PlainRequest& request,
-                                                    memory::Extent& extent) {
-  extent = memory::extent_of(pointer_to(request.data.address), request.data.length);
-  return request.inlined || resolve(sender, sender.adapter, sender.qp.connection.parameters.domain,
-                                    Access::none, request.data, sender.lane.source, extent);
+bool resolve_source(const Sender& sender, const Segment& data, bool inlined,
+                    memory::Extent& extent) {
+  extent = memory::extent_of(pointer_to(data.address), data.length);
+  return inlined || resolve(sender, sender.adapter(), sender.qp().connection.parameters.domain,
+                            Access::none, data, sender.lane.source, extent);
 }
 
 /// Where a payload goes: into the peer's memory by rkey, or into a receive.
@@ -92,19 +57,23 @@ struct Target {
   bool by_rkey;
 };
 
-[[gnu::noinline, gnu::flatten]] bool copy_by_key_tables(const Sender& sender,
-                                                        const PlainRequest& request,
-                                                        const Target& target) {
+[[gnu::noinline, gnu::flatten]] bool copy_by_key_tables(Sender sender, Segment data, bool inlined,
+                                                        Target target) {
   Lane& lane = sender.lane;
   memory::Extent from;
   memory::Extent to;
-  return resolve_source(sender, request, from) &&
-         resolve(sender, *lane.there, target.domain,
-                 target.by_rkey ? Access::remote_write : Access::local_write, target.bytes,
-                 target.by_rkey ? lane.write_target : lane.receive_target, to) &&
-         memory::copy(memory::payload_of(to), memory::payload_of(from),
+  if (!resolve_source(sender, data, inlined, from) ||
+      !resolve(sender, *lane.there, target.domain,
+               target.by_rkey ? Access::remote_write : Access::local_write, target.bytes,
+               target.by_rkey ? lane.write_target : lane.receive_target, to)) {
+    return false;
+  }
+  if (target.by_rkey && to.direct != nullptr) {
+    lane.write_shift.set(address_of(to.direct) - target.bytes.address);
+  }
+  return memory::copy(memory::payload_of(to), memory::payload_of(from),
                       target.by_rkey ? memory::Order::last_byte_last : memory::Order::any) ==
-             memory::Copied::yes;
+         memory::Copied::yes;
 }
 
 bool copy_by_cached_keys(const Lane& lane, const PlainRequest& request, const CachedKey& key,
@@ -119,95 +88,200 @@ bool copy_by_cached_keys(const Lane& lane, const PlainRequest& request, const Ca
   return true;
 }
 
-bool copy_to_rkey(const Sender& sender, const Lane& lane, const PlainRequest& request) {
+bool copy_to_rkey(const Sender& sender, const PlainRequest& request) {
+  const Lane& lane = sender.lane;
   const Segment target{raw(request.remote_address), request.data.length, Lkey{raw(request.rkey)}};
   // The key is only ever cached for a peer that takes writes.
   return copy_by_cached_keys(lane, request, lane.write_target, target) ||
          (lane.peer_takes_writes &&
-          copy_by_key_tables(sender, request,
+          copy_by_key_tables(sender, request.data, request.inlined,
                              {target, lane.peer->connection.parameters.domain, true}));
 }
 
 bool copy_to_receive(const Sender& sender, const PlainRequest& request,
                      const ReceiveRequest& receive) {
   const Segment& first = receive.segments.entries[0];
-  if (receive.segments.count == 0 || request.data.length > first.length) return false;
+  if (receive.segments.count == 0 || request.data.length > first.length) [[unlikely]] {
+    return false;
+  }
   const Segment target{first.address, request.data.length, first.key};
   return copy_by_cached_keys(sender.lane, request, sender.lane.receive_target, target) ||
-         copy_by_key_tables(sender, request, {target, receive.domain, false});
+         copy_by_key_tables(sender, request.data, request.inlined, {target, receive.domain, false});
 }
 
-[[gnu::noinline, gnu::flatten]] bool place_in_receive(const Sender& sender,
-                                                      const PlainRequest& request,
-                                                      std::uint32_t packets) {
+// Completions.
+
+/// Whether a locked CQ needs nothing but the entry written.
+template <class Codec>
+bool takes_entry_quietly(const Codec& codec, const adapter::Site& site, KnownCq& cq) {
+  return cq.record->armed == Notify::none && !cq.record->timestamps &&
+         (cq.resizes == cq.record->resizes || cq.look_again(site)) &&
+         adapter::has_room(codec, *cq.record, cq.view);
+}
+
+[[gnu::noinline]] void complete_receive_in_any_state(Sender sender,
+                                                     transport::Completion completion) {
+  sender.peers_queue().complete(completion);
+}
+
+template <class Codec>
+void complete_receive(const Codec& codec, const Sender& sender, const PlainRequest& request,
+                      std::uint64_t id) {
   Lane& lane = sender.lane;
-  // A request that fails at home must take nothing from the peer's SRQ.
-  if (memory::Extent source; !request.inlined && !lane.source.grants(request.data) &&
-                             !resolve_source(sender, request, source)) [[unlikely]] {
-    return false;
+  QpRecord& peer = *lane.peer;
+  const adapter::Site& site = sender.engine().site();
+  const adapter::Hold held = peer.receiving.hold.load(std::memory_order_relaxed);
+  const auto completion = [&] {
+    return transport::Completion{.opcode = request.opcode,
+                                 .solicited = request.solicited,
+                                 .index = held.position,
+                                 .id = id,
+                                 .length = request.data.length,
+                                 .immediate = request.immediate,
+                                 .origin = lane.origin};
+  };
+  if (const Locked locked(lane.receive_cq.record->lock, site.locker.self, Locked::IfFree{});
+      locked && takes_entry_quietly(codec, site, lane.receive_cq)) [[likely]] {
+    if (peer.receive_ring.reports_progress) codec.report_progress(lane.receives, held.position + 1);
+    adapter::append(codec, *lane.receive_cq.record, lane.receive_cq.view, completion(),
+                    {.qp = sender.qp().destination,
+                     .handle = peer.completion_handle,
+                     .from_srq = held.from_srq},
+                    &peer, held.after_completion());
+    lane.watched_line.set(
+        address_of(codec.watched_for(lane.receive_cq.view, lane.receive_cq.record->produced)));
+    return;
   }
-  ReceiveSide queue(sender.engine, sender.lease, *lane.there, *lane.peer_model, *lane.peer);
-  ReceiveRequest receive;
-  if (!queue.take_at_once(lane.receives, receive) &&
-      queue.take(Srqn{}, receive) != ReceiveSide::Found::yes) {
-    return false;
-  }
-  if (!(request.opcode == Opcode::write_with_immediate
-            ? copy_to_rkey(sender, lane, request)
-            : copy_to_receive(sender, request, receive))) {
-    return false;
-  }
-  lane.peer->receiving.state.received_whole(packets);
-  queue.complete_connected({.opcode = request.opcode,
-                            .solicited = request.solicited,
-                            .id = receive.id,
-                            .length = request.data.length,
-                            .immediate = request.immediate,
-                            .origin = lane.origin});
-  return true;
-}
-
-/// False if nothing has changed that the transport would not do again.
-bool deliver(const Sender& sender, const Lane& lane, QpRecord& qp, QpRecord& peer,
-             const PlainRequest& request) {
-  const std::uint32_t length = request.data.length;
-  // An empty message wraps round to the longest.
-  if (length - 1 >= lane.longest_message ||
-      !peer.receiving.state.awaits_message_at(qp.sending.state.next_psn)) [[unlikely]] {
-    return false;
-  }
-  const std::uint32_t packets = ((length - 1) >> lane.log_mtu) + 1;
-  std::uint64_t bytes = 0;
-  if (request.opcode == Opcode::write) {
-    if (!copy_to_rkey(sender, lane, request)) return false;
-    peer.receiving.state.received_whole(packets);
-    bytes = volume_of(Opcode::write, true, packets, length, lane.overhead).bytes;
-  } else {
-    if (!place_in_receive(sender, request, packets)) return false;
-    bytes = volume_of(request.opcode, true, packets, length, lane.overhead).bytes;
-  }
-  count_exchange(*lane.near_traffic, *lane.far_traffic, {packets, bytes}, {1, lane.ack_size});
-  qp.sending.state.sent_and_acknowledged(request.span, packets);
-  return true;
+  complete_receive_in_any_state(sender, completion());
 }
 
 /// False if the CQ is busy: the transport then owes the completion.
-[[gnu::noinline, gnu::flatten]] bool complete(const Sender& sender, const PlainRequest& request) {
-  transport::RequesterState& state = sender.qp.sending.state;
-  if (SendSide(sender.engine, sender.adapter, *sender.lane.model, sender.qp, sender.lane.requests)
-          .complete({.opcode = request.opcode,
-                     .index = state.oldest,
-                     .id = request.id,
-                     .length = request.data.length})) {
-    return true;
-  }
-  state.set_timer(transport::Timer::resume);
+[[gnu::noinline]] bool complete_send_in_any_state(Sender sender, transport::Completion completion) {
+  if (SendSide(sender.engine(), sender.adapter(), sender.qp()).complete(completion)) return true;
+  sender.qp().sending.state.set_timer(transport::Timer::resume);
   return false;
 }
 
-[[gnu::cold, gnu::noinline]] void catch_up(const Sender& sender) {
-  ReceiveSide(sender.engine, sender.lease, *sender.lane.there, *sender.lane.peer).catch_up();
+template <class Codec>
+bool complete_send(const Codec& codec, const Sender& sender, const PlainRequest& request) {
+  Lane& lane = sender.lane;
+  const QpRecord& qp = sender.qp();
+  const adapter::Site& site = sender.engine().site();
+  const auto completion = [&, index = qp.sending.state.oldest] {
+    return transport::Completion{
+        .opcode = request.opcode, .index = index, .id = request.id, .length = request.data.length};
+  };
+  if (const Locked locked(lane.send_cq.record->lock, site.locker.self, Locked::IfFree{});
+      locked && takes_entry_quietly(codec, site, lane.send_cq)) [[likely]] {
+    // Whoever sees the completion must find its entry free.
+    if (qp.send_ring.reports_progress) codec.report_progress(lane.requests, completion().index + 1);
+    adapter::append(
+        codec, *lane.send_cq.record, lane.send_cq.view, completion(),
+        {.qp = qp.connection.parameters.number, .is_send = true, .handle = qp.completion_handle});
+    return true;
+  }
+  return complete_send_in_any_state(sender, completion());
 }
+
+// Messages.
+
+template <class Codec>
+bool take_own_receive(const Codec& codec, const Lane& lane, ReceiveRequest& receive) {
+  QpRecord::Receiving& receiving = lane.peer->receiving;
+  const adapter::Hold held = receiving.hold.load(std::memory_order_relaxed);
+  if (!lane.peer_has_own_receives || held.parked ||
+      (receiving.posted == held.position &&
+       !receiving.note_posted(held.position, codec.receives_posted(lane.receives, held.position))))
+      [[unlikely]] {
+    return false;
+  }
+  fetch_own_receive(codec, *lane.peer, lane.receives, held.position, receive);
+  return true;
+}
+
+[[gnu::noinline]] bool take_any_receive(Sender sender, Segment data, bool inlined,
+                                        ReceiveRequest& receive) {
+  // A request that fails at home must take nothing from the peer's SRQ.
+  memory::Extent source;
+  return (inlined || sender.lane.source.grants(data) ||
+          resolve_source(sender, data, inlined, source)) &&
+         sender.peers_queue().take(Srqn{}, receive) == ReceiveSide::Found::yes;
+}
+
+/// `codec` is the peer's.
+template <class Codec>
+bool place_in_receive(const Codec& codec, const Sender& sender, const PlainRequest& request,
+                      std::uint32_t packets) {
+  ReceiveRequest receive;
+  if (!(take_own_receive(codec, sender.lane, receive) ||
+        take_any_receive(sender, request.data, request.inlined, receive)) ||
+      !(request.opcode == Opcode::write_with_immediate ? copy_to_rkey(sender, request)
+                                                       : copy_to_receive(sender, request, receive)))
+      [[unlikely]] {
+    return false;
+  }
+  sender.lane.peer->receiving.state.received_whole(packets);
+  complete_receive(codec, sender, request, receive.id);
+  return true;
+}
+
+[[gnu::noinline, gnu::flatten]] bool place_in_other_model(Sender sender, PlainRequest request,
+                                                          std::uint32_t packets) {
+  return place_in_receive(sender.engine().model_of(*sender.lane.there), sender, request, packets);
+}
+
+/// False if the transport has to go on. Nothing has then changed that it would not do again.
+template <class Codec>
+bool carry(const Codec& codec, const Sender& sender, const PlainRequest& request) {
+  const Lane& lane = sender.lane;
+  transport::RequesterState& state = sender.qp().sending.state;
+  const std::uint32_t length = request.data.length;
+  // An empty message wraps round to the longest.
+  if (length - 1 >= lane.longest_message ||
+      !lane.peer->receiving.state.awaits_message_at(state.next_psn)) [[unlikely]] {
+    return false;
+  }
+  const std::uint32_t packets = ((length - 1) >> lane.log_mtu) + 1;
+  if (request.opcode == Opcode::write) {
+    if (!copy_to_rkey(sender, request)) [[unlikely]] {
+      return false;
+    }
+    lane.peer->receiving.state.received_whole(packets);
+  } else if (!(lane.peer_is_same_model ? place_in_receive(codec, sender, request, packets)
+                                       : place_in_other_model(sender, request, packets)))
+      [[unlikely]] {
+    return false;
+  }
+  count_exchange(*lane.near_traffic, *lane.far_traffic,
+                 plain_volume_of(request.opcode, packets, length, lane.overhead),
+                 {1, lane.ack_size});
+  state.sent_and_acknowledged(request.span, packets);
+  if ((request.signaled || lane.signal_all) && !complete_send(codec, sender, request)) return false;
+  state.retire_all();
+  if (sender.qp().send_ring.reports_progress) codec.report_progress(lane.requests, state.oldest);
+  return true;
+}
+
+/// The transport takes over after one burst's worth, which bounds the time that the peer is locked.
+template <class Codec>
+[[gnu::noinline, gnu::flatten]] bool carry_chain(const Codec& codec, Sender sender,
+                                                 transport::InlineRoom& room) {
+  constexpr std::uint32_t least_work = 4096;
+  const adapter::RingView& ring = sender.lane.requests;
+  for (std::uint64_t work = 0; work < sender.engine().tuning().burst_bytes;) {
+    const std::uint32_t index = sender.qp().sending.state.next;
+    PlainRequest request;
+    Fetched fetched = codec.fetch_plain(ring, index, request, room);
+    if (fetched == Fetched::other) fetched = fetch_and_condense(codec, ring, index, request, room);
+    if (fetched < Fetched::plain) return fetched == Fetched::nothing;
+    if (!carry(codec, sender, request)) return false;
+    if (fetched == Fetched::last_plain) return true;
+    work += std::max(request.data.length, least_work);
+  }
+  return false;
+}
+
+[[gnu::cold, gnu::noinline]] void catch_up(Sender sender) { sender.peers_queue().catch_up(); }
 
 void follow_lease(Lane& lane, const memory::Lease& lease) {
   const std::uint32_t era = lease.slot()->era.load();
@@ -219,23 +293,18 @@ void follow_lease(Lane& lane, const memory::Lease& lease) {
   lane.era = era;
 }
 
-}  // namespace
-
-[[gnu::flatten]] bool run_express(const Engine& engine, memory::Lease& lease, AdapterState& adapter,
-                                  QpRecord& qp, Lane& lane) {
-  using Fetched = adapter::Model::Fetched;
-  transport::RequesterState& state = qp.sending.state;
+/// The peer is not locked yet. True if the send queue is now empty.
+template <class Codec>
+bool run_express(const Codec& codec, const Engine& engine, AdapterState& adapter, QpRecord& qp,
+                 const Sender& sender) {
+  const auto& [lane, lease] = sender;
   const std::uint32_t pairing = qp.sending.route.pairing;
-  if (pairing == 0 || !state.idle() || qp.connection.state.load() != QpState::rts) [[unlikely]] {
+  if (pairing == 0 || !qp.sending.state.idle() || qp.connection.state.load() != QpState::rts ||
+      (lane.pairing != pairing && !open_lane(engine, lease, adapter, qp, lane))) [[unlikely]] {
     return false;
   }
-  const Sender sender{engine, lease, adapter, qp, lane};
-  if (lane.pairing != pairing && !open_lane(sender)) [[unlikely]] {
-    return false;
-  }
-  const adapter::FabricState& fabric = engine.site().fabric.state();
   QpRecord& peer = *lane.peer;
-  if (lane.topology != fabric.topology.load() || peer.identity.load() == 0 || peer.wanted.load())
+  if (lane.topology != engine.topology() || peer.identity.load() == 0 || peer.wanted.load())
       [[unlikely]] {
     return false;
   }
@@ -245,33 +314,49 @@ void follow_lease(Lane& lane, const memory::Lease& lease) {
     return false;
   }
   if (peer.receiving.route.pairing != pairing || peer.identity.load() != raw(qp.destination) ||
-      peer.connection.state.load() == QpState::error ||
-      fabric.commons.processes.may_have_ended(peer.owner)) [[unlikely]] {
+      peer.connection.state.load() == QpState::error || lane.peer_life->may_have_ended())
+      [[unlikely]] {
     return false;
   }
   follow_lease(lane, lease);
 
-  // The transport takes over after one burst's worth, which bounds the time that the peer is
-  // locked.
-  constexpr std::uint32_t least_work = 4096;
   PlainRequest request;
-  for (std::uint64_t work = 0;;) {
-    const Fetched fetched = lane.model->fetch_plain(lane.requests, state.next, request);
-    if (fetched < Fetched::plain) [[unlikely]] {
-      return fetched == Fetched::nothing;
-    }
-    if (!deliver(sender, lane, qp, peer, request) ||
-        ((request.signaled || lane.signal_all) && !complete(sender, request))) [[unlikely]] {
-      return false;
-    }
-    state.retire_all();
-    if (lane.reports_progress) lane.model->report_progress(lane.requests, state.oldest);
-    if (fetched == Fetched::last_plain) [[likely]] {
-      return true;
-    }
-    work += std::max(request.data.length, least_work);
-    if (work >= engine.tuning().burst_bytes) return false;
+  transport::InlineRoom room;
+  if (codec.fetch_plain(lane.requests, qp.sending.state.next, request, room) == Fetched::last_plain)
+      [[likely]] {
+    // The same call twice, so that each is compiled for its own opcode.
+    if (request.opcode == Opcode::write) return carry(codec, sender, request);
+    if (request.opcode == Opcode::send) return carry(codec, sender, request);
   }
+  return carry_chain(codec, sender, room);
+}
+
+}  // namespace
+
+template <class Codec>
+[[gnu::flatten]] void Engine::ring_express(Engine& engine, AdapterState& adapter, QpRecord& qp,
+                                           Lane& lane) {
+  if (!qp.wanted.load(std::memory_order_relaxed)) [[likely]] {
+    const Locked locked(qp.sending.lock, engine.site_.locker.self, Locked::IfFree{});
+    if (locked) [[likely]] {
+      memory::Lease lease(engine.leases_, lane.slot);
+      if (!run_express(std::get<Codec>(model::concrete), engine, adapter, qp, {lane, lease}))
+          [[unlikely]] {
+        engine.run_and_announce(lease, adapter, qp);
+      }
+      return;
+    }
+  }
+  ring_transport(engine, adapter, qp, lane);
+}
+
+Engine::Doorbell Engine::express_doorbell(adapter::ModelId model) {
+  constexpr auto doorbells = std::apply(
+      []<class... Codecs>(const Codecs&...) {
+        return std::array<Doorbell, sizeof...(Codecs)>{&ring_express<Codecs>...};
+      },
+      model::concrete);
+  return doorbells[raw(model) % doorbells.size()];
 }
 
 }  // namespace softhca::engine

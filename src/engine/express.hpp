@@ -9,10 +9,6 @@
 
 namespace softhca::engine {
 
-/// The caller holds the QP's sending lock. True if the send queue is now empty.
-bool run_express(const Engine& engine, memory::Lease& lease, AdapterState& adapter, QpRecord& qp,
-                 Lane& lane);
-
 /// Whether a pair that has just exchanged a message and its acknowledgement may use it.
 inline bool suits_express(const QpRecord& sender, const QpRecord& receiver) {
   return !sender.connection.parameters.strict && sender.connection.parameters.type == QpType::rc &&

@@ -143,10 +143,9 @@ void LocalLink::prove(QpRecord& peer) {
   Route& back = peer.receiving.route;
   if (route.pairing != 0 && route.pairing == back.pairing) return;
   if (is_tapped(engine_.site().fabric, fabric::traffic_taps)) return;
-  const std::uint32_t topology = route.stamp / 2;
-  if (suits_express(qp_, peer) && back.stamp / 2 == topology && back.to_adapter == adapter_.index &&
-      back.to_port == route.from_port && back.from_port == route.to_port) {
-    route.proven_at = back.proven_at = topology;
+  if (suits_express(qp_, peer) && back.topology() == route.topology() &&
+      back.to_adapter == adapter_.index && back.to_port == route.from_port &&
+      back.from_port == route.to_port) {
     route.pairing = back.pairing = ++engine_.site().fabric.state().last_pairing;
   }
 }

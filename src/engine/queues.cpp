@@ -91,7 +91,7 @@ std::optional<memory::Domain> ReceiveSide::domain_of(Srqn srq) {
 
 ReceiveSide::Found ReceiveSide::take_from_own_ring(transport::ReceiveRequest& request,
                                                    bool may_wait) {
-  adapter::RingView ring = view(qp_.owner, qp_.receive_ring);
+  const adapter::RingView ring = view(qp_.owner, qp_.receive_ring);
   // What this process cannot map, the fabric's owner can.
   if (!ring) return qp_.receive_ring.count == 0 ? Found::empty : Found::busy;
   QpRecord::Receiving& receiving = qp_.receiving;
@@ -99,29 +99,10 @@ ReceiveSide::Found ReceiveSide::take_from_own_ring(transport::ReceiveRequest& re
   if (receiving.posted == consumed) {
     std::uint32_t posted = model_.receives_posted(ring, consumed);
     if (posted == 0 && may_wait && await_receive(ring, consumed)) posted = 1;
-    if (posted == 0) return Found::empty;
-    receiving.posted = consumed + posted;
-    receiving.starved = false;
+    if (!receiving.note_posted(consumed, posted)) return Found::empty;
   }
-  fetch_own(ring, consumed, request);
+  fetch_own_receive(model_, qp_, ring, consumed, request);
   return Found::yes;
-}
-
-bool ReceiveSide::take_at_once(adapter::RingView& ring, transport::ReceiveRequest& request) {
-  const Hold held = qp_.receiving.hold.load(std::memory_order_relaxed);
-  if (!ring || held.parked || qp_.receiving.posted == held.position) return false;
-  fetch_own(ring, held.position, request);
-  return true;
-}
-
-void ReceiveSide::fetch_own(adapter::RingView& ring, std::uint32_t position,
-                            transport::ReceiveRequest& request) {
-  ring.posted = qp_.receiving.posted - position;
-  model_.fetch_receive(ring, position, false, request);
-  request.domain = qp_.connection.parameters.domain;
-  // The consumer has written the next ones, so they have to come from its cache.
-  constexpr std::uint32_t lookahead = 8;
-  __builtin_prefetch(ring.entry(position + std::min(lookahead, ring.posted - 1)));
 }
 
 /// The dead holder's step counts if it moved the cursor.
@@ -266,7 +247,7 @@ bool ReceiveSide::push(transport::Completion& completion, Hold held, adapter::Cq
                       .timestamp = timestamp_for(engine_, cq),
                       .handle = qp_.completion_handle,
                       .from_srq = held.from_srq},
-                     &qp_, held.from_srq ? Hold{} : Hold{.position = held.position + 1});
+                     &qp_, held.after_completion());
   }
   if (news != adapter::CqNews::none) engine_.announce(adapter_, cq, news);
   if (completion.status == Status::flushed)
@@ -285,11 +266,6 @@ bool ReceiveSide::push(transport::Completion& completion, Hold held, adapter::Cq
 [[gnu::flatten]] void ReceiveSide::complete(const transport::Completion& completion) {
   transport::Completion placed = completion;
   if (!push(placed)) park(placed);
-}
-
-void ReceiveSide::complete_connected(transport::Completion&& completion) {
-  const Hold held = qp_.receiving.hold.load(std::memory_order_relaxed);
-  if (!push(completion, held, adapter_.cq(qp_.receive_cq), std::nullopt)) park(completion);
 }
 
 [[gnu::cold, gnu::noinline]] bool ReceiveSide::catch_up() {

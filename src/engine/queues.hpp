@@ -17,9 +17,6 @@ class SendSide final : public transport::SendQueue {
                                       : engine.site().view(qp.owner, qp.send_ring)) {
     ring_.notes = &qp.sending.notes;
   }
-  SendSide(const Engine& engine, AdapterState& adapter, const adapter::Model& model, QpRecord& qp,
-           const adapter::RingView& ring)
-      : engine_(engine), adapter_(adapter), model_(model), qp_(qp), ring_(ring) {}
 
   bool fetch(std::uint32_t index, transport::SendRequest& request) override {
     const QpType type = qp_.connection.parameters.type;
@@ -31,6 +28,10 @@ class SendSide final : public transport::SendQueue {
       interpret_headers(adapter_.port(qp_.port()), qp_.port(), request);
     }
     return true;
+  }
+  [[nodiscard]] bool has_request(std::uint32_t index) const {
+    transport::SendRequest request;
+    return ring_ && model_.fetch_send(ring_, index, qp_.connection.parameters.type, request);
   }
   bool complete(const transport::Completion& completion) override;
   void posted_early(const transport::SendRequest& request) override;
@@ -55,14 +56,27 @@ class SendSide final : public transport::SendQueue {
   adapter::RingView ring_;
 };
 
+/// Reads a receive that is known to be posted to the QP's own ring.
+template <class Codec>
+void fetch_own_receive(const Codec& codec, const QpRecord& qp, adapter::RingView ring,
+                       std::uint32_t position, transport::ReceiveRequest& request) {
+  ring.posted = qp.receiving.posted - position;
+  codec.fetch_receive(ring, position, false, request);
+  request.domain = qp.connection.parameters.domain;
+  // The consumer has written the next ones, so they have to come from its cache.
+  constexpr std::uint32_t lookahead = 8;
+  if (ring.posted > lookahead) __builtin_prefetch(ring.entry(position + lookahead));
+}
+
 /// For the holder of the QP's receiving lock.
 class ReceiveSide final : public transport::ReceiveQueue {
  public:
   ReceiveSide(const Engine& engine, memory::Lease& lease, AdapterState& adapter, QpRecord& qp)
-      : ReceiveSide(engine, lease, adapter, engine.model_of(adapter), qp) {}
-  ReceiveSide(const Engine& engine, memory::Lease& lease, AdapterState& adapter,
-              const adapter::Model& model, QpRecord& qp)
-      : engine_(engine), lease_(lease), adapter_(adapter), model_(model), qp_(qp) {}
+      : engine_(engine),
+        lease_(lease),
+        adapter_(adapter),
+        model_(engine.model_of(adapter)),
+        qp_(qp) {}
 
   /// Finishes what an earlier holder left: a parked completion, or a step that it died in.
   /// False while a lock that this needs is busy.
@@ -70,13 +84,9 @@ class ReceiveSide final : public transport::ReceiveQueue {
 
   std::optional<memory::Domain> domain_of(Srqn srq) override;
   Found take(Srqn srq, transport::ReceiveRequest& request) override;
-  /// The same from a view of the QP's own ring, if a receive is known to be there.
-  bool take_at_once(adapter::RingView& ring, transport::ReceiveRequest& request);
   Found take_own(transport::ReceiveRequest& request) override;
   Result<> check_taken() override;
   void complete(const transport::Completion& completion) override;
-  /// The same on an RC QP.
-  void complete_connected(transport::Completion&& completion);
   void failed(const transport::Burst& burst, const Reason& reason, Status status) override;
 
  private:
@@ -88,8 +98,6 @@ class ReceiveSide final : public transport::ReceiveQueue {
   }
   adapter::SrqRecord* find_srq(Srqn number);
   Found take_from_own_ring(transport::ReceiveRequest& request, bool may_wait);
-  void fetch_own(adapter::RingView& ring, std::uint32_t position,
-                 transport::ReceiveRequest& request);
   Found take_from_srq(Srqn number, transport::ReceiveRequest& request);
   Found take_copy(Srqn number, transport::ReceiveRequest& request);
   Found pop_or_await(adapter::SrqRecord& srq, Srqn number, const adapter::RingView& ring);

@@ -36,6 +36,9 @@ Wire::Wire(Engine& engine, fabric::Uplink& uplink)
     : engine_(engine),
       uplink_(uplink),
       state_(engine.site().fabric.state().network),
+      // The peer's socket is taken to be like ours. The kernel charges a packet over twice its
+      // size.
+      window_bytes_(std::clamp(uplink.capacity() / 3, least_window_bytes, most_window_bytes)),
       inbox_(*this) {
   if (!uplink.can_segment()) state_.single_packets.store(true);
   engine.set_wire(this);
@@ -46,10 +49,8 @@ Wire::~Wire() {
   for (std::atomic<Buffers*>& spare : spare_buffers_) delete spare.load();
 }
 
-/// The peer's socket is taken to be like ours. The kernel charges a packet over twice its size.
 std::uint32_t Wire::greatest_window(std::uint32_t mtu) const {
-  return std::clamp(uplink_.capacity() / 3, least_window_bytes, most_window_bytes) /
-         std::max(mtu, 1024U);
+  return window_bytes_ / std::max(mtu, 1024U);
 }
 
 std::unique_ptr<Wire::Buffers> Wire::borrow_buffers() {
@@ -130,7 +131,8 @@ bool Wire::poll() {
   state_.polled_at.store(now, relaxed);
   const Instant held_since = state_.held.since.load(relaxed);
   if (held_since != Instant{} && now - held_since > longest_hold) send_held_acknowledgement();
-  if (read(now, Inbox::Reader::program).trains == 0) return false;
+  const std::uint32_t trains = read(now, Inbox::Reader::program).trains;
+  if (trains == 0) return false;
 
   if (!state_.owner_aside.load(relaxed) && now >= state_.owner_stays_until.load(relaxed)) {
     // It may never notice by itself, if every packet is gone by the time that it is awake.
@@ -138,7 +140,7 @@ bool Wire::poll() {
     state_.owner_invited.store(true);
     engine_.surroundings().wake_owner();
   }
-  note_presence();
+  if (trains > 1) note_presence();
   return true;
 }
 

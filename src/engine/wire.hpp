@@ -17,6 +17,9 @@ class Wire {
   struct Buffers {
     std::array<std::byte, fabric::train_buffer_size> train;
     std::array<std::byte, fabric::train_buffer_size> staging;
+    /// Of the train, or of the latest one, which the next will probably follow.
+    adapter::Course course;
+    wire::Icrc icrc;
   };
 
   /// Joins `engine`, which must not be at work yet, and not afterwards either.
@@ -64,6 +67,7 @@ class Wire {
   Engine& engine_;
   fabric::Uplink& uplink_;
   adapter::NetworkState& state_;
+  std::uint32_t window_bytes_;
   std::array<std::atomic<Buffers*>, 4> spare_buffers_{};
   std::atomic<unsigned> polls_since_arming_{0};
 

@@ -103,7 +103,8 @@ std::uint64_t Inbox::bytes_on_link(const Arrival& arrival) const {
   return arrival.size + arrival.packets * (wire::ethernet_header_size + ip + wire::udp_header_size);
 }
 
-void Inbox::count_stray(const Addressee& at, const Arrival& arrival, Count why) const {
+[[gnu::cold, gnu::noinline]] void Inbox::count_stray(const Addressee& at, const Arrival& arrival,
+                                                     Count why) const {
   auto& counts = at.adapter->port(at.port).counts;
   counts[raw(why)] += arrival.packets;
   counts[raw(Count::stray_packets)] += arrival.packets;
@@ -187,7 +188,14 @@ Inbox::Delivery Inbox::deliver_answer(const Addressee& to, const Arrival& arriva
   memory::Reach reach(executor, to.adapter->keys, to.adapter->index);
   SendSide queue(wire_.engine(), *to.adapter, qp);
   transport::Requester(qp.connection, qp.sending.state, queue, reach).receive(answer);
-  answered_ = to;
+  if (state.idle() && qp.connection.state.load() == QpState::rts &&
+      qp.connection.events.load() == 0 && !queue.has_request(state.next)) {
+    // A doorbell would do no more, and a program is waiting for its completion.
+    qp.abroad.pacing.observe(state, now, wire_.greatest_window(qp.connection.parameters.mtu));
+    queue.release(state.oldest);
+  } else {
+    answered_ = to;
+  }
   return Delivery::done;
 }
 
@@ -275,8 +283,8 @@ Outcome Inbox::receive_connected(Outbox& outbox, const Addressee& to, const Arri
   return outcome;
 }
 
-Outcome Inbox::receive_datagram(const Addressee& to, const Arrival& arrival,
-                                transport::Responder& responder) const {
+[[gnu::noinline]] Outcome Inbox::receive_datagram(const Addressee& to, const Arrival& arrival,
+                                                  transport::Responder& responder) const {
   const QpRecord& qp = to.qp();
   const adapter::IpPath& path = train_.path;
   const wire::Grh grh = wire::make_grh({.gid = path.source, .type = GidType::roce_v2},

@@ -67,7 +67,7 @@ bool carries_passenger(ByteView train, std::size_t last_size) {
 
 }  // namespace
 
-Inbox::Reading Inbox::read(Instant now, Reader reader) {
+[[gnu::flatten]] Inbox::Reading Inbox::read(Instant now, Reader reader) {
   Reading reading;
   Outbox outbox(wire_);
   work_ = 0;
@@ -103,8 +103,12 @@ bool Inbox::take_train() {
   const std::optional<fabric::Train> train =
       passed_tap_ ? std::exchange(offered_, {}) : wire_.uplink().receive(buffer_);
   if (!train) return false;
+  if (train->path.source != train_.path.source ||
+      train->path.destination != train_.path.destination ||
+      train->source_port != train_.source_port) {
+    icrc_ = wire::Icrc::over_udp(train->path.source, train->path.destination, train->source_port);
+  }
   train_ = *train;
-  icrc_ = wire::Icrc::over_udp(train_.path.source, train_.path.destination, train_.source_port);
   unread_ = std::span(buffer_).first(train_.size);
   ++work_;
   entrance_ = find_entrance();
@@ -159,7 +163,7 @@ std::optional<Arrival> Inbox::next_packet() {
     const wire::Decoded<wire::Packet> packet = wire::decode_packet(bytes);
     if (!packet) {
       entrance_.count(Count::network_malformed);
-    } else if (!icrc_.recover_id(bytes)) {
+    } else if (!icrc_.recover_id(bytes, position)) {
       entrance_.count(Count::network_bad_icrc);
       entrance_.count(Count::receive_errors);
     } else {
@@ -190,14 +194,14 @@ std::optional<Arrival> Inbox::next_arrival() {
 }
 
 /// False if it has to wait for a lock.
-bool Inbox::finish_train(Outbox& outbox, Instant now) {
+[[gnu::flatten, gnu::noinline]] bool Inbox::finish_train(Outbox& outbox, Instant now) {
   while (current_ || (current_ = next_arrival())) {
     const Addressee to = find_addressee(current_->head.destination_qp);
     if (to.adapter == nullptr) {
       count_stray(entrance_, *current_, Count::network_no_qp);
       acknowledge_for_the_departed(outbox, *current_, now);
     } else if (deliver(outbox, to, *current_, now) == Delivery::done) {
-      stuck_.erase(&to.qp());
+      if (!stuck_.empty()) unstick(to.qp());
     } else if (give_up_on(to.qp(), now)) {
       count_stray(to, *current_, Count::network_qp_busy);
     } else {
@@ -210,15 +214,18 @@ bool Inbox::finish_train(Outbox& outbox, Instant now) {
 }
 
 /// A QP whose lock's holder has been stopped makes the others wait only once.
-bool Inbox::give_up_on(const QpRecord& qp, Instant now) {
+[[gnu::cold, gnu::noinline]] bool Inbox::give_up_on(const QpRecord& qp, Instant now) {
   blocked_since_ = std::min(blocked_since_, now);
   if (now - blocked_since_ >= patience) stuck_.insert(&qp);
   return stuck_.contains(&qp);
 }
 
+[[gnu::cold, gnu::noinline]] void Inbox::unstick(const QpRecord& qp) { stuck_.erase(&qp); }
+
 /// If it repeats one of the last packets that a QP acknowledged before it failed or was destroyed.
-void Inbox::acknowledge_for_the_departed(Outbox& outbox, const Arrival& arrival,
-                                         Instant now) const {
+[[gnu::cold, gnu::noinline]] void Inbox::acknowledge_for_the_departed(Outbox& outbox,
+                                                                      const Arrival& arrival,
+                                                                      Instant now) const {
   const wire::Packet& packet = arrival.head;
   const auto& [at, given] = wire_.state().latest_of(packet.destination_qp);
   const adapter::Course& course = given.course;
@@ -230,7 +237,7 @@ void Inbox::acknowledge_for_the_departed(Outbox& outbox, const Arrival& arrival,
   }
 }
 
-void Inbox::send_owed(Outbox& outbox) {
+[[gnu::noinline]] void Inbox::send_owed(Outbox& outbox) {
   if (!owed_) return;
   outbox.add(owed_->acknowledgement);
   static_cast<void>(outbox.flush());

@@ -68,6 +68,7 @@ class Inbox {
   std::optional<Arrival> next_arrival();
   bool finish_train(Outbox& outbox, Instant now);
   bool give_up_on(const QpRecord& qp, Instant now);
+  void unstick(const QpRecord& qp);
 
   [[nodiscard]] Addressee find_addressee(Qpn number) const;
   Delivery deliver(Outbox& outbox, const Addressee& to, const Arrival& arrival, Instant now);

@@ -39,7 +39,7 @@ std::uint32_t stride_for(std::uint32_t window, std::uint32_t mtu) {
   return true;
 }
 
-[[gnu::noinline]] Instant WireLink::run() {
+[[gnu::flatten, gnu::noinline]] Instant WireLink::run() {
   const Instant now = engine_.surroundings().now();
   Outbox outbox(*engine_.wire());
   const Instant response_due = continue_response(outbox, now);
@@ -95,7 +95,7 @@ void WireLink::acknowledge_first(Outbox& outbox, const adapter::Course& course) 
 }
 
 /// Nothing tells of a loss, so it rests after as much as a socket is sure to hold.
-void WireLink::send_unreliably(Outbox& outbox, Instant now) {
+[[gnu::noinline]] void WireLink::send_unreliably(Outbox& outbox, Instant now) {
   const adapter::Route& route = qp_.sending.route;
   const adapter::Course course =
       course_of(adapter_, qp_, qp_.path().address, qp_.destination, route.pkey);

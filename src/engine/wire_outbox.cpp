@@ -32,7 +32,7 @@ Course course_of(AdapterState& adapter, const QpRecord& qp, const Address& addre
 }
 
 Outbox::~Outbox() {
-  depart();
+  if (packets_ != 0) depart();
   if (buffers_) wire_.return_buffers(std::move(buffers_));
 }
 
@@ -111,17 +111,22 @@ Copied Outbox::add_packets(const Course& course, const Packets& packets) {
 bool Outbox::has_room_for(const Course& course, std::uint32_t size) const {
   return size <= packet_size_ && size_ == packets_ * packet_size_ &&
          size_ + size <= fabric::max_train_size && packets_ < fabric::max_train_packets &&
-         course.path == course_.path &&
+         course.path == buffers_->course.path &&
          !wire_.state().single_packets.load(std::memory_order_relaxed);
 }
 
-Copied Outbox::add_packet(const Course& course, const wire::Packet& packet,
-                          const memory::Payload& payload) {
+[[gnu::flatten, gnu::noinline]] Copied Outbox::add_packet(const Course& course,
+                                                          const wire::Packet& packet,
+                                                          const memory::Payload& payload) {
   const std::uint32_t size = wire::packet_size(packet);
   if (packets_ != 0 && !has_room_for(course, size)) depart();
   if (packets_ == 0) {
-    course_ = course;
-    icrc_ = wire::Icrc::over_udp(course.path.source, course.path.destination, source_port);
+    Wire::Buffers& fresh = buffers();
+    if (course.path.source != fresh.course.path.source ||
+        course.path.destination != fresh.course.path.destination) {
+      fresh.icrc = wire::Icrc::over_udp(course.path.source, course.path.destination, source_port);
+    }
+    fresh.course = course;
     packet_size_ = size;
   }
   const std::span bytes = std::span(buffers().train).subspan(size_, size);
@@ -132,7 +137,7 @@ Copied Outbox::add_packet(const Course& course, const wire::Packet& packet,
     return copied;
   }
   const auto id = static_cast<std::uint16_t>(packets_);
-  icrc_.seal(bytes, id);
+  buffers_->icrc.seal(bytes, id);
   if (!tapped(wire_.engine()) || tap_departure(wire_.engine(),
                                                {course.path, course.adapter, course.port,
                                                 source_port, id, course.addressing.source_qp},
@@ -143,15 +148,15 @@ Copied Outbox::add_packet(const Course& course, const wire::Packet& packet,
   return Copied::yes;
 }
 
-void Outbox::depart() {
-  if (packets_ == 0) return;
+[[gnu::noinline]] void Outbox::depart() {
   const adapter::Site& site = wire_.engine().site();
-  Result<> sent = wire_.uplink().send(course_.path, {buffers_->train.data(), size_}, packet_size_,
-                                      site.locker.patience);
+  Result<> sent = wire_.uplink().send(buffers_->course.path, {buffers_->train.data(), size_},
+                                      packet_size_, site.locker.patience);
   if (!sent && sent.error().is<reasons::Unsupported>()) sent = send_one_by_one();
   if (!sent) {
     outcome_ = sent;
-    adapter::PortRecord& port = site.fabric.adapters()[course_.adapter].port(course_.port);
+    adapter::PortRecord& port =
+        site.fabric.adapters()[buffers_->course.adapter].port(buffers_->course.port);
     port.counts[raw(adapter::Count::transmit_discards)] += packets_;
   }
   size_ = packets_ = 0;
@@ -159,12 +164,12 @@ void Outbox::depart() {
 }
 
 /// Each is now the first of its train, which changes its IPv4 ID and so its ICRC.
-[[gnu::cold]] Result<> Outbox::send_one_by_one() {
+[[gnu::cold, gnu::noinline]] Result<> Outbox::send_one_by_one() {
   for (std::span rest(buffers_->train.data(), size_); !rest.empty();) {
     const std::span bytes = rest.first(std::min<std::size_t>(packet_size_, rest.size()));
     rest = rest.subspan(bytes.size());
-    icrc_.seal(bytes, 0);
-    SOFTHCA_TRY(wire_.uplink().send(course_.path, bytes, packet_size_,
+    buffers_->icrc.seal(bytes, 0);
+    SOFTHCA_TRY(wire_.uplink().send(buffers_->course.path, bytes, packet_size_,
                                     wire_.engine().site().locker.patience));
   }
   wire_.state().single_packets.store(true);
@@ -172,7 +177,7 @@ void Outbox::depart() {
 }
 
 Result<> Outbox::flush() {
-  depart();
+  if (packets_ != 0) depart();
   return std::exchange(outcome_, {});
 }
 

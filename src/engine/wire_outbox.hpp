@@ -42,8 +42,6 @@ class Outbox {
 
   Wire& wire_;
   std::unique_ptr<Wire::Buffers> buffers_;
-  adapter::Course course_;
-  wire::Icrc icrc_;
   std::uint32_t size_ = 0;
   std::uint32_t packet_size_ = 0;
   std::uint32_t packets_ = 0;

@@ -70,9 +70,14 @@ class Controls {
  public:
   template <class Value>
   void add(int level, int type, const Value& value) {
+    std::memset(&bytes_[size_], 0, CMSG_SPACE(sizeof value));
     store(&bytes_[size_], cmsghdr{CMSG_LEN(sizeof value), level, type});
     store(&bytes_[size_ + CMSG_LEN(0)], value);
     size_ += CMSG_SPACE(sizeof value);
+  }
+  void add_source(const Gid& source, std::uint32_t scope) {
+    if (source.ipv4()) return add(SOL_IP, IP_PKTINFO, in_pktinfo{.ipi_spec_dst = ipv4_of(source)});
+    add(SOL_IPV6, IPV6_PKTINFO, in6_pktinfo{std::bit_cast<in6_addr>(source), scope});
   }
   [[nodiscard]] std::byte* data() { return bytes_.data(); }
   [[nodiscard]] std::size_t size() const { return size_; }
@@ -80,7 +85,7 @@ class Controls {
   static constexpr std::size_t capacity = 192;
 
  private:
-  alignas(cmsghdr) std::array<std::byte, capacity> bytes_{};
+  alignas(cmsghdr) std::array<std::byte, capacity> bytes_;
   std::size_t size_ = 0;
 };
 
@@ -123,12 +128,13 @@ Result<UniqueFd> UdpSocket::open(const Gid& address, std::uint32_t scope) {
     return set_option(socket.get(), level, name, value);
   };
   const auto prepare_family = [&] {
-    if (bound.ipv4()) return set(SOL_IP, IP_PKTINFO, 1);
+    // Each piece of ancillary data costs the kernel as much as a packet costs us.
+    if (bound.ipv4()) return set(SOL_IP, IP_PKTINFO, bound == gid_of({INADDR_ANY}) ? 1 : 0);
     // Linux's RoCE drivers send no UDP checksum, even over IPv6.
     return set(SOL_IPV6, IPV6_V6ONLY, 0) && set(SOL_UDP, UDP_NO_CHECK6_RX, 1) &&
            set(SOL_IPV6, IPV6_MTU_DISCOVER, IPV6_PMTUDISC_DO) &&
-           set(SOL_IPV6, IPV6_RECVPKTINFO, 1) && set(SOL_IPV6, IPV6_RECVHOPLIMIT, 1) &&
-           set(SOL_IPV6, IPV6_RECVTCLASS, 1);
+           set(SOL_IPV6, IPV6_RECVPKTINFO, bound.empty() ? 1 : 0) &&
+           set(SOL_IPV6, IPV6_RECVHOPLIMIT, 1) && set(SOL_IPV6, IPV6_RECVTCLASS, 1);
   };
   // The ICRC covers the IPv4 ID, which only an unconnected socket that sets DF lets us know.
   const SocketAddress own = SocketAddress::of(bound, scope);
@@ -147,13 +153,9 @@ Result<UniqueFd> UdpSocket::open(const Gid& address, std::uint32_t scope) {
 bool UdpSocket::can_segment() const { return set_option(socket_.get(), SOL_UDP, UDP_SEGMENT, 0); }
 
 UdpSocket::UdpSocket(UniqueFd socket) : socket_(std::move(socket)) {
+  if (const Gid own = own_address(socket_.get()); own != gid_of({INADDR_ANY})) address_ = own;
   socklen_t size = sizeof capacity_;
   ::syscall(SYS_getsockopt, socket_.get(), SOL_SOCKET, SO_RCVBUF, &capacity_, &size);
-}
-
-Gid UdpSocket::address() const {
-  const Gid own = own_address(socket_.get());
-  return own == gid_of({INADDR_ANY}) ? Gid{} : own;
 }
 
 std::uint32_t UdpSocket::index_of(const std::array<char, 16>& interface) const {
@@ -169,11 +171,7 @@ Result<> UdpSocket::send(const IpPath& path, ByteView packets, std::uint32_t pac
   const bool scoped = is_link_local(path.source) || is_link_local(path.destination);
   const std::uint32_t scope = scoped ? index_of(path.interface) : 0;
   Controls controls;
-  if (ipv4) {
-    controls.add(SOL_IP, IP_PKTINFO, in_pktinfo{.ipi_spec_dst = ipv4_of(path.source)});
-  } else {
-    controls.add(SOL_IPV6, IPV6_PKTINFO, in6_pktinfo{std::bit_cast<in6_addr>(path.source), scope});
-  }
+  if (path.source != address_) controls.add_source(path.source, scope);
   const int level = ipv4 ? SOL_IP : SOL_IPV6;
   if (path.hop_limit != 0) controls.add(level, ipv4 ? IP_TTL : IPV6_HOPLIMIT, int{path.hop_limit});
   if (path.traffic_class != 0) {
@@ -205,7 +203,7 @@ std::optional<Train> UdpSocket::receive(std::span<std::byte, train_buffer_size> 
   msghdr message{&from, sizeof from, &bytes, 1, controls.data(), Controls::capacity};
   const long size = ::syscall(SYS_recvmsg, socket_.get(), &message, MSG_DONTWAIT);
   if (size < 0) return std::nullopt;
-  Train train{.path = {.source = from.gid()},
+  Train train{.path = {.source = from.gid(), .destination = address_},
               .source_port = from.port(),
               .size = static_cast<std::uint32_t>(size)};
   for (cmsghdr* control = CMSG_FIRSTHDR(&message); control != nullptr;

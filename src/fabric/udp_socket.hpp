@@ -21,7 +21,7 @@ class UdpSocket final : public Uplink {
   std::optional<Train> receive(std::span<std::byte, train_buffer_size> buffer) override;
   [[nodiscard]] bool can_segment() const override;
   [[nodiscard]] std::uint32_t capacity() const override { return capacity_; }
-  [[nodiscard]] Gid address() const override;
+  [[nodiscard]] Gid address() const override { return address_; }
   [[nodiscard]] Result<Gid> source_towards(const Gid& destination,
                                            std::uint32_t scope) const override;
 
@@ -29,6 +29,7 @@ class UdpSocket final : public Uplink {
   [[nodiscard]] std::uint32_t index_of(const std::array<char, 16>& interface) const;
 
   UniqueFd socket_;
+  Gid address_;
   std::uint32_t capacity_ = 0;
 };
 

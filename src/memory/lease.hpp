@@ -36,10 +36,14 @@ using LeaseTable = std::array<ProcessLeases, ProcessTable::capacity>;
 /// is used again and again costs no fence.
 class Lease {
  public:
-  explicit Lease(ProcessLeases& leases) : slot_(&leases.slots[preferred_slot]) {
-    if (leases.slots_used.load(std::memory_order_relaxed) <= preferred_slot || !try_slot())
-        [[unlikely]] {
-      find_slot(leases);
+  explicit Lease(ProcessLeases& leases) {
+    take_any_slot(leases);
+    forget_if_crowded();
+  }
+  /// In the slot of an earlier lease of this process, and so with its claims, if that is free.
+  Lease(ProcessLeases& leases, LeaseSlot* earlier) : slot_(earlier) {
+    if (earlier == nullptr || !try_slot()) [[unlikely]] {
+      take_any_slot(leases);
     }
     forget_if_crowded();
   }
@@ -65,13 +69,20 @@ class Lease {
     forget_if_crowded();
   }
 
-  [[nodiscard]] const LeaseSlot* slot() const { return slot_; }
+  [[nodiscard]] LeaseSlot* slot() const { return slot_; }
 
  private:
   bool try_slot() {
     std::uint32_t free_turn = slot_->turn.load(std::memory_order_relaxed) & ~1U;
     turn_ = free_turn + 1;
     return slot_->turn.compare_exchange_strong(free_turn, turn_);
+  }
+  void take_any_slot(ProcessLeases& leases) {
+    slot_ = &leases.slots[preferred_slot];
+    if (leases.slots_used.load(std::memory_order_relaxed) <= preferred_slot || !try_slot())
+        [[unlikely]] {
+      find_slot(leases);
+    }
   }
   void find_slot(ProcessLeases& leases);
   void forget_if_crowded() {
@@ -84,7 +95,7 @@ class Lease {
 
   [[gnu::tls_model("initial-exec")]] static inline thread_local std::uint32_t preferred_slot = 0;
 
-  LeaseSlot* slot_;
+  LeaseSlot* slot_ = nullptr;
   std::uint32_t turn_ = 0;
 };
 

@@ -2,20 +2,16 @@
 
 #include <strings.h>
 
-#include "model/mlx4/model.hpp"
-#include "model/mthca/model.hpp"
-#include "model/qedr/model.hpp"
-#include "model/rxe/model.hpp"
+#include "model/concrete.hpp"
 
 namespace softhca::model {
 namespace {
 
-constinit const mlx4::Model connectx3;
-constinit const qedr::Model fastlinq;
-constinit const mthca::Model infinihost;
-constinit const rxe::Model soft_roce;
-constexpr std::array<const adapter::Model*, 4> models{&connectx3, &fastlinq, &infinihost,
-                                                      &soft_roce};
+constexpr auto models = std::apply(
+    [](const auto&... each) {
+      return std::array<const adapter::Model*, sizeof...(each)>{&each...};
+    },
+    concrete);
 
 }  // namespace
 

@@ -24,6 +24,19 @@ using descriptors::Mark;
 
 bool may_be_file(int fd) { return descriptors::mark_of(fd) == Mark::file; }
 
+[[gnu::noinline]] ssize_t write_unmarked(int fd, const void* bytes, size_t size) {
+  if (is_function_count(fd)) return write_function_count(fd, bytes, size);
+  return SOFTHCA_NEXT(write)(fd, bytes, size);
+}
+
+[[gnu::noinline]] ssize_t write_marked(int fd, const void* bytes, size_t size) {
+  if (doorbells::hear_command(fd, bytes, size)) return static_cast<ssize_t>(size);
+  const auto file = descriptors::find_for_write(fd, bytes, size);
+  if (!file) return write_unmarked(fd, bytes, size);
+  if (doorbells::hear_command(file->id, bytes, size)) return static_cast<ssize_t>(size);
+  return write_file(fd, *file, bytes, size);
+}
+
 /// To the program, the library's own descriptors are not open.
 int not_open() {
   errno = EBADF;
@@ -113,14 +126,9 @@ SOFTHCA_HOOK ssize_t __read_chk(int fd, void* bytes, size_t size, size_t capacit
 
 SOFTHCA_HOOK ssize_t write(int fd, const void* bytes, size_t size) {
   if (may_be_file(fd)) {
-    if (doorbells::hear_command(fd, bytes, size)) return static_cast<ssize_t>(size);
-    if (const auto file = descriptors::find_for_write(fd, bytes, size)) {
-      if (doorbells::hear_command(file->id, bytes, size)) return static_cast<ssize_t>(size);
-      return write_file(fd, *file, bytes, size);
-    }
+    return fd == doorbells::muted_file ? static_cast<ssize_t>(size) : write_marked(fd, bytes, size);
   }
-  if (is_function_count(fd)) return write_function_count(fd, bytes, size);
-  return SOFTHCA_NEXT(write)(fd, bytes, size);
+  return write_unmarked(fd, bytes, size);
 }
 
 SOFTHCA_HOOK int ioctl(int fd, unsigned long request, ...) noexcept {

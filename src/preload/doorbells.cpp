@@ -21,6 +21,7 @@ struct Wrapped {
   /// Null in the child of a fork.
   engine::Engine* engine = nullptr;
   adapter::AdapterState* adapter = nullptr;
+  ProcessId self{};
   /// The device file, if its provider rings by writing to it.
   int doorbell_file = -1;
   ibv_context_ops provider{};
@@ -41,8 +42,8 @@ constinit std::atomic<Wrapped*> contexts{nullptr};
 adapter::QpRecord* record_of(const Wrapped& wrapped, const ibv_qp* qp) {
   if (wrapped.engine == nullptr) return nullptr;
   adapter::QpRecord& record = wrapped.adapter->qp(qp->qp_num);
-  const bool ours = record.identity.load(std::memory_order_acquire) == qp->qp_num &&
-                    record.owner == wrapped.engine->site().locker.self;
+  const bool ours =
+      record.identity.load(std::memory_order_acquire) == qp->qp_num && record.owner == wrapped.self;
   return ours ? &record : nullptr;
 }
 
@@ -82,21 +83,48 @@ const Request* refused_among(const Request* requests, Request* const* bad) {
                                                   ibv_qp* qp, ibv_send_wr* requests,
                                                   ibv_send_wr** bad, int result) {
   if (wrapped.engine->model_of(*wrapped.adapter).refusal_breaks_link()) record.link_broken = true;
-  ring(wrapped, qp);
+  wrapped.engine->ring(*wrapped.adapter, record);
   return refusals::of_post(result, *wrapped.adapter, qp, refused_among(requests, bad));
 }
 
-int post_send(ibv_qp* qp, ibv_send_wr* requests, ibv_send_wr** bad) {
+/// Whatever `post_send` leaves alone.
+[[gnu::noinline]] int post_unusually(ibv_qp* qp, ibv_send_wr* requests, ibv_send_wr** bad) {
   const Wrapped* wrapped = find(qp->context);
   if (wrapped == nullptr) return EIO;
   adapter::QpRecord* record = record_of(*wrapped, qp);
   if (record == nullptr) return wrapped->provider.post_send(qp, requests, bad);
-  pacer.note_send();
   const int result = record->link_broken.load(std::memory_order_relaxed)
                          ? post_mending(*wrapped, *record, qp, requests, bad)
                          : wrapped->provider.post_send(qp, requests, bad);
   if (result != 0) return end_refused_post(*wrapped, *record, qp, requests, bad, result);
-  if (wrapped->doorbell_file < 0) wrapped->engine->ring(*wrapped->adapter, *record);
+  ring(*wrapped, qp);
+  return 0;
+}
+
+/// A provider that rings by command does so in vain here, which is cheaper than decoding it.
+template <bool RingsByCommand>
+int post_send(ibv_qp* qp, ibv_send_wr* requests, ibv_send_wr** bad) {
+  const Wrapped* wrapped = find(qp->context);
+  adapter::QpRecord* record = wrapped != nullptr ? record_of(*wrapped, qp) : nullptr;
+  if (record == nullptr || requests == nullptr ||
+      record->link_broken.load(std::memory_order_relaxed) ||
+      (RingsByCommand && record->connection.state.load() < QpState::rts)) [[unlikely]] {
+    return post_unusually(qp, requests, bad);
+  }
+  pacer.note_send();
+  engine::Lane& lane = wrapped->engine->lanes().of(*wrapped->adapter, *record);
+  if (requests->opcode == IBV_WR_RDMA_WRITE) {
+    lane.expect_write(RemoteAddress{requests->wr.rdma.remote_addr});
+  } else if (requests->opcode <= IBV_WR_SEND_WITH_IMM) {
+    lane.expect_receive();
+  }
+  if constexpr (RingsByCommand) muted_file = wrapped->doorbell_file;
+  const int result = wrapped->provider.post_send(qp, requests, bad);
+  if constexpr (RingsByCommand) muted_file = -1;
+  if (result != 0) [[unlikely]] {
+    return end_refused_post(*wrapped, *record, qp, requests, bad, result);
+  }
+  wrapped->engine->ring(*wrapped->adapter, *record, lane);
   return 0;
 }
 
@@ -140,7 +168,7 @@ int req_notify_cq(ibv_cq* cq, int solicited_only) {
   if (result != 0 || wrapped->engine == nullptr || wrapped->doorbell_file >= 0) return result;
   adapter::CqRecord& record =
       wrapped->adapter->cq(adapter::Cqn{adapter::number_in(adapter::Handle{cq->handle})});
-  if (record.user_handle == address_of(cq) && record.owner == wrapped->engine->site().locker.self) {
+  if (record.user_handle == address_of(cq) && record.owner == wrapped->self) {
     wrapped->engine->arm(*wrapped->adapter, record,
                          solicited_only != 0 ? Notify::solicited : Notify::any);
   }
@@ -211,8 +239,7 @@ bool serve(const Wrapped& wrapped, const PostSend& command) {
   if (wrapped.engine == nullptr) return true;
   adapter::QpRecord& qp =
       wrapped.adapter->qp(adapter::number_in(adapter::Handle{command.qp_handle}));
-  if (qp.identity.load(std::memory_order_acquire) == 0 ||
-      qp.owner != wrapped.engine->site().locker.self) {
+  if (qp.identity.load(std::memory_order_acquire) == 0 || qp.owner != wrapped.self) {
     return false;
   }
   if (qp.connection.state.load() < QpState::rts && withdraw_early_posts(wrapped, qp)) return false;
@@ -224,7 +251,7 @@ bool serve(const Wrapped& wrapped, const ib_uverbs_req_notify_cq& command) {
   if (wrapped.engine == nullptr) return true;
   adapter::CqRecord& cq =
       wrapped.adapter->cq(adapter::Cqn{adapter::number_in(adapter::Handle{command.cq_handle})});
-  if (cq.owner != wrapped.engine->site().locker.self) return false;
+  if (cq.owner != wrapped.self) return false;
   // No record keeps the request for the daemon to find later.
   const Notify notify = command.solicited_only != 0 ? Notify::solicited : Notify::any;
   while (!wrapped.engine->arm(*wrapped.adapter, cq, notify)) ::sched_yield();
@@ -280,11 +307,12 @@ void connect(std::uint64_t cq_handle, control::FileId file, engine::Engine& engi
   node->file = file;
   node->engine = &engine;
   node->adapter = &adapter;
+  node->self = engine.site().locker.self;
   node->doorbell_file = engine.model_of(adapter).identity().rings_by_command ? context->cmd_fd : -1;
   if (wrapped_already) return;
   node->provider = context->ops;
   node->context.store(context);
-  context->ops.post_send = post_send;
+  context->ops.post_send = node->doorbell_file >= 0 ? post_send<true> : post_send<false>;
   context->ops.post_recv = post_recv;
   context->ops.post_srq_recv = post_srq_recv;
   context->ops.bind_mw = bind_mw;

@@ -26,4 +26,8 @@ void disconnect(control::FileId file);
 /// The contexts of a fork's parent go on working on the child's copies, and reach nothing.
 void disconnect_all();
 
+/// While this thread is inside a post whose wrapper rings by itself: the device file, to which the
+/// provider writes nothing but that doorbell.
+[[gnu::tls_model("initial-exec")]] inline thread_local constinit int muted_file = -1;
+
 }  // namespace softhca::preload::doorbells

@@ -97,9 +97,15 @@ struct PlainRequest {
   Rkey rkey;
   RemoteAddress remote_address;
   memory::Segment data;
-  /// Room for inline data that its queue holds in pieces.
-  std::array<std::byte, 1024> joined;
 };
+
+constexpr bool is_plain(Opcode opcode) {
+  return opcode == Opcode::write || opcode == Opcode::write_with_immediate ||
+         opcode == Opcode::send || opcode == Opcode::send_with_immediate;
+}
+
+/// For a plain request's inline data, if its queue holds that in pieces or in another order.
+using InlineRoom = std::array<std::byte, 1024>;
 
 struct ReceiveRequest {
   std::uint64_t id;

@@ -11,6 +11,8 @@ namespace {
 constexpr std::byte ones{0xff};
 /// The byte of the BTH with the congestion bits.
 constexpr std::size_t variant_bth_byte = 4;
+/// A packet of at most this size is copied, and then takes one pass.
+constexpr std::size_t longest_start = 256;
 
 std::uint32_t extend(std::uint32_t crc, ByteView bytes) {
   // A null pointer would start afresh.
@@ -106,37 +108,48 @@ Icrc Icrc::over_udp(const Gid& source, const Gid& destination, std::uint16_t sou
              : after(After::ipv6, bytes_in(headers));
 }
 
-std::uint32_t Icrc::begin(const std::byte* bth, std::size_t packet_size,
-                          std::uint16_t ipv4_id) const {
-  auto prefix = prefix_;
+void Icrc::write_prefix(std::byte* to, std::size_t packet_size, std::uint16_t ipv4_id) const {
+  std::memcpy(to, prefix_.data(), prefix_.size());
   const auto set = [&](std::size_t offset, std::size_t value) {
-    store(&prefix[offset], Be16(static_cast<std::uint16_t>(value)));
+    store(to + offset, Be16(static_cast<std::uint16_t>(value)));
   };
-  if (kind_ >= After::ipv4) {
-    const std::size_t udp_length = udp_header_size + packet_size;
-    set(size_ - udp_header_size + offsetof(UdpHeader, length), udp_length);
-    if (kind_ == After::ipv4) {
-      set(lrh_size + offsetof(Ipv4Header, total_length), ipv4_header_size + udp_length);
-      set(lrh_size + offsetof(Ipv4Header, id), ipv4_id);
-    } else {
-      set(lrh_size + offsetof(Ipv6Header, payload_length), udp_length);
-    }
+  if (kind_ < After::ipv4) return;
+  const std::size_t udp_length = udp_header_size + packet_size;
+  set(size_ - udp_header_size + offsetof(UdpHeader, length), udp_length);
+  if (kind_ == After::ipv4) {
+    set(lrh_size + offsetof(Ipv4Header, total_length), ipv4_header_size + udp_length);
+    set(lrh_size + offsetof(Ipv4Header, id), ipv4_id);
+  } else {
+    set(lrh_size + offsetof(Ipv6Header, payload_length), udp_length);
   }
-  std::copy_n(bth, bth_size, &prefix[size_]);
-  prefix[size_ + variant_bth_byte] = ones;
-  return extend(0, {prefix.data(), size_ + bth_size});
 }
 
-std::uint32_t Icrc::compute(ByteView packet, std::uint16_t ipv4_id) const {
-  return extend(begin(packet.data(), packet.size(), ipv4_id),
-                packet.subspan(bth_size, packet.size() - bth_size - icrc_size));
+/// libdeflate is quick only on whole aligned blocks. So zeros go in front, which a CRC that starts
+/// from zero passes over; inverting the first word then stands for its usual start from ones.
+std::uint32_t Icrc::begin(ByteView start, std::size_t packet_size, std::uint16_t ipv4_id) const {
+  constexpr std::size_t block = 16;
+  alignas(block) std::array<std::byte, block + sizeof prefix_ + longest_start> bytes;
+  const std::size_t lead = -(size_ + start.size()) % block;
+  std::memset(bytes.data(), 0, block);
+  std::byte* const prefix = &bytes[lead];
+  write_prefix(prefix, packet_size, ipv4_id);
+  store(prefix, ~load<std::uint32_t>(prefix));
+  std::memcpy(prefix + size_, start.data(), start.size());
+  prefix[size_ + variant_bth_byte] = ones;
+  return extend(UINT32_MAX, {bytes.data(), lead + size_ + start.size()});
+}
+
+[[gnu::flatten]] std::uint32_t Icrc::compute(ByteView packet, std::uint16_t ipv4_id) const {
+  const ByteView covered = packet.first(packet.size() - icrc_size);
+  const std::size_t start = covered.size() <= longest_start ? covered.size() : bth_size;
+  return extend(begin(covered.first(start), packet.size(), ipv4_id), covered.subspan(start));
 }
 
 Trailer Icrc::trailer(ByteView headers, ByteView payload, std::uint16_t ipv4_id) const {
   const std::size_t pad = -payload.size() % 4;
   Trailer trailer{.size = static_cast<std::uint8_t>(pad + icrc_size), .bytes = {}};
   std::uint32_t crc =
-      begin(headers.data(), headers.size() + payload.size() + trailer.size, ipv4_id);
+      begin(headers.first(bth_size), headers.size() + payload.size() + trailer.size, ipv4_id);
   crc = extend(extend(crc, headers.subspan(bth_size)), payload);
   store(&trailer.bytes[pad], in_wire_order(extend(crc, {trailer.bytes.data(), pad})));
   return trailer;
@@ -153,10 +166,10 @@ bool Icrc::matches(ByteView packet, std::uint16_t ipv4_id) const {
   return plausible(packet) && compute(packet, ipv4_id) == icrc_in(packet);
 }
 
-std::optional<std::uint16_t> Icrc::recover_id(ByteView packet) const {
+std::optional<std::uint16_t> Icrc::recover_id(ByteView packet, std::uint16_t likely) const {
   if (!plausible(packet)) return std::nullopt;
-  const std::uint32_t difference = compute(packet, 0) ^ icrc_in(packet);
-  if (difference == 0) return 0;
+  const std::uint32_t difference = compute(packet, likely) ^ icrc_in(packet);
+  if (difference == 0) return kind_ == After::ipv4 ? likely : 0;
   if (kind_ != After::ipv4) return std::nullopt;
   // A CRC is linear, so the difference is that of the word with the ID and the flags, moved on by
   // all the words from there to the ICRC. Only the ID may differ.
@@ -164,7 +177,7 @@ std::optional<std::uint16_t> Icrc::recover_id(ByteView packet) const {
       ipv4_header_size - offsetof(Ipv4Header, id) + udp_header_size + packet.size() - icrc_size;
   const std::uint32_t word = multiply(difference, rewinders[distance / 4]);
   if (word > UINT16_MAX) return std::nullopt;
-  return __builtin_bswap16(static_cast<std::uint16_t>(word));
+  return likely ^ __builtin_bswap16(static_cast<std::uint16_t>(word));
 }
 
 std::array<std::byte, vcrc_size> vcrc_of(ByteView bytes) {

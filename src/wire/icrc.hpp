@@ -33,18 +33,21 @@ class Icrc {
   [[nodiscard]] bool matches(ByteView packet, std::uint16_t ipv4_id) const;
   /// For a receiver, which cannot see the IPv4 ID: the one under which the ICRC is right, if there
   /// is one. That leaves IPv4 16 bits of check. Other packets have all 32, and give 0.
-  [[nodiscard]] std::optional<std::uint16_t> recover_id(ByteView packet) const;
+  /// It is quicker if that ID is the `likely` one.
+  [[nodiscard]] std::optional<std::uint16_t> recover_id(ByteView packet,
+                                                        std::uint16_t likely = 0) const;
 
  private:
-  /// Up to the end of the BTH.
-  [[nodiscard]] std::uint32_t begin(const std::byte* bth, std::size_t packet_size,
+  void write_prefix(std::byte* to, std::size_t packet_size, std::uint16_t ipv4_id) const;
+  /// Up to the end of `start`, which is the BTH and perhaps some more.
+  [[nodiscard]] std::uint32_t begin(ByteView start, std::size_t packet_size,
                                     std::uint16_t ipv4_id) const;
   [[nodiscard]] std::uint32_t compute(ByteView packet, std::uint16_t ipv4_id) const;
 
   After kind_{};
   std::uint8_t size_ = 0;
-  /// The masked network headers, and room for a BTH.
-  std::array<std::byte, lrh_size + grh_size + udp_header_size + bth_size> prefix_{};
+  /// The masked network headers.
+  std::array<std::byte, lrh_size + grh_size + udp_header_size> prefix_{};
 };
 
 inline constexpr std::uint32_t vcrc_size = 2;

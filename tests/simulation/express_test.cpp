@@ -10,7 +10,7 @@ class Express : public Simulation {
   Express() {
     must(qps.a.post_send({.opcode = Opcode::write}));
     EXPECT_EQ(a.statuses(), Statuses{Status::success});
-    EXPECT_NE(record_of(qps.a).sending.route.proven_at, 0U);
+    EXPECT_NE(record_of(qps.a).sending.route.pairing, 0U);
   }
 
   Status write(const RemotePlace& to, const std::vector<Segment>& from) const {
@@ -143,6 +143,77 @@ TEST_F(Express, LeavesAMissingOrSmallReceiveToTheTransport) {
   must(qps.a.post_send({.segments = a.at(0, 300)}));
   EXPECT_EQ(a.next().status, Status::remote_invalid_request);
   EXPECT_EQ(b.statuses(), (Statuses{Status::success, Status::local_length_error}));
+}
+
+TEST_F(Express, FollowsBothCqsThroughResizes) {
+  std::uint64_t id = 0;
+  for (const std::uint32_t entries : {4000, 7, 4000, 31}) {
+    for (int i = 0; i < 5; ++i, ++id) {
+      b.receive(qps.b, id, 1, 8);
+      must(qps.a.post_send({.id = id, .segments = a.at(0, 8)}));
+    }
+    must(a.cq.resize(entries));
+    must(b.cq.resize(entries));
+    const Ids expected{id - 5, id - 4, id - 3, id - 2, id - 1};
+    ASSERT_EQ(a.ids(), expected);
+    ASSERT_EQ(b.ids(), expected);
+  }
+}
+
+TEST_F(Express, OverrunsAFullCq) {
+  must(b.cq.resize(3));
+  b.receive(qps.b, 1, 4);
+  for (int i = 0; i < 3; ++i) must(qps.a.post_send({.segments = a.at(0, 8)}));
+  EXPECT_EQ(b.events(), Events{});
+  must(qps.a.post_send({.segments = a.at(0, 8)}));
+  EXPECT_EQ(b.events().at(0).type, EventType::cq_error);
+}
+
+/// Every model's short decoder, and its completions inside every model's doorbell.
+TEST(ExpressPath, CarriesEachShapeBetweenAnyTwoModelsForSeveralLaps) {
+  constexpr std::array opcodes{Opcode::send, Opcode::write, Opcode::send_with_immediate,
+                               Opcode::write_with_immediate, Opcode::send};
+  const auto link_of = [](const std::string& one, const std::string& other) {
+    return one == "mthca" || other == "mthca" ? LinkLayer::infiniband : LinkLayer::ethernet;
+  };
+  for (const auto& [from, to] :
+       std::vector<std::pair<std::string, std::string>>{{"mlx4", "mlx4"},
+                                                        {"qedr", "qedr"},
+                                                        {"mthca", "mthca"},
+                                                        {"rxe", "rxe"},
+                                                        {"mlx4", "rxe"},
+                                                        {"rxe", "qedr"},
+                                                        {"qedr", "mlx4"},
+                                                        {"mthca", "mlx4"},
+                                                        {"mlx4", "mthca"}}) {
+    SCOPED_TRACE(testing::Message() << from << " to " << to);
+    const Testbed bed({.adapters = {{from, {link_of(from, to)}}, {to, {link_of(from, to)}}}});
+    const Pair qps = bed.pair();
+    for (std::uint32_t id = 0; id < 600; ++id) {
+      const Opcode opcode = opcodes[id % opcodes.size()];
+      const std::uint32_t length = 2 + id % 47;
+      const bool in_two_pieces = id % 7 == 0;
+      bed.a.write(0, pattern(length, id));
+      if (opcode != Opcode::write)
+        must(qps.b.post_receive({.id = id, .segments = bed.b.at(0, 64)}));
+      must(qps.a.post_send(
+          {.id = id,
+           .opcode = opcode,
+           .segments = in_two_pieces ? std::vector{bed.a.at(0, 1)[0], bed.a.at(1, length - 1)[0]}
+                                     : bed.a.at(0, length),
+           .remote = bed.b.memory.remote(),
+           .immediate = id}));
+      ASSERT_EQ(bed.a.ids(), Ids{id});
+      ASSERT_EQ(bed.b.read(0, length), pattern(length, id));
+      if (opcode == Opcode::write) continue;
+      const Completion got = bed.b.next();
+      ASSERT_EQ(std::tuple(got.id, got.status, got.length),
+                std::tuple(id, Status::success, length));
+      if (opcode == Opcode::send) continue;
+      ASSERT_EQ(got.immediate, id);
+    }
+    EXPECT_NE(record_of(qps.a).sending.route.pairing, 0U);
+  }
 }
 
 }  // namespace

@@ -76,7 +76,7 @@ def row_of(result: Result) -> str:
     if result.ratios:
         ratio = f"{result.ratio:.2f}"
         spread = f"({min(result.ratios):.2f}-{max(result.ratios):.2f})"
-    goal = ", ".join(f"{words} {bound:g}" for words, bound in
+    goal = ", ".join(f"{words} {bound:.4g}" for words, bound in
                      (("at least", result.at_least), ("at most", result.at_most)) if bound)
     if goal:
         goal += ": met" if result.met else ": MISSED"

@@ -18,3 +18,10 @@ def traffic(name: str, kind: str, *arguments: object) -> Probe:
 def by_system_call(probe: Probe) -> Probe:
     """The same under --memory copy."""
     return Probe(probe.name, lambda rig: probe.sample(rig.with_memory("copy")))
+
+
+def on_model(model: str, probe: Probe) -> Probe:
+    def sample(rig: Rig) -> float:
+        with rig.with_model(model) as other:
+            return probe.sample(other)
+    return Probe(model, sample)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from control_path import memory_among, round_of, time_among
-from data_path import by_system_call, traffic
+from data_path import by_system_call, on_model, traffic
 from limits import limit_rate, limit_time
 from middleware import mpi_on, ucx_on
 from network import perftest_across, segmented_udp, ucx_tcp_latency
@@ -38,11 +38,12 @@ MIB_MESSAGE_BANDWIDTH = Unit("GiB/s", 1e6 / 1024)
 ROUND_TRIPS = 200_000
 SMALL_MESSAGES = 5_000_000
 LARGE_MESSAGES = 10_000
+OTHER_MODELS = ("qedr", "mthca", "rxe")
+SEND_LATENCY = perftest("ib_send_lat", 8, ROUND_TRIPS)
 WRITE_RATE = perftest("ib_write_bw", 8, SMALL_MESSAGES)
 
 MEASURES = [
-    Measure("send-latency-8", MICROSECONDS, perftest("ib_send_lat", 8, ROUND_TRIPS),
-            ucx("tag_lat", 8, ROUND_TRIPS), at_most=1),
+    Measure("send-latency-8", MICROSECONDS, SEND_LATENCY, ucx("tag_lat", 8, ROUND_TRIPS), at_most=1),
     Measure("write-latency-8", MICROSECONDS, perftest("ib_write_lat", 8, ROUND_TRIPS),
             ucx("ucp_put_lat", 8, ROUND_TRIPS), at_most=1.3),
     Measure("send-rate-8", MESSAGE_RATE, perftest("ib_send_bw", 8, SMALL_MESSAGES),
@@ -53,6 +54,10 @@ MEASURES = [
     *(Measure(f"{kind}-bandwidth-1M", MIB_MESSAGE_BANDWIDTH,
               perftest(f"ib_{kind}_bw", MIB, LARGE_MESSAGES),
               ucx("ucp_put_bw", MIB, LARGE_MESSAGES), at_least=0.9) for kind in ("write", "read")),
+    *(Measure(f"{model}-latency-8", MICROSECONDS, on_model(model, SEND_LATENCY),
+              on_model("mlx4", SEND_LATENCY), at_most=1.5) for model in OTHER_MODELS),
+    *(Measure(f"{model}-rate-8", MESSAGE_RATE, on_model(model, WRITE_RATE),
+              on_model("mlx4", WRITE_RATE), at_least=1 / 1.5) for model in OTHER_MODELS),
     Measure("copy-latency-8", MICROSECONDS, by_system_call(perftest("ib_send_lat", 8, 50_000)),
             limit_time("process_vm_writev"), at_most=1.3),
     Measure("copy-bandwidth-1M", MIB_MESSAGE_BANDWIDTH,

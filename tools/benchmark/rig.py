@@ -95,6 +95,17 @@ class Rig:
         return other
 
     @contextlib.contextmanager
+    def with_model(self, model: str) -> Iterator["Rig"]:
+        """On a fabric of its own, which has one such adapter."""
+        other = copy.copy(self)
+        other.adapter_options = [f"--adapter={model}"]
+        other.port = 1
+        other.inside = ["--fabric=model" if word.startswith("--fabric=") else word
+                        for word in self.inside]
+        with other.fabric("model"):
+            yield other
+
+    @contextlib.contextmanager
     def start(self, *command: str) -> Iterator[Program]:
         with tempfile.TemporaryFile() as log, subprocess.Popen(
                 command, env=self.environment, stdin=subprocess.PIPE, stdout=log,

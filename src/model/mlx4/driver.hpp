@@ -31,10 +31,6 @@ struct Driver final : adapter::Driver {
   std::unordered_map<std::uint32_t, DriverSrq*> srqs;
 };
 
-inline RingView own_view(const adapter::Ring& ring) {
-  return {pointer_to(ring.entries), pointer_to(ring.record), ring.count, ring.log_stride};
-}
-
 /// Stores a word that hands over everything written before it.
 inline void publish(std::byte* word, std::uint32_t value) {
   std::atomic_ref(*reinterpret_cast<std::uint32_t*>(word))

@@ -44,7 +44,10 @@ const std::byte* own_receive_entry(const RingView& ring, std::uint32_t position)
     ring.notes[0] = 0;
     if (within + ring.posted < per_line) return ring.entry(position);
     std::atomic_signal_fence(std::memory_order_seq_cst);
-    std::memcpy(copy, ring.entry(position - within), cache_line);
+    // A compiler that takes this for a rare path makes a slow `rep movs` of one memcpy.
+    const std::byte* line = ring.entry(position - within);
+#pragma GCC unroll 4
+    for (std::size_t at = 0; at < cache_line; at += unit) std::memcpy(copy + at, line + at, unit);
     std::atomic_signal_fence(std::memory_order_seq_cst);
     ring.notes[0] = name;
   }

@@ -274,7 +274,8 @@ bool Model::fetch_send(const RingView& ring, std::uint32_t index, QpType type,
 }
 
 Model::Fetched Model::fetch_plain(const RingView& ring, std::uint32_t index,
-                                  transport::PlainRequest& plain) const {
+                                  transport::PlainRequest& plain,
+                                  transport::InlineRoom& /*room*/) const {
   const std::byte* entry = ring.entry(index);
   const std::byte* next = ring.entry(index + 1);
   const std::uint32_t owner_and_opcode = first_word_of(entry);
@@ -287,7 +288,7 @@ Model::Fetched Model::fetch_plain(const RingView& ring, std::uint32_t index,
       [[likely]] {
     return more ? Fetched::plain : Fetched::last_plain;
   }
-  return adapter::Model::fetch_plain(ring, index, plain);
+  return Fetched::other;
 }
 
 }  // namespace softhca::model::mlx4

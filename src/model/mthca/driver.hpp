@@ -31,14 +31,6 @@ struct Driver final : adapter::Driver {
   std::unordered_map<std::uint32_t, DriverQp*> qps;
 };
 
-inline RingView own_view(const adapter::Ring& ring) {
-  return {.entries = pointer_to(ring.entries),
-          .record = pointer_to(ring.record),
-          .count = ring.count,
-          .log_stride = ring.log_stride,
-          .detail = ring.detail};
-}
-
 /// Its free entries form a list from `head_` to `tail_`, which the adapter follows.
 class DriverSrq final : public adapter::DriverSrq {
  public:

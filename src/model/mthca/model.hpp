@@ -40,8 +40,8 @@ class Model final : public adapter::Model {
 
   bool fetch_send(const RingView& ring, std::uint32_t index, QpType type,
                   transport::SendRequest& request) const override;
-  Fetched fetch_plain(const RingView& ring, std::uint32_t index,
-                      transport::PlainRequest& plain) const override;
+  Fetched fetch_plain(const RingView& ring, std::uint32_t index, transport::PlainRequest& plain,
+                      transport::InlineRoom& room) const override;
   [[nodiscard]] std::uint32_t receives_posted(const RingView& ring,
                                               std::uint32_t consumed) const override;
   void fetch_receive(const RingView& ring, std::uint32_t position, bool shared,

@@ -1,5 +1,4 @@
 // Reading send queue entries.
-#include "adapter/condense.hpp"
 #include "model/mthca/formats.hpp"
 #include "model/mthca/model.hpp"
 #include "transport/burst.hpp"
@@ -109,14 +108,18 @@ std::optional<Link> misplaced_link(const RingView& ring, std::uint32_t index) {
   return link;
 }
 
+Link link_to(const RingView& ring, std::uint32_t index) {
+  const std::optional<Link> own = misplaced_link(ring, index);
+  return own ? *own : link_in(ring.entry(index - 1)).load(std::memory_order_relaxed);
+}
+
 }  // namespace
 
 [[gnu::flatten]] bool Model::fetch_send(const RingView& ring, std::uint32_t index, QpType type,
                                         SendRequest& request) const {
   if (((read_record(ring.record) - index - 1) & posted_mask) >= ring.count) return false;
 
-  const std::optional<Link> own = misplaced_link(ring, index);
-  const Link link = own ? *own : link_in(ring.entry(index - 1)).load(std::memory_order_relaxed);
+  const Link link = link_to(ring, index);
   const std::optional<Opcode> opcode =
       opcodes_by_code[link.offset_and_opcode.get() & Link::opcode_mask];
   const std::uint32_t size = (link.fence_and_size.get() & Link::size_mask) * unit;
@@ -138,11 +141,40 @@ std::optional<Link> misplaced_link(const RingView& ring, std::uint32_t index) {
   return true;
 }
 
-[[gnu::flatten]] Model::Fetched Model::fetch_plain(const RingView& ring, std::uint32_t index,
-                                                   transport::PlainRequest& plain) const {
-  transport::SendRequest request;
-  if (!fetch_send(ring, index, QpType::rc, request)) return Fetched::nothing;
-  return adapter::condense(request, ((read_record(ring.record) - index) & posted_mask) == 1, plain);
+Model::Fetched Model::fetch_plain(const RingView& ring, std::uint32_t index,
+                                  transport::PlainRequest& plain,
+                                  transport::InlineRoom& /*room*/) const {
+  const std::uint32_t behind = (read_record(ring.record) - index - 1) & posted_mask;
+  if (behind >= ring.count) return Fetched::nothing;
+  const Link link = link_to(ring, index);
+  const std::uint32_t code = link.offset_and_opcode.get() & Link::opcode_mask;
+  const bool writes = code == codes_by_opcode[raw(Opcode::write)];
+  const std::uint32_t size = (link.fence_and_size.get() & Link::size_mask) * unit;
+  const std::uint32_t head = sizeof(Header) + (writes ? sizeof(RemoteSegment) : 0);
+  if ((!writes && code != codes_by_opcode[raw(Opcode::send)]) || size <= head ||
+      size > 1U << ring.log_stride) {
+    return Fetched::other;
+  }
+  const std::byte* entry = ring.entry(index);
+  const auto segment = load<DataSegment>(entry + head);
+  const std::uint32_t length = segment.length.get() & ~DataSegment::inlined;
+  plain.inlined = length != segment.length.get();
+  if (size - head != (plain.inlined ? in_whole_units(inline_header + length) : unit)) {
+    return Fetched::other;
+  }
+  plain.data = {plain.inlined ? address_of(entry + head + inline_header) : segment.address.get(),
+                length, Lkey{segment.lkey.get()}};
+  const auto remote = load<RemoteSegment>(entry + sizeof(Header));
+  const std::uint32_t flags = load<Header>(entry).flags.get();
+  plain.opcode = writes ? Opcode::write : Opcode::send;
+  plain.remote_address = RemoteAddress{remote.address.get()};
+  plain.rkey = Rkey{remote.rkey.get()};
+  plain.signaled = (flags & Header::signaled) != 0;
+  plain.solicited = (flags & Header::solicited) != 0;
+  plain.span = 1;
+  plain.id = offset_of(ring, index);
+  plain.immediate = 0;
+  return behind == 0 ? Fetched::last_plain : Fetched::plain;
 }
 
 /// A reader that finds the entry's own link gone must find the other one in place.

@@ -79,6 +79,10 @@ void Model::write_completion(const RingView& ring, std::uint32_t index,
   publish(place.tail_in(ring), std::bit_cast<std::uint32_t>(entry.tail));
 }
 
+const std::byte* Model::watched_for(const RingView& ring, std::uint32_t index) const {
+  return place_of(ring, index).tail_in(ring);
+}
+
 bool Model::completion_written(const RingView& ring, std::uint32_t index) const {
   return place_of(ring, index).written(ring);
 }

@@ -1,7 +1,6 @@
 // Reading send requests and receives from their chains.
 #include <algorithm>
 
-#include "adapter/condense.hpp"
 #include "base/big_endian.hpp"
 #include "model/qedr/formats.hpp"
 #include "model/qedr/model.hpp"
@@ -14,31 +13,31 @@ using transport::SendRequest;
 
 /// The request that was read last. Its size is kept, since its elements may have been reused.
 struct Bookmark {
-  std::uint32_t index;
-  std::uint32_t position : 24;
+  std::uint32_t position;
+  std::uint16_t index;
   /// 0: not read yet.
-  std::uint32_t size : 8;
+  std::uint16_t size;
 };
 
 Bookmark bookmark_in(const RingView& chain) {
   auto mark = std::bit_cast<Bookmark>(*chain.notes);
-  if (mark.position >= chain.count) mark.position = 0;
+  if (mark.position >= chain.count) [[unlikely]] {
+    mark = {};
+  }
   return mark;
 }
 
 /// In one store, since this process may die at any moment.
 void keep(const RingView& chain, std::uint32_t index, std::uint32_t position, std::uint32_t size) {
-  const Bookmark mark{index, position & 0xffffff, static_cast<std::uint8_t>(size)};
+  const Bookmark mark{position, static_cast<std::uint16_t>(index), static_cast<std::uint8_t>(size)};
   std::atomic_ref(*chain.notes)
       .store(std::bit_cast<std::uint64_t>(mark), std::memory_order_relaxed);
 }
 
-/// Every request between the bookmark and `index` is outstanding, and so still in the chain.
-std::uint32_t find_send(const RingView& chain, std::uint32_t index) {
-  const Bookmark mark = bookmark_in(chain);
+/// Every request between the bookmark and the one sought is outstanding, and so still in the chain.
+[[gnu::noinline]] std::uint32_t walk_from(const RingView& chain, Bookmark mark, int distance) {
   const auto head_at = [&](std::uint32_t at) { return load<SendHead>(element_at(chain, at)); };
   std::uint32_t position = mark.position;
-  int distance = static_cast<std::int16_t>(index - mark.index);
   if (distance > 0 && mark.size != 0) {
     position = step(chain, position, mark.size);
     --distance;
@@ -48,6 +47,15 @@ std::uint32_t find_send(const RingView& chain, std::uint32_t index) {
     position = step(chain, position, chain.count - head_at(position).previous_size);
   }
   return position;
+}
+
+std::uint32_t find_send(const RingView& chain, std::uint32_t index) {
+  const Bookmark mark = bookmark_in(chain);
+  const int distance = static_cast<std::int16_t>(index - mark.index);
+  if (distance == 1 && mark.size != 0) [[likely]] {
+    return step(chain, mark.position, mark.size);
+  }
+  return walk_from(chain, mark, distance);
 }
 
 void read_datagram(Walker& walker, SendRequest& request) {
@@ -72,21 +80,33 @@ std::uint32_t read_operands(Walker& walker, SendRequest& request) {
   return 2;
 }
 
-/// The chain holds each eight bytes of it in reverse.
-bool read_inline_data(Walker& walker, std::uint32_t elements, std::uint32_t length,
-                      SendRequest& request) {
-  static_assert(sizeof request.target.inline_copy >= max_inline_bytes);
+/// The chain holds each eight bytes of it in reverse. `copy` has room for `max_inline_bytes`.
+bool copy_inline_data(Walker& walker, std::uint32_t elements, std::uint32_t length,
+                      std::byte* copy) {
   if (length > max_inline_bytes || elements != (length + element_size - 1) / element_size) {
     return false;
   }
-  std::byte* copy = reinterpret_cast<std::byte*>(&request.target);
   for (std::size_t i = 0; i < elements; ++i) {
     const auto words = walker.read<std::array<Be64, 2>>();
-    store(copy + i * element_size, std::array{words[0].get(), words[1].get()});
+    store(copy + i * element_size, words[0].get());
+    store(copy + i * element_size + sizeof(Be64), words[1].get());
   }
+  return true;
+}
+
+bool read_inline_data(Walker& walker, std::uint32_t elements, std::uint32_t length,
+                      SendRequest& request) {
+  static_assert(sizeof request.target.inline_copy >= max_inline_bytes);
+  std::byte* copy = reinterpret_cast<std::byte*>(&request.target);
+  if (!copy_inline_data(walker, elements, length, copy)) return false;
   request.inlined = true;
   request.segments.add({address_of(copy), length, Lkey{}});
   return true;
+}
+
+memory::Segment segment_of(const GatherElement& entry) {
+  return {std::uint64_t{entry.address_high} << 32 | entry.address_low, entry.length,
+          Lkey{entry.key}};
 }
 
 bool read_body(Walker& walker, const SendHead& head, QpType type, SendRequest& request) {
@@ -109,9 +129,7 @@ bool read_body(Walker& walker, const SendHead& head, QpType type, SendRequest& r
   if (elements > max_segments) return false;
   for (std::uint32_t i = 0; i < elements; ++i) {
     const auto entry = walker.read<GatherElement>();
-    if (entry.length == 0) continue;
-    request.segments.add({std::uint64_t{entry.address_high} << 32 | entry.address_low, entry.length,
-                          Lkey{entry.key}});
+    if (entry.length != 0) request.segments.add(segment_of(entry));
   }
   return true;
 }
@@ -153,11 +171,40 @@ bool Model::fetch_send(const RingView& ring, std::uint32_t index, QpType type,
   return true;
 }
 
-[[gnu::flatten]] Model::Fetched Model::fetch_plain(const RingView& ring, std::uint32_t index,
-                                                   transport::PlainRequest& plain) const {
-  transport::SendRequest request;
-  if (!fetch_send(ring, index, QpType::rc, request)) return Fetched::nothing;
-  return adapter::condense(request, rung_beyond(ring, index) == 1, plain);
+Model::Fetched Model::fetch_plain(const RingView& ring, std::uint32_t index,
+                                  transport::PlainRequest& plain,
+                                  transport::InlineRoom& room) const {
+  static_assert(sizeof room >= max_inline_bytes);
+  const std::uint32_t posted = rung_beyond(ring, index);
+  if (posted == 0 || posted > max_requests) return Fetched::nothing;
+  const std::uint32_t position = find_send(ring, index);
+  constexpr std::uint32_t fixed = 2;
+  // One that goes round the chain's end takes the long way.
+  if (position + fixed >= ring.count) return Fetched::other;
+  const std::byte* entry = ring.entries + std::size_t{position} * element_size;
+  const auto head = load<SendHead>(entry);
+  keep(ring, index, position, head.size);
+  if (head.type != RequestType::write && head.type != RequestType::send) return Fetched::other;
+  plain.inlined = (head.flags & SendHead::inlined) != 0;
+  if (plain.inlined) {
+    Walker walker(ring, position + fixed);
+    if (!copy_inline_data(walker, head.size - fixed, head.length, room.data()))
+      return Fetched::other;
+    plain.data = {address_of(room.data()), head.length};
+  } else {
+    if (head.size != fixed + 1) return Fetched::other;
+    plain.data = segment_of(load<GatherElement>(entry + std::size_t{fixed} * element_size));
+  }
+  const auto remote = load<RemoteElement>(entry + element_size);
+  plain.opcode = head.type == RequestType::write ? Opcode::write : Opcode::send;
+  plain.remote_address = RemoteAddress{remote.address};
+  plain.rkey = Rkey{remote.key};
+  plain.signaled = (head.flags & SendHead::signaled) != 0;
+  plain.solicited = (head.flags & SendHead::solicited) != 0;
+  plain.span = 1;
+  plain.id = 0;
+  plain.immediate = 0;
+  return posted == 1 ? Fetched::last_plain : Fetched::plain;
 }
 
 std::uint32_t Model::receives_posted(const RingView& ring, std::uint32_t consumed) const {
@@ -182,7 +229,8 @@ void Model::fetch_receive(const RingView& ring, std::uint32_t position, bool sha
   }
   // A QP asks for the same receive again, or for the next.
   const Bookmark mark = bookmark_in(ring);
-  const std::uint32_t start = step(ring, mark.position, mark.index == position ? 0 : mark.size);
+  const std::uint32_t start =
+      step(ring, mark.position, mark.index == static_cast<std::uint16_t>(position) ? 0 : mark.size);
   Walker walker(ring, start);
   auto first = walker.read<ScatterElement>();
   const std::uint32_t count = std::clamp(

@@ -1,5 +1,4 @@
 // Reading send and receive entries, and writing completions.
-#include "adapter/condense.hpp"
 #include "base/big_endian.hpp"
 #include "model/rxe/formats.hpp"
 #include "model/rxe/model.hpp"
@@ -35,10 +34,12 @@ bool read_segments(const Data& data, transport::SegmentList& list) {
 }
 
 /// ibv_wr_set_inline_data sets no flag, and leaves a length without segments.
+bool is_inline(const Data& data, std::uint32_t flags) {
+  return (flags & SendHeader::inlined) != 0 || data.header.segments == 0;
+}
+
 bool read_payload(const Data& data, std::uint32_t flags, transport::SendRequest& request) {
-  if ((flags & SendHeader::inlined) == 0 && data.header.segments != 0) {
-    return read_segments(data, request.segments);
-  }
+  if (!is_inline(data, flags)) return read_segments(data, request.segments);
   if (data.header.length > data.room) return false;
   request.inlined = true;
   request.segments.add({address_of(data.bytes), data.header.length, Lkey{}});
@@ -171,11 +172,35 @@ void Model::move_receives(const RingView& from, const RingView& to, std::uint32_
   return true;
 }
 
-[[gnu::flatten]] Model::Fetched Model::fetch_plain(const RingView& ring, std::uint32_t index,
-                                                   transport::PlainRequest& plain) const {
-  transport::SendRequest request;
-  if (!fetch_send(ring, index, QpType::rc, request)) return Fetched::nothing;
-  return adapter::condense(request, Queue(ring).produced_from(index) == 1, plain);
+Model::Fetched Model::fetch_plain(const RingView& ring, std::uint32_t index,
+                                  transport::PlainRequest& plain,
+                                  transport::InlineRoom& /*room*/) const {
+  const std::uint32_t posted = Queue(ring).produced_from(index);
+  if (posted == 0) return Fetched::nothing;
+  const std::byte* entry = ring.entry(index);
+  const auto header = load<SendHeader>(entry);
+  if (header.opcode >= opcodes_by_code.size()) return Fetched::other;
+  plain.opcode = opcodes_by_code[header.opcode];
+  if (!transport::is_plain(plain.opcode)) return Fetched::other;
+  const Data data = data_in(ring, entry, SendHeader::entry_size);
+  plain.inlined = is_inline(data, header.flags);
+  if (plain.inlined) {
+    if (data.header.length > data.room) return Fetched::other;
+    plain.data = {address_of(data.bytes), data.header.length};
+  } else {
+    if (data.header.segments != 1 || data.room < sizeof(DataSegment)) return Fetched::other;
+    const auto segment = load<DataSegment>(data.bytes);
+    plain.data = {segment.address, segment.length, Lkey{segment.lkey}};
+  }
+  const auto remote = load<RemoteOperands>(entry + sizeof header);
+  plain.remote_address = RemoteAddress{remote.address};
+  plain.rkey = Rkey{remote.rkey};
+  plain.signaled = (header.flags & SendHeader::signaled) != 0;
+  plain.solicited = (header.flags & SendHeader::solicited) != 0;
+  plain.span = 1;
+  plain.id = header.id;
+  plain.immediate = to_big_endian(header.immediate);
+  return posted == 1 ? Fetched::last_plain : Fetched::plain;
 }
 
 std::uint32_t Model::receives_posted(const RingView& ring, std::uint32_t consumed) const {
@@ -226,6 +251,10 @@ void Model::write_completion(const RingView& ring, std::uint32_t index,
   }
   store(ring.entry(index), entry);
   Queue(ring).set_producer(index + 1);
+}
+
+const std::byte* Model::watched_for(const RingView& ring, std::uint32_t /*index*/) const {
+  return ring.record + offsetof(QueueHeader, producer);
 }
 
 bool Model::completion_written(const RingView& ring, std::uint32_t index) const {

@@ -9,10 +9,6 @@
 namespace softhca::model::rxe {
 namespace {
 
-RingView own_view(const adapter::Ring& ring) {
-  return {pointer_to(ring.entries), pointer_to(ring.record), ring.count, ring.log_stride};
-}
-
 template <class Layout>
 struct Placed {
   adapter::Pages pages;

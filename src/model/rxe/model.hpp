@@ -52,8 +52,8 @@ class Model final : public adapter::Model {
 
   bool fetch_send(const RingView& ring, std::uint32_t index, QpType type,
                   transport::SendRequest& request) const override;
-  Fetched fetch_plain(const RingView& ring, std::uint32_t index,
-                      transport::PlainRequest& plain) const override;
+  Fetched fetch_plain(const RingView& ring, std::uint32_t index, transport::PlainRequest& plain,
+                      transport::InlineRoom& room) const override;
   [[nodiscard]] std::uint32_t receives_posted(const RingView& ring,
                                               std::uint32_t consumed) const override;
   void fetch_receive(const RingView& ring, std::uint32_t position, bool shared,
@@ -69,6 +69,8 @@ class Model final : public adapter::Model {
   void write_completion(const RingView& ring, std::uint32_t index,
                         const transport::Completion& completion,
                         const adapter::CompletionContext& context) const override;
+  [[nodiscard]] const std::byte* watched_for(const RingView& ring,
+                                             std::uint32_t index) const override;
   [[nodiscard]] bool completion_written(const RingView& ring, std::uint32_t index) const override;
   [[nodiscard]] std::uint32_t switch_completions(const RingView& from, const RingView& to,
                                                  std::uint32_t produced) const override;
