@@ -35,6 +35,14 @@ struct Locker {
 /// It names the holder by fabric process, since thread ids repeat across PID namespaces.
 /// All zero is unlocked.
 class SharedLock {
+ public:
+  /// At this moment, and by a process that has not died.
+  [[nodiscard]] bool held(const ProcessTable& processes) const {
+    const ProcessId holder = holder_.load(std::memory_order_relaxed);
+    return holder != ProcessId::none && processes.running(holder);
+  }
+
+ private:
   friend class Locked;
   std::atomic<ProcessId> holder_;
 };

@@ -82,6 +82,16 @@ Result<> Device::write(control::Message& request, control::Message& reply) {
   return {};
 }
 
+/// A long copy keeps a request in its place too. To join in would only get in its poster's way.
+std::optional<std::uint32_t> Device::unheard_request(adapter::QpRecord& qp) {
+  engine::Engine& engine = subsystem_.core.engine();
+  if (qp.sending.lock.held(engine.site().fabric.processes())) {
+    sends_owed_ = true;
+    return std::nullopt;
+  }
+  return engine.unrung_request(context_->adapter().state(), qp);
+}
+
 /// A request that has not moved since the last look is not on its way to a hook.
 bool Device::serve_suspects() {
   engine::Engine& engine = subsystem_.core.engine();
@@ -89,7 +99,7 @@ bool Device::serve_suspects() {
   bool served = false;
   for (const Suspect& suspect : std::exchange(suspects_, {})) {
     const auto qp = context_->find<adapter::QueuePair>(suspect.qp);
-    if (qp && engine.unrung_request(state, (*qp)->core().record()) == suspect.position) {
+    if (qp && unheard_request((*qp)->core().record()) == suspect.position) {
       engine.ring(state, (*qp)->core().record());
       served = served || (*qp)->core().record().sending.state.next != suspect.position;
     }
@@ -107,7 +117,8 @@ Instant Device::look(Instant now) {
 
   engine::Engine& engine = subsystem_.core.engine();
   adapter::AdapterState& state = context_->adapter().state();
-  const adapter::Doorbells rung = context_->adapter().model().take_doorbells(doorbells_.data());
+  adapter::Doorbells rung = context_->adapter().model().take_doorbells(doorbells_.data());
+  if (std::exchange(sends_owed_, false)) rung.send = true;
   if (std::exchange(arming_owed_, false) || rung.arm) {
     context_->for_each<adapter::CompletionQueue>([&](const adapter::CompletionQueue& cq) {
       if (cq.record().channel != adapter::ChannelId::none &&
@@ -124,7 +135,7 @@ Instant Device::look(Instant now) {
       for (const adapter::Traffic& traffic : qp.core().record().sending.traffic) {
         packets += traffic.sent_packets.get();
       }
-      if (const auto position = engine.unrung_request(state, qp.core().record())) {
+      if (const auto position = unheard_request(qp.core().record())) {
         suspects_.push_back({qp.handle(), *position});
       }
     });

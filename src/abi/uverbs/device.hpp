@@ -43,6 +43,7 @@ class Device final : public control::DeviceFile {
     std::uint32_t position;
   };
 
+  std::optional<std::uint32_t> unheard_request(adapter::QpRecord& qp);
   bool serve_suspects();
 
   Subsystem& subsystem_;
@@ -55,6 +56,8 @@ class Device final : public control::DeviceFile {
   bool active_ = false;
   /// A CQ was busy at the last look, and its doorbell will not ring again.
   bool arming_owed_ = false;
+  /// The last look had to pass over a send queue.
+  bool sends_owed_ = false;
   std::uint64_t seen_packets_ = 0;
 };
 
