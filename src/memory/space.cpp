@@ -12,12 +12,19 @@ namespace {
 /// Below this size, touching the canary costs more than process_vm_writev saves.
 constexpr std::size_t bulk_size = 16 * std::size_t{1024};
 
-/// `call` is preadv or pwritev.
-Reached move_by_file(long call, const UniqueFd& file, std::uint64_t address, LocalBytes local) {
-  const std::size_t head = local.size > local.tail ? local.size - local.tail : local.size;
-  const std::array<iovec, 2> parts{{{local.data, head}, {local.data + head, local.size - head}}};
-  const long moved =
-      ::syscall(call, file.get(), parts.data(), head == local.size ? 1L : 2L, address, 0L);
+enum class Way : std::uint8_t { in, out };
+
+Reached move_by_file(Way way, const UniqueFd& file, std::uint64_t address, LocalBytes local) {
+  long moved = 0;
+  if (local.tail == 0 || local.tail >= local.size) {
+    moved = ::syscall(way == Way::in ? SYS_pread64 : SYS_pwrite64, file.get(), local.data,
+                      local.size, address);
+  } else {
+    const std::size_t head = local.size - local.tail;
+    const std::array<iovec, 2> parts{{{local.data, head}, {local.data + head, local.tail}}};
+    moved = ::syscall(way == Way::in ? SYS_preadv : SYS_pwritev, file.get(), parts.data(),
+                      parts.size(), address, 0L);
+  }
   if (moved == static_cast<long>(local.size)) return Reached::yes;
   return moved == 0 ? Reached::process_gone : Reached::fault;
 }
@@ -68,25 +75,25 @@ std::optional<Reached> Space::move_by_pid(long call, std::uint64_t address, Loca
 
 Reached Space::read(std::uint64_t address, LocalBytes local) {
   if (const auto moved = move_by_pid(SYS_process_vm_readv, address, local)) return *moved;
-  return move_by_file(SYS_preadv, handles_.memory_file, address, local);
+  return move_by_file(Way::in, handles_.memory_file, address, local);
 }
 
 Reached Space::write(std::uint64_t address, LocalBytes local) {
   if (const auto moved = move_by_pid(SYS_process_vm_writev, address, local)) return *moved;
-  return move_by_file(SYS_pwritev, handles_.memory_file, address, local);
+  return move_by_file(Way::out, handles_.memory_file, address, local);
 }
 
 bool Space::read_shared(std::uint64_t address, LocalBytes local) const {
-  return move_by_file(SYS_preadv, handles_.shared_file, address, local) == Reached::yes;
+  return move_by_file(Way::in, handles_.shared_file, address, local) == Reached::yes;
 }
 
 bool Space::write_shared(std::uint64_t address, LocalBytes local) const {
-  return move_by_file(SYS_pwritev, handles_.shared_file, address, local) == Reached::yes;
+  return move_by_file(Way::out, handles_.shared_file, address, local) == Reached::yes;
 }
 
 [[gnu::cold, gnu::noinline]] bool Space::process_gone() const {
   std::byte probe{};
-  return move_by_file(SYS_preadv, handles_.memory_file, 0, {&probe, 1}) == Reached::process_gone;
+  return move_by_file(Way::in, handles_.memory_file, 0, {&probe, 1}) == Reached::process_gone;
 }
 
 }  // namespace softhca::memory

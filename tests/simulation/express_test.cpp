@@ -188,7 +188,8 @@ TEST(ExpressPath, CarriesEachShapeBetweenAnyTwoModelsForSeveralLaps) {
                                                         {"mlx4", "mthca"}}) {
     SCOPED_TRACE(testing::Message() << from << " to " << to);
     const Testbed bed({.adapters = {{from, {link_of(from, to)}}, {to, {link_of(from, to)}}}});
-    const Pair qps = bed.pair();
+    const Pair qps{must(bed.a.try_qp({.capacity = {16, 16, 2, 1}})), bed.b.qp()};
+    bed.connect(qps, {.initiator_depth = 1, .responder_depth = 1});
     for (std::uint32_t id = 0; id < 600; ++id) {
       const Opcode opcode = opcodes[id % opcodes.size()];
       const std::uint32_t length = 2 + id % 47;
