@@ -44,9 +44,11 @@ def test_a_mode_of_perftest(hosts, command, loss):
     across.perftest(hosts.listen(), *command.split(), row=IPV6, loss=loss)
 
 
-def test_a_send_completes_before_the_reply_to_it(hosts):
-    """perftest counts on that order of events. A lost acknowledgement upsets it, so no loss."""
-    across.perftest(hosts.listen(), "ib_send_lat", "-e")
+@each_link
+def test_a_send_completes_before_the_reply_to_it(hosts, loss):
+    """perftest 4.5 counts on that order, which a lost acknowledgement upsets on any adapter."""
+    hosts.lose(loss, acknowledgements=False)
+    across.perftest(hosts.listen(), "ib_send_lat", "-e", loss=loss)
 
 
 @each_link

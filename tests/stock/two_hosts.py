@@ -12,7 +12,8 @@ INTERFACE = "net0"
 #: Rows of the GID table, all of RoCE v2.
 LINK_LOCAL, IPV4, IPV6 = 1, 3, 5
 #: In a packet's BTH, as nftables counts bits.
-DESTINATION_QP = "@th,104,24"
+OPCODE, DESTINATION_QP = "@th,64,8", "@th,104,24"
+RC_ACKNOWLEDGE = 17
 
 
 class Host:
@@ -54,10 +55,11 @@ class Host:
         self._stack.callback(self.fabric.close)
         return self.fabric
 
-    def lose(self, percent, management=False):
+    def lose(self, percent, management=False, acknowledgements=True):
         """Drops that share of the RoCE packets that arrive. Those that leave go one by one, so
         that the other host drops single packets too, and not whole trains."""
         spared = "" if management else f"{DESTINATION_QP} != 1"
+        spared += "" if acknowledgements else f" {OPCODE} != {RC_ACKNOWLEDGE}"
         self.shell(f"""
             ip link set {INTERFACE} gso_max_segs 1
             nft 'add table inet loss
@@ -95,10 +97,10 @@ class Hosts:
             host.start_fabric("--listen", adapters=[adapter])
         return self
 
-    def lose(self, percent, management=False):
+    def lose(self, percent, **kinds):
         if percent:
             for host in self:
-                host.lose(percent, management)
+                host.lose(percent, **kinds)
 
     def address(self, row=IPV4):
         """The server's, as the client writes it."""

@@ -213,3 +213,14 @@ def test_rping_despite_loss(sides, ours, lossy_link):
     counters = ours.fabric.adapter()["ports"][0]["hw_counters"]
     assert sum(counters[name] for name in
                ("sq_num_oos", "rq_num_oos", "rq_num_dup", "net_tx_probes")) > 0
+
+
+def test_softhca_runs_on_a_host_that_has_ib_core_and_hides_its_devices(guest, installed_softhca):
+    assert "rxe0" in guest.shell("ibv_devices")[1]
+    script = """ibv_devices | tail -n +3 | cut -c 5-10; rdma dev | cut -d ' ' -f 2; ibstat -l
+        rping -s -a 127.0.0.1 -C 1 &
+        until rdma resource show cm_id | grep -q LISTEN; do sleep 0.1; done
+        rping -c -a 127.0.0.1 -C 1 -v -V | grep -o rdma-ping-0; wait $!"""
+    output = guest.finish(guest.start(installed_softhca, "run", "--private", "sh", "-ec", script))
+    assert output.split()[:3] == ["mlx4_0", "mlx4_0:", "mlx4_0"] and "rdma-ping-0" in output
+    assert "rxe0" not in output
