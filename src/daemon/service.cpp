@@ -339,15 +339,25 @@ class FabricService final : public Service {
     return management_->mads().follow_adapters();
   }
 
-  Result<> add_view(const DeviceSet& shown, Message& reply) {
+  Result<> add_view(const DeviceSet& asked, Message& reply) {
+    // Bits that stand for no device must not make it another view.
+    DeviceSet shown;
     for (const adapter::Adapter& adapter : core_->adapters()) {
+      if (!asked.has(adapter.state().index)) shown.remove(adapter.state().index);
       if (adapter.present() || !shown.has(adapter.state().index)) continue;
       reply.header.error = ENODEV;
       control::append_text(reply.body, "--devices: the virtual function " + adapter.name() +
                                            " does not exist now; 'softhca vfs' makes it");
       return {};
     }
-    return tree_.add_view(shown);
+    const Result<> added = tree_.add_view(shown);
+    if (added) return {};
+    reply.header.error = added.error().error_number();
+    control::append_text(reply.body, "--devices: cannot make the view: " + describe(added.error()) +
+                                         "; a fabric takes at most " +
+                                         std::to_string(sysfs::Tree::max_views) +
+                                         " different lists");
+    return {};
   }
 
   void give_gids(const std::vector<GidEntry>& host_gids) {

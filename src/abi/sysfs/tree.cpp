@@ -180,6 +180,7 @@ Result<Tree> Tree::create(const std::string& directory) {
 
 Result<> Tree::add_view(const DeviceSet& shown) {
   if (state_->roots.contains(shown.text())) return {};
+  if (state_->roots.size() > max_views) return refuse(reasons::SystemError{ENOSPC});
   const auto make = [&]() -> Result<> {
     SOFTHCA_LET(root, Root::create(state_->fabric, shown));
     if (const auto version = state_->rdma_cm_version) SOFTHCA_TRY(root.add_rdma_cm(*version));

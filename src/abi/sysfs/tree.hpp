@@ -75,6 +75,8 @@ struct Counter {
 
 class Tree {
  public:
+  static constexpr std::size_t max_views = 1024;
+
   /// Makes `directory`/root, without devices.
   static Result<Tree> create(const std::string& directory);
   Tree(Tree&&) noexcept;
@@ -91,6 +93,7 @@ class Tree {
   [[nodiscard]] std::optional<std::uint32_t> owner_of_function_count(std::uint64_t inode) const;
 
   /// Adds the root for programs that see only these devices, unless it is there, and keeps it up.
+  /// ENOSPC beyond `max_views`.
   Result<> add_view(const DeviceSet& shown);
 
   /// Adds or rewrites files in a port's `counters` and `hw_counters`. They are rewritten in place,
