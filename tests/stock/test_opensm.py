@@ -1,6 +1,7 @@
 """Stock opensm as the manager: the LIDs, routes and partitions that it sets are those in force."""
 
 import re
+import signal
 
 from harness import free_port, wait_until
 from subnets import (Stream, fat_tree, fields_of, guid_of, lid_of, pingpong, port_file, records_of,
@@ -155,8 +156,13 @@ def test_it_learns_of_virtual_functions_as_they_come_and_go(make_fabric):
 
 def test_one_with_a_higher_priority_takes_over(make_fabric):
     fabric = make_fabric("mlx4,ports=ib", "mlx4,ports=ib", options=UNMANAGED)
-    first = OpenSM(fabric).wait_for()
-    second = OpenSM(fabric, "--priority", 5, adapter=1).wait_for()
+    # An opensm that is still discovering ignores a handover, and both then stand by. So the first
+    # sweeps only when it is told to.
+    (fabric.home / "first.conf").write_text("sweep_on_trap FALSE\n")
+    first = OpenSM(fabric, "--config", fabric.home / "first.conf").wait_for()
+    second = OpenSM(fabric, "--priority", 5, adapter=1).wait_for("Entering STANDBY state")
+    first.program.process.send_signal(signal.SIGHUP)
+    second.wait_for()
     first.wait_for("Entering STANDBY state")
     assert f"sm guid {guid_of(1):#x}" in fabric.run("sminfo")
     assert first.errors() == second.errors() == []
