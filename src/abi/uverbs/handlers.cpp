@@ -66,7 +66,7 @@ class Handlers {
   }
 
   Result<Response> operator()(RegisterRegion request) {
-    SOFTHCA_LET(domain, context_.find<ProtectionDomain>(request.domain));
+    SOFTHCA_LET(domain, domain_of(request));
     request.translation.shared_pages = call_.prefix.shared_pages;
     SOFTHCA_LET(region, context_.create<Region>(*domain, request.translation, request.access));
     return created(*region, region->key(),
@@ -245,6 +245,24 @@ class Handlers {
     if (doorbells) give_back_page(context_, *doorbells);
     static_cast<void>(context_.take_reclaimed(request.handle, request.kind));
     return delivered;
+  }
+
+  /// A provider that registers its CQs' rings does so in a domain that it allocated with the
+  /// context. After a fork that one is the parent's, so the child gets another in its place.
+  Result<ProtectionDomain*> domain_of(const RegisterRegion& request) {
+    auto named = context_.find<ProtectionDomain>(request.domain);
+    const bool came_by_fork = !context_.on_event_added;
+    if (named || !came_by_fork || request.access == Access::none ||
+        !model_.registers_ring(request.translation.iova, request.access, call_.command.data)) {
+      return named;
+    }
+    constexpr std::uint64_t stands_in = 1;
+    context_.for_each<ProtectionDomain>([&](ProtectionDomain& domain) {
+      if (domain.user_handle == stands_in) named = &domain;
+    });
+    if (!named) named = context_.create<ProtectionDomain>();
+    if (named) (*named)->user_handle = stands_in;
+    return named;
   }
 
   [[nodiscard]] std::uint32_t rkey_of(const Region& region) const {

@@ -249,7 +249,7 @@ MISTAKE(Mistake, TheSameOnManyQpsIsToldOnce) {
   EXPECT_EQ(times_told(), wrong);
 }
 
-MISTAKE_IF(children_can_connect(), Mistake, ConnectingWhereNobodyListens) {
+MISTAKE(Mistake, ConnectingWhereNobodyListens) {
   const cm::Channel server, client;
   const cm::Id listener = server.listen();
   const cm::Id unused = server.create();
@@ -262,7 +262,7 @@ MISTAKE_IF(children_can_connect(), Mistake, ConnectingWhereNobodyListens) {
                ":" + to_string(cm::port_of(listener)) + " (", process_name(::getpid())});
 }
 
-MISTAKE_IF(children_can_connect(), Mistake, BeingRejected) {
+MISTAKE(Mistake, BeingRejected) {
   const cm::Channel server, client;
   const cm::Id listener = server.listen();
   const cm::Id id = client.dial(cm::loopback(listener));

@@ -274,7 +274,7 @@ MISTAKE(Mistake, AFlushThatIsPolledBeforeItsCause) {
   EXPECT_EQ(times_told(), 1);
 }
 
-MISTAKE_IF(children_can_connect(), Mistake, ASendAfterDisconnectingButNotAMarker) {
+MISTAKE(Mistake, ASendAfterDisconnectingButNotAMarker) {
   const cm::Channel server, client;
   const cm::Id listener = server.listen();
   const cm::Id id = client.dial(cm::loopback(listener));

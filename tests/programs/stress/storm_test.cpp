@@ -187,7 +187,6 @@ void connect_and_part(const cm::Address& server) {
 }
 
 TEST(Storm, AmidConnectionsEndsEachAndTheListenerGoesOn) {
-  if (!children_can_connect()) GTEST_SKIP() << "its victims inherit a context";
   expect_all_given_back([] {
     Dice dice;
     Acceptor acceptor;

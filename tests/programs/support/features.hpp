@@ -8,8 +8,6 @@ namespace programs {
 bool advertises(const Device& device, unsigned capability);
 /// For the numbers that verbs leaves to each adapter.
 bool is_model(const Device& device, const std::string& model);
-/// A child inherits librdmacm's context, and libmthca makes every CQ in a domain of the parent's.
-inline bool children_can_connect() { return !is_model(Device(), "mthca"); }
 
 /// Takes the next event, which must be this one, of this QP, CQ or SRQ.
 void expect_event(const Device& device, ibv_event_type type, const void* object,
