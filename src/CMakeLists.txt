@@ -36,6 +36,8 @@ add_custom_command(OUTPUT own_version.cpp DEPENDS ${all_sources} VERBATIM
                    COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DVERSION=${PROJECT_VERSION}
                            -DOUTPUT=own_version.cpp -P ${PROJECT_SOURCE_DIR}/cmake/version.cmake)
 target_sources(softhca_control PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/own_version.cpp)
+# Apart, or its std::filesystem would bring constructors into the preload library.
+set_source_files_properties(abi/control/fabric_directory.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 softhca_folder(sysfs abi/sysfs softhca_base)
 softhca_folder(uverbs abi/uverbs softhca_control softhca_engine)
 softhca_folder(umad abi/umad softhca_control softhca_management)
@@ -59,7 +61,9 @@ target_compile_options(softhca_preload PRIVATE -U_FORTIFY_SOURCE -U_FILE_OFFSET_
                        -fno-delete-null-pointer-checks)
 target_link_options(softhca_preload PRIVATE -static-libstdc++ -static-libgcc
                     LINKER:--version-script=${preload_exports},--exclude-libs,ALL
-                    LINKER:-Bsymbolic,--as-needed,-z,defs,-z,now)
+                    LINKER:-Bsymbolic,--as-needed,-z,defs,-z,now
+                    # Two mappings instead of four, in every process.
+                    LINKER:-z,noseparate-code)
 set_target_properties(softhca_preload PROPERTIES OUTPUT_NAME softhca-preload
                       LINK_DEPENDS ${preload_exports})
 

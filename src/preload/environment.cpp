@@ -68,7 +68,9 @@ bool is_somebody_elses(const UniqueFd& fabric) {
 [[gnu::constructor]] void start() {
   const int saved = errno;
   if (fabric_directory() != nullptr) {
-    const UniqueFd fabric = open_file(directory_path.data(), O_PATH | O_DIRECTORY);
+    // Not open_file, whose code lies on a page that would be faulted in for this alone.
+    const UniqueFd fabric(
+        ::syscall(SYS_openat, AT_FDCWD, directory_path.data(), O_PATH | O_DIRECTORY | O_CLOEXEC));
     if (is_somebody_elses(fabric)) {
       directory_path[0] = '\0';
     } else {

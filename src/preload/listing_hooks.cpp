@@ -31,8 +31,8 @@ struct MergedListing {
 };
 
 /// Streams beyond these list the machine's entries only.
-std::array<MergedListing, 64> listings;
-std::atomic<int> listings_open;
+constinit std::array<MergedListing, 64> listings{};
+constinit std::atomic<int> listings_open{0};
 
 MergedListing* merged_listing_of(DIR* stream) {
   if (listings_open.load(std::memory_order_relaxed) == 0 || stream == nullptr) return nullptr;

@@ -18,7 +18,8 @@
 
 namespace softhca::preload {
 
-/// Null if there is none. Keeps errno.
+/// Null if there is none. Keeps errno. For libc's functions it does without dlsym, which is not
+/// safe in a signal handler and clears dlerror.
 void* find_next_definition(const char* name);
 
 template <std::size_t Size>
@@ -28,26 +29,23 @@ struct SymbolName {
   std::array<char, Size> text{};
 };
 
-/// Looked up when the library starts, because dlsym is not safe in a signal handler and clears
-/// dlerror; or on first use, because other libraries' constructors may come earlier.
+/// Looked up on first use, since most processes call few hooks.
 template <SymbolName Name>
 class Next {
  public:
   static void* address() {
-    static_cast<void>(&found_at_start);
     void* known = cache.load(std::memory_order_relaxed);
     return known != nullptr ? known : look_up();
   }
 
  private:
-  static void* look_up() {
+  [[gnu::cold, gnu::noinline]] static void* look_up() {
     void* found = find_next_definition(Name.text.data());
     cache.store(found, std::memory_order_relaxed);
     return found;
   }
 
   static inline constinit std::atomic<void*> cache{nullptr};
-  static inline void* const found_at_start = look_up();
 };
 
 }  // namespace softhca::preload

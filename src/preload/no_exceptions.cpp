@@ -1,9 +1,11 @@
 // Nothing in this library catches, so a throw could only end the program. Saying so here keeps out
-// the C++ runtime's emergency pool, which would take 71 KiB from every program's heap at its start.
+// the parts of the C++ runtime that every program would pay for at its start: the emergency pool,
+// which takes 71 KiB of heap, and the locales' constructors.
 #include <cxxabi.h>
 
 #include <cstdlib>
 
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
 namespace __cxxabiv1 {
 extern "C" {
 
@@ -14,3 +16,17 @@ void __cxa_free_dependent_exception(__cxa_dependent_exception* /*exception*/) no
 
 }  // extern "C"
 }  // namespace __cxxabiv1
+
+// Weak, in case another release of the runtime has to be linked for one of their neighbours.
+namespace std {
+
+[[gnu::weak]] void __throw_bad_alloc() { abort(); }
+[[gnu::weak]] void __throw_bad_array_new_length() { abort(); }
+[[gnu::weak]] void __throw_bad_function_call() { abort(); }
+[[gnu::weak]] void __throw_length_error(const char* /*what*/) { abort(); }
+[[gnu::weak]] void __throw_logic_error(const char* /*what*/) { abort(); }
+[[gnu::weak]] void __throw_out_of_range_fmt(const char* /*format*/, ...) { abort(); }
+[[gnu::weak]] void __throw_system_error(int /*error*/) { abort(); }
+
+}  // namespace std
+// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)

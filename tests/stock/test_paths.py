@@ -162,6 +162,12 @@ assert libc.open(None, 0) == -1 and ctypes.get_errno() == errno.EFAULT
 assert libc.open(DEVICE + b"/x" * 3000, 0) == -1 and ctypes.get_errno() == errno.ENAMETOOLONG
 assert libc.open(DEVICE + b"/node_type/", 0) == -1 and ctypes.get_errno() == errno.ENOTDIR
 """,
+    "dlerror across the first call of a hook": """
+dlopen, dlerror, first = libc.dlopen, libc.dlerror, libc.statfs64
+dlerror.restype = c_char_p
+assert dlopen(b"/no such library", os.RTLD_NOW) == 0
+assert first(b"/", create_string_buffer(256)) == 0 and b"no such library" in dlerror()
+""",
     "clearenv": """
 assert libc.clearenv() == 0 and os.path.isdir(DEVICE)
 """,
@@ -212,3 +218,13 @@ def test_a_program_built_with_address_sanitizer_sees_the_adapter(inside, tmp_pat
     subprocess.run(["cc", "-fsanitize=address", "-xc", "-", "-o", program], check=True, text=True,
                    input=source)
     assert inside(program) == []
+
+
+@pytest.mark.parametrize("hashes", ["gnu", "sysv"])
+def test_a_library_that_is_preloaded_after_ours_still_gets_the_call(inside, tmp_path, hashes):
+    library = tmp_path / "later.so"
+    subprocess.run(["cc", "-shared", "-fPIC", f"-Wl,--hash-style={hashes}", "-xc", "-", "-o",
+                    library], check=True, text=True, input="int eaccess() { return 42; }")
+    script = 'LD_PRELOAD=$LD_PRELOAD:$0 "$@"'
+    assert inside("sh", "-c", script, library, sys.executable, "-c",
+                  PRELUDE + "print(libc.eaccess(NODE, 0))") == ["42"]

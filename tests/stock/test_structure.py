@@ -65,3 +65,9 @@ def test_the_preload_library_exports_nothing_but_hooks():
 def test_the_preload_library_needs_only_libc():
     needed = re.findall(r"\(NEEDED\).*\[(.*)\]", output_of("readelf", "--dynamic", LIBRARY))
     assert [name for name in needed if not name.startswith("ld-linux")] == ["libc.so.6"]
+
+
+def test_the_preload_library_has_no_constructor_of_a_static_object():
+    """Every process under `run` would pay for it."""
+    symbols = output_of("nm", "--just-symbols", LIBRARY).split()
+    assert symbols and [name for name in symbols if name.startswith("_GLOBAL__sub_I")] == []

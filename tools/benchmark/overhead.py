@@ -1,47 +1,69 @@
 """What `run` costs programs that do not use RDMA: softhca run --private -- python3 overhead.py"""
 
 import os
+import random
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-SECONDS_EACH = 4
+SECONDS_EACH = 5
 PROGRAMS = {
     "true": ["true"],
-    "a shell loop": ["bash", "-c", "for i in {1..3000}; do read line </etc/passwd; done"],
-    "python": [sys.executable, "-c", "import argparse, json, subprocess"],
-    "a compiler": ["cc", "-O1", "-c", f"{CHECKOUT}/tests/stock/socket_echo.c"],
     "git": ["git", "-C", str(CHECKOUT), "grep", "--threads=1", "-c", "include"],
+    "python": [sys.executable, "-c", "import argparse, json, subprocess"],
+    "a shell loop": ["bash", "-c", "for i in {1..3000}; do read line </etc/passwd; done"],
+    "a compiler": ["cc", "-O1", "-c", f"{CHECKOUT}/tests/stock/socket_echo.c"],
 }
 
 
-def seconds_of(command: list[str], environment: dict[str, str], directory: str) -> float:
+class Cost(NamedTuple):
+    seconds: float
+    page_faults: int
+
+
+def cost_of(command: list[str], library: str) -> Cost:
+    environment = os.environ | {"LD_PRELOAD": library}
+    discard = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
     start = time.perf_counter()
-    subprocess.run(command, env=environment, cwd=directory, stdout=subprocess.DEVNULL, check=True)
-    return time.perf_counter() - start
+    child = os.posix_spawnp(command[0], command, environment, file_actions=discard)
+    _, status, usage = os.wait4(child, 0)
+    if status != 0:
+        sys.exit(f"{command[0]} failed")
+    return Cost(time.perf_counter() - start, usage.ru_minflt)
+
+
+def compare(name: str, command: list[str], libraries: list[str]) -> None:
+    """Against the first. They take turns in a random order, so that all meet the same noise."""
+    rounds: list[dict[str, Cost]] = []
+    end = time.monotonic() + SECONDS_EACH
+    while time.monotonic() < end:
+        rounds.append({library: cost_of(command, library)
+                       for library in random.sample(libraries, len(libraries))})
+    alone = statistics.median(costs[libraries[0]].seconds for costs in rounds)
+    line = f"{name:14}{len(rounds):6}{alone * 1e3:8.1f} ms"
+    for library in libraries[1:]:
+        pairs = [(costs[libraries[0]], costs[library]) for costs in rounds]
+        extra = statistics.median(under.seconds - without.seconds for without, under in pairs)
+        faults = statistics.median(under.page_faults - without.page_faults
+                                   for without, under in pairs)
+        line += f"{extra * 1e3:+9.2f} ms{extra / alone:+7.1%}{faults:+4.0f} faults"
+    print(line)
 
 
 def main() -> None:
-    inside = dict(os.environ)
-    if "SOFTHCA_FABRIC_DIR" not in inside:
+    if "SOFTHCA_FABRIC_DIR" not in os.environ:
         sys.exit(__doc__)
-    outside = inside | {"LD_PRELOAD": ""}
     with tempfile.TemporaryDirectory() as directory:
+        os.chdir(directory)
+        subprocess.run(["cc", "-shared", "-xc", os.devnull, "-o", "empty.so"], check=True)
+        print(f"{'':14}rounds{'alone':>11}{'an empty library':>30}{'softhca':>30}")
         for name, command in PROGRAMS.items():
-            # In turns, so that both meet the same noise.
-            pairs: list[tuple[float, float]] = []
-            end = time.monotonic() + SECONDS_EACH
-            while time.monotonic() < end:
-                pairs.append((seconds_of(command, outside, directory),
-                              seconds_of(command, inside, directory)))
-            alone = statistics.median(without for without, _ in pairs)
-            extra = statistics.median(under - without for without, under in pairs)
-            print(f"{name:14}{alone * 1e3:7.1f} ms {extra * 1e3:+6.2f} ms {extra / alone:+7.1%}"
-                  f"  ({len(pairs)} pairs)")
+            compare(name, command, ["", f"{directory}/empty.so", os.environ["LD_PRELOAD"]])
 
 
 if __name__ == "__main__":
