@@ -127,7 +127,7 @@ struct CompletionContext {
 };
 
 /// A place in a receive queue.
-struct ReceiveCursor {
+struct alignas(8) ReceiveCursor {
   std::uint32_t consumed = 0;
   /// The next entry of a shared queue, whose entries form a list.
   std::uint32_t slot = 0;

@@ -50,7 +50,7 @@ struct Traffic {
 };
 
 /// The receive that a responder has taken and not completed.
-struct Hold {
+struct alignas(8) Hold {
   /// In its own queue: how many it has completed. In a shared one: the entry's slot.
   std::uint32_t position;
   std::uint16_t srq;
@@ -171,7 +171,7 @@ struct HoldIntent {
   Hold hold;
 };
 
-struct CqEvents {
+struct alignas(8) CqEvents {
   std::uint32_t waiting;
   std::uint32_t delivered;
 };

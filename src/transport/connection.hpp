@@ -38,7 +38,8 @@ struct Parameters {
   Qkey qkey;
 };
 
-struct Migration {
+/// Like every struct in an atomic, it is aligned to its size, or clang would call libatomic.
+struct alignas(2) Migration {
   MigrationState state;
   /// Which of the two paths is the primary one now.
   std::uint8_t path;
