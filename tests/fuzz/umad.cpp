@@ -1,8 +1,5 @@
 // Any calls on two umad files, of two adapters on a switch, with either kind of subnet manager.
-// Sources: abi/umad/*.cpp abi/control/readiness.cpp adapter/*.cpp base/*.cpp driver/*.cpp
-// Sources: engine/*.cpp fabric/*.cpp management/*.cpp management/subnet/*.cpp memory/*.cpp
-// Sources: model/*.cpp model/*/*.cpp transport/*.cpp wire/*.cpp
-// Sources: engine/*/*.cpp fabric/*/*.cpp
+// Sources: the daemon
 #include "abi/umad/file.hpp"
 #include "base/big_endian.hpp"
 #include "driver/host.hpp"

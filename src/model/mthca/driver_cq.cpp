@@ -124,7 +124,9 @@ Result<adapter::CqLayout> DriverCq::begin_resize(std::uint32_t entries) {
 void DriverCq::end_resize(bool switched) {
   Buffer next = std::exchange(next_, {});
   if (!switched) return;
-  for (std::uint32_t index = consumed_; const auto entry = entry_at(index); ++index) {
+  for (std::uint32_t index = consumed_; index - consumed_ < ring().count; ++index) {
+    const auto entry = entry_at(index);
+    if (!entry) break;
     store(own_view(next.layout.ring).entry(index), *entry);
   }
   next.layout.ring.record = current_.layout.ring.record;
@@ -136,7 +138,7 @@ void DriverCq::end_resize(bool switched) {
 /// Entries that stay move towards the newest, so the adapter can go on appending meanwhile.
 void DriverCq::clean(std::uint32_t identity, DriverSrq* srq) {
   std::uint32_t end = consumed_;
-  while (entry_at(end)) ++end;
+  while (end - consumed_ < ring().count && entry_at(end)) ++end;
   std::uint32_t removed = 0;
   for (std::uint32_t index = end; index-- != consumed_;) {
     const auto entry = load<CompletionEntry>(ring().entry(index));
