@@ -10,10 +10,11 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "two_hosts", "across")
+pytest.register_assert_rewrite("harness", "two_hosts", "across", "users")
 
 from harness import BUILD, UNPRIVILEGED, Fabric  # noqa: E402
 from two_hosts import two_hosts  # noqa: E402
+from users import User  # noqa: E402
 
 SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -106,3 +107,17 @@ def hosts(installed_softhca, rdma_core):
     """Two network namespaces with a cable between them, and no fabric yet."""
     with two_hosts(installed_softhca, rdma_core) as made:
         yield made
+
+
+@pytest.fixture
+def user():
+    # Not tmp_path: the path has to be short, and one that another user can reach.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
+        os.chmod(home, 0o755)
+        somebody = User(Path(home).resolve() / "runtime")
+        yield somebody
+        for process in somebody.started:
+            process.kill()
+            process.wait()
+        for name in somebody.fabrics():
+            somebody.softhca("down", "--fabric", name)
