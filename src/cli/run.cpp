@@ -1,6 +1,7 @@
 // `softhca run`: joins a fabric, and becomes the program with the preload library in it.
 #include <sys/stat.h>
 
+#include <csignal>
 #include <cstdlib>
 #include <filesystem>
 
@@ -94,7 +95,10 @@ Outcome<Installation> find_installation() {
 Outcome<> enter_fabric(const Wish& wish, const RunOptions& options) {
   SOFTHCA_LET(installation, find_installation());
   const mode_t users_mask = ::umask(077);
+  // A low `ulimit -f` must give an error, and not a silent death.
+  const auto users_handler = std::signal(SIGXFSZ, SIG_IGN);
   const Outcome<int> daemon_pid = join(wish, installation.executable);
+  std::signal(SIGXFSZ, users_handler);
   ::umask(users_mask);
   SOFTHCA_TRY(daemon_pid);
   SOFTHCA_LET(library, loadable_path(installation.library, wish.fabric.path(), *daemon_pid));

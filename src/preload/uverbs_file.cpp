@@ -6,6 +6,7 @@
 #include "preload/device_files.hpp"
 #include "preload/doorbell_pages.hpp"
 #include "preload/doorbells.hpp"
+#include "preload/extended_polls.hpp"
 #include "preload/verb_faults.hpp"
 
 namespace softhca::preload {
@@ -230,6 +231,28 @@ ObjectKind kind_of(const uverbs::Request& request) {
   return std::holds_alternative<CreateQp>(request) ? ObjectKind::queue_pair : ObjectKind::region;
 }
 
+/// After a command has succeeded.
+void follow_extended_cqs(Session& session, const OpenFile& file, const uverbs::Request& request) {
+  adapter::AdapterState& adapter = session.adapter(file.adapter);
+  if (!model::get(adapter.model).limits().extended_cqs) return;
+  const auto watch = [&](uverbs::Handle handle) {
+    const adapter::CqRecord& cq = adapter.cq(adapter::Cqn{adapter::number_in(handle)});
+    if (cq.owner == session.engine().site().locker.self && cq.user_handle != 0) {
+      watch_polls_of(cq.user_handle);
+    }
+  };
+  if (const auto* cq = std::get_if<uverbs::CreateCq>(&request)) {
+    if (cq->user_handle != 0) clear_polls_of(cq->user_handle);
+  } else if (const auto* qp = std::get_if<uverbs::CreateQp>(&request)) {
+    if (qp->shape.type != QpType::xrc_target) watch(qp->send_cq);
+    if (qp->shape.type != QpType::xrc_target && qp->shape.type != QpType::xrc_initiator) {
+      watch(qp->receive_cq);
+    }
+  } else if (const auto* srq = std::get_if<uverbs::CreateSrq>(&request); srq && srq->xrc) {
+    watch(srq->xrc->cq);
+  }
+}
+
 }  // namespace
 
 Result<> write_uverbs(Session& session, const OpenFile& file, ByteView written) {
@@ -283,6 +306,7 @@ Result<> write_uverbs(Session& session, const OpenFile& file, ByteView written) 
                              adapter::Cqn{number});
     }
   }
+  follow_extended_cqs(session, file, command.request);
   const Bytes& queues = preparation.queue_data;
   if (preparation.queue_response != 0) {
     std::ranges::copy(queues, pointer_to(preparation.queue_response));

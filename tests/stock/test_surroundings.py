@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from harness import QUIET, UNPRIVILEGED, Program, wait_until
+from harness import QUIET, UNPRIVILEGED, Program, free_port, wait_until
 
 ROUNDS = int(os.environ.get("SOFTHCA_STRESS_ROUNDS", 100)) // 10 + 1
 #: Large enough for process_vm_writev. rping has threads, so its buffers go by system call.
@@ -132,6 +132,18 @@ def test_a_program_whose_limit_is_too_low_is_told_which(fabric, limit, advice):
     assert "softhca: this process cannot attach" in output and advice in output
 
 
+def test_so_is_one_whose_daemon_has_inherited_a_limit_on_address_space(alone):
+    # Enough for the fabric's state, and not for a window onto the program's queues.
+    output = alone("ulimit -v 900000; softhca run --private ibv_rc_pingpong", status=1)
+    assert "ibv_create_cq" in output and "'ulimit -v unlimited'" in output
+
+
+@pytest.mark.parametrize("blocks", [0, 1000])
+def test_run_says_why_it_cannot_start_a_fabric_under_a_limit_on_files(alone, blocks):
+    output = alone(f"(ulimit -f {blocks}; softhca run --private true 2>&1 || echo $?) | cat")
+    assert re.fullmatch(r"softhca: .*File too large.*\n1\n", output)
+
+
 def test_running_out_of_descriptors_at_any_step_is_an_error_and_no_crash_or_hang(fabric):
     statuses = [fabric.start("prlimit", f"--nofile={limit}", "ibv_devinfo")
                 for limit in [*range(4, 28), 64]]
@@ -165,6 +177,18 @@ def test_a_killed_daemon_ends_a_stock_program_and_the_next_run_works(fabric):
     for program in server, client:
         assert "softhca: the fabric's daemon has ended" in program.finish(status=None)
     assert "PORT_ACTIVE" in fabric.run("ibv_devinfo")
+
+
+def test_a_killed_daemon_ends_programs_that_only_poll_extended_cqs(fabric):
+    port = free_port()
+    command = ["ibv_rc_pingpong", "--ts", "--iters", 10**9, "--port", port]
+    server = fabric.start(*command)
+    server.wait_for_listener(port)
+    client = fabric.start(*command, "127.0.0.1")
+    client.wait_for(lambda: fabric.traffic().received_packets > 100, "it pinged")
+    os.kill(fabric.status()["daemon_pid"], signal.SIGKILL)
+    for program in server, client:
+        assert "Work Request Flushed Error" in program.finish(status=1)
 
 
 def test_a_fabric_of_other_sources_is_named_by_run_and_by_its_programs(fabric):

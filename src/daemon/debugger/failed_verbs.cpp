@@ -1,5 +1,6 @@
 // Verbs whose command has failed.
 #include <rdma/ib_user_verbs.h>
+#include <sys/resource.h>
 
 #include "abi/uverbs/requests.hpp"
 #include "adapter/qp_transitions.hpp"
@@ -275,6 +276,11 @@ class VerbInquiry {
   const Reason& reason_;
 };
 
+bool address_space_is_limited() {
+  rlimit allowed{};
+  return ::getrlimit(RLIMIT_AS, &allowed) == 0 && allowed.rlim_cur != RLIM_INFINITY;
+}
+
 Lines general_cause(const adapter::Adapter& adapter, const Reason& reason) {
   if (const auto above = reason.as<AboveLimit>()) return limit_cause(*above);
   if (const auto absent = reason.as<NoSuchObject>();
@@ -288,6 +294,14 @@ Lines general_cause(const adapter::Adapter& adapter, const Reason& reason) {
   }
   if (reason.is<DeviceFailed>())
     return {adapter.name() + " has failed: only destroying still works"};
+  if (reason.is<SystemError>() && reason.error_number() == ENOMEM && address_space_is_limited()) {
+    return {describe(reason),
+            "the daemon maps gigabytes of address space for each program, and has inherited a "
+            "limit: start the fabric under 'ulimit -v unlimited'"};
+  }
+  if (reason.is<SystemError>() && reason.error_number() == EMFILE) {
+    return {"this program or the daemon has no descriptors left: raise 'ulimit -n'"};
+  }
   return {describe(reason)};
 }
 
