@@ -294,6 +294,8 @@ void connect(std::uint64_t cq_handle, control::FileId file, engine::Engine& engi
              adapter::AdapterState& adapter) {
   ibv_context* context = reinterpret_cast<const ibv_cq*>(pointer_to(cq_handle))->context;
   Wrapped* node = find(context);
+  // Other threads are reading it.
+  if (node != nullptr && node->file == file && node->engine == &engine) return;
   // A new context may lie where an old one did; one inherited by fork is wrapped and has a new
   // file.
   const bool wrapped_already =
