@@ -3,111 +3,19 @@
 #include "engine/express.hpp"
 
 #include "engine/counting.hpp"
+#include "engine/express_payload.hpp"
 #include "engine/plain_request.hpp"
 #include "engine/queues.hpp"
 #include "model/concrete.hpp"
 
 namespace softhca::engine {
+namespace express {
 namespace {
 
 using Fetched = adapter::Model::Fetched;
-using memory::CachedKey;
 using memory::Segment;
 using transport::PlainRequest;
 using transport::ReceiveRequest;
-
-/// The sending end. The caller holds the QP's sending lock, and its peer's receiving lock.
-struct Sender {
-  Lane& lane;
-  memory::Lease& lease;
-
-  [[nodiscard]] const Engine& engine() const { return *lane.engine; }
-  [[nodiscard]] AdapterState& adapter() const { return *lane.here; }
-  [[nodiscard]] QpRecord& qp() const { return *lane.qp; }
-  [[nodiscard]] ReceiveSide peers_queue() const {
-    return {engine(), lease, *lane.there, *lane.peer};
-  }
-};
-
-// The payload.
-
-bool resolve(const Sender& sender, AdapterState& adapter, memory::Domain domain, Access access,
-             const Segment& bytes, CachedKey& cache, memory::Extent& extent) {
-  const adapter::Site& site = sender.engine().site();
-  memory::Executor executor{site.fabric.state().commons, site.spaces, site.locker, sender.lease};
-  if (!memory::Reach(executor, adapter.keys, adapter.index)
-           .resolve_region(domain, raw(bytes.key), access, bytes.address, bytes.length, extent)) {
-    return false;
-  }
-  if (extent.direct != nullptr) cache = CachedKey(bytes.key, extent);
-  return true;
-}
-
-bool resolve_source(const Sender& sender, const Segment& data, bool inlined,
-                    memory::Extent& extent) {
-  extent = memory::extent_of(pointer_to(data.address), data.length);
-  return inlined || resolve(sender, sender.adapter(), sender.qp().connection.parameters.domain,
-                            Access::none, data, sender.lane.source, extent);
-}
-
-/// Where a payload goes: into the peer's memory by rkey, or into a receive.
-struct Target {
-  Segment bytes;
-  memory::Domain domain;
-  bool by_rkey;
-};
-
-[[gnu::noinline, gnu::flatten]] bool copy_by_key_tables(Sender sender, Segment data, bool inlined,
-                                                        Target target) {
-  Lane& lane = sender.lane;
-  memory::Extent from;
-  memory::Extent to;
-  if (!resolve_source(sender, data, inlined, from) ||
-      !resolve(sender, *lane.there, target.domain,
-               target.by_rkey ? Access::remote_write : Access::local_write, target.bytes,
-               target.by_rkey ? lane.write_target : lane.receive_target, to)) {
-    return false;
-  }
-  if (target.by_rkey && to.direct != nullptr) {
-    lane.write_shift.set(address_of(to.direct) - target.bytes.address);
-  }
-  return memory::copy(memory::payload_of(to), memory::payload_of(from),
-                      target.by_rkey ? memory::Order::last_byte_last : memory::Order::any) ==
-         memory::Copied::yes;
-}
-
-bool copy_by_cached_keys(const Lane& lane, const PlainRequest& request, const CachedKey& key,
-                         const Segment& target) {
-  if (!key.grants(target) || !(request.inlined || lane.source.grants(request.data))) [[unlikely]] {
-    return false;
-  }
-  const std::uint64_t source = request.data.address;
-  memory::copy_with_tail_last(key.at(target.address),
-                              request.inlined ? pointer_to(source) : lane.source.at(source),
-                              target.length);
-  return true;
-}
-
-bool copy_to_rkey(const Sender& sender, const PlainRequest& request) {
-  const Lane& lane = sender.lane;
-  const Segment target{raw(request.remote_address), request.data.length, Lkey{raw(request.rkey)}};
-  // The key is only ever cached for a peer that takes writes.
-  return copy_by_cached_keys(lane, request, lane.write_target, target) ||
-         (lane.peer_takes_writes &&
-          copy_by_key_tables(sender, request.data, request.inlined,
-                             {target, lane.peer->connection.parameters.domain, true}));
-}
-
-bool copy_to_receive(const Sender& sender, const PlainRequest& request,
-                     const ReceiveRequest& receive) {
-  const Segment& first = receive.segments.entries[0];
-  if (receive.segments.count == 0 || request.data.length > first.length) [[unlikely]] {
-    return false;
-  }
-  const Segment target{first.address, request.data.length, first.key};
-  return copy_by_cached_keys(sender.lane, request, sender.lane.receive_target, target) ||
-         copy_by_key_tables(sender, request.data, request.inlined, {target, receive.domain, false});
-}
 
 // Completions.
 
@@ -202,9 +110,7 @@ bool take_own_receive(const Codec& codec, const Lane& lane, ReceiveRequest& rece
 [[gnu::noinline]] bool take_any_receive(Sender sender, Segment data, bool inlined,
                                         ReceiveRequest& receive) {
   // A request that fails at home must take nothing from the peer's SRQ.
-  memory::Extent source;
-  return (inlined || sender.lane.source.grants(data) ||
-          resolve_source(sender, data, inlined, source)) &&
+  return (inlined || may_send(sender, data)) &&
          sender.peers_queue().take(Srqn{}, receive) == ReceiveSide::Found::yes;
 }
 
@@ -230,6 +136,41 @@ bool place_in_receive(const Codec& codec, const Sender& sender, const PlainReque
   return place_in_receive(sender.engine().model_of(*sender.lane.there), sender, request, packets);
 }
 
+bool read_from_peer(const Sender& sender, const PlainRequest& request, std::uint32_t packets) {
+  const Lane& lane = sender.lane;
+  if (request.inlined || !copy_from_rkey(sender, remote_bytes_of(request), request.data)) {
+    return false;
+  }
+  lane.peer->receiving.state.received_whole(packets);
+  count_exchange(*lane.near_traffic, *lane.far_traffic,
+                 volume_of(Opcode::read, true, 1, 0, lane.overhead),
+                 volume_of({.kind = transport::Answer::Kind::read_data,
+                            .packets = packets,
+                            .payload = {.length = request.data.length}},
+                           lane.peer->receiving.route));
+  return true;
+}
+
+template <class Codec>
+bool deliver(const Codec& codec, const Sender& sender, const PlainRequest& request,
+             std::uint32_t packets) {
+  const Lane& lane = sender.lane;
+  if (request.opcode == Opcode::write) {
+    if (!copy_to_rkey(sender, request)) [[unlikely]] {
+      return false;
+    }
+    lane.peer->receiving.state.received_whole(packets);
+  } else if (!(lane.peer_is_same_model ? place_in_receive(codec, sender, request, packets)
+                                       : place_in_other_model(sender, request, packets)))
+      [[unlikely]] {
+    return false;
+  }
+  count_exchange(*lane.near_traffic, *lane.far_traffic,
+                 plain_volume_of(request.opcode, packets, request.data.length, lane.overhead),
+                 {1, lane.ack_size});
+  return true;
+}
+
 /// False if the transport has to go on. Nothing has then changed that it would not do again.
 template <class Codec>
 bool carry(const Codec& codec, const Sender& sender, const PlainRequest& request) {
@@ -242,19 +183,10 @@ bool carry(const Codec& codec, const Sender& sender, const PlainRequest& request
     return false;
   }
   const std::uint32_t packets = ((length - 1) >> lane.log_mtu) + 1;
-  if (request.opcode == Opcode::write) {
-    if (!copy_to_rkey(sender, request)) [[unlikely]] {
-      return false;
-    }
-    lane.peer->receiving.state.received_whole(packets);
-  } else if (!(lane.peer_is_same_model ? place_in_receive(codec, sender, request, packets)
-                                       : place_in_other_model(sender, request, packets)))
-      [[unlikely]] {
+  if (!(request.opcode == Opcode::read ? read_from_peer(sender, request, packets)
+                                       : deliver(codec, sender, request, packets))) [[unlikely]] {
     return false;
   }
-  count_exchange(*lane.near_traffic, *lane.far_traffic,
-                 plain_volume_of(request.opcode, packets, length, lane.overhead),
-                 {1, lane.ack_size});
   state.sent_and_acknowledged(request.span, packets);
   if ((request.signaled || lane.signal_all) && !complete_send(codec, sender, request)) return false;
   state.retire_all();
@@ -295,8 +227,8 @@ void follow_lease(Lane& lane, const memory::Lease& lease) {
 
 /// The peer is not locked yet. True if the send queue is now empty.
 template <class Codec>
-bool run_express(const Codec& codec, const Engine& engine, AdapterState& adapter, QpRecord& qp,
-                 const Sender& sender) {
+bool run(const Codec& codec, const Engine& engine, AdapterState& adapter, QpRecord& qp,
+         const Sender& sender) {
   const auto& [lane, lease] = sender;
   const std::uint32_t pairing = qp.sending.route.pairing;
   if (pairing == 0 || !qp.sending.state.idle() || qp.connection.state.load() != QpState::rts ||
@@ -332,6 +264,7 @@ bool run_express(const Codec& codec, const Engine& engine, AdapterState& adapter
 }
 
 }  // namespace
+}  // namespace express
 
 template <class Codec>
 [[gnu::flatten]] void Engine::ring_express(Engine& engine, AdapterState& adapter, QpRecord& qp,
@@ -340,7 +273,7 @@ template <class Codec>
     const Locked locked(qp.sending.lock, engine.site_.locker.self, Locked::IfFree{});
     if (locked) [[likely]] {
       memory::Lease lease(engine.leases_, lane.slot);
-      if (!run_express(std::get<Codec>(model::concrete), engine, adapter, qp, {lane, lease}))
+      if (!express::run(std::get<Codec>(model::concrete), engine, adapter, qp, {lane, lease}))
           [[unlikely]] {
         engine.run_and_announce(lease, adapter, qp);
       }

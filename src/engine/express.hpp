@@ -1,8 +1,8 @@
 // Header prediction for the local link. Once a message and its acknowledgement have crossed between
 // two RC QPs, what depends only on the connection is known to hold until either QP or the fabric
-// changes. An ordinary send or write then needs only its own checks, and leaves both QPs exactly as
-// the transport would. It refuses nothing: a request that is in any way unusual, or that fails a
-// check, is left untouched for the transport.
+// changes. An ordinary send, write or read then needs only its own checks, and leaves both QPs
+// exactly as the transport would. It refuses nothing: a request that is in any way unusual, or that
+// fails a check, is left untouched for the transport.
 #pragma once
 
 #include "engine/engine.hpp"

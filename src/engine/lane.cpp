@@ -24,7 +24,8 @@ namespace softhca::engine {
 
   const transport::Parameters& parameters = qp.connection.parameters;
   lane = {.topology = route.topology(),
-          .longest_message = std::min(engine.tuning().burst_bytes, parameters.max_message),
+          .longest_message = std::min({engine.tuning().burst_bytes, parameters.max_message,
+                                       peer.connection.parameters.max_message}),
           .peer = &peer,
           .peer_life = &site.fabric.processes().life_of(peer.owner),
           .near_traffic = &traffic_of(qp.sending.traffic, route.from_port),

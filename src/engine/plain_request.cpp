@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "transport/burst.hpp"
+
 namespace softhca::engine {
 
 [[gnu::noinline]] adapter::Model::Fetched fetch_and_condense(const adapter::Model& model,
@@ -29,7 +31,7 @@ namespace softhca::engine {
     plain.data.length = static_cast<std::uint32_t>(segments.length);
     plain.data.key = segments.entries[0].key;
   }
-  if (request.opcode == Opcode::write || request.opcode == Opcode::write_with_immediate) {
+  if (!transport::traits(request.opcode).sends) {
     plain.remote_address = request.remote_address;
     plain.rkey = request.rkey;
   }

@@ -84,8 +84,8 @@ struct SendRequest {
   wire::PackedHeaders headers;
 };
 
-/// The commonest requests in brief: an RC send or write, with or without an immediate, of one piece
-/// of data. The fields are as in SendRequest.
+/// The commonest requests in brief: an RC read, or a send or write with or without an immediate,
+/// of one piece of data. The fields are as in SendRequest.
 struct PlainRequest {
   Opcode opcode;
   bool inlined;
@@ -101,7 +101,7 @@ struct PlainRequest {
 
 constexpr bool is_plain(Opcode opcode) {
   return opcode == Opcode::write || opcode == Opcode::write_with_immediate ||
-         opcode == Opcode::send || opcode == Opcode::send_with_immediate;
+         opcode == Opcode::send || opcode == Opcode::send_with_immediate || opcode == Opcode::read;
 }
 
 /// For a plain request's inline data, if its queue holds that in pieces or in another order.

@@ -23,21 +23,22 @@ class Express : public Simulation {
 };
 
 TEST(ExpressPath, LeavesTheSameBytesCompletionsSequenceNumbersAndCountersAsTheTransport) {
-  for (const Opcode opcode :
-       {Opcode::send, Opcode::send_with_immediate, Opcode::write, Opcode::write_with_immediate}) {
+  for (const Opcode opcode : {Opcode::send, Opcode::send_with_immediate, Opcode::write,
+                              Opcode::write_with_immediate, Opcode::read}) {
     for (const std::uint32_t length : {1, 1024, 5001}) {
       SCOPED_TRACE(testing::Message() << "opcode " << int{raw(opcode)} << ", length " << length);
       const Testbed bed;
       const Pair qps = bed.pair();
       const auto exchange = [&](unsigned seed) {
-        bed.a.write(0, pattern(length, seed));
+        const bool reads = opcode == Opcode::read;
+        (reads ? bed.b : bed.a).write(0, pattern(length, seed));
         must(qps.b.post_receive({.segments = bed.b.at(0, 8192)}));
         must(qps.a.post_send({.opcode = opcode,
                               .segments = bed.a.at(0, length),
                               .remote = bed.b.memory.remote(),
                               .immediate = 7}));
         EXPECT_EQ(bed.a.statuses(), Statuses{Status::success});
-        EXPECT_EQ(bed.b.read(0, length), pattern(length, seed));
+        EXPECT_EQ((reads ? bed.a : bed.b).read(0, length), pattern(length, seed));
         const Completion got = bed.b.cq.poll().value_or(Completion{});
         return std::tuple(got.status, got.opcode, got.length, got.immediate, got.sender.qp,
                           got.sender.lid);
@@ -77,6 +78,35 @@ TEST_F(Express, ChecksTheSourceAgainstAKeyThatItHasCached) {
   ASSERT_EQ(write(), Status::success);
   const Segment first = a.at(0, 8)[0];
   EXPECT_EQ(write(b.memory.remote(), {{first.address - 1, 8, first.key}}),
+            Status::local_protection_error);
+}
+
+TEST(ExpressPath, StillChecksEverythingOfARead) {
+  const auto read_after = [](const auto& spoil, std::size_t offset = 0) {
+    const Testbed bed;
+    const Pair qps = bed.pair();
+    spoil(bed, qps);
+    must(qps.a.post_send({.opcode = Opcode::write}));
+    EXPECT_EQ(bed.a.next().status, Status::success);
+    must(qps.a.post_send({.opcode = Opcode::read,
+                          .segments = bed.a.at(0, 8),
+                          .remote = bed.b.memory.remote(offset)}));
+    return bed.a.next().status;
+  };
+  const auto nothing = [](const Testbed&, const Pair&) {};
+  EXPECT_EQ(read_after(nothing, Node::memory_size - 8), Status::success);
+  EXPECT_EQ(read_after(nothing, Node::memory_size - 7), Status::remote_access_error);
+  EXPECT_EQ(read_after([](const Testbed&, const Pair& qps) {
+              must(qps.b.modify({.access = Access::remote_write}));
+            }),
+            Status::remote_invalid_request);
+  EXPECT_EQ(read_after([](const Testbed& bed, const Pair&) {
+              must(bed.b.memory.reregister({.access = Access::local_write | Access::remote_write}));
+            }),
+            Status::remote_access_error);
+  EXPECT_EQ(read_after([](const Testbed& bed, const Pair&) {
+              must(bed.a.memory.reregister({.access = Access::none}));
+            }),
             Status::local_protection_error);
 }
 
@@ -172,7 +202,7 @@ TEST_F(Express, OverrunsAFullCq) {
 /// Every model's short decoder, and its completions inside every model's doorbell.
 TEST(ExpressPath, CarriesEachShapeBetweenAnyTwoModelsForSeveralLaps) {
   constexpr std::array opcodes{Opcode::send, Opcode::write, Opcode::send_with_immediate,
-                               Opcode::write_with_immediate, Opcode::send};
+                               Opcode::write_with_immediate, Opcode::read};
   const auto link_of = [](const std::string& one, const std::string& other) {
     return one == "mthca" || other == "mthca" ? LinkLayer::infiniband : LinkLayer::ethernet;
   };
@@ -194,9 +224,10 @@ TEST(ExpressPath, CarriesEachShapeBetweenAnyTwoModelsForSeveralLaps) {
       const Opcode opcode = opcodes[id % opcodes.size()];
       const std::uint32_t length = 2 + id % 47;
       const bool in_two_pieces = id % 7 == 0;
-      bed.a.write(0, pattern(length, id));
-      if (opcode != Opcode::write)
-        must(qps.b.post_receive({.id = id, .segments = bed.b.at(0, 64)}));
+      const bool reads = opcode == Opcode::read;
+      const bool one_sided = reads || opcode == Opcode::write;
+      (reads ? bed.b : bed.a).write(0, pattern(length, id));
+      if (!one_sided) must(qps.b.post_receive({.id = id, .segments = bed.b.at(0, 64)}));
       must(qps.a.post_send(
           {.id = id,
            .opcode = opcode,
@@ -205,8 +236,8 @@ TEST(ExpressPath, CarriesEachShapeBetweenAnyTwoModelsForSeveralLaps) {
            .remote = bed.b.memory.remote(),
            .immediate = id}));
       ASSERT_EQ(bed.a.ids(), Ids{id});
-      ASSERT_EQ(bed.b.read(0, length), pattern(length, id));
-      if (opcode == Opcode::write) continue;
+      ASSERT_EQ((reads ? bed.a : bed.b).read(0, length), pattern(length, id));
+      if (one_sided) continue;
       const Completion got = bed.b.next();
       ASSERT_EQ(std::tuple(got.id, got.status, got.length),
                 std::tuple(id, Status::success, length));

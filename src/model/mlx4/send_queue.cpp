@@ -231,7 +231,7 @@ bool is_posted(const RingView& ring, std::uint32_t index, std::uint32_t owner_an
 template <Opcode opcode>
 bool read_short_entry(const std::byte* entry, transport::PlainRequest& plain) {
   constexpr std::uint32_t head =
-      sizeof(ControlSegment) + (opcode == Opcode::write ? sizeof(RemoteSegment) : 0);
+      sizeof(ControlSegment) + (opcode == Opcode::send ? 0 : sizeof(RemoteSegment));
   const std::uint32_t units = load<std::uint8_t>(entry + offsetof(ControlSegment, fence_and_size)) &
                               ControlSegment::size_mask;
   const std::uint32_t word = load<Be32>(entry + head).get();
@@ -249,7 +249,7 @@ bool read_short_entry(const std::byte* entry, transport::PlainRequest& plain) {
   }
   const std::uint32_t flags = load<Be32>(entry + offsetof(ControlSegment, flags)).get();
   plain.signaled = (flags & ControlSegment::signaled) != 0;
-  if constexpr (opcode == Opcode::write) {
+  if constexpr (opcode != Opcode::send) {
     const auto remote = load<RemoteSegment>(entry + sizeof(ControlSegment));
     plain.remote_address = RemoteAddress{remote.address.get()};
     plain.rkey = Rkey{remote.rkey.get()};
@@ -281,12 +281,14 @@ Model::Fetched Model::fetch_plain(const RingView& ring, std::uint32_t index,
   const std::uint32_t owner_and_opcode = first_word_of(entry);
   if (!is_posted(ring, index, owner_and_opcode)) return Fetched::nothing;
   const bool more = is_posted(ring, index + 1, first_word_of(next));
+  const Fetched found = more ? Fetched::plain : Fetched::last_plain;
   const std::uint32_t code = owner_and_opcode & ControlSegment::opcode_mask;
-  if (code == send_opcodes[raw(Opcode::write)]
-          ? read_short_entry<Opcode::write>(entry, plain)
-          : code == send_opcodes[raw(Opcode::send)] && read_short_entry<Opcode::send>(entry, plain))
-      [[likely]] {
-    return more ? Fetched::plain : Fetched::last_plain;
+  if (code == send_opcodes[raw(Opcode::write)]) {
+    if (read_short_entry<Opcode::write>(entry, plain)) return found;
+  } else if (code == send_opcodes[raw(Opcode::send)]) {
+    if (read_short_entry<Opcode::send>(entry, plain)) return found;
+  } else if (code == send_opcodes[raw(Opcode::read)]) {
+    if (read_short_entry<Opcode::read>(entry, plain)) return found;
   }
   return Fetched::other;
 }
