@@ -33,7 +33,8 @@ control::Wait* take_wait_slot() {
     if (pthread_key_t made{}; ::pthread_key_create(&made, give_back) == 0) key = made;
   });
   for (control::Wait& slot : waits) {
-    if (!key || slot.taken != 0 || std::atomic_ref(slot.taken).exchange(1) != 0) continue;
+    const std::atomic_ref taken(slot.taken);
+    if (!key || taken.load() != 0 || taken.exchange(1) != 0) continue;
     ::pthread_setspecific(*key, &slot);
     return &slot;
   }
