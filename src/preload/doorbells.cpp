@@ -252,9 +252,8 @@ bool serve(const Wrapped& wrapped, const ib_uverbs_req_notify_cq& command) {
   adapter::CqRecord& cq =
       wrapped.adapter->cq(adapter::Cqn{adapter::number_in(adapter::Handle{command.cq_handle})});
   if (cq.owner != wrapped.self) return false;
-  // No record keeps the request for the daemon to find later.
-  const Notify notify = command.solicited_only != 0 ? Notify::solicited : Notify::any;
-  while (!wrapped.engine->arm(*wrapped.adapter, cq, notify)) ::sched_yield();
+  wrapped.engine->arm(*wrapped.adapter, cq,
+                      command.solicited_only != 0 ? Notify::solicited : Notify::any);
   return true;
 }
 

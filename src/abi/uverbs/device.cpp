@@ -110,7 +110,7 @@ bool Device::serve_suspects() {
 Instant Device::look(Instant now) {
   if (context_->count(ObjectKind::queue_pair) + context_->count(ObjectKind::shared_receive_queue) ==
           0 ||
-      context_->closing() || context_->adapter().model().identity().rings_by_command) {
+      context_->closing()) {
     return never;
   }
   if (now < next_look_) return next_look_;
@@ -119,8 +119,12 @@ Instant Device::look(Instant now) {
   adapter::AdapterState& state = context_->adapter().state();
   adapter::Doorbells rung = context_->adapter().model().take_doorbells(doorbells_.data());
   if (std::exchange(sends_owed_, false)) rung.send = true;
+  // Such a doorbell is always heard, but a stopped sender may have been holding the CQ.
+  const bool by_command = context_->adapter().model().identity().rings_by_command;
+  if (by_command) rung = {.arm = true};
   if (std::exchange(arming_owed_, false) || rung.arm) {
     context_->for_each<adapter::CompletionQueue>([&](const adapter::CompletionQueue& cq) {
+      if (by_command && cq.record().arm_owed.load() == Notify::none) return;
       if (cq.record().channel != adapter::ChannelId::none &&
           !engine.arm(state, cq.record(), Notify::none)) {
         arming_owed_ = true;

@@ -25,7 +25,7 @@ Inbox::Inbox()
       srq_(device.create_srq(slot_count)) {
   set_non_blocking(channel_->fd);
   for (std::size_t slot = 0; slot < slot_count; ++slot) post(slot);
-  must(ibv_req_notify_cq(cq_.get(), 0));
+  arm();
 }
 
 void Inbox::post(std::uint64_t slot) {
@@ -77,7 +77,7 @@ bool Inbox::serve(std::chrono::milliseconds limit) {
     return true;
   }
   ibv_ack_cq_events(cq, 1);
-  must(ibv_req_notify_cq(cq, 0));
+  arm();
   drain();
   return true;
 }

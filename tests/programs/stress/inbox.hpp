@@ -32,6 +32,7 @@ class Inbox {
   /// Flushes the QP, whose sender may have died with a receive in its hands.
   void close(std::unique_ptr<QueuePair> qp);
 
+  void arm() { must(ibv_req_notify_cq(cq_.get(), 0)); }
   /// Takes completions, but only after an event, as a program that sleeps would.
   bool serve(std::chrono::milliseconds limit);
   /// Fails unless events lead to this many messages on the QP.

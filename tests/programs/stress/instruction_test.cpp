@@ -1,5 +1,7 @@
-// A sender that dies after a chosen number of instructions of one post. Random instants seldom hit
-// the few between a completion, its event and the wake-up.
+// A sender that dies or stops after a chosen number of instructions of one post. Random instants
+// seldom hit the few between a completion, its event and the wake-up.
+#include <sys/wait.h>
+
 #include <csignal>
 
 #include "programs/stress/inbox.hpp"
@@ -13,10 +15,11 @@ namespace programs {
 namespace {
 
 volatile long instructions_left = 0;
+int last_signal = SIGKILL;
 
 void count_instruction(int /*signal*/) {
   instructions_left = instructions_left - 1;
-  if (instructions_left == 0) ::raise(SIGKILL);
+  if (instructions_left == 0) ::raise(last_signal);
 }
 
 /// Returns the length of the post in instructions, unless it has more than `most`.
@@ -53,6 +56,12 @@ long run_sender(Inbox& inbox, unsigned earlier_messages, long most) {
   while (inbox.serve(0ms)) {
   }
   victim.notify();
+  if (last_signal == SIGSTOP) {
+    siginfo_t change{};
+    must(::waitid(P_PID, victim.pid(), &change, WSTOPPED | WEXITED | WNOWAIT));
+    inbox.arm();
+    ::kill(victim.pid(), SIGKILL);
+  }
   long length = 0;
   EXPECT_TRUE(readable(victim.descriptor));
   if (::read(victim.descriptor, &length, sizeof length) != sizeof length) length = 0;
@@ -66,8 +75,9 @@ long run_sender(Inbox& inbox, unsigned earlier_messages, long most) {
   return length;
 }
 
-TEST(ASenderThatDies, AtAnyInstructionOfAPostLosesNoWakeUpAndNoReceive) {
-  expect_all_given_back([] {
+void strike_at_each_instruction(int signal) {
+  expect_all_given_back([signal] {
+    last_signal = signal;
     // By the third message the QPs go express.
     constexpr unsigned earlier_messages = 2;
     Inbox inbox;
@@ -78,7 +88,8 @@ TEST(ASenderThatDies, AtAnyInstructionOfAPostLosesNoWakeUpAndNoReceive) {
     const long length = run_sender(inbox, earlier_messages, LONG_MAX);
     ASSERT_GT(length, 0);
     const long stride = std::max(length / stress_rounds(12), 1L);
-    for (long most = 1 + Dice().below(stride); most < length && !HasFailure(); most += stride) {
+    for (long most = 1 + Dice().below(stride); most < length && !testing::Test::HasFailure();
+         most += stride) {
       SCOPED_TRACE("after " + std::to_string(most) + " of " + std::to_string(length));
       run_sender(inbox, earlier_messages, most);
       const unsigned before = inbox.seen(*standing);
@@ -87,6 +98,14 @@ TEST(ASenderThatDies, AtAnyInstructionOfAPostLosesNoWakeUpAndNoReceive) {
     }
     inbox.expect_all_receives();
   });
+}
+
+TEST(ASenderThatDies, AtAnyInstructionOfAPostLosesNoWakeUpAndNoReceive) {
+  strike_at_each_instruction(SIGKILL);
+}
+
+TEST(ASenderThatDies, AfterStoppingAtAnyInstructionHasNotKeptTheReceiverFromArming) {
+  strike_at_each_instruction(SIGSTOP);
 }
 
 }  // namespace
