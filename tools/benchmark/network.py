@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from limits import limit_rate
-from probes import Probe, figure
+from probes import Probe, figure, perftest_figure
 from rig import SOFTHCA, Rig
 
 ADDRESSES = ("192.0.2.1", "192.0.2.2")
@@ -60,10 +60,9 @@ def perftest_across(program: str, size: int, iterations: int, loss_percent: int 
         if program.endswith("_bw"):
             command.append("--noPeak")
         with two_hosts(rig, loss_percent) as hosts:
-            output = pair_across(rig, [
-                [*host, SOFTHCA, "run", "--private", "--adapter=mlx4,ports=eth",
-                 f"--listen={address}", "--"] for host, address in zip(hosts, ADDRESSES)], command)
-        return figure(rf"^ *{size}(?:\s+\S+){{3}}\s+([\d.]+)", output)
+            prefixes = [[*host, SOFTHCA, "run", "--private", "--adapter=mlx4,ports=eth",
+                         f"--listen={address}", "--"] for host, address in zip(hosts, ADDRESSES)]
+            return perftest_figure(size, lambda: pair_across(rig, prefixes, command))
     return Probe(f"{loss_percent}% loss" if loss_percent else "no loss", sample)
 
 

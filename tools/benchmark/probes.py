@@ -31,15 +31,23 @@ def rate_of(probe: Probe) -> Probe:
     return Probe(probe.name, lambda rig: 1 / probe.sample(rig))
 
 
+def perftest_figure(size: int, run: Callable[[], str]) -> float:
+    """Runs it again if it could not time its own clock, since it then prints 0 or inf."""
+    for _ in range(4):
+        output = run()
+        if "Correlation coefficient" not in output:
+            # Both kinds of table have the figure in their fifth column.
+            return figure(rf"^ *{size}(?:\s+\S+){{3}}\s+([\d.]+)", output)
+    raise Failure(f"the machine is too busy for perftest to time its clock:\n{output}")
+
+
 def perftest(program: str, size: int, iterations: int, *options: str) -> Probe:
     """The median latency in µs, or else the mean of messages per µs."""
     def sample(rig: Rig) -> float:
         command = [program, "-F", "-i", str(rig.port), "-s", str(size), "-n", str(iterations)]
         if program.endswith("_bw"):
             command.append("--noPeak")
-        # Both kinds of table have the figure in their fifth column.
-        return figure(rf"^ *{size}(?:\s+\S+){{3}}\s+([\d.]+)",
-                      rig.pair(rig.inside, [*command, *options]))
+        return perftest_figure(size, lambda: rig.pair(rig.inside, [*command, *options]))
     return Probe(" ".join([program, *options]), sample)
 
 
