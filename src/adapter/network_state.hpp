@@ -44,6 +44,9 @@ struct NetworkState {
   std::uint32_t host_number;
   /// The kernel has refused to segment.
   std::atomic<bool> single_packets;
+  /// The link is asked once to adopt a hop limit. The second is 0 until it has.
+  std::atomic<bool> hop_limit_offered;
+  std::atomic<std::uint8_t> adopted_hop_limit;
 
   /// Packets keep their order because there is one reader at a time. Its turn runs out, so that one
   /// that has been stopped holds nobody up.

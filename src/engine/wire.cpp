@@ -66,6 +66,19 @@ void Wire::return_buffers(std::unique_ptr<Buffers> buffers) {
   }
 }
 
+/// A fabric's programs nearly always use one hop limit.
+adapter::IpPath Wire::for_uplink(adapter::IpPath path) {
+  // Those who ask for none get it too, and must not be cut short.
+  constexpr std::uint8_t least_adopted = 64;
+  if (path.hop_limit == state_.adopted_hop_limit.load(std::memory_order_acquire)) {
+    path.hop_limit = 0;
+  } else if (path.hop_limit >= least_adopted && !state_.hop_limit_offered.load(relaxed) &&
+             !state_.hop_limit_offered.exchange(true) && uplink_.adopt_hop_limit(path.hop_limit)) {
+    state_.adopted_hop_limit.store(path.hop_limit);
+  }
+  return path;
+}
+
 void Wire::note_use(const QpRecord& qp, Instant now) {
   if (is_special(qp.connection.parameters.type)) return;
   state_.used_at.store(now, relaxed);

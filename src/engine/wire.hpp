@@ -37,6 +37,9 @@ class Wire {
   std::unique_ptr<Buffers> borrow_buffers();
   void return_buffers(std::unique_ptr<Buffers> buffers);
 
+  /// `path` as the uplink takes it most cheaply.
+  adapter::IpPath for_uplink(adapter::IpPath path);
+
   /// The QP has traffic with another machine.
   void note_use(const QpRecord& qp, Instant now);
   /// This process is busy with the link, and will poll again.

@@ -150,8 +150,9 @@ bool Outbox::has_room_for(const Course& course, std::uint32_t size) const {
 
 [[gnu::noinline]] void Outbox::depart() {
   const adapter::Site& site = wire_.engine().site();
-  Result<> sent = wire_.uplink().send(buffers_->course.path, {buffers_->train.data(), size_},
-                                      packet_size_, site.locker.patience);
+  Result<> sent =
+      wire_.uplink().send(wire_.for_uplink(buffers_->course.path), {buffers_->train.data(), size_},
+                          packet_size_, site.locker.patience);
   if (!sent && sent.error().is<reasons::Unsupported>()) sent = send_one_by_one();
   if (!sent) {
     outcome_ = sent;

@@ -195,6 +195,13 @@ Result<> UdpSocket::send(const IpPath& path, ByteView packets, std::uint32_t pac
   return refuse(reasons::SendFailed{path.destination, error});
 }
 
+bool UdpSocket::adopt_hop_limit(std::uint8_t limit) {
+  const KeptErrno kept;
+  // A socket for IPv4 alone has no such option.
+  return (set_option(socket_.get(), SOL_IPV6, IPV6_UNICAST_HOPS, limit) || errno == ENOPROTOOPT) &&
+         set_option(socket_.get(), SOL_IP, IP_TTL, limit);
+}
+
 std::optional<Train> UdpSocket::receive(std::span<std::byte, train_buffer_size> buffer) {
   const KeptErrno kept;
   SocketAddress from;

@@ -31,6 +31,9 @@ class Uplink {
   /// Refuses with `Unsupported` if they have to go one by one. It waits for room for so long.
   virtual Result<> send(const IpPath& path, ByteView packets, std::uint32_t packet_size,
                         Duration patience) = 0;
+  /// From now on, and in every process, a path's hop limit of 0 stands for this one, which is
+  /// cheaper than to name it. False if that cannot be done.
+  virtual bool adopt_hop_limit(std::uint8_t /*limit*/) { return false; }
   /// Never waits.
   virtual std::optional<Train> receive(std::span<std::byte, train_buffer_size> buffer) = 0;
 

@@ -46,6 +46,34 @@ def test_open_mpi_runs_on_two_hosts_despite_loss(hosts, compile_c):
                     loss=2)
 
 
+@pytest.mark.parametrize("row", [IPV6, LINK_LOCAL])
+def test_fabrics_that_listen_at_one_address_meet(hosts, row):
+    for host in hosts:
+        host.start_fabric(f"--listen={host.addresses[row]}")
+    across.rping(hosts, row)
+
+
+@pytest.mark.parametrize("row, field", [(IPV4, "ip ttl"), (IPV6, "ip6 hoplimit")])
+def test_each_connection_of_a_fabric_keeps_its_own_hop_limit(hosts, row, field):
+    limits = (255, 1, 64)
+    rules = "".join(f"add rule inet hops input udp dport 4791 {field} {limit} counter\n"
+                    for limit in limits)
+    hosts.server.shell(f"""nft 'add table inet hops
+        add chain inet hops input {{ type filter hook input priority 0; }}
+        {rules}'""")
+
+    def seen():
+        counts = re.findall(r"counter packets (\d+)", hosts.server.shell("nft list ruleset"))
+        return [limit for limit, count in zip(limits, counts) if int(count) >= 20]
+
+    across.perftest(hosts.listen(), "ib_send_lat", row=row)
+    assert seen() == [255]
+    across.pingpong(hosts, "rc", row=row, rounds=50)
+    assert seen() == [255, 1]
+    across.rping(hosts, row)
+    assert seen() == [255, 1, 64]
+
+
 def test_two_fabrics_of_one_machine_meet_at_their_own_addresses(hosts):
     server, client = (hosts.server.start_fabric(f"--listen=127.0.0.{n}") for n in (1, 2))
     common = ["rping", "-a", "127.0.0.1", "-C", 5, "-S", 5000, "-V"]

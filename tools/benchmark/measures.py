@@ -43,7 +43,8 @@ SEND_LATENCY = perftest("ib_send_lat", 8, ROUND_TRIPS)
 WRITE_RATE = perftest("ib_write_bw", 8, SMALL_MESSAGES)
 
 MEASURES = [
-    Measure("send-latency-8", MICROSECONDS, SEND_LATENCY, ucx("tag_lat", 8, ROUND_TRIPS), at_most=1),
+    Measure("send-latency-8", MICROSECONDS, SEND_LATENCY, ucx("tag_lat", 8, ROUND_TRIPS),
+            at_most=1),
     Measure("write-latency-8", MICROSECONDS, perftest("ib_write_lat", 8, ROUND_TRIPS),
             ucx("ucp_put_lat", 8, ROUND_TRIPS), at_most=1.3),
     Measure("send-rate-8", MESSAGE_RATE, perftest("ib_send_bw", 8, SMALL_MESSAGES),
