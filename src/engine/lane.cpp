@@ -9,7 +9,7 @@ namespace softhca::engine {
                                  QpRecord& qp, Lane& lane) {
   const adapter::Site& site = engine.site();
   const adapter::Route& route = qp.sending.route;
-  if (route.topology() != site.fabric.state().topology.load()) return false;
+  if (route.topology() != engine.topology()) return false;
   AdapterState& there = site.fabric.adapters()[route.to_adapter];
   QpRecord& peer = there.qp(raw(qp.destination));
   if (peer.identity.load() != raw(qp.destination) || peer.wanted.load()) return false;

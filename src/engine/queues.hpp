@@ -29,10 +29,6 @@ class SendSide final : public transport::SendQueue {
     }
     return true;
   }
-  [[nodiscard]] bool has_request(std::uint32_t index) const {
-    transport::SendRequest request;
-    return ring_ && model_.fetch_send(ring_, index, qp_.connection.parameters.type, request);
-  }
   bool complete(const transport::Completion& completion) override;
   void posted_early(const transport::SendRequest& request) override;
   RequestFacts facts_at(std::uint32_t index);

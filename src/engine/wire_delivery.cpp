@@ -188,8 +188,9 @@ Inbox::Delivery Inbox::deliver_answer(const Addressee& to, const Arrival& arriva
   memory::Reach reach(executor, to.adapter->keys, to.adapter->index);
   SendSide queue(wire_.engine(), *to.adapter, qp);
   transport::Requester(qp.connection, qp.sending.state, queue, reach).receive(answer);
-  if (state.idle() && qp.connection.state.load() == QpState::rts &&
-      qp.connection.events.load() == 0 && !queue.has_request(state.next)) {
+  if (transport::SendRequest next; state.idle() && qp.connection.state.load() == QpState::rts &&
+                                   qp.connection.events.load() == 0 &&
+                                   !queue.peek(state.next, next)) {
     // A doorbell would do no more, and a program is waiting for its completion.
     qp.abroad.pacing.observe(state, now, wire_.greatest_window(qp.connection.parameters.mtu));
     queue.release(state.oldest);
