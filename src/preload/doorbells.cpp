@@ -93,6 +93,7 @@ const Request* refused_among(const Request* requests, Request* const* bad) {
   if (wrapped == nullptr) return EIO;
   adapter::QpRecord* record = record_of(*wrapped, qp);
   if (record == nullptr) return wrapped->provider.post_send(qp, requests, bad);
+  pacer.note_send();
   const int result = record->link_broken.load(std::memory_order_relaxed)
                          ? post_mending(*wrapped, *record, qp, requests, bad)
                          : wrapped->provider.post_send(qp, requests, bad);
