@@ -26,6 +26,11 @@ class KeyInquiry {
 
   [[nodiscard]] Lines cause() const {
     const KeyEntry* entry = find_key(bearer_.adapter(), refused_.key);
+    // A swapped key can happen to be another one, of now or of old.
+    if (const KeyEntry* meant = find_swapped();
+        meant != nullptr && fits(*meant) && (entry == nullptr || !fits(*entry))) {
+      return swapped(*meant);
+    }
     if (entry == nullptr) return with_cover(unknown());
     switch (refused_.fault) {
       case KeyFault::other_domain: return with_cover(other_domain(*entry));
@@ -51,6 +56,22 @@ class KeyInquiry {
     return wanted != 0 && entry.key.load() == wanted ? &entry : nullptr;
   }
 
+  [[nodiscard]] const KeyEntry* find_swapped() const {
+    return find_key(bearer_.adapter(), __builtin_bswap32(refused_.key));
+  }
+
+  [[nodiscard]] bool fits(const KeyEntry& entry) const {
+    return entry.domain == bearer_.parameters().domain &&
+           entry.covers(refused_.address, refused_.length);
+  }
+
+  [[nodiscard]] Lines swapped(const KeyEntry& meant) const {
+    return {
+        say("{} does not name these bytes, but byte-swapped it is {}, a {} of {}",
+            {key_, hex(__builtin_bswap32(refused_.key)), kind_of(meant), scene_.who(meant.owner)}),
+        "one side converts the key with htonl or ntohl, and the other does not"};
+  }
+
   [[nodiscard]] Lines unknown() const {
     adapter::Adapter& adapter = bearer_.adapter();
     const auto* gone = scene_.former_key(adapter.state().index, converted(refused_.key));
@@ -66,12 +87,7 @@ class KeyInquiry {
               "keep it alive until every request that uses it has completed"};
     }
     if (refused_.key == 0) return {key_ + " names nothing: it looks as if it was never set"};
-    const std::uint32_t swapped = __builtin_bswap32(refused_.key);
-    if (const KeyEntry* entry = find_key(adapter, swapped)) {
-      return {say("{} names nothing, but byte-swapped it is {}, a {} of {}",
-                  {key_, hex(swapped), kind_of(*entry), scene_.who(entry->owner)}),
-              "one side converts the key with htonl or ntohl, and the other does not"};
-    }
+    if (const KeyEntry* meant = find_swapped()) return swapped(*meant);
     const KeyEntry& slot = adapter.state().keys[memory::index_of_key(refused_.key)];
     if (slot.kind == memory::KeyKind::window_one || slot.kind == memory::KeyKind::window_two) {
       return {say("{} is of a window of {} that {}",
@@ -159,9 +175,7 @@ class KeyInquiry {
       if (&context->adapter() != &bearer_.adapter()) continue;
       context->for_each<adapter::Region>([&](const adapter::Region& region) {
         const KeyEntry& entry = region.entry();
-        if (entry.domain == bearer_.parameters().domain &&
-            entry.covers(refused_.address, refused_.length) &&
-            (cover == nullptr || allows(entry.access, refused_.wanted))) {
+        if (fits(entry) && (cover == nullptr || allows(entry.access, refused_.wanted))) {
           cover = &entry;
         }
       });

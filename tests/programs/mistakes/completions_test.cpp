@@ -1,4 +1,6 @@
 // Requests that complete with an error, and packets that are dropped in silence.
+#include <map>
+
 #include "programs/support/features.hpp"
 #include "programs/support/rdma_cm.hpp"
 #include "programs/support/transcript.hpp"
@@ -180,6 +182,38 @@ MISTAKE(Mistake, AByteSwappedRkey) {
   if (wrong) where.key = __builtin_bswap32(key);
   expect_status(pair.a, write_to(pair.a, where), wrong, IBV_WC_REM_ACCESS_ERR);
   if (wrong) expect_told({"rkey " + hex(where.key), "byte-swapped it is " + hex(key), "htonl"});
+}
+
+/// Two regions of a byte each, of which either's rkey is the other's byte-swapped.
+std::pair<Owned<ibv_mr>, Owned<ibv_mr>> mirrored_regions(const Side& side) {
+  std::map<std::uint32_t, Owned<ibv_mr>> regions;
+  for (std::size_t offset = 0; offset < 8192; ++offset) {
+    auto region = side.device.register_memory(side.buffer.bytes(offset, 1));
+    const auto mirror = regions.find(__builtin_bswap32(region->rkey));
+    if (mirror != regions.end()) return {std::move(region), std::move(mirror->second)};
+    const std::uint32_t key = region->rkey;
+    regions.emplace(key, std::move(region));
+  }
+  give_up("no two keys mirror each other");
+}
+
+TEST(Mistake, AByteSwappedRkeyThatIsAnotherOfNowOrOfOld) {
+  if (!in_own_fabric({"--adapter", "mlx4"})) return;
+  in_child([] {
+    Pair pair;
+    auto [meant, other] = mirrored_regions(pair.b);
+    const Remote where{remote_of(*meant).address, other->rkey};
+    for (int round = 0; round < 2; ++round, other.reset()) {
+      QueuePair sender(pair.a.device), target(pair.b.device);
+      connect(sender, target);
+      start_transcript();
+      Request request = write_to(pair.a, where, 1);
+      // Messages that differ only in numbers would collapse.
+      if (round == 1) request.opcode = IBV_WR_RDMA_READ;
+      ASSERT_EQ(sender.execute(request), IBV_WC_REM_ACCESS_ERR);
+      expect_told({"byte-swapped it is " + hex(meant->rkey)});
+    }
+  });
 }
 
 MISTAKE(Mistake, AnRkeyOfAnotherDomain) {
