@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <chrono>
 #include <cstdint>
 #include <type_traits>
@@ -63,10 +64,15 @@ struct Gid {
   [[nodiscard]] constexpr bool empty() const { return *this == Gid{}; }
   [[nodiscard]] constexpr bool multicast() const { return bytes[0] == 0xff; }
   [[nodiscard]] constexpr bool ipv4() const {
-    for (int i = 0; i < 10; ++i) {
-      if (bytes[i] != 0) return false;
-    }
-    return bytes[10] == 0xff && bytes[11] == 0xff;
+    constexpr std::array<std::uint8_t, 4> mapped{0, 0, 0xff, 0xff};
+    const auto words = std::bit_cast<std::array<std::uint32_t, 4>>(bytes);
+    return (words[0] | words[1]) == 0 && words[2] == std::bit_cast<std::uint32_t>(mapped);
+  }
+  /// Each packet is worth several of these, and the default would call memcmp.
+  constexpr bool operator==(const Gid& other) const {
+    const auto ours = std::bit_cast<std::array<std::uint64_t, 2>>(bytes);
+    const auto theirs = std::bit_cast<std::array<std::uint64_t, 2>>(other.bytes);
+    return ours[0] == theirs[0] && ours[1] == theirs[1];
   }
   constexpr auto operator<=>(const Gid&) const = default;
 };

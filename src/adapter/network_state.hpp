@@ -44,6 +44,8 @@ struct NetworkState {
   std::uint32_t host_number;
   /// The kernel has refused to segment.
   std::atomic<bool> single_packets;
+  /// A program has made a UD QP, whose receives show the whole IP header.
+  std::atomic<bool> has_had_datagram_qp;
   /// The link is asked once to adopt a hop limit. The second is 0 until it has.
   std::atomic<bool> hop_limit_offered;
   std::atomic<std::uint8_t> adopted_hop_limit;

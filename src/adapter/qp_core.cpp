@@ -98,6 +98,7 @@ Result<> QpCore::create(const Context& context, const QpOptions& options) {
   std::construct_at(&qp.sending.traffic);
   std::construct_at(&qp.receiving.traffic);
   reset();
+  if (options.type == QpType::ud) adapter_.site().fabric.state().network.has_had_datagram_qp = true;
   qp.identity.store(identity_);
   adapter_.state().toggle_qp_record(index_.value());
   adapter_.qps.emplace(index_.value(), this);

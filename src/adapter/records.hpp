@@ -26,7 +26,7 @@ struct Route {
   /// 0: unresolved.
   std::uint32_t stamp;
   /// Given to it and to the peer's way back once a message and its acknowledgement have taken them,
-  /// and to no other route; or 0.
+  /// and to no other route; or 0. One that is `foreign` gets its own with its first lane.
   std::uint32_t pairing;
   bool reachable;
   PortNumber from_port;

@@ -4,6 +4,7 @@
 #include "engine/local_link.hpp"
 #include "engine/queues.hpp"
 #include "engine/wire.hpp"
+#include "engine/wire_express.hpp"
 #include "engine/wire_link.hpp"
 #include "model/catalog.hpp"
 
@@ -100,6 +101,7 @@ Engine::Engine(const adapter::Site& site, Surroundings& surroundings, const Tuni
 /// The caller holds the sending lock.
 [[gnu::noinline]] void Engine::run_and_announce(memory::Lease& lease, AdapterState& adapter,
                                                 QpRecord& qp) {
+  if (wire_ != nullptr && qp.sending.route.foreign) express::send_abroad(*this, lease, adapter, qp);
   memory::Executor executor{commons_, site_.spaces, site_.locker, lease};
   const Instant deadline = run(executor, adapter, qp, std::nullopt);
   Instant& announced = qp.sending.announced;

@@ -3,7 +3,7 @@
 #include "engine/express.hpp"
 
 #include "engine/counting.hpp"
-#include "engine/express_payload.hpp"
+#include "engine/express_completion.hpp"
 #include "engine/plain_request.hpp"
 #include "engine/queues.hpp"
 #include "model/concrete.hpp"
@@ -13,123 +13,6 @@ namespace express {
 namespace {
 
 using Fetched = adapter::Model::Fetched;
-using memory::Segment;
-using transport::PlainRequest;
-using transport::ReceiveRequest;
-
-// Completions.
-
-/// Whether a locked CQ needs nothing but the entry written.
-template <class Codec>
-bool takes_entry_quietly(const Codec& codec, const adapter::Site& site, KnownCq& cq) {
-  return cq.record->armed == Notify::none && !cq.record->timestamps &&
-         (cq.resizes == cq.record->resizes || cq.look_again(site)) &&
-         adapter::has_room(codec, *cq.record, cq.view);
-}
-
-[[gnu::noinline]] void complete_receive_in_any_state(Sender sender,
-                                                     transport::Completion completion) {
-  sender.peers_queue().complete(completion);
-}
-
-template <class Codec>
-void complete_receive(const Codec& codec, const Sender& sender, const PlainRequest& request,
-                      std::uint64_t id) {
-  Lane& lane = sender.lane;
-  QpRecord& peer = *lane.peer;
-  const adapter::Site& site = sender.engine().site();
-  const adapter::Hold held = peer.receiving.hold.load(std::memory_order_relaxed);
-  const auto completion = [&] {
-    return transport::Completion{.opcode = request.opcode,
-                                 .solicited = request.solicited,
-                                 .index = held.position,
-                                 .id = id,
-                                 .length = request.data.length,
-                                 .immediate = request.immediate,
-                                 .origin = lane.origin};
-  };
-  if (const Locked locked(lane.receive_cq.record->lock, site.locker.self, Locked::IfFree{});
-      locked && takes_entry_quietly(codec, site, lane.receive_cq)) [[likely]] {
-    if (peer.receive_ring.reports_progress) codec.report_progress(lane.receives, held.position + 1);
-    adapter::append(codec, *lane.receive_cq.record, lane.receive_cq.view, completion(),
-                    {.qp = sender.qp().destination,
-                     .handle = peer.completion_handle,
-                     .from_srq = held.from_srq},
-                    &peer, held.after_completion());
-    lane.watched_line.set(
-        address_of(codec.watched_for(lane.receive_cq.view, lane.receive_cq.record->produced)));
-    return;
-  }
-  complete_receive_in_any_state(sender, completion());
-}
-
-/// False if the CQ is busy: the transport then owes the completion.
-[[gnu::noinline]] bool complete_send_in_any_state(Sender sender, transport::Completion completion) {
-  if (SendSide(sender.engine(), sender.adapter(), sender.qp()).complete(completion)) return true;
-  sender.qp().sending.state.set_timer(transport::Timer::resume);
-  return false;
-}
-
-template <class Codec>
-bool complete_send(const Codec& codec, const Sender& sender, const PlainRequest& request) {
-  Lane& lane = sender.lane;
-  const QpRecord& qp = sender.qp();
-  const adapter::Site& site = sender.engine().site();
-  const auto completion = [&, index = qp.sending.state.oldest] {
-    return transport::Completion{
-        .opcode = request.opcode, .index = index, .id = request.id, .length = request.data.length};
-  };
-  if (const Locked locked(lane.send_cq.record->lock, site.locker.self, Locked::IfFree{});
-      locked && takes_entry_quietly(codec, site, lane.send_cq)) [[likely]] {
-    // Whoever sees the completion must find its entry free.
-    if (qp.send_ring.reports_progress) codec.report_progress(lane.requests, completion().index + 1);
-    adapter::append(
-        codec, *lane.send_cq.record, lane.send_cq.view, completion(),
-        {.qp = qp.connection.parameters.number, .is_send = true, .handle = qp.completion_handle});
-    return true;
-  }
-  return complete_send_in_any_state(sender, completion());
-}
-
-// Messages.
-
-template <class Codec>
-bool take_own_receive(const Codec& codec, const Lane& lane, ReceiveRequest& receive) {
-  QpRecord::Receiving& receiving = lane.peer->receiving;
-  const adapter::Hold held = receiving.hold.load(std::memory_order_relaxed);
-  if (!lane.peer_has_own_receives || held.parked ||
-      (receiving.posted == held.position &&
-       !receiving.note_posted(held.position, codec.receives_posted(lane.receives, held.position))))
-      [[unlikely]] {
-    return false;
-  }
-  fetch_own_receive(codec, *lane.peer, lane.receives, held.position, receive);
-  return true;
-}
-
-[[gnu::noinline]] bool take_any_receive(Sender sender, Segment data, bool inlined,
-                                        ReceiveRequest& receive) {
-  // A request that fails at home must take nothing from the peer's SRQ.
-  return (inlined || may_send(sender, data)) &&
-         sender.peers_queue().take(Srqn{}, receive) == ReceiveSide::Found::yes;
-}
-
-/// `codec` is the peer's.
-template <class Codec>
-bool place_in_receive(const Codec& codec, const Sender& sender, const PlainRequest& request,
-                      std::uint32_t packets) {
-  ReceiveRequest receive;
-  if (!(take_own_receive(codec, sender.lane, receive) ||
-        take_any_receive(sender, request.data, request.inlined, receive)) ||
-      !(request.opcode == Opcode::write_with_immediate ? copy_to_rkey(sender, request)
-                                                       : copy_to_receive(sender, request, receive)))
-      [[unlikely]] {
-    return false;
-  }
-  sender.lane.peer->receiving.state.received_whole(packets);
-  complete_receive(codec, sender, request, receive.id);
-  return true;
-}
 
 [[gnu::noinline, gnu::flatten]] bool place_in_other_model(Sender sender, PlainRequest request,
                                                           std::uint32_t packets) {
@@ -215,16 +98,6 @@ template <class Codec>
 
 [[gnu::cold, gnu::noinline]] void catch_up(Sender sender) { sender.peers_queue().catch_up(); }
 
-void follow_lease(Lane& lane, const memory::Lease& lease) {
-  const std::uint32_t era = lease.slot()->era.load();
-  if (lane.era == era && lane.slot == lease.slot()) [[likely]] {
-    return;
-  }
-  lane.source = lane.write_target = lane.receive_target = {};
-  lane.slot = lease.slot();
-  lane.era = era;
-}
-
 /// The peer is not locked yet. True if the send queue is now empty.
 template <class Codec>
 bool run(const Codec& codec, const Engine& engine, AdapterState& adapter, QpRecord& qp,
@@ -250,7 +123,7 @@ bool run(const Codec& codec, const Engine& engine, AdapterState& adapter, QpReco
       [[unlikely]] {
     return false;
   }
-  follow_lease(lane, lease);
+  lane.follow(lease);
 
   PlainRequest request;
   transport::InlineRoom room;

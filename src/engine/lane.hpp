@@ -1,4 +1,5 @@
-// What a process remembers of a proven pair of RC QPs, so that a message looks nothing up.
+// What a process remembers of a proven pair of RC QPs, so that a message looks nothing up. A QP
+// whose peer is on another machine stands at both ends of its lanes.
 #pragma once
 
 #include "adapter/shared_fabric.hpp"
@@ -75,6 +76,20 @@ struct alignas(64) Lane {
   KnownCq receive_cq;
   transport::Origin origin;
 
+  /// In place of `pairing`, for a route to another machine.
+  std::uint32_t foreign_pairing;
+
+  /// Drops the keys, unless they hold under this lease.
+  void follow(const memory::Lease& lease) {
+    const std::uint32_t current = lease.slot()->era.load();
+    if (era == current && slot == lease.slot()) [[likely]] {
+      return;
+    }
+    source = write_target = receive_target = {};
+    slot = lease.slot();
+    era = current;
+  }
+
   // Call one of these before a request is posted. The peer may be spinning on the line that tells
   // it of the request, and fetching that line takes about as long as posting.
   void expect_write(RemoteAddress address) const {
@@ -89,6 +104,11 @@ struct alignas(64) Lane {
 /// the QP's sending lock.
 bool open_lane(const Engine& engine, memory::Lease& lease, adapter::AdapterState& adapter,
                adapter::QpRecord& qp, Lane& lane);
+
+/// False unless `route` leads to another machine. The caller holds the lock that guards it and
+/// `lane`.
+bool open_foreign_lane(const Engine& engine, adapter::AdapterState& adapter, adapter::QpRecord& qp,
+                       adapter::Route& route, Lane& lane);
 
 /// One for each QP that there could be. Only those of QPs that send take memory.
 class Lanes {

@@ -22,8 +22,10 @@ constexpr Duration idle_time = 100ms;
 constexpr Duration crowded_time = 1s;
 constexpr Duration longest_hold = 10us;
 
-/// While it stands aside, the owner looks this often whether the user has polled this recently.
-constexpr Duration look_period = 500us;
+/// While it stands aside, the owner looks whether the user has polled recently. A look can cost the
+/// user several round trips, so the period grows by an eighth of the time that it has kept polling.
+constexpr Duration least_look_period = 500us;
+constexpr Duration most_look_period = 4ms;
 constexpr Duration recently = 100us;
 constexpr Duration least_distrust = 1ms;
 constexpr Duration most_distrust = 256ms;
@@ -173,14 +175,19 @@ Instant Wire::step(Instant now) {
   const bool free = !inbox_.in_mid_train() && !inbox_.has_offer();
   if ((invited || state_.owner_aside.load()) && free && user_polls(now)) {
     if (now >= next_look_) {
-      next_look_ = now + look_period;
-      if (state_.owner_aside.load()) distrust_ -= distrust_ / 8;
+      const bool again = state_.owner_aside.load();
+      look_period_ =
+          again ? std::clamp(look_period_ + look_period_ / 8, least_look_period, most_look_period)
+                : least_look_period;
+      next_look_ = now + look_period_;
+      if (again) distrust_ -= distrust_ / 8;
     }
     state_.owner_aside.store(true);
     wants_arrivals_ = false;
     return next_look_;
   }
 
+  next_look_ = {};
   const bool abandoned = state_.owner_aside.exchange(false) && state_.polled_at.load() != Instant{};
   const bool held = state_.held.since.load() != Instant{};
   if (held) send_held_acknowledgement();

@@ -83,6 +83,7 @@ class Wire {
   // The owner's.
   bool wants_arrivals_ = true;
   Instant next_look_{};
+  Duration look_period_{};
   /// How long the owner stays the next time that the user leaves packets lying.
   Duration distrust_{};
 };

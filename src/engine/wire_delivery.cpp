@@ -1,4 +1,5 @@
 // From checked bursts to the responder or the completer of their QP.
+#include "engine/wire_express.hpp"
 #include "engine/wire_link.hpp"
 #include "engine/wire_responses.hpp"
 #include "fabric/foreign.hpp"
@@ -99,8 +100,13 @@ Inbox::Addressee Inbox::find_addressee(Qpn number) const {
 }
 
 std::uint64_t Inbox::bytes_on_link(const Arrival& arrival) const {
-  const std::uint32_t ip = train_.path.source.ipv4() ? wire::ipv4_header_size : wire::grh_size;
-  return arrival.size + arrival.packets * (wire::ethernet_header_size + ip + wire::udp_header_size);
+  return arrival.size + arrival.packets * envelope_size_;
+}
+
+void Inbox::note_arrival(const Addressee& to, PortTraffic& traffic, const Arrival& arrival,
+                         Instant now) const {
+  wire_.note_use(to.qp(), now);
+  count_received(traffic, to.port, {arrival.packets, bytes_on_link(arrival)});
 }
 
 [[gnu::cold, gnu::noinline]] void Inbox::count_stray(const Addressee& at, const Arrival& arrival,
@@ -169,15 +175,28 @@ Inbox::Delivery Inbox::deliver_answer(const Addressee& to, const Arrival& arriva
     return Delivery::done;
   }
   const transport::RequesterState& state = qp.sending.state;
+  if (express::take_acknowledgement(wire_.engine(), executor.lease, *to.adapter, qp,
+                                    arrival.head)) {
+    note_arrival(to, qp.sending.traffic, arrival, now);
+    qp.abroad.pacing.observe(state, now, wire_.greatest_window(qp.connection.parameters.mtu));
+    if (!state.idle()) answered_ = to;
+  } else {
+    receive_answer(to, arrival, executor, now);
+  }
+  return Delivery::done;
+}
+
+[[gnu::flatten, gnu::noinline]] void Inbox::receive_answer(const Addressee& to,
+                                                           const Arrival& arrival,
+                                                           memory::Executor& executor,
+                                                           Instant now) {
+  QpRecord& qp = to.qp();
+  const transport::RequesterState& state = qp.sending.state;
   const memory::Extent payload = payload_of(arrival);
   Answer answer = answer_of(arrival, payload, qp.connection.parameters.mtu);
-  if (answer.kind == Answer::Kind::none) {
-    count_stray(to, arrival, Count::network_malformed);
-    return Delivery::done;
-  }
-  wire_.note_use(qp, now);
-  count_received(qp.sending.traffic, to.port, {arrival.packets, bytes_on_link(arrival)});
-  if (answer.psn + answer.packets > state.unsent_psn) return Delivery::done;
+  if (answer.kind == Answer::Kind::none) return count_stray(to, arrival, Count::network_malformed);
+  note_arrival(to, qp.sending.traffic, arrival, now);
+  if (answer.psn + answer.packets > state.unsent_psn) return;
   if (const std::int32_t seen = state.unacknowledged_psn - answer.psn;
       seen > 0 && static_cast<std::uint32_t>(seen) < answer.packets) {
     answer = answer.slice(seen, answer.packets - seen);
@@ -197,7 +216,6 @@ Inbox::Delivery Inbox::deliver_answer(const Addressee& to, const Arrival& arriva
   } else {
     answered_ = to;
   }
-  return Delivery::done;
 }
 
 Inbox::Delivery Inbox::deliver_request(Outbox& outbox, const Addressee& to, const Arrival& arrival,
@@ -210,22 +228,40 @@ Inbox::Delivery Inbox::deliver_request(Outbox& outbox, const Addressee& to, cons
     acknowledge_for_the_departed(outbox, arrival, now);
     return Delivery::done;
   }
-  Receiver receiver(wire_.engine(), executor, *to.adapter, qp);
-  if (locked.inherited() && !receiver.queue.catch_up()) return Delivery::busy;
+  if (locked.inherited() &&
+      !ReceiveSide(wire_.engine(), executor.lease, *to.adapter, qp).catch_up()) {
+    return Delivery::busy;
+  }
   if (const Result<> checked = check_sender(to, arrival.head, qp.receiving.route); !checked) {
     qp.receiving.records.last_refusal = checked.error();
     count_stray(to, arrival, counter_for(checked.error()));
     return Delivery::done;
   }
 
-  wire_.note_use(qp, now);
+  if (!express::take_message(wire_.engine(), executor.lease, *to.adapter, qp,
+                             lanes_[to.identity % lanes_.size()], arrival.head, arrival.payload)) {
+    return receive_request(outbox, to, arrival, executor, now);
+  }
+  note_arrival(to, qp.receiving.traffic, arrival, now);
+  const bool completes = arrival.head.operation != wire::Operation::write_only;
+  owe_acknowledgement(outbox, to, arrival.head.psn, 1, completes, now);
+  return Delivery::done;
+}
+
+[[gnu::flatten, gnu::noinline]] Inbox::Delivery Inbox::receive_request(Outbox& outbox,
+                                                                       const Addressee& to,
+                                                                       const Arrival& arrival,
+                                                                       memory::Executor& executor,
+                                                                       Instant now) {
+  QpRecord& qp = to.qp();
+  Receiver receiver(wire_.engine(), executor, *to.adapter, qp);
   const QpType type = qp.connection.parameters.type;
   Answer answer;
   const Outcome outcome =
       is_connected(type) ? receive_connected(outbox, to, arrival, receiver.responder, answer, now)
                          : receive_datagram(to, arrival, receiver.responder);
   if (outcome == Outcome::busy) return Delivery::busy;
-  count_received(qp.receiving.traffic, to.port, {arrival.packets, bytes_on_link(arrival)});
+  note_arrival(to, qp.receiving.traffic, arrival, now);
   if (outcome == Outcome::refused) {
     const Reason& reason = qp.receiving.records.last_refusal;
     count_refusal(to.adapter->port(to.port), type, reason, answer.kind);
@@ -271,17 +307,24 @@ Outcome Inbox::receive_connected(Outbox& outbox, const Addressee& to, const Arri
     if (responses.send(burst, answer, now)) wire_.engine().delegate(*to.adapter, qp);
     return outcome;
   }
-  if (owed_ && owed_->qp != &qp) send_owed(outbox);
-  if (!owed_) count_sent(qp.receiving.traffic, to.port, volume_of(answer, qp.receiving.route));
   // A sender that is in mid-message, or has gone back, is waiting for this.
   const bool urgent = !burst.first || !burst.last || outcome != Outcome::accepted;
-  const std::uint32_t packets = (owed_ ? owed_->packets : 0) + burst.packets;
+  owe_acknowledgement(outbox, to, answer.psn, urgent ? UINT16_MAX : burst.packets, completes, now);
+  return outcome;
+}
+
+/// `completes`: the message has given the program a completion.
+void Inbox::owe_acknowledgement(Outbox& outbox, const Addressee& to, Psn psn, std::uint32_t packets,
+                                bool completes, Instant now) {
+  QpRecord& qp = to.qp();
+  const adapter::Route& route = qp.receiving.route;
+  if (owed_ && owed_->qp != &qp) send_owed(outbox);
+  if (!owed_) count_sent(qp.receiving.traffic, to.port, {1, route.overhead + wire::aeth_size});
   owed_ = {&qp,
-           {responses.course(), answer.psn, answer.message_count},
-           urgent ? UINT16_MAX : packets,
+           {course_of(*to.adapter, qp, route), psn, qp.receiving.state.message_count},
+           (owed_ ? owed_->packets : 0) + packets,
            qp.abroad.has_spoken.exchange(false) && completes};
   wire_.state().latest_of(qp.connection.parameters.number) = {now, owed_->acknowledgement};
-  return outcome;
 }
 
 [[gnu::noinline]] Outcome Inbox::receive_datagram(const Addressee& to, const Arrival& arrival,

@@ -45,7 +45,7 @@ bool ends_message_of(Operation middle, Operation operation) {
 }
 
 bool continues(const Arrival& arrival, const wire::Packet& next) {
-  const wire::Packet& last = arrival.tail;
+  const wire::Packet& last = arrival.packets == 1 ? arrival.head : arrival.tail;
   const std::optional<Operation> middle = middle_after(last.operation);
   if (!middle || next.psn != last.psn + 1 || next.destination_qp != last.destination_qp ||
       next.service != last.service || next.pkey != last.pkey || next.srq != last.srq ||
@@ -73,7 +73,7 @@ bool carries_passenger(ByteView train, std::size_t last_size) {
   work_ = 0;
   for (;;) {
     if (!in_mid_train()) {
-      if (!take_train()) break;
+      if (!take_train(reader)) break;
       ++reading.trains;
     }
     reading.blocked = !finish_train(outbox, now);
@@ -98,20 +98,22 @@ bool Inbox::offer(const fabric::Train& train, ByteView packet) {
   return true;
 }
 
-bool Inbox::take_train() {
+bool Inbox::take_train(Reader reader) {
+  const bool shown = reader == Reader::owner || tapped(wire_.engine()) ||
+                     wire_.state().has_had_datagram_qp.load(std::memory_order_relaxed);
+  const auto wanted = shown ? fabric::IpFields::all : fabric::IpFields::addresses;
   passed_tap_ = offered_.has_value();
   const std::optional<fabric::Train> train =
-      passed_tap_ ? std::exchange(offered_, {}) : wire_.uplink().receive(buffer_);
+      passed_tap_ ? std::exchange(offered_, {}) : wire_.uplink().receive(buffer_, wanted);
   if (!train) return false;
-  if (train->path.source != train_.path.source ||
-      train->path.destination != train_.path.destination ||
-      train->source_port != train_.source_port) {
-    icrc_ = wire::Icrc::over_udp(train->path.source, train->path.destination, train->source_port);
-  }
+  const bool as_before = train->path.source == train_.path.source &&
+                         train->path.destination == train_.path.destination &&
+                         train->source_port == train_.source_port && entrance_.adapter != nullptr &&
+                         entrance_topology_ == wire_.engine().topology();
   train_ = *train;
+  if (!as_before) prepare_for_new_addresses();
   unread_ = std::span(buffer_).first(train_.size);
   ++work_;
-  entrance_ = find_entrance();
   if (entrance_.adapter == nullptr) {
     unread_ = {};
   } else if (unread_.empty()) {
@@ -122,6 +124,15 @@ bool Inbox::take_train() {
     unread_ = unread_.first(unread_.size() - rest);
   }
   return true;
+}
+
+[[gnu::noinline]] void Inbox::prepare_for_new_addresses() {
+  const adapter::IpPath& path = train_.path;
+  icrc_ = wire::Icrc::over_udp(path.source, path.destination, train_.source_port);
+  envelope_size_ = wire::ethernet_header_size + wire::udp_header_size +
+                   (path.source.ipv4() ? wire::ipv4_header_size : wire::grh_size);
+  entrance_topology_ = wire_.engine().topology();
+  entrance_ = find_entrance();
 }
 
 /// None if the train is to be dropped, which is then counted.
@@ -149,10 +160,10 @@ std::span<std::byte> Inbox::next_bytes() {
   return std::exchange(unread_, unread_.subspan(size)).first(size);
 }
 
-std::optional<Arrival> Inbox::next_packet() {
+bool Inbox::next_packet(Arrival& arrival) {
   for (std::span bytes = next_bytes(); !bytes.empty(); bytes = next_bytes()) {
-    const auto position =
-        static_cast<std::uint16_t>((bytes.data() - buffer_.data()) / train_.packet_size);
+    const auto position = static_cast<std::uint16_t>(
+        static_cast<std::uint32_t>(bytes.data() - buffer_.data()) / train_.packet_size);
     if (position != 0) ++work_;
     if (tapped(wire_.engine()) && !passed_tap_ &&
         !tap_arrival(
@@ -160,54 +171,61 @@ std::optional<Arrival> Inbox::next_packet() {
             {train_.path, entrance_.adapter->index, entrance_.port, train_.source_port, position},
             bytes))
       continue;
-    const wire::Decoded<wire::Packet> packet = wire::decode_packet(bytes);
-    if (!packet) {
+    if (!wire::decode_packet(bytes, arrival.head)) {
       entrance_.count(Count::network_malformed);
     } else if (!icrc_.recover_id(bytes, position)) {
       entrance_.count(Count::network_bad_icrc);
       entrance_.count(Count::receive_errors);
     } else {
-      return Arrival{*packet,
-                     *packet,
-                     1,
-                     packet->wants_ack,
-                     bytes.subspan(wire::headers_size(*packet), packet->payload_size),
-                     static_cast<std::uint32_t>(bytes.size())};
+      arrival.packets = 1;
+      arrival.wants_ack = arrival.head.wants_ack;
+      arrival.payload = bytes.subspan(wire::headers_size(arrival.head), arrival.head.payload_size);
+      arrival.size = static_cast<std::uint32_t>(bytes.size());
+      return true;
     }
   }
-  return std::nullopt;
+  return false;
 }
 
-std::optional<Arrival> Inbox::next_arrival() {
-  std::optional<Arrival> arrival = lookahead_ ? lookahead_ : next_packet();
-  if (!arrival) return std::nullopt;
-  while ((lookahead_ = next_packet()) && continues(*arrival, lookahead_->head)) {
-    const std::span more = lookahead_->payload;
-    std::memmove(arrival->payload.data() + arrival->payload.size(), more.data(), more.size());
-    arrival->payload = {arrival->payload.data(), arrival->payload.size() + more.size()};
-    arrival->tail = lookahead_->head;
-    arrival->wants_ack = arrival->wants_ack || lookahead_->wants_ack;
-    arrival->size += lookahead_->size;
-    ++arrival->packets;
+/// Makes it the current one.
+bool Inbox::next_arrival() {
+  if (lookahead_) {
+    current_ = std::exchange(lookahead_, {});
+  } else if (!next_packet(current_)) {
+    return false;
   }
-  return arrival;
+  if (middle_after(current_.head.operation)) join_rest_of_message();
+  return true;
+}
+
+[[gnu::flatten, gnu::noinline]] void Inbox::join_rest_of_message() {
+  std::span<std::byte>& payload = current_.payload;
+  while (next_packet(lookahead_) && continues(current_, lookahead_.head)) {
+    const std::span more = lookahead_.payload;
+    std::memmove(payload.data() + payload.size(), more.data(), more.size());
+    payload = {payload.data(), payload.size() + more.size()};
+    current_.tail = lookahead_.head;
+    current_.wants_ack = current_.wants_ack || lookahead_.wants_ack;
+    current_.size += lookahead_.size;
+    current_.packets += std::exchange(lookahead_.packets, 0);
+  }
 }
 
 /// False if it has to wait for a lock.
 [[gnu::flatten, gnu::noinline]] bool Inbox::finish_train(Outbox& outbox, Instant now) {
-  while (current_ || (current_ = next_arrival())) {
-    const Addressee to = find_addressee(current_->head.destination_qp);
+  while (current_ || next_arrival()) {
+    const Addressee to = find_addressee(current_.head.destination_qp);
     if (to.adapter == nullptr) {
-      count_stray(entrance_, *current_, Count::network_no_qp);
-      acknowledge_for_the_departed(outbox, *current_, now);
-    } else if (deliver(outbox, to, *current_, now) == Delivery::done) {
+      count_stray(entrance_, current_, Count::network_no_qp);
+      acknowledge_for_the_departed(outbox, current_, now);
+    } else if (deliver(outbox, to, current_, now) == Delivery::done) {
       if (!stuck_.empty()) unstick(to.qp());
     } else if (give_up_on(to.qp(), now)) {
-      count_stray(to, *current_, Count::network_qp_busy);
+      count_stray(to, current_, Count::network_qp_busy);
     } else {
       return false;
     }
-    current_.reset();
+    current_.packets = 0;
     blocked_since_ = never;
   }
   return true;

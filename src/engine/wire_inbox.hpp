@@ -4,6 +4,7 @@
 
 #include <set>
 
+#include "engine/counting.hpp"
 #include "engine/engine.hpp"
 #include "fabric/uplink.hpp"
 #include "wire/icrc.hpp"
@@ -16,12 +17,16 @@ class Wire;
 /// Consecutive packets of one message, whose payloads have been moved together.
 struct Arrival {
   wire::Packet head;
-  wire::Packet tail;
-  std::uint32_t packets;
-  bool wants_ack;
+  /// 0: there is none.
+  std::uint32_t packets = 0;
+  bool wants_ack = false;
   std::span<std::byte> payload;
   /// From each BTH to its ICRC.
-  std::uint32_t size;
+  std::uint32_t size = 0;
+  /// The last packet, if there are several.
+  wire::Packet tail;
+
+  explicit operator bool() const { return packets != 0; }
 };
 
 /// For one reader at a time.
@@ -45,7 +50,7 @@ class Inbox {
   /// The next reading begins with this packet, and does not tap it. False if there is no room yet.
   bool offer(const fabric::Train& train, ByteView packet);
   [[nodiscard]] bool has_offer() const { return offered_.has_value(); }
-  [[nodiscard]] bool in_mid_train() const { return current_.has_value(); }
+  [[nodiscard]] bool in_mid_train() const { return static_cast<bool>(current_); }
 
  private:
   enum class Delivery : std::uint8_t { done, busy };
@@ -61,11 +66,13 @@ class Inbox {
     void count(adapter::Count what) const { adapter->port(port).count(what); }
   };
 
-  bool take_train();
+  bool take_train(Reader reader);
+  void prepare_for_new_addresses();
   [[nodiscard]] Addressee find_entrance() const;
   std::span<std::byte> next_bytes();
-  std::optional<Arrival> next_packet();
-  std::optional<Arrival> next_arrival();
+  bool next_packet(Arrival& arrival);
+  bool next_arrival();
+  void join_rest_of_message();
   bool finish_train(Outbox& outbox, Instant now);
   bool give_up_on(const QpRecord& qp, Instant now);
   void unstick(const QpRecord& qp);
@@ -78,11 +85,21 @@ class Inbox {
                           Instant now);
   Delivery deliver_request(Outbox& outbox, const Addressee& to, const Arrival& arrival,
                            memory::Executor& executor, Instant now);
+  // What the express path has left.
+  void receive_answer(const Addressee& to, const Arrival& arrival, memory::Executor& executor,
+                      Instant now);
+  Delivery receive_request(Outbox& outbox, const Addressee& to, const Arrival& arrival,
+                           memory::Executor& executor, Instant now);
   transport::Outcome receive_connected(Outbox& outbox, const Addressee& to, const Arrival& arrival,
                                        transport::Responder& responder, transport::Answer& answer,
                                        Instant now);
   transport::Outcome receive_datagram(const Addressee& to, const Arrival& arrival,
                                       transport::Responder& responder) const;
+
+  void owe_acknowledgement(Outbox& outbox, const Addressee& to, Psn psn, std::uint32_t packets,
+                           bool completes, Instant now);
+  void note_arrival(const Addressee& to, PortTraffic& traffic, const Arrival& arrival,
+                    Instant now) const;
   void count_stray(const Addressee& at, const Arrival& arrival, adapter::Count why) const;
   [[nodiscard]] std::uint64_t bytes_on_link(const Arrival& arrival) const;
   void acknowledge_for_the_departed(Outbox& outbox, const Arrival& arrival, Instant now) const;
@@ -98,11 +115,15 @@ class Inbox {
   wire::Icrc icrc_;
   /// The port that counts what reaches no QP, and has QP1.
   Addressee entrance_;
+  /// The entrance holds for the train's addresses while the fabric has this topology.
+  std::uint32_t entrance_topology_ = 0;
+  /// What each of the train's packets has on the link before its BTH.
+  std::uint32_t envelope_size_ = 0;
   std::span<std::byte> unread_;
   /// An acknowledgement that has come behind requests, and is to be taken before them.
   std::span<std::byte> passenger_;
   /// What is being delivered, and the packet after it.
-  std::optional<Arrival> current_, lookahead_;
+  Arrival current_, lookahead_;
   Instant blocked_since_ = never;
   /// QPs for whose lock the latest packet has waited in vain.
   std::set<const QpRecord*> stuck_;
@@ -120,6 +141,8 @@ class Inbox {
   std::optional<Owed> owed_;
   /// A QP that has had answers, and may have more to send or to flush.
   Addressee answered_;
+  /// For messages that arrive, by their QP's number.
+  std::array<Lane, 8> lanes_{};
 };
 
 }  // namespace softhca::engine

@@ -39,6 +39,28 @@ std::uint32_t stride_for(std::uint32_t window, std::uint32_t mtu) {
   return true;
 }
 
+void acknowledge_first(Outbox& outbox, QpRecord& qp, const adapter::Course& course) {
+  if (!qp.abroad.owes_acknowledgement.load() || !qp.abroad.owes_acknowledgement.exchange(false))
+    return;
+  // The reader may have the lock. Both only grow, and count all that the program has seen.
+  transport::ResponderState& responder = qp.receiving.state;
+  outbox.add({course, std::atomic_ref(responder.expected_psn).load() - 1,
+              std::atomic_ref(responder.message_count).load()});
+  count_sent(qp.sending.traffic, course.port, {1, qp.sending.route.overhead + wire::aeth_size});
+}
+
+void note_speech(const Engine& engine, QpRecord& qp, Instant now) {
+  engine.wire()->note_use(qp, now);
+  qp.abroad.has_spoken.store(true, std::memory_order_relaxed);
+}
+
+void flush_for(const Engine& engine, Outbox& outbox, AdapterState& adapter, QpRecord& qp) {
+  if (const Result<> sent = outbox.flush(); !sent) {
+    qp.sending.last_drop = sent.error();
+    engine.report_drop(adapter, qp, {}, sent.error());
+  }
+}
+
 [[gnu::flatten, gnu::noinline]] Instant WireLink::run() {
   const Instant now = engine_.surroundings().now();
   Outbox outbox(*engine_.wire());
@@ -70,35 +92,21 @@ void WireLink::send_reliably(Outbox& outbox, Instant now) {
   const std::uint32_t stride = stride_for(pacing.window(), parameters.mtu);
   const std::uint32_t depth =
       std::min<std::uint32_t>(parameters.initiator_depth, transport::max_responder_depth);
-  const adapter::Course course =
-      course_of(adapter_, qp_, qp_.path().address, qp_.destination, route.pkey);
+  const adapter::Course course = course_of(adapter_, qp_, route);
   transport::Burst burst;
   while (pacing.has_room(state) && requester_.next_burst(burst, stride) &&
          may_leave(engine_, adapter_, qp_, requester_, burst)) {
     if (transport::traits(burst.opcode).fetches && !pacing.admit_fetch(burst, state, depth)) break;
     pacing.note_sent(state, now);
-    acknowledge_first(outbox, course);
+    acknowledge_first(outbox, qp_, course);
     if (!send(outbox, course, route, burst, now)) break;
   }
-}
-
-/// A program may reply to a message before its reader has sent the acknowledgement. The peer counts
-/// on having its completions in the other order.
-void WireLink::acknowledge_first(Outbox& outbox, const adapter::Course& course) {
-  if (!qp_.abroad.owes_acknowledgement.load() || !qp_.abroad.owes_acknowledgement.exchange(false))
-    return;
-  // The reader may have the lock. Both only grow, and count all that the program has seen.
-  transport::ResponderState& responder = qp_.receiving.state;
-  outbox.add({course, std::atomic_ref(responder.expected_psn).load() - 1,
-              std::atomic_ref(responder.message_count).load()});
-  count_sent(qp_.sending.traffic, course.port, {1, qp_.sending.route.overhead + wire::aeth_size});
 }
 
 /// Nothing tells of a loss, so it rests after as much as a socket is sure to hold.
 [[gnu::noinline]] void WireLink::send_unreliably(Outbox& outbox, Instant now) {
   const adapter::Route& route = qp_.sending.route;
-  const adapter::Course course =
-      course_of(adapter_, qp_, qp_.path().address, qp_.destination, route.pkey);
+  const adapter::Course course = course_of(adapter_, qp_, route);
   std::uint32_t left = engine_.wire()->greatest_window(qp_.connection.parameters.mtu);
   transport::Burst burst;
   while (requester_.next_burst(burst, left) &&
@@ -133,10 +141,7 @@ bool WireLink::send(Outbox& outbox, const adapter::Course& course, const adapter
   }
   count_sent(qp_.sending.traffic, route.from_port,
              volume_of(burst, qp_.connection.parameters.type, route));
-  if (!std::exchange(has_sent_, true)) {
-    engine_.wire()->note_use(qp_, now);
-    qp_.abroad.has_spoken.store(true, std::memory_order_relaxed);
-  }
+  if (!std::exchange(has_sent_, true)) note_speech(engine_, qp_, now);
   // An unreliable request completes here, and its program may end as soon as it sees that.
   if (!is_reliable(qp_.connection.parameters.type)) finish(outbox);
   requester_.sent(burst);
@@ -145,10 +150,7 @@ bool WireLink::send(Outbox& outbox, const adapter::Course& course, const adapter
 
 void WireLink::finish(Outbox& outbox) {
   if (has_sent_) outbox.add_held_acknowledgement();
-  if (const Result<> sent = outbox.flush(); !sent) {
-    qp_.sending.last_drop = sent.error();
-    engine_.report_drop(adapter_, qp_, {}, sent.error());
-  }
+  flush_for(engine_, outbox, adapter_, qp_);
 }
 
 Instant WireLink::continue_response(Outbox& outbox, Instant now) {

@@ -13,7 +13,16 @@ class Outbox;
 bool leads_abroad(const Engine& engine, AdapterState& adapter, const QpRecord& qp,
                   adapter::Route& route);
 
-/// For the holder of the QP's sending lock.
+// These are for the holder of the QP's sending lock.
+
+/// A program may reply to a message before its reader has sent the acknowledgement. The peer counts
+/// on having its completions in the other order.
+void acknowledge_first(Outbox& outbox, QpRecord& qp, const adapter::Course& course);
+/// The QP has sent a request.
+void note_speech(const Engine& engine, QpRecord& qp, Instant now);
+/// What cannot be sent is reported as the QP's.
+void flush_for(const Engine& engine, Outbox& outbox, AdapterState& adapter, QpRecord& qp);
+
 class WireLink {
  public:
   WireLink(const Engine& engine, memory::Executor& executor, AdapterState& adapter, QpRecord& qp,
@@ -30,7 +39,6 @@ class WireLink {
   void send_unreliably(Outbox& outbox, Instant now);
   bool send(Outbox& outbox, const adapter::Course& course, const adapter::Route& route,
             const transport::Burst& burst, Instant now);
-  void acknowledge_first(Outbox& outbox, const adapter::Course& course);
   void finish(Outbox& outbox);
   Instant continue_response(Outbox& outbox, Instant now);
 

@@ -9,6 +9,11 @@ namespace softhca::engine {
 /// The way from `qp` along `address`, which leaves the fabric.
 adapter::Course course_of(AdapterState& adapter, const QpRecord& qp, const Address& address,
                           Qpn destination, Pkey pkey);
+/// Of a connected QP.
+inline adapter::Course course_of(AdapterState& adapter, const QpRecord& qp,
+                                 const adapter::Route& route) {
+  return course_of(adapter, qp, qp.path().address, qp.destination, route.pkey);
+}
 
 /// For one thread. Payload is copied in, so that its ICRC holds whatever its owner does meanwhile.
 class Outbox {

@@ -6,10 +6,6 @@ namespace softhca::engine {
 
 using transport::Answer;
 
-adapter::Course Responses::course() const {
-  return course_of(adapter_, qp_, qp_.path().address, qp_.destination, route_.pkey);
-}
-
 bool Responses::make_way_for(const transport::Burst& request) {
   if (qp_.abroad.response_due.load(std::memory_order_relaxed) == Instant{}) [[likely]] {
     return true;

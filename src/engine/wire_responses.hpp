@@ -15,7 +15,6 @@ class Responses {
   Responses(Outbox& outbox, AdapterState& adapter, QpRecord& qp, const adapter::Route& route)
       : outbox_(outbox), adapter_(adapter), qp_(qp), route_(route) {}
 
-  [[nodiscard]] adapter::Course course() const;
   /// False if the request has to be dropped, since its answer would overtake a response.
   bool make_way_for(const transport::Burst& request);
   /// True if a part remains, for which the QP has to be run.
@@ -24,6 +23,8 @@ class Responses {
   Instant resume(transport::Responder& responder, Instant now);
 
  private:
+  [[nodiscard]] adapter::Course course() const { return course_of(adapter_, qp_, route_); }
+
   Outbox& outbox_;
   AdapterState& adapter_;
   QpRecord& qp_;

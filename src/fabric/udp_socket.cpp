@@ -184,7 +184,11 @@ Result<> UdpSocket::send(const IpPath& path, ByteView packets, std::uint32_t pac
   iovec bytes{pointer_to(address_of(packets.data())), packets.size()};
   const msghdr message{&to, sizeof to, &bytes, 1, controls.data(), controls.size()};
   const auto attempt = [&] {
-    return ::syscall(SYS_sendmsg, socket_.get(), &message, MSG_DONTWAIT) >= 0 ? 0 : errno;
+    const long sent = controls.size() == 0
+                          ? ::syscall(SYS_sendto, socket_.get(), packets.data(), packets.size(),
+                                      MSG_DONTWAIT, &to, sizeof to)
+                          : ::syscall(SYS_sendmsg, socket_.get(), &message, MSG_DONTWAIT);
+    return sent >= 0 ? 0 : errno;
   };
   int error = attempt();
   if (error == EAGAIN && await_room(socket_.get(), patience)) error = attempt();
@@ -202,12 +206,18 @@ bool UdpSocket::adopt_hop_limit(std::uint8_t limit) {
          set_option(socket_.get(), SOL_IP, IP_TTL, limit);
 }
 
-std::optional<Train> UdpSocket::receive(std::span<std::byte, train_buffer_size> buffer) {
+std::optional<Train> UdpSocket::receive(std::span<std::byte, train_buffer_size> buffer,
+                                        IpFields wanted) {
   const KeptErrno kept;
+  // The kernel gives the segment size and the destination first, and drops what has no room.
+  const std::size_t room =
+      wanted == IpFields::all
+          ? Controls::capacity
+          : CMSG_SPACE(sizeof(int)) + (address_.empty() ? CMSG_SPACE(sizeof(in6_pktinfo)) : 0);
   SocketAddress from;
   Controls controls;
   iovec bytes{buffer.data(), buffer.size()};
-  msghdr message{&from, sizeof from, &bytes, 1, controls.data(), Controls::capacity};
+  msghdr message{&from, sizeof from, &bytes, 1, controls.data(), room};
   const long size = ::syscall(SYS_recvmsg, socket_.get(), &message, MSG_DONTWAIT);
   if (size < 0) return std::nullopt;
   Train train{.path = {.source = from.gid(), .destination = address_},

@@ -22,6 +22,10 @@ inline constexpr std::uint32_t train_buffer_size = 1U << 16;
 inline constexpr std::uint32_t max_train_size = 65000;
 inline constexpr std::uint32_t max_train_packets = 64;
 
+/// How much of its IP header a train has to bring. Without `all`, the traffic class and the hop
+/// limit may be 0, which saves the kernel a tenth of a microsecond.
+enum class IpFields : std::uint8_t { addresses, all };
+
 /// Thread-safe.
 class Uplink {
  public:
@@ -35,7 +39,8 @@ class Uplink {
   /// cheaper than to name it. False if that cannot be done.
   virtual bool adopt_hop_limit(std::uint8_t /*limit*/) { return false; }
   /// Never waits.
-  virtual std::optional<Train> receive(std::span<std::byte, train_buffer_size> buffer) = 0;
+  virtual std::optional<Train> receive(std::span<std::byte, train_buffer_size> buffer,
+                                       IpFields wanted) = 0;
 
   /// False if it is known beforehand that packets have to go one by one.
   [[nodiscard]] virtual bool can_segment() const = 0;

@@ -73,10 +73,7 @@ bool Requester::acknowledge_before(Psn psn) {
 }
 
 void Requester::progress_to(Psn psn) {
-  state_.unacknowledged_psn = psn;
-  state_.retries = state_.rnr_retries = 0;
-  state_.recovering = false;
-  if (state_.timer == Timer::acknowledgement) state_.set_timer(Timer::none);
+  state_.progress_to(psn);
   if (state_.next_psn < psn) [[unlikely]] {
     go_back();
   }

@@ -12,6 +12,9 @@ constexpr std::uint32_t first_window = 32;
 constexpr std::uint32_t growth_per_round_trip = 4;
 /// The peer is software too, and may have to be woken first.
 constexpr Duration least_probe_delay = 1ms;
+/// Each deadline wakes the fabric's owner, which a link that loses nothing need not pay for.
+constexpr Duration trusting_probe_delay = 8ms;
+constexpr std::uint32_t packets_that_earn_trust = 2048;
 constexpr Duration first_round_trip = 2ms;
 constexpr Duration longest_round_trip = 1s;
 constexpr std::uint8_t most_backoff = 10;
@@ -43,6 +46,7 @@ void Pacing::observe(const RequesterState& state, Instant now, std::uint32_t gre
 }
 
 void Pacing::grow(std::uint32_t acknowledged, std::uint32_t greatest_window) {
+  unlost_ = std::min(unlost_ + acknowledged, packets_that_earn_trust);
   if (window_ < threshold_) {
     window_ = std::min(window_ + acknowledged, threshold_);
     return;
@@ -55,7 +59,7 @@ void Pacing::grow(std::uint32_t acknowledged, std::uint32_t greatest_window) {
 
 void Pacing::shrink() {
   window_ = threshold_ = std::max(window_ / 2, least_window);
-  acknowledged_since_growth_ = 0;
+  acknowledged_since_growth_ = unlost_ = 0;
 }
 
 bool Pacing::probe_is_due(Instant now) {
@@ -97,7 +101,9 @@ Instant Pacing::deadline(const RequesterState& state, Instant now) {
   }
   if (probe_at_ == Instant{}) {
     const Duration round_trip = round_trip_ == Duration{} ? first_round_trip : round_trip_;
-    probe_at_ = now + std::max(3 * round_trip, least_probe_delay) * (1 << backoff_);
+    const Duration least =
+        unlost_ < packets_that_earn_trust ? least_probe_delay : trusting_probe_delay;
+    probe_at_ = now + std::max(3 * round_trip, least) * (1 << backoff_);
   }
   return probe_at_;
 }

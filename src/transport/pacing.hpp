@@ -42,6 +42,8 @@ class Pacing {
   /// Below this the window doubles with each round trip, and above it creeps.
   std::uint32_t threshold_;
   std::uint32_t acknowledged_since_growth_;
+  /// Packets acknowledged since the last loss, up to a limit.
+  std::uint32_t unlost_;
   Psn seen_psn_;
   /// Where the latest piece of a long read ends.
   Psn pieces_end_;

@@ -192,4 +192,8 @@ Answer answer_of(const wire::Packet& packet, const memory::Extent& payload, std:
           .payload = memory::payload_of(payload)};
 }
 
+bool is_plain_acknowledgement(const wire::Packet& packet) {
+  return packet.operation == Operation::acknowledge && (packet.syndrome & class_mask) == 0;
+}
+
 }  // namespace softhca::transport

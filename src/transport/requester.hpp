@@ -69,11 +69,28 @@ struct RequesterState {
     timer_started = false;
   }
 
+  void progress_to(Psn psn) {
+    unacknowledged_psn = psn;
+    retries = rnr_retries = 0;
+    recovering = false;
+    if (timer == Timer::acknowledgement) set_timer(Timer::none);
+  }
+
   // For a link that has carried a whole request and its acknowledgement by itself.
   [[nodiscard]] bool idle() const { return oldest == unbegun && timer == Timer::none; }
-  void sent_and_acknowledged(std::uint32_t span, std::uint32_t packets) {
+  void sent_whole(std::uint32_t span, std::uint32_t packets) {
     next = unbegun += span;
-    unacknowledged_psn = next_psn = unsent_psn += packets;
+    next_psn = unsent_psn += packets;
+  }
+  void sent_and_acknowledged(std::uint32_t span, std::uint32_t packets) {
+    sent_whole(span, packets);
+    unacknowledged_psn = unsent_psn;
+  }
+  /// Whether that packet is the oldest request's first, and nothing else is to be waited for.
+  [[nodiscard]] bool awaits_only(Psn psn) const {
+    return oldest_psn == psn && unacknowledged_psn == psn && next_psn == psn + 1 &&
+           unsent_psn == next_psn && next == unbegun && fetches == 0 &&
+           timer <= Timer::acknowledgement;
   }
   void retire_all() {
     oldest = unbegun;

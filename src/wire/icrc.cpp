@@ -57,6 +57,27 @@ constexpr auto rewinders = [] {
   return table;
 }();
 
+/// A CRC is linear. This is what a 16-bit field adds to its register, `Distance` bytes from the
+/// field's start.
+template <std::size_t Distance>
+std::uint32_t share_of(std::size_t field) {
+  static constexpr auto shares = [] {
+    std::array<std::array<std::uint32_t, 256>, 2> table{};
+    for (std::size_t byte = 0; byte < table.size(); ++byte) {
+      for (std::uint32_t value = 1; value < 256; ++value) {
+        const std::uint32_t rest = value & (value - 1);
+        std::uint32_t share = rest != 0 ? table[byte][value - rest] : value;
+        for (std::size_t bit = 0; rest == 0 && bit < 8 * (Distance - byte); ++bit) {
+          share = times_x(share);
+        }
+        table[byte][value] = share ^ table[byte][rest];
+      }
+    }
+    return table;
+  }();
+  return shares[0][field >> 8 & 0xff] ^ shares[1][field & 0xff];
+}
+
 constexpr auto vcrc_steps = [] {
   constexpr unsigned reflected_polynomial = 0xd008;
   std::array<std::uint16_t, 256> table{};
@@ -71,29 +92,37 @@ constexpr auto vcrc_steps = [] {
 }  // namespace
 
 Icrc Icrc::after(After kind, ByteView network) {
-  Icrc icrc;
-  icrc.kind_ = kind;
+  std::array<std::byte, lrh_size + grh_size + udp_header_size> masked;
   // Ones stand for an LRH that a router would replace, or that Ethernet does not have.
   const std::size_t start = kind == After::lrh ? 0 : lrh_size;
-  icrc.size_ = static_cast<std::uint8_t>(start + network.size());
-  std::byte* const header = std::fill_n(icrc.prefix_.data(), start, ones);
+  std::byte* const header = std::fill_n(masked.data(), start, ones);
   std::ranges::copy(network, header);
   const auto mask = [&](std::size_t offset, std::size_t size) {
     std::fill_n(header + offset, size, ones);
   };
+  const auto clear = [&](std::size_t offset) { store(header + offset, Be16(0)); };
   if (kind == After::lrh) {
     header[0] |= std::byte{0xf0};
   } else if (kind == After::ipv4) {
     mask(offsetof(Ipv4Header, type_of_service), 1);
     mask(offsetof(Ipv4Header, time_to_live), 1);
     mask(offsetof(Ipv4Header, checksum), 2);
+    clear(offsetof(Ipv4Header, total_length));
+    clear(offsetof(Ipv4Header, id));
   } else {
     header[0] |= std::byte{0x0f};
     mask(1, 3);
     mask(offsetof(Ipv6Header, hop_limit), 1);
+    if (kind == After::ipv6) clear(offsetof(Ipv6Header, payload_length));
   }
-  if (kind >= After::ipv4)
-    mask(network.size() - udp_header_size + offsetof(UdpHeader, checksum), 2);
+  if (kind >= After::ipv4) {
+    const std::size_t udp = network.size() - udp_header_size;
+    mask(udp + offsetof(UdpHeader, checksum), 2);
+    clear(udp + offsetof(UdpHeader, length));
+  }
+  Icrc icrc;
+  icrc.kind_ = kind;
+  icrc.after_bare_headers_ = ~extend(0, {masked.data(), start + network.size()});
   return icrc;
 }
 
@@ -108,35 +137,33 @@ Icrc Icrc::over_udp(const Gid& source, const Gid& destination, std::uint16_t sou
              : after(After::ipv6, bytes_in(headers));
 }
 
-void Icrc::write_prefix(std::byte* to, std::size_t packet_size, std::uint16_t ipv4_id) const {
-  std::memcpy(to, prefix_.data(), prefix_.size());
-  const auto set = [&](std::size_t offset, std::size_t value) {
-    store(to + offset, Be16(static_cast<std::uint16_t>(value)));
-  };
-  if (kind_ < After::ipv4) return;
+std::uint32_t Icrc::after_headers(std::size_t packet_size, std::uint16_t ipv4_id) const {
+  constexpr std::size_t ipv4_size = ipv4_header_size + udp_header_size;
+  constexpr std::size_t ipv6_size = grh_size + udp_header_size;
+  if (kind_ < After::ipv4) return after_bare_headers_;
   const std::size_t udp_length = udp_header_size + packet_size;
-  set(size_ - udp_header_size + offsetof(UdpHeader, length), udp_length);
-  if (kind_ == After::ipv4) {
-    set(lrh_size + offsetof(Ipv4Header, total_length), ipv4_header_size + udp_length);
-    set(lrh_size + offsetof(Ipv4Header, id), ipv4_id);
-  } else {
-    set(lrh_size + offsetof(Ipv6Header, payload_length), udp_length);
-  }
+  const std::uint32_t ip =
+      kind_ == After::ipv6
+          ? share_of<ipv6_size - offsetof(Ipv6Header, payload_length)>(udp_length)
+          : share_of<ipv4_size - offsetof(Ipv4Header, total_length)>(ipv4_size + packet_size) ^
+                share_of<ipv4_size - offsetof(Ipv4Header, id)>(ipv4_id);
+  return after_bare_headers_ ^ ip ^
+         share_of<udp_header_size - offsetof(UdpHeader, length)>(udp_length);
 }
 
 /// libdeflate is quick only on whole aligned blocks. So zeros go in front, which a CRC that starts
-/// from zero passes over; inverting the first word then stands for its usual start from ones.
+/// from zero passes over, and the register so far is added to the first word.
 std::uint32_t Icrc::begin(ByteView start, std::size_t packet_size, std::uint16_t ipv4_id) const {
   constexpr std::size_t block = 16;
-  alignas(block) std::array<std::byte, block + sizeof prefix_ + longest_start> bytes;
-  const std::size_t lead = -(size_ + start.size()) % block;
+  alignas(block) std::array<std::byte, block + longest_start> bytes;
+  const std::size_t lead = -start.size() % block;
   std::memset(bytes.data(), 0, block);
-  std::byte* const prefix = &bytes[lead];
-  write_prefix(prefix, packet_size, ipv4_id);
-  store(prefix, ~load<std::uint32_t>(prefix));
-  std::memcpy(prefix + size_, start.data(), start.size());
-  prefix[size_ + variant_bth_byte] = ones;
-  return extend(UINT32_MAX, {bytes.data(), lead + size_ + start.size()});
+  std::byte* const copy = &bytes[lead];
+  std::memcpy(copy, start.data(), start.size());
+  store(copy,
+        load<std::uint32_t>(start.data()) ^ in_wire_order(after_headers(packet_size, ipv4_id)));
+  copy[variant_bth_byte] = ones;
+  return extend(UINT32_MAX, {bytes.data(), lead + start.size()});
 }
 
 [[gnu::flatten]] std::uint32_t Icrc::compute(ByteView packet, std::uint16_t ipv4_id) const {

@@ -38,16 +38,16 @@ class Icrc {
                                                         std::uint16_t likely = 0) const;
 
  private:
-  void write_prefix(std::byte* to, std::size_t packet_size, std::uint16_t ipv4_id) const;
+  /// The CRC's register after the network headers.
+  [[nodiscard]] std::uint32_t after_headers(std::size_t packet_size, std::uint16_t ipv4_id) const;
   /// Up to the end of `start`, which is the BTH and perhaps some more.
   [[nodiscard]] std::uint32_t begin(ByteView start, std::size_t packet_size,
                                     std::uint16_t ipv4_id) const;
   [[nodiscard]] std::uint32_t compute(ByteView packet, std::uint16_t ipv4_id) const;
 
   After kind_{};
-  std::uint8_t size_ = 0;
-  /// The masked network headers.
-  std::array<std::byte, lrh_size + grh_size + udp_header_size> prefix_{};
+  /// The same with zeros for the lengths and the ID.
+  std::uint32_t after_bare_headers_ = 0;
 };
 
 inline constexpr std::uint32_t vcrc_size = 2;

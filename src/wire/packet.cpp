@@ -139,6 +139,8 @@ struct Reader {
 };
 
 void extended_headers(auto io, unsigned parts, auto& packet) {
+  if (parts == (bth | payload)) return;
+  if (parts == (bth | aeth)) return io.byte_and_rest(packet.syndrome, packet.message_count);
   if ((parts & deth) != 0) {
     io.word(packet.qkey);
     io.word(packet.source_qp, low_24_bits);
@@ -182,6 +184,11 @@ std::uint32_t encode_headers(const Packet& packet, std::byte* to) {
 }
 
 Decoded<Packet> decode_packet(ByteView bytes) {
+  Packet packet;
+  return decode_packet(bytes, packet).map([&] { return packet; });
+}
+
+Decoded<void> decode_packet(ByteView bytes, Packet& packet) {
   if (bytes.size() < bth_size + icrc_size) return tl::unexpected(Defect::truncated);
   const auto header = load<Bth>(bytes.data());
   if ((header.flags & Bth::version_mask) != 0) return tl::unexpected(Defect::bad_version);
@@ -197,18 +204,19 @@ Decoded<Packet> decode_packet(ByteView bytes) {
     return tl::unexpected(Defect::bad_length);
   }
   const std::uint32_t destination = header.destination_qp.get();
-  Packet packet{.service = service_in(header.opcode),
-                .operation = operation_in(header.opcode),
-                .solicited = (header.flags & Bth::solicited) != 0,
-                .migrated = (header.flags & Bth::migrated) != 0,
-                .wants_ack = (header.psn.get() & Bth::wants_ack) != 0,
-                .congestion = static_cast<std::uint8_t>(destination >> congestion_shift),
-                .pkey = Pkey{header.pkey.get()},
-                .destination_qp = Qpn{destination & low_24_bits},
-                .psn = Psn(header.psn.get()),
-                .payload_size = static_cast<std::uint32_t>(padded_size - pad)};
+  packet = {};
+  packet.service = service_in(header.opcode);
+  packet.operation = operation_in(header.opcode);
+  packet.solicited = (header.flags & Bth::solicited) != 0;
+  packet.migrated = (header.flags & Bth::migrated) != 0;
+  packet.wants_ack = (header.psn.get() & Bth::wants_ack) != 0;
+  packet.congestion = static_cast<std::uint8_t>(destination >> congestion_shift);
+  packet.pkey = Pkey{header.pkey.get()};
+  packet.destination_qp = Qpn{destination & low_24_bits};
+  packet.psn = Psn(header.psn.get());
+  packet.payload_size = static_cast<std::uint32_t>(padded_size - pad);
   extended_headers(Reader{bytes.data() + bth_size}, layout.parts, packet);
-  return packet;
+  return {};
 }
 
 std::string_view name_of(Defect defect) {

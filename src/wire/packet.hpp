@@ -124,6 +124,8 @@ using Decoded = tl::expected<Value, Defect>;
 
 /// `bytes` ends with the ICRC, which is not checked here.
 Decoded<Packet> decode_packet(ByteView bytes);
+/// The same in place. It leaves `packet` alone if it fails.
+Decoded<void> decode_packet(ByteView bytes, Packet& packet);
 
 /// The payload in the `bytes` that `packet` was decoded from.
 inline ByteView payload_in(ByteView bytes, const Packet& packet) {

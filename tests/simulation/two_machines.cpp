@@ -36,7 +36,7 @@ Result<> TwoMachines::Plug::send(const fabric::IpPath& path, ByteView packets,
 }
 
 std::optional<fabric::Train> TwoMachines::Plug::receive(
-    std::span<std::byte, fabric::train_buffer_size> buffer) {
+    std::span<std::byte, fabric::train_buffer_size> buffer, fabric::IpFields /*wanted*/) {
   if (coming.empty() || coming.begin()->first > network_.now()) return std::nullopt;
   const auto [train, bytes] = coming.extract(coming.begin()).mapped();
   std::ranges::copy(bytes, buffer.begin());

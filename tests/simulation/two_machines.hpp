@@ -31,8 +31,8 @@ class TwoMachines {
 
     Result<> send(const fabric::IpPath& path, ByteView packets, std::uint32_t packet_size,
                   Duration patience) override;
-    std::optional<fabric::Train> receive(
-        std::span<std::byte, fabric::train_buffer_size> buffer) override;
+    std::optional<fabric::Train> receive(std::span<std::byte, fabric::train_buffer_size> buffer,
+                                         fabric::IpFields wanted) override;
     [[nodiscard]] bool can_segment() const override { return true; }
     [[nodiscard]] std::uint32_t capacity() const override { return 8U << 20; }
     [[nodiscard]] Gid address() const override { return {}; }
