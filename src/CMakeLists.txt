@@ -63,7 +63,9 @@ target_link_options(softhca_preload PRIVATE -static-libstdc++ -static-libgcc
                     LINKER:--version-script=${preload_exports},--exclude-libs,ALL
                     LINKER:-Bsymbolic,--as-needed,-z,defs,-z,now
                     # Two mappings instead of four, in every process.
-                    LINKER:-z,noseparate-code)
+                    LINKER:-z,noseparate-code
+                    # See base/placement.hpp. `_fini` is empty, and lies on a page of its own.
+                    LINKER:--sort-section=name,-fini=none)
 set_target_properties(softhca_preload PROPERTIES OUTPUT_NAME softhca-preload
                       LINK_DEPENDS ${preload_exports})
 

@@ -24,7 +24,7 @@ using descriptors::Mark;
 
 bool may_be_file(int fd) { return descriptors::mark_of(fd) == Mark::file; }
 
-[[gnu::noinline]] ssize_t write_unmarked(int fd, const void* bytes, size_t size) {
+SOFTHCA_EVERYDAY [[gnu::noinline]] ssize_t write_unmarked(int fd, const void* bytes, size_t size) {
   if (is_function_count(fd)) return write_function_count(fd, bytes, size);
   return SOFTHCA_NEXT(write)(fd, bytes, size);
 }
@@ -43,7 +43,10 @@ int not_open() {
   return -1;
 }
 
-bool guarded(int fd) { return descriptors::is_internal(fd) && Session::owned_by_this_process(); }
+[[gnu::always_inline]] inline bool guarded(int fd) {
+  return descriptors::mark_of(fd) == Mark::internal && descriptors::is_internal(fd) &&
+         Session::owned_by_this_process();
+}
 
 /// Call it before closing, while nobody else can have been given the numbers.
 void forget(int first, int last) {
@@ -58,7 +61,7 @@ int closing(int first, int last, Close close) {
   return result;
 }
 
-int duplicated(int from, int to) {
+SOFTHCA_EVERYDAY int duplicated(int from, int to) {
   if (to < 0 || to == from || (!may_be_file(from) && !may_be_file(to)) ||
       !Session::owned_by_this_process()) {
     return to;

@@ -9,11 +9,13 @@
 
 #include "abi/ucma/abi.hpp"
 #include "abi/uverbs/requests.hpp"
+#include "base/placement.hpp"
 #include "memory/space.hpp"
 
 namespace softhca::preload::descriptors {
 
-constinit std::array<std::atomic<Mark>, limit> marks{};
+SOFTHCA_BULKY constinit std::array<std::atomic<Mark>, limit> marks{};
+constinit std::atomic<unsigned> marks_end{0};
 
 namespace {
 
@@ -40,7 +42,14 @@ struct Table {
 };
 
 constinit std::mutex table_mutex;
-constinit std::atomic<int> highest_internal{-1};
+
+void mark(int fd, Mark what) {
+  marks[fd].store(what);
+  const unsigned needed = fd + 1;
+  unsigned end = marks_end.load();
+  while (end < needed && !marks_end.compare_exchange_weak(end, needed)) {
+  }
+}
 
 /// Never destroyed: other threads may go on while the process exits.
 Table& table() {
@@ -106,7 +115,7 @@ bool remember(int fd, OpenFile file) {
   ++table().counts[{file.device, file.inode, file.position}];
   if (const auto stale = table().files.find(fd); stale != table().files.end()) table().erase(stale);
   table().files.emplace(fd, file);
-  marks[fd].store(Mark::file);
+  mark(fd, Mark::file);
   return true;
 }
 
@@ -138,10 +147,7 @@ UniqueFd hide(UniqueFd fd) {
     fd = std::move(moved);
   if (fd.get() >= limit) return fd;
   ::syscall(SYS_fcntl, fd.get(), F_SETSIG, internal_tag);
-  marks[fd.get()].store(Mark::internal);
-  int highest = highest_internal.load();
-  while (highest < fd.get() && !highest_internal.compare_exchange_weak(highest, fd.get())) {
-  }
+  mark(fd.get(), Mark::internal);
   return fd;
 }
 
@@ -154,7 +160,7 @@ bool is_internal(int fd) {
 }
 
 std::optional<int> next_internal(int first) {
-  for (int fd = first; fd <= highest_internal.load(); ++fd) {
+  for (int fd = first; fd < static_cast<int>(marks_end.load()); ++fd) {
     if (is_internal(fd)) return fd;
   }
   return std::nullopt;

@@ -44,9 +44,13 @@ namespace descriptors {
 inline constexpr int limit = 1 << 20;
 enum class Mark : std::uint8_t { none, file, internal };
 extern std::array<std::atomic<Mark>, limit> marks;
+/// No mark has ever lain at or above this, so most programs never touch the table.
+extern std::atomic<unsigned> marks_end;
 
 inline Mark mark_of(int fd) {
-  return fd >= 0 && fd < limit ? marks[fd].load(std::memory_order_relaxed) : Mark::none;
+  return static_cast<unsigned>(fd) < marks_end.load(std::memory_order_relaxed)
+             ? marks[fd].load(std::memory_order_relaxed)
+             : Mark::none;
 }
 
 /// Keeps errno.

@@ -13,12 +13,13 @@
 #include "abi/control/explaining.hpp"
 #include "abi/control/tree_layout.hpp"
 #include "base/device_set.hpp"
+#include "base/placement.hpp"
 
 namespace softhca::preload {
 namespace {
 
 // Threads that race to fill these in write the same values.
-std::array<char, PATH_MAX> directory_path;
+SOFTHCA_BULKY_START_USED std::array<char, PATH_MAX> directory_path;
 std::array<char, DeviceSet::max_text_size + 1> view_text;
 bool remap_payload = true;
 bool quiet = false;
@@ -35,7 +36,7 @@ std::string_view variable(std::string_view name) {
   return {};
 }
 
-void capture() {
+SOFTHCA_EVERYDAY [[gnu::flatten]] void capture() {
   // A sanitizer may call a hook before libc has set `environ`.
   if (captured.load(std::memory_order_acquire) || environ == nullptr) return;
   const std::string_view path = variable(control::directory_variable);
@@ -65,7 +66,7 @@ bool is_somebody_elses(const UniqueFd& fabric) {
   return ::syscall(SYS_fstat, fabric.get(), &status) == 0 && status.st_uid != ::geteuid();
 }
 
-[[gnu::constructor]] void start() {
+[[gnu::constructor, gnu::flatten]] void start() {
   const int saved = errno;
   if (fabric_directory() != nullptr) {
     // Not open_file, whose code lies on a page that would be faulted in for this alone.
@@ -82,7 +83,7 @@ bool is_somebody_elses(const UniqueFd& fabric) {
 
 }  // namespace
 
-const char* fabric_directory() {
+SOFTHCA_EVERYDAY const char* fabric_directory() {
   capture();
   return directory_path[0] != '\0' ? directory_path.data() : nullptr;
 }

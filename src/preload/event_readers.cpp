@@ -7,6 +7,7 @@
 #include <atomic>
 #include <string>
 
+#include "base/placement.hpp"
 #include "preload/session.hpp"
 
 namespace softhca::preload {
@@ -29,7 +30,7 @@ struct Reader {
 
 /// Of two channels that share a place, the one that was read last has it.
 Reader& reader_of(control::FileId channel) {
-  static constinit std::array<Reader, 64> readers{};
+  SOFTHCA_BULKY static constinit std::array<Reader, 64> readers{};
   return readers[raw(channel) % readers.size()];
 }
 

@@ -25,7 +25,7 @@ constexpr long function_count_tag = 60;
 constinit std::atomic<bool> has_had_one{false};
 
 /// Keeps errno.
-bool is_tagged(int fd) {
+SOFTHCA_EVERYDAY bool is_tagged(int fd) {
   const int saved = errno;
   const bool tagged = ::syscall(SYS_fcntl, fd, F_GETSIG) == function_count_tag;
   errno = saved;
@@ -60,7 +60,7 @@ bool writes_function_count(FILE* stream) {
          is_tagged(stream->_fileno);
 }
 
-int after_flush(FILE* stream, int result) {
+SOFTHCA_EVERYDAY int after_flush(FILE* stream, int result) {
   const int error = writes_function_count(stream) ? await_outcome(::fileno(stream)) : 0;
   if (error == 0) return result;
   // For `ferror`, which is what bash asks.
@@ -98,7 +98,7 @@ int open_function_count(const char* path, int flags) {
   return socket->release();
 }
 
-bool is_function_count(int fd) {
+SOFTHCA_EVERYDAY bool is_function_count(int fd) {
   return has_had_one.load(std::memory_order_relaxed) && is_tagged(fd);
 }
 

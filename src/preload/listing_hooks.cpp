@@ -31,10 +31,10 @@ struct MergedListing {
 };
 
 /// Streams beyond these list the machine's entries only.
-constinit std::array<MergedListing, 64> listings{};
+SOFTHCA_BULKY constinit std::array<MergedListing, 64> listings{};
 constinit std::atomic<int> listings_open{0};
 
-MergedListing* merged_listing_of(DIR* stream) {
+SOFTHCA_EVERYDAY MergedListing* merged_listing_of(DIR* stream) {
   if (listings_open.load(std::memory_order_relaxed) == 0 || stream == nullptr) return nullptr;
   for (MergedListing& listing : listings) {
     if (listing.stream.load(std::memory_order_relaxed) == stream) return &listing;

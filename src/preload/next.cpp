@@ -82,12 +82,18 @@ void* find_among_first_objects(const char* name) {
 
 }  // namespace
 
-void* find_next_definition(const char* name) {
+SOFTHCA_EVERYDAY [[gnu::flatten, gnu::noinline]] void* find_next_definition(const char* name) {
   if (void* found = find_among_first_objects(name)) return found;
   const int saved = errno;
   void* found = ::dlsym(RTLD_NEXT, name);
   if (found == nullptr) ::dlerror();  // The program must not find our error there.
   errno = saved;
+  return found;
+}
+
+SOFTHCA_EVERYDAY void* find_next_definition(const char* name, std::atomic<void*>& cache) {
+  void* found = find_next_definition(name);
+  cache.store(found, std::memory_order_relaxed);
   return found;
 }
 

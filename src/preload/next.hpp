@@ -10,7 +10,9 @@
 #include <atomic>
 #include <cstddef>
 
-#define SOFTHCA_HOOK extern "C" __attribute__((visibility("default")))
+#include "base/placement.hpp"
+
+#define SOFTHCA_HOOK extern "C" __attribute__((visibility("default"))) SOFTHCA_EVERYDAY
 
 /// A pointer to the next definition of a declared function, as in `SOFTHCA_NEXT(close)(fd)`.
 #define SOFTHCA_NEXT(function) \
@@ -21,6 +23,8 @@ namespace softhca::preload {
 /// Null if there is none. Keeps errno. For libc's functions it does without dlsym, which is not
 /// safe in a signal handler and clears dlerror.
 void* find_next_definition(const char* name);
+/// The same, which it also stores.
+void* find_next_definition(const char* name, std::atomic<void*>& cache);
 
 template <std::size_t Size>
 struct SymbolName {
@@ -33,18 +37,12 @@ struct SymbolName {
 template <SymbolName Name>
 class Next {
  public:
-  static void* address() {
+  [[gnu::always_inline]] static void* address() {
     void* known = cache.load(std::memory_order_relaxed);
-    return known != nullptr ? known : look_up();
+    return known != nullptr ? known : find_next_definition(Name.text.data(), cache);
   }
 
  private:
-  [[gnu::cold, gnu::noinline]] static void* look_up() {
-    void* found = find_next_definition(Name.text.data());
-    cache.store(found, std::memory_order_relaxed);
-    return found;
-  }
-
   static inline constinit std::atomic<void*> cache{nullptr};
 };
 

@@ -53,7 +53,7 @@ bool prepare(const Place& place, bool for_writing) {
 template <class Open>
 int open_path(int directory, const char* path, int flags, Open open) {
   if (!may_lead_to_fabric(path) && !may_name_counter(path)) return open(path);
-  return with_place(directory, path, [&](const Place& place) {
+  return with_place(directory, path, [=](const Place& place) {
     if ((flags & (O_PATH | O_DIRECTORY)) == 0 && is_device(place)) {
       if ((flags & O_CREAT) != 0 && (flags & O_EXCL) != 0) return fail_with(EEXIST);
       return open_device(place.device_node(), flags);
@@ -85,7 +85,7 @@ enum class Stream : std::uint8_t { fresh, reused };
 template <class Open>
 FILE* open_stream(const char* path, const char* mode, Stream stream, Open open) {
   if (!may_lead_to_fabric(path) && !may_name_counter(path)) return open(path);
-  return with_place(AT_FDCWD, path, [&](const Place& place) -> FILE* {
+  return with_place(AT_FDCWD, path, [=](const Place& place) -> FILE* {
     if (stream == Stream::fresh && is_device(place)) {
       return stream_on(open_device(place.device_node(), flags_for(mode)), mode);
     }
@@ -116,29 +116,29 @@ using namespace softhca::preload;
   SOFTHCA_HOOK int open(const char* path, int flags, ...) {                                    \
     SOFTHCA_READ_MODE(flags);                                                                  \
     return open_path(AT_FDCWD, path, flags,                                                    \
-                     [&](const char* real) { return SOFTHCA_NEXT(open)(real, flags, mode); }); \
+                     [=](const char* real) { return SOFTHCA_NEXT(open)(real, flags, mode); }); \
   }                                                                                            \
   SOFTHCA_HOOK int openat(int directory, const char* path, int flags, ...) {                   \
     SOFTHCA_READ_MODE(flags);                                                                  \
-    return open_path(directory, path, flags, [&](const char* real) {                           \
+    return open_path(directory, path, flags, [=](const char* real) {                           \
       return SOFTHCA_NEXT(openat)(directory, real, flags, mode);                               \
     });                                                                                        \
   }                                                                                            \
   SOFTHCA_HOOK int open_2(const char* path, int flags) {                                       \
     return open_path(AT_FDCWD, path, flags,                                                    \
-                     [&](const char* real) { return SOFTHCA_NEXT(open_2)(real, flags); });     \
+                     [=](const char* real) { return SOFTHCA_NEXT(open_2)(real, flags); });     \
   }                                                                                            \
   SOFTHCA_HOOK int openat_2(int directory, const char* path, int flags) {                      \
-    return open_path(directory, path, flags, [&](const char* real) {                           \
+    return open_path(directory, path, flags, [=](const char* real) {                           \
       return SOFTHCA_NEXT(openat_2)(directory, real, flags);                                   \
     });                                                                                        \
   }                                                                                            \
   SOFTHCA_HOOK FILE* fopen(const char* path, const char* mode) {                               \
     return open_stream(path, mode, Stream::fresh,                                              \
-                       [&](const char* real) { return SOFTHCA_NEXT(fopen)(real, mode); });     \
+                       [=](const char* real) { return SOFTHCA_NEXT(fopen)(real, mode); });     \
   }                                                                                            \
   SOFTHCA_HOOK FILE* freopen(const char* path, const char* mode, FILE* stream) {               \
-    return open_stream(path, mode, Stream::reused, [&](const char* real) {                     \
+    return open_stream(path, mode, Stream::reused, [=](const char* real) {                     \
       return SOFTHCA_NEXT(freopen)(real, mode, stream);                                        \
     });                                                                                        \
   }

@@ -7,6 +7,7 @@
 
 #include "abi/control/device_nodes.hpp"
 #include "abi/control/tree_layout.hpp"
+#include "base/placement.hpp"
 #include "base/system.hpp"
 #include "preload/environment.hpp"
 
@@ -33,11 +34,33 @@ constexpr std::array<std::string_view, 8> telltales{"infiniband",
                                                     control::pci_host_bridge,
                                                     "pci/drivers/"};
 
-bool starts_with_telltale(const char* part) {
-  return std::any_of(telltales.begin(), telltales.end(), [&](std::string_view word) {
-    return part[0] == word[0] && part[1] == word[1] &&
-           std::strncmp(part, word.data(), word.size()) == 0;
-  });
+/// The directories that lie on the way to a junction. A path that starts with none of them, and
+/// with no telltale, stays where it is.
+constexpr std::array<std::string_view, 8> waypoints{".",   "sys/", "class/", "misc/",
+                                                    "dev", "bus/", "pci/",   "drivers/"};
+
+/// Spelt out for each word, so that nearly always only a letter or two are compared.
+template <const auto& Words, std::size_t Index = 0>
+bool starts_with_one_of(const char* text) {
+  if constexpr (Index == Words.size()) {
+    return false;
+  } else {
+    constexpr std::string_view word = Words[Index];
+    return (text[0] == word[0] &&
+            (word.size() == 1 ||
+             (text[1] == word[1] && std::strncmp(text, word.data(), word.size()) == 0))) ||
+           starts_with_one_of<Words, Index + 1>(text);
+  }
+}
+
+bool starts_towards_fabric(const char* path) {
+  const char* part = path;
+  while (*part == '/') ++part;
+  if (starts_with_one_of<waypoints>(part)) return true;
+  if (part == path) return starts_with_one_of<telltales>(part);
+  const char* fabric = fabric_directory();
+  return fabric != nullptr && path[1] == fabric[1] &&
+         std::strncmp(path, fabric, std::strlen(fabric)) == 0;
 }
 
 bool is_within(std::string_view path, std::string_view directory) {
@@ -187,22 +210,24 @@ bool Place::is_function_count() const {
   return in_fabric_ && shown().substr(shown().rfind('/') + 1) == control::function_count_file;
 }
 
-bool may_lead_to_fabric(const char* path) {
+SOFTHCA_EVERYDAY [[gnu::flatten]] bool may_lead_to_fabric(const char* path) {
+  if (path == nullptr || !starts_towards_fabric(path)) return false;
   for (const char* part = path; part != nullptr; part = std::strchr(part, '/')) {
     while (*part == '/') ++part;
-    if (starts_with_telltale(part)) return fabric_directory() != nullptr;
+    if (starts_with_one_of<telltales>(part)) return fabric_directory() != nullptr;
   }
   return false;
 }
 
-bool may_name_counter(const char* path) {
-  if (path == nullptr || path[0] == '/' || fabric_directory() == nullptr) return false;
+SOFTHCA_EVERYDAY bool may_name_counter(const char* path) {
+  if (path == nullptr || path[0] == '/') return false;
   const char* slash = std::strrchr(path, '/');
   const char* name = slash != nullptr ? slash + 1 : path;
-  return std::strchr(name, '_') != nullptr && std::strchr(name, '.') == nullptr;
+  return std::strchr(name, '.') == nullptr && std::strchr(name, '_') != nullptr &&
+         fabric_directory() != nullptr;
 }
 
-std::size_t hide_tree(char* path, std::size_t length) {
+SOFTHCA_EVERYDAY [[gnu::flatten]] std::size_t hide_tree(char* path, std::size_t length) {
   const std::size_t prefix = tree_prefix_of({path, length});
   if (prefix == 0 || prefix == length) return length;
   std::memmove(path, path + prefix, length - prefix);

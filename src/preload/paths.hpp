@@ -86,7 +86,7 @@ template <class Use>
 template <class Use>
 auto with_real_path(int directory, const char* path, Use use) {
   if (!may_lead_to_fabric(path)) return use(path);
-  return with_place(directory, path, [&](const Place& place) { return use(place.path()); });
+  return with_place(directory, path, [=](const Place& place) { return use(place.path()); });
 }
 
 template <class Use>

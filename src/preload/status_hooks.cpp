@@ -34,7 +34,7 @@ void show_as_device(struct statx& status, dev_t number) {
 
 template <class Status>
 int of_descriptor(int fd, Status* status, int result) {
-  if (result != 0) return result;
+  if (result != 0 || descriptors::mark_of(fd) != descriptors::Mark::file) return result;
   const int saved = errno;
   if (const auto number = device_number_of(fd)) show_as_device(*status, *number);
   errno = saved;
@@ -47,7 +47,7 @@ int of_path(int directory, const char* path, Status* status, Query query) {
     return of_descriptor(directory, status, query(path));
   }
   if (!may_lead_to_fabric(path)) return query(path);
-  return with_place(directory, path, [&](const Place& place) {
+  return with_place(directory, path, [=](const Place& place) {
     const int result = query(place.path());
     const auto number = control::device_number_of_node(place.device_node());
     if (result == 0 && number) show_as_device(*status, *number);
@@ -66,18 +66,18 @@ using namespace softhca::preload;
 #define SOFTHCA_STAT_HOOKS(stat, lstat, fstat, fstatat, xstat, lxstat, fxstat, fxstatat)           \
   SOFTHCA_HOOK int stat(const char* path, struct stat* status) noexcept {                          \
     return of_path(AT_FDCWD, path, status,                                                         \
-                   [&](const char* real) { return SOFTHCA_NEXT(stat)(real, status); });            \
+                   [=](const char* real) { return SOFTHCA_NEXT(stat)(real, status); });            \
   }                                                                                                \
   SOFTHCA_HOOK int lstat(const char* path, struct stat* status) noexcept {                         \
     return of_path(AT_FDCWD, path, status,                                                         \
-                   [&](const char* real) { return SOFTHCA_NEXT(lstat)(real, status); });           \
+                   [=](const char* real) { return SOFTHCA_NEXT(lstat)(real, status); });           \
   }                                                                                                \
   SOFTHCA_HOOK int fstat(int fd, struct stat* status) noexcept {                                   \
     return of_descriptor(fd, status, SOFTHCA_NEXT(fstat)(fd, status));                             \
   }                                                                                                \
   SOFTHCA_HOOK int fstatat(int directory, const char* path, struct stat* status,                   \
                            int flags) noexcept {                                                   \
-    return of_path(directory, path, status, [&](const char* real) {                                \
+    return of_path(directory, path, status, [=](const char* real) {                                \
       return SOFTHCA_NEXT(fstatat)(directory, real, status, flags);                                \
     });                                                                                            \
   }                                                                                                \
@@ -103,7 +103,7 @@ SOFTHCA_STAT_HOOKS(stat64, lstat64, fstat64, fstatat64, __xstat64, __lxstat64, _
 
 SOFTHCA_HOOK int statx(int directory, const char* path, int flags, unsigned mask,
                        struct statx* status) noexcept {
-  return of_path(directory, path, status, [&](const char* real) {
+  return of_path(directory, path, status, [=](const char* real) {
     return SOFTHCA_NEXT(statx)(directory, real, flags, mask, status);
   });
 }

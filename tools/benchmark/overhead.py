@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-SECONDS_EACH = 5
+SECONDS_EACH = 30
 PROGRAMS = {
     "true": ["true"],
     "git": ["git", "-C", str(CHECKOUT), "grep", "--threads=1", "-c", "include"],
@@ -37,6 +37,13 @@ def cost_of(command: list[str], library: str) -> Cost:
     return Cost(time.perf_counter() - start, usage.ru_minflt)
 
 
+def median_and_margin(values: list[float]) -> tuple[float, float]:
+    """The margin is half of the median's 95% confidence interval, by order statistics."""
+    ordered = sorted(values)
+    low = max(int(len(ordered) / 2 - len(ordered) ** 0.5), 0)
+    return statistics.median(ordered), (ordered[-1 - low] - ordered[low]) / 2
+
+
 def compare(name: str, command: list[str], libraries: list[str]) -> None:
     """Against the first. They take turns in a random order, so that all meet the same noise."""
     rounds: list[dict[str, Cost]] = []
@@ -48,20 +55,24 @@ def compare(name: str, command: list[str], libraries: list[str]) -> None:
     line = f"{name:14}{len(rounds):6}{alone * 1e3:8.1f} ms"
     for library in libraries[1:]:
         pairs = [(costs[libraries[0]], costs[library]) for costs in rounds]
-        extra = statistics.median(under.seconds - without.seconds for without, under in pairs)
+        extra, margin = median_and_margin([under.seconds - without.seconds
+                                           for without, under in pairs])
         faults = statistics.median(under.page_faults - without.page_faults
                                    for without, under in pairs)
-        line += f"{extra * 1e3:+9.2f} ms{extra / alone:+7.1%}{faults:+4.0f} faults"
+        line += (f"{extra * 1e3:+9.2f} ms{extra / alone:+7.1%} ±{margin / alone:4.1%}"
+                 f"{faults:+4.0f} faults")
     print(line)
 
 
 def main() -> None:
     if "SOFTHCA_FABRIC_DIR" not in os.environ:
         sys.exit(__doc__)
+    # Moving between CPUs costs more than what is measured.
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     with tempfile.TemporaryDirectory() as directory:
         os.chdir(directory)
         subprocess.run(["cc", "-shared", "-xc", os.devnull, "-o", "empty.so"], check=True)
-        print(f"{'':14}rounds{'alone':>11}{'an empty library':>30}{'softhca':>30}")
+        print(f"{'':14}rounds{'alone':>11}{'an empty library':>36}{'softhca':>36}")
         for name, command in PROGRAMS.items():
             compare(name, command, ["", f"{directory}/empty.so", os.environ["LD_PRELOAD"]])
 

@@ -10,6 +10,7 @@
 #include <cstdio>
 #include <memory>
 
+#include "base/placement.hpp"
 #include "base/result.hpp"
 
 #if __has_include(<valgrind/memcheck.h>)
@@ -74,10 +75,12 @@ class BodySpace {
 
  private:
   using Space = std::array<std::byte, max_body_size>;
-  static inline Space common;
+  static Space common;
   static inline std::atomic<bool> taken;
   std::unique_ptr<Space> own_;
 };
+
+SOFTHCA_BULKY BodySpace::Space BodySpace::common;
 
 std::vector<UniqueFd> descriptors_in(msghdr& packet) {
   std::vector<UniqueFd> descriptors;
