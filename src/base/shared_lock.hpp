@@ -64,7 +64,8 @@ class Locked {
   }
   Locked(const Locked&) = delete;
   Locked& operator=(const Locked&) = delete;
-  ~Locked() {
+  /// Out of line, even on a cold path, it would keep the object out of registers.
+  [[gnu::always_inline]] ~Locked() {
     if (*this) lock_.holder_.store(ProcessId::none, std::memory_order_release);
   }
 

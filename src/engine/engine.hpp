@@ -51,10 +51,13 @@ class Engine {
   Engine(const adapter::Site& site, Surroundings& surroundings, const Tuning& tuning);
 
   /// Carries out what has been posted to the QP's send queue, from start to completion.
-  void ring(AdapterState& adapter, QpRecord& qp) { ring(adapter, qp, lanes_.of(adapter, qp)); }
-  /// The same for a caller that has looked the lane up before it posted, for its hints.
-  void ring(AdapterState& adapter, QpRecord& qp, Lane& lane) {
-    doorbells_[adapter.index](*this, adapter, qp, lane);
+  void ring(AdapterState& adapter, QpRecord& qp) {
+    doorbell_of(adapter)(*this, adapter, qp, lanes_.of(adapter, qp));
+  }
+  /// `ring` for one model, with its codec melted in, for a caller that looks things up beforehand.
+  using Doorbell = void (*)(Engine&, AdapterState&, QpRecord&, Lane&);
+  [[nodiscard]] Doorbell doorbell_of(const AdapterState& adapter) const {
+    return doorbells_[adapter.index];
   }
   [[nodiscard]] const Lanes& lanes() const { return lanes_; }
   /// Call it after posting receives: in the error state they are flushed.
@@ -98,13 +101,13 @@ class Engine {
                    const Reason& reason) const;
 
  private:
-  /// `ring` for one model, with its codec melted in. express.cpp has these.
-  using Doorbell = void (*)(Engine&, AdapterState&, QpRecord&, Lane&);
+  // express.cpp has the first two.
   static Doorbell express_doorbell(adapter::ModelId model);
   template <class Codec>
   static void ring_express(Engine& engine, AdapterState& adapter, QpRecord& qp, Lane& lane);
   static void ring_transport(Engine& engine, AdapterState& adapter, QpRecord& qp, Lane& unused);
 
+  void run_and_open_lane(memory::Lease& lease, AdapterState& adapter, QpRecord& qp, Lane& lane);
   void run_and_announce(memory::Lease& lease, AdapterState& adapter, QpRecord& qp);
   Instant run(memory::Executor& executor, AdapterState& adapter, QpRecord& qp,
               std::optional<Instant> timer_check);

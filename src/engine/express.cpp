@@ -14,7 +14,8 @@ namespace {
 
 using Fetched = adapter::Model::Fetched;
 
-[[gnu::noinline, gnu::flatten]] bool place_in_other_model(Sender sender, PlainRequest request,
+[[gnu::noinline, gnu::flatten]] bool place_in_other_model(Sender sender,
+                                                          const PlainRequest& request,
                                                           std::uint32_t packets) {
   return place_in_receive(sender.engine().model_of(*sender.lane.there), sender, request, packets);
 }
@@ -43,9 +44,10 @@ bool deliver(const Codec& codec, const Sender& sender, const PlainRequest& reque
       return false;
     }
     lane.peer->receiving.state.received_whole(packets);
-  } else if (!(lane.peer_is_same_model ? place_in_receive(codec, sender, request, packets)
-                                       : place_in_other_model(sender, request, packets)))
-      [[unlikely]] {
+  } else if (!(lane.peer_is_same_model
+                   ? place_in_receive(codec, sender, request, packets)
+                   // A copy, so that the request itself can stay in registers.
+                   : place_in_other_model(sender, PlainRequest(request), packets))) [[unlikely]] {
     return false;
   }
   count_exchange(*lane.near_traffic, *lane.far_traffic,
@@ -56,16 +58,13 @@ bool deliver(const Codec& codec, const Sender& sender, const PlainRequest& reque
 
 /// False if the transport has to go on. Nothing has then changed that it would not do again.
 template <class Codec>
-bool carry(const Codec& codec, const Sender& sender, const PlainRequest& request) {
+bool carry(const Codec& codec, const Sender& sender, const PlainRequest& request,
+           std::uint32_t packets) {
   const Lane& lane = sender.lane;
   transport::RequesterState& state = sender.qp().sending.state;
-  const std::uint32_t length = request.data.length;
-  // An empty message wraps round to the longest.
-  if (length - 1 >= lane.longest_message ||
-      !lane.peer->receiving.state.awaits_message_at(state.next_psn)) [[unlikely]] {
+  if (!lane.peer->receiving.state.awaits_message_at(state.next_psn)) [[unlikely]] {
     return false;
   }
-  const std::uint32_t packets = ((length - 1) >> lane.log_mtu) + 1;
   if (!(request.opcode == Opcode::read ? read_from_peer(sender, request, packets)
                                        : deliver(codec, sender, request, packets))) [[unlikely]] {
     return false;
@@ -79,8 +78,8 @@ bool carry(const Codec& codec, const Sender& sender, const PlainRequest& request
 
 /// The transport takes over after one burst's worth, which bounds the time that the peer is locked.
 template <class Codec>
-[[gnu::noinline, gnu::flatten]] bool carry_chain(const Codec& codec, Sender sender,
-                                                 transport::InlineRoom& room) {
+[[gnu::noinline, gnu::flatten]] bool carry_chain(const Codec& codec, Sender sender) {
+  transport::InlineRoom room;
   constexpr std::uint32_t least_work = 4096;
   const adapter::RingView& ring = sender.lane.requests;
   for (std::uint64_t work = 0; work < sender.engine().tuning().burst_bytes;) {
@@ -89,66 +88,80 @@ template <class Codec>
     Fetched fetched = codec.fetch_plain(ring, index, request, room);
     if (fetched == Fetched::other) fetched = fetch_and_condense(codec, ring, index, request, room);
     if (fetched < Fetched::plain) return fetched == Fetched::nothing;
-    if (!carry(codec, sender, request)) return false;
+    // An empty message wraps round to the longest.
+    const std::uint32_t last_byte = request.data.length - 1;
+    if (last_byte >= sender.lane.longest_message ||
+        !carry(codec, sender, request, (last_byte >> sender.lane.log_mtu) + 1)) {
+      return false;
+    }
     if (fetched == Fetched::last_plain) return true;
     work += std::max(request.data.length, least_work);
   }
   return false;
 }
 
-[[gnu::cold, gnu::noinline]] void catch_up(Sender sender) { sender.peers_queue().catch_up(); }
-
-/// The peer is not locked yet. True if the send queue is now empty.
-template <class Codec>
-bool run(const Codec& codec, const Engine& engine, AdapterState& adapter, QpRecord& qp,
-         const Sender& sender) {
-  const auto& [lane, lease] = sender;
+/// Whether the QP has nothing under way, and a lane that still holds as far as this end can tell.
+bool is_ready(const Engine& engine, const QpRecord& qp, const Lane& lane) {
   const std::uint32_t pairing = qp.sending.route.pairing;
-  if (pairing == 0 || !qp.sending.state.idle() || qp.connection.state.load() != QpState::rts ||
-      (lane.pairing != pairing && !open_lane(engine, lease, adapter, qp, lane))) [[unlikely]] {
+  if (pairing == 0 || lane.pairing != pairing) [[unlikely]] {
     return false;
   }
-  QpRecord& peer = *lane.peer;
-  if (lane.topology != engine.topology() || peer.identity.load() == 0 || peer.wanted.load())
-      [[unlikely]] {
+  const QpRecord& peer = *lane.peer;
+  return qp.sending.state.idle() && qp.connection.state.load() == QpState::rts &&
+         lane.topology == engine.topology() && peer.identity.load() != 0 && !peer.wanted.load();
+}
+
+/// With the peer's receiving lock.
+bool has_same_peer(const QpRecord& qp, const Lane& lane) {
+  const QpRecord& peer = *lane.peer;
+  return peer.receiving.route.pairing == lane.pairing &&
+         peer.identity.load() == raw(qp.destination) &&
+         peer.connection.state.load() != QpState::error && !lane.peer_life->may_have_ended();
+}
+
+/// The QP is ready, and the peer not locked yet. True if the send queue is now empty.
+template <class Codec>
+bool run(const Codec& codec, ProcessId self, const QpRecord& qp, const Sender& sender) {
+  Lane& lane = sender.lane;
+  const Locked locked(lane.peer->receiving.lock, self, Locked::IfFree{});
+  if (!locked || !has_same_peer(qp, lane)) [[unlikely]] {
     return false;
   }
-  const Locked locked(peer.receiving.lock, engine.site().locker);
-  if (!locked || locked.inherited()) [[unlikely]] {
-    if (locked) catch_up(sender);
-    return false;
-  }
-  if (peer.receiving.route.pairing != pairing || peer.identity.load() != raw(qp.destination) ||
-      peer.connection.state.load() == QpState::error || lane.peer_life->may_have_ended())
-      [[unlikely]] {
-    return false;
-  }
-  lane.follow(lease);
+  lane.follow(sender.lease);
 
   PlainRequest request;
   transport::InlineRoom room;
-  if (codec.fetch_plain(lane.requests, qp.sending.state.next, request, room) == Fetched::last_plain)
-      [[likely]] {
+  if (codec.fetch_plain(lane.requests, qp.sending.state.next, request, room) ==
+          Fetched::last_plain &&
+      request.data.length - 1 < lane.longest_packet) [[likely]] {
     // The same call twice, so that each is compiled for its own opcode.
-    if (request.opcode == Opcode::write) return carry(codec, sender, request);
-    if (request.opcode == Opcode::send) return carry(codec, sender, request);
+    if (request.opcode == Opcode::write) return carry(codec, sender, request, 1);
+    if (request.opcode == Opcode::send) return carry(codec, sender, request, 1);
   }
-  return carry_chain(codec, sender, room);
+  return carry_chain(codec, sender);
 }
 
 }  // namespace
 }  // namespace express
 
+[[gnu::noinline]] void Engine::run_and_open_lane(memory::Lease& lease, AdapterState& adapter,
+                                                 QpRecord& qp, Lane& lane) {
+  run_and_announce(lease, adapter, qp);
+  const std::uint32_t pairing = qp.sending.route.pairing;
+  if (pairing != 0 && lane.pairing != pairing) open_lane(*this, lease, adapter, qp, lane);
+}
+
 template <class Codec>
 [[gnu::flatten]] void Engine::ring_express(Engine& engine, AdapterState& adapter, QpRecord& qp,
                                            Lane& lane) {
   if (!qp.wanted.load(std::memory_order_relaxed)) [[likely]] {
-    const Locked locked(qp.sending.lock, engine.site_.locker.self, Locked::IfFree{});
+    const ProcessId self = engine.site_.locker.self;
+    const Locked locked(qp.sending.lock, self, Locked::IfFree{});
     if (locked) [[likely]] {
       memory::Lease lease(engine.leases_, lane.slot);
-      if (!express::run(std::get<Codec>(model::concrete), engine, adapter, qp, {lane, lease}))
-          [[unlikely]] {
-        engine.run_and_announce(lease, adapter, qp);
+      if (!express::is_ready(engine, qp, lane) ||
+          !express::run(std::get<Codec>(model::concrete), self, qp, {lane, lease})) [[unlikely]] {
+        engine.run_and_open_lane(lease, adapter, qp, lane);
       }
       return;
     }

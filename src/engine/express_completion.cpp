@@ -3,11 +3,12 @@
 namespace softhca::engine::express {
 
 [[gnu::noinline]] void complete_receive_in_any_state(Sender sender,
-                                                     transport::Completion completion) {
+                                                     const transport::Completion& completion) {
   sender.peers_queue().complete(completion);
 }
 
-[[gnu::noinline]] bool complete_send_in_any_state(Sender sender, transport::Completion completion) {
+[[gnu::noinline]] bool complete_send_in_any_state(Sender sender,
+                                                  const transport::Completion& completion) {
   if (SendSide(sender.engine(), sender.adapter(), sender.qp()).complete(completion)) return true;
   sender.qp().sending.state.set_timer(transport::Timer::resume);
   return false;

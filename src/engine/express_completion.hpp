@@ -18,7 +18,7 @@ bool takes_entry_quietly(const Codec& codec, const adapter::Site& site, KnownCq&
          adapter::has_room(codec, *cq.record, cq.view);
 }
 
-void complete_receive_in_any_state(Sender sender, transport::Completion completion);
+void complete_receive_in_any_state(Sender sender, const transport::Completion& completion);
 
 template <class Codec>
 void complete_receive(const Codec& codec, const Sender& sender, const PlainRequest& request,
@@ -52,7 +52,7 @@ void complete_receive(const Codec& codec, const Sender& sender, const PlainReque
 }
 
 /// False if the CQ is busy: the transport then owes the completion.
-bool complete_send_in_any_state(Sender sender, transport::Completion completion);
+bool complete_send_in_any_state(Sender sender, const transport::Completion& completion);
 
 template <class Codec>
 bool complete_send(const Codec& codec, const Sender& sender, const PlainRequest& request) {

@@ -36,7 +36,7 @@ bool resolve_source(const Sender& sender, const Segment& data, bool inlined,
 }
 
 [[gnu::noinline, gnu::flatten]] bool copy_by_key_tables(Sender sender, Segment data, bool inlined,
-                                                        Target target) {
+                                                        const Target& target) {
   Lane& lane = sender.lane;
   memory::Extent from;
   memory::Extent to;

@@ -27,7 +27,7 @@ struct Target {
 
 // These go by the key tables, and the first two fill the lane's caches.
 bool may_send(Sender sender, memory::Segment data);
-bool copy_by_key_tables(Sender sender, memory::Segment data, bool inlined, Target target);
+bool copy_by_key_tables(Sender sender, memory::Segment data, bool inlined, const Target& target);
 bool copy_from_rkey(Sender sender, memory::Segment remote, memory::Segment local);
 
 inline bool copy_by_cached_keys(const Lane& lane, const transport::PlainRequest& request,

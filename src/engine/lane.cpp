@@ -21,8 +21,6 @@ bool lay_out(Lane& lane, const Engine& engine, const adapter::Route& route, Lane
   QpRecord& peer = to.qp;
   const transport::Parameters& parameters = qp.connection.parameters;
   lane = {.topology = route.topology(),
-          .longest_message = std::min({engine.tuning().burst_bytes, parameters.max_message,
-                                       peer.connection.parameters.max_message}),
           .peer = &peer,
           .peer_life = &site.fabric.processes().life_of(peer.owner),
           .near_traffic = &traffic_of(qp.sending.traffic, route.from_port),
@@ -40,6 +38,9 @@ bool lay_out(Lane& lane, const Engine& engine, const adapter::Route& route, Lane
           .receives = site.view(peer.owner, peer.receive_ring),
           .receive_cq = {&to.adapter.cq(peer.receive_cq)},
           .origin = origin_of(qp, route, qp.path().address)};
+  lane.longest_message = std::min({engine.tuning().burst_bytes, parameters.max_message,
+                                   peer.connection.parameters.max_message});
+  lane.longest_packet = std::min(parameters.mtu, lane.longest_message);
   lane.requests.notes = &qp.sending.notes;
   lane.receives.notes = peer.receiving.notes.data();
   lane.peer_has_own_receives = lane.receives && !peer.connection.parameters.shared_receives;

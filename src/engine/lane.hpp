@@ -45,7 +45,7 @@ struct alignas(64) Lane {
   std::uint32_t topology;
   /// The keys hold while the same lease slot is in the same era.
   std::uint32_t era;
-  std::uint32_t longest_message;
+  std::uint32_t longest_packet;
   memory::LeaseSlot* slot;
   adapter::QpRecord* peer;
   const ProcessTable::Life* peer_life;
@@ -78,6 +78,7 @@ struct alignas(64) Lane {
 
   /// In place of `pairing`, for a route to another machine.
   std::uint32_t foreign_pairing;
+  std::uint32_t longest_message;
 
   /// Drops the keys, unless they hold under this lease.
   void follow(const memory::Lease& lease) {
@@ -115,28 +116,39 @@ class Lanes {
  public:
   explicit Lanes(std::size_t adapters)
       : table_(Mapping::anonymous(adapters * adapter::qp_capacity * sizeof(Lane))
-                   .value_or(Mapping())) {
-    if (table_.data() == nullptr) return;
-    first_ = reinterpret_cast<Lane*>(table_.data());
-    index_mask_ = UINT32_MAX;
-  }
+                   .value_or(Mapping())) {}
   Lanes(const Lanes&) = delete;
   Lanes& operator=(const Lanes&) = delete;
   ~Lanes() = default;
 
   /// False if there was no address space for them. All QPs then have one lane, which stays closed.
   explicit operator bool() const { return table_.data() != nullptr; }
+
+  /// Those of one adapter.
+  class Row {
+   public:
+    Row() = default;
+    Row(Lane* first, std::uint32_t mask) : first_(first), mask_(mask) {}
+    [[nodiscard]] Lane& of(Qpn number) const { return first_[raw(number) & mask_]; }
+
+   private:
+    Lane* first_ = nullptr;
+    std::uint32_t mask_ = 0;
+  };
+  [[nodiscard]] Row of(const adapter::AdapterState& adapter) const {
+    if (!*this) return {&closed, 0};
+    return {
+        reinterpret_cast<Lane*>(table_.data()) + std::size_t{adapter.index} * adapter::qp_capacity,
+        adapter::qp_capacity - 1};
+  }
   [[nodiscard]] Lane& of(const adapter::AdapterState& adapter, const adapter::QpRecord& qp) const {
-    const std::uint32_t index = adapter::index_of_qp(raw(qp.connection.parameters.number));
-    return first_[(adapter.index * adapter::qp_capacity + index) & index_mask_];
+    return of(adapter).of(qp.connection.parameters.number);
   }
 
  private:
   static inline Lane closed{};
 
   Mapping table_;
-  Lane* first_ = &closed;
-  std::uint32_t index_mask_ = 0;
 };
 
 }  // namespace softhca::engine

@@ -28,7 +28,7 @@ bool fetch_lone_request(const Lane& lane, PlainRequest& request, transport::Inli
   return lane.engine->model_of(*lane.here)
                  .fetch_plain(lane.requests, lane.qp->sending.state.oldest, request, room) ==
              adapter::Model::Fetched::last_plain &&
-         request.opcode != Opcode::read && (request.data.length - 1) >> lane.log_mtu == 0;
+         request.opcode != Opcode::read && request.data.length - 1 < lane.longest_packet;
 }
 
 /// Null if it takes a system call to reach, or its key does not grant it.

@@ -49,7 +49,9 @@ class Lease {
   }
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
-  ~Lease() { slot_->turn.store(turn_ + 1, std::memory_order_release); }
+  ~Lease() {
+    slot_->turn.store(slot_->turn.load(std::memory_order_relaxed) + 1, std::memory_order_release);
+  }
 
   /// Call it before checking that the object is alive.
   void claim(Claim claim) {
@@ -64,19 +66,14 @@ class Lease {
 
   /// Lets waiters go on. Whatever was resolved before must be resolved again.
   void renew() {
-    turn_ += 2;
-    slot_->turn.store(turn_);
+    slot_->turn += 2;
     forget_if_crowded();
   }
 
   [[nodiscard]] LeaseSlot* slot() const { return slot_; }
 
  private:
-  bool try_slot() {
-    std::uint32_t free_turn = slot_->turn.load(std::memory_order_relaxed) & ~1U;
-    turn_ = free_turn + 1;
-    return slot_->turn.compare_exchange_strong(free_turn, turn_);
-  }
+  bool try_slot() { return (slot_->turn.fetch_or(1) & 1) == 0; }
   void take_any_slot(ProcessLeases& leases) {
     slot_ = &leases.slots[preferred_slot];
     if (leases.slots_used.load(std::memory_order_relaxed) <= preferred_slot || !try_slot())
@@ -96,7 +93,6 @@ class Lease {
   [[gnu::tls_model("initial-exec")]] static inline thread_local std::uint32_t preferred_slot = 0;
 
   LeaseSlot* slot_ = nullptr;
-  std::uint32_t turn_ = 0;
 };
 
 /// The leases that may still use an object that has just been marked dead.

@@ -46,6 +46,10 @@ inline std::size_t tail_of(std::uint64_t address, std::size_t length) {
 }
 
 inline void copy_with_tail_last(std::byte* to, const std::byte* from, std::size_t length) {
+  if (length == 8 && address_of(to) % 8 == 0) {
+    std::atomic_thread_fence(std::memory_order_release);
+    return store(to, load<std::uint64_t>(from));
+  }
   const std::size_t tail = tail_of(address_of(to), length);
   const std::size_t head = length - tail;
   if (head != 0) std::memmove(to, from, head);

@@ -22,6 +22,8 @@ struct Wrapped {
   engine::Engine* engine = nullptr;
   adapter::AdapterState* adapter = nullptr;
   ProcessId self{};
+  engine::Lanes::Row lanes;
+  engine::Engine::Doorbell doorbell = nullptr;
   /// The device file, if its provider rings by writing to it.
   int doorbell_file = -1;
   ibv_context_ops provider{};
@@ -113,7 +115,7 @@ int post_send(ibv_qp* qp, ibv_send_wr* requests, ibv_send_wr** bad) {
     return post_unusually(qp, requests, bad);
   }
   pacer.note_send();
-  engine::Lane& lane = wrapped->engine->lanes().of(*wrapped->adapter, *record);
+  engine::Lane& lane = wrapped->lanes.of(Qpn{qp->qp_num});
   if (requests->opcode == IBV_WR_RDMA_WRITE) {
     lane.expect_write(RemoteAddress{requests->wr.rdma.remote_addr});
   } else if (requests->opcode <= IBV_WR_SEND_WITH_IMM) {
@@ -125,7 +127,7 @@ int post_send(ibv_qp* qp, ibv_send_wr* requests, ibv_send_wr** bad) {
   if (result != 0) [[unlikely]] {
     return end_refused_post(*wrapped, *record, qp, requests, bad, result);
   }
-  wrapped->engine->ring(*wrapped->adapter, *record, lane);
+  wrapped->doorbell(*wrapped->engine, *wrapped->adapter, *record, lane);
   return 0;
 }
 
@@ -309,6 +311,8 @@ void connect(std::uint64_t cq_handle, control::FileId file, engine::Engine& engi
   node->file = file;
   node->engine = &engine;
   node->adapter = &adapter;
+  node->lanes = engine.lanes().of(adapter);
+  node->doorbell = engine.doorbell_of(adapter);
   node->self = engine.site().locker.self;
   node->doorbell_file = engine.model_of(adapter).identity().rings_by_command ? context->cmd_fd : -1;
   if (wrapped_already) return;

@@ -224,7 +224,8 @@ std::uint32_t first_word_of(const std::byte* entry) {
 }
 
 bool is_posted(const RingView& ring, std::uint32_t index, std::uint32_t owner_and_opcode) {
-  return ((owner_and_opcode & ControlSegment::owner) != 0) == ((index & ring.count) != 0);
+  // The top bit of a negated power of two is set.
+  return ((owner_and_opcode ^ -(index & ring.count)) & ControlSegment::owner) == 0;
 }
 
 /// False unless the entry lies in one cache line.
