@@ -180,14 +180,17 @@ Place::Place(int directory, const char* path) : original_(path) {
 bool Place::follow(std::string_view rest) {
   const bool wants_directory = rest.ends_with('/') || rest.ends_with("/.") || rest == ".";
   bool passed_through_fabric = false;
+  // The directory at which it starts has no links in its path.
+  bool at_start = true;
   while (!rest.empty()) {
     const std::string_view part = rest.substr(0, rest.find('/'));
     rest.remove_prefix(std::min(part.size() + 1, rest.size()));
     if (part.empty() || part == ".") continue;
-    if (part == ".." && is_plain_directory(real_.view())) {
+    if (part == ".." && (at_start || is_plain_directory(real_.view()))) {
       passed_through_fabric = passed_through_fabric || fabric_entry_in(real_.view()) != 0;
       real_.shorten_to(parent_of(real_.view()).size());
     } else {
+      at_start = false;
       real_.append("/");
       real_.append(part);
     }

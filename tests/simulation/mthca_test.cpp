@@ -165,6 +165,16 @@ TEST_F(InfiniHost, ResizingKeepsUnreadCompletionsInOrderAcrossTheWrap) {
   }
 }
 
+TEST_F(InfiniHost, ACqInWhichEveryEntryLooksWrittenIsWalkedOnlyOnce) {
+  const CompletionQueue cq = must(a.adapter.create_cq({.entries = 3}));
+  const Pair qps{must(a.try_qp({.send_cq = cq})), b.qp()};
+  connect(qps, ready);
+  const adapter::Ring& ring = cq.state().get().record().ring;
+  std::memset(view_of(ring).entries, 0, std::size_t{ring.count} << ring.log_stride);
+  EXPECT_EQ(errno_of(qps.a.modify({.state = QpState::reset})), 0);
+  EXPECT_EQ(errno_of(cq.resize(15)), 0);
+}
+
 TEST_F(InfiniHost, ResetRemovesAQpsCompletionsAndGivesItsSrqEntriesBack) {
   const SharedReceiveQueue srq = must(b.domain.create_srq({.requests = 3}));
   const Pair gone{a.qp(), must(b.try_qp({.srq = srq}))};

@@ -9,6 +9,7 @@ import pytest
 
 SOFTHCA = Path(__file__).resolve().parents[2] / "build/bin/softhca"
 DEVICE = "/sys/class/infiniband/mlx4_0"
+FUNCTION = f"$(basename $(realpath {DEVICE}/device))"
 PRELUDE = f"""
 import ctypes, errno, os, socket, stat
 from ctypes import POINTER, byref, c_char_p, c_size_t, c_void_p, create_string_buffer
@@ -42,9 +43,14 @@ def inside(tmp_path_factory):
     "cat /sys/class/infiniband_verbs/uverbs0/device/infiniband/mlx4_0/node_type",
     "cd /sys/class && cat infiniband/mlx4_0/node_type",
     "cd / && cat sys/class/infiniband/mlx4_0/node_type",
+    "cd /sys && cat class/infiniband/mlx4_0/node_type",
+    f"cd /sys && cat bus/pci/devices/{FUNCTION}/infiniband/mlx4_0/node_type",
+    f"cd /sys/bus/pci && cat drivers/mlx4_core/{FUNCTION}/infiniband/mlx4_0/node_type",
+    "cd /proc && cat ../sys/class/infiniband/mlx4_0/node_type",
+    "cd /sys/class/infiniband && cat mlx4_0/device/infiniband/mlx4_0/node_type",
     f"cd {DEVICE}/ports && cat ../node_type",
     f"cat $(realpath {DEVICE})/node_type",
-    f"cat /sys/bus/pci/devices/$(basename $(realpath {DEVICE}/device))/infiniband/*/node_type",
+    f"cat /sys/bus/pci/devices/{FUNCTION}/infiniband/*/node_type",
     "cat /sys/class/infini*/mlx4_?/node_type",
     f"env -i LD_PRELOAD=$LD_PRELOAD SOFTHCA_FABRIC_DIR=$SOFTHCA_FABRIC_DIR cat {DEVICE}/node_type",
 ])

@@ -316,7 +316,8 @@ MISTAKE(Mistake, ASendAfterDisconnectingButNotAMarker) {
   must(cm::accept(accepted));
   client.expect(RDMA_CM_EVENT_ESTABLISHED);
   const Mapping memory(page);
-  const auto region = own(ibv_reg_mr(id->pd, memory.data(), page, IBV_ACCESS_LOCAL_WRITE));
+  const auto region =
+      own(ibv_reg_mr(id->pd, memory.data(), page, unsigned{IBV_ACCESS_LOCAL_WRITE}));
   must(rdma_disconnect(id.get()));
   ibv_sge segment = segment_of(*region, 0, 8);
   ibv_send_wr request{.wr_id = 3, .sg_list = &segment, .num_sge = wrong, .opcode = IBV_WR_SEND};

@@ -51,7 +51,7 @@ std::map<std::string, long> holdings() {
 
 }  // namespace
 
-unsigned stress_rounds(unsigned slice) { return setting("SOFTHCA_STRESS_ROUNDS", slice); }
+unsigned stress_rounds(unsigned usual) { return setting("SOFTHCA_STRESS_ROUNDS", usual); }
 
 Dice::Dice() : engine_(setting("SOFTHCA_STRESS_SEED", 1)) {}
 

@@ -7,8 +7,8 @@
 
 namespace programs {
 
-/// SOFTHCA_STRESS_ROUNDS, which tools/stress sets, or else `slice`.
-unsigned stress_rounds(unsigned slice);
+/// SOFTHCA_STRESS_ROUNDS, which tools/stress sets, or else `usual`.
+unsigned stress_rounds(unsigned usual);
 
 /// Seeded by SOFTHCA_STRESS_SEED, or else by 1.
 class Dice {
