@@ -9,10 +9,14 @@
 namespace softhca::memory {
 namespace {
 
-/// Below this size, touching the canary costs more than process_vm_writev saves.
-constexpr std::size_t bulk_size = 16 * std::size_t{1024};
-
 enum class Way : std::uint8_t { in, out };
+
+/// The file moves at most 4 KiB at a time, and a tail by itself. One such step is cheaper than
+/// process_vm_writev with its canary, and two are dearer.
+bool is_one_step_for_the_file(LocalBytes local) {
+  constexpr std::size_t step = 4096;
+  return local.size <= step && (local.tail == 0 || local.tail >= local.size);
+}
 
 Reached move_by_file(Way way, const UniqueFd& file, std::uint64_t address, LocalBytes local) {
   long moved = 0;
@@ -58,7 +62,7 @@ Result<std::unique_ptr<Space>> Space::open(Kind kind, SpaceHandles handles) {
 /// address space and stops at its first fault, so a byte to the canary goes first.
 std::optional<Reached> Space::move_by_pid(long call, std::uint64_t address, LocalBytes local) {
   // Only these calls heed a page's protection.
-  const bool wanted = local.size >= bulk_size || local.unpinned;
+  const bool wanted = !is_one_step_for_the_file(local) || local.unpinned;
   if (!wanted || !pid_works_.load(std::memory_order_relaxed)) return std::nullopt;
   std::byte probe{};
   const std::size_t head = local.size - local.tail;
