@@ -1,23 +1,19 @@
 // Masking the variant fields, and running a CRC backwards.
 #include "wire/icrc.hpp"
 
-#include <libdeflate.h>
-
+#include "wire/crc32.hpp"
 #include "wire/formats.hpp"
 
 namespace softhca::wire {
 namespace {
+
+using crc32::extend, crc32::over_x, crc32::times_x;
 
 constexpr std::byte ones{0xff};
 /// The byte of the BTH with the congestion bits.
 constexpr std::size_t variant_bth_byte = 4;
 /// A packet of at most this size is copied, and then takes one pass.
 constexpr std::size_t longest_start = 256;
-
-std::uint32_t extend(std::uint32_t crc, ByteView bytes) {
-  // A null pointer would start afresh.
-  return bytes.empty() ? crc : libdeflate_crc32(crc, bytes.data(), bytes.size());
-}
 
 /// The least significant byte goes first.
 std::uint32_t in_wire_order(std::uint32_t crc) { return __builtin_bswap32(to_big_endian(crc)); }
@@ -31,15 +27,6 @@ bool plausible(ByteView packet) {
          packet.size() % 4 == 0;
 }
 
-// Polynomials modulo that of CRC-32, with the constant term in the top bit.
-constexpr std::uint32_t modulus = 0xedb88320;
-constexpr std::uint32_t unit = 0x80000000;
-
-constexpr std::uint32_t times_x(std::uint32_t p) { return p >> 1 ^ (p & 1) * modulus; }
-constexpr std::uint32_t over_x(std::uint32_t p) {
-  return (p & unit) != 0 ? (p ^ modulus) << 1 | 1 : p << 1;
-}
-
 std::uint32_t multiply(std::uint32_t a, std::uint32_t b) {
   std::uint32_t product = 0;
   for (; a != 0; a <<= 1, b = times_x(b)) product ^= (a >> 31) * b;
@@ -49,7 +36,7 @@ std::uint32_t multiply(std::uint32_t a, std::uint32_t b) {
 /// Entry n undoes n words of zeros.
 constexpr auto rewinders = [] {
   std::array<std::uint32_t, (ipv4_header_size + udp_header_size + max_packet_size) / 4> table{};
-  std::uint32_t factor = unit;
+  std::uint32_t factor = crc32::unit;
   for (std::uint32_t& entry : table) {
     entry = factor;
     for (int bit = 0; bit < 32; ++bit) factor = over_x(factor);
