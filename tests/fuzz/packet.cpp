@@ -1,6 +1,6 @@
 // Any bytes as a frame of either link layer, and as a UDP payload.
-// Sources: wire/packet.cpp wire/icrc.cpp wire/frame.cpp wire/headers.cpp wire/datagram.cpp
-// Sources: transport/packets.cpp
+// Sources: wire/packet.cpp wire/icrc.cpp wire/crc32.cpp wire/frame.cpp wire/headers.cpp
+// Sources: wire/datagram.cpp transport/packets.cpp
 #include "fuzz/fuzz.hpp"
 #include "transport/packets.hpp"
 #include "wire/datagram.hpp"
