@@ -4,9 +4,8 @@
 #include <array>
 
 namespace softhca::adapter {
+namespace attribute {
 namespace {
-
-using namespace attribute;
 
 struct Attributes {
   std::uint32_t required = 0;
@@ -108,8 +107,10 @@ constexpr std::array transitions{
 };
 
 }  // namespace
+}  // namespace attribute
 
 std::uint32_t mask_of(const QpChange& change) {
+  using namespace attribute;
   const auto bit = [](const auto& field, std::uint32_t value) { return field ? value : 0; };
   return bit(change.state, state) | bit(change.current_state, current_state) |
          bit(change.notify_when_drained, notify_when_drained) | bit(change.access, access) |
@@ -124,6 +125,7 @@ std::uint32_t mask_of(const QpChange& change) {
 
 Result<> check_transition(QpType type, QpState from, QpState to, std::uint32_t mask,
                           bool privileged) {
+  using namespace attribute;
   const auto* row = std::ranges::find_if(
       transitions, [&](const Transition& entry) { return entry.from == from && entry.to == to; });
   const bool always_open =

@@ -14,8 +14,10 @@ using wire::Operation;
 /// Bounds one reading. It is less than QP1 has receives for.
 constexpr std::uint32_t packets_per_reading = 128;
 constexpr std::uint32_t packets_per_acknowledgement = 8;
-/// How long a packet waits for its QP's lock, and all that follow with it.
-constexpr Duration patience = std::chrono::milliseconds(4);
+/// How long a packet waits for its QP's lock, and all that follow with it. On a busy machine a
+/// sender often loses its core for several time slices just as its acknowledgement comes. It is
+/// less than the least timeout.
+constexpr Duration patience = std::chrono::milliseconds(50);
 
 /// For how long, and how far back, a QP that has gone still acknowledges.
 constexpr Duration afterlife = std::chrono::milliseconds(250);

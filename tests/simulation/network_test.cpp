@@ -217,6 +217,25 @@ TEST_F(Network, AnAcknowledgementThatTravelsBehindTheReplyCompletesFirst) {
   EXPECT_THAT(b.ids(), ElementsAre(1, 2));
 }
 
+TEST_F(Network, AnAcknowledgementWaitsForASenderThatHasLostItsCoreButNotForAStoppedOne) {
+  const Locker& locker = fabric_a.state().core().engine().site().locker;
+  const Pair held = pair(), other = pair();
+  for (const Duration absence : {30ms, 60ms}) {
+    move(held, Opcode::write, 8);
+    {
+      const Locked locked(record_of(held.a).sending.lock, locker);
+      const Instant back = now() + absence;
+      run_until([&] { return now() >= back; });
+      EXPECT_EQ(counter(a, "net_rx_qp_busy"), absence < 50ms ? 0 : 1);
+      if (absence > 50ms) {
+        move(other, Opcode::write, 8);
+        EXPECT_EQ(await(a).at(0).qp, other.a.number());
+      }
+    }
+    EXPECT_THAT(await(a), ElementsAre(Field(&Completion::status, Status::success)));
+  }
+}
+
 TEST_F(Network, AnAtomicWhoseAnswerIsLostHappensOnce) {
   const Pair both = pair();
   lose_one(Operation::atomic_acknowledge);
