@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-SECONDS_EACH = 30
+SECONDS_EACH = 15
 PROGRAMS = {
     "true": ["true"],
-    "git": ["git", "-C", str(CHECKOUT), "grep", "--threads=1", "-c", "include"],
+    "git log": ["git", "-C", str(CHECKOUT), "log", "--patch", "--max-count=100"],
+    "git grep": ["git", "-C", str(CHECKOUT), "grep", "--threads=1", "-c", "include"],
     "python": [sys.executable, "-c", "import argparse, json, subprocess"],
     "a shell loop": ["bash", "-c", "for i in {1..3000}; do read line </etc/passwd; done"],
     "a compiler": ["cc", "-O1", "-c", f"{CHECKOUT}/tests/stock/socket_echo.c"],
