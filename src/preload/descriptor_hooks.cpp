@@ -24,7 +24,7 @@ using descriptors::Mark;
 
 bool may_be_file(int fd) { return descriptors::mark_of(fd) == Mark::file; }
 
-SOFTHCA_EVERYDAY [[gnu::noinline]] ssize_t write_unmarked(int fd, const void* bytes, size_t size) {
+[[gnu::noinline]] SOFTHCA_EVERYDAY ssize_t write_unmarked(int fd, const void* bytes, size_t size) {
   if (is_function_count(fd)) return write_function_count(fd, bytes, size);
   return SOFTHCA_NEXT(write)(fd, bytes, size);
 }

@@ -36,7 +36,7 @@ std::string_view variable(std::string_view name) {
   return {};
 }
 
-SOFTHCA_EVERYDAY [[gnu::flatten]] void capture() {
+[[gnu::flatten]] SOFTHCA_EVERYDAY void capture() {
   // A sanitizer may call a hook before libc has set `environ`.
   if (captured.load(std::memory_order_acquire) || environ == nullptr) return;
   const std::string_view path = variable(control::directory_variable);

@@ -82,7 +82,7 @@ void* find_among_first_objects(const char* name) {
 
 }  // namespace
 
-SOFTHCA_EVERYDAY [[gnu::flatten, gnu::noinline]] void* find_next_definition(const char* name) {
+[[gnu::flatten, gnu::noinline]] SOFTHCA_EVERYDAY void* find_next_definition(const char* name) {
   if (void* found = find_among_first_objects(name)) return found;
   const int saved = errno;
   void* found = ::dlsym(RTLD_NEXT, name);

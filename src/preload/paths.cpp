@@ -213,7 +213,7 @@ bool Place::is_function_count() const {
   return in_fabric_ && shown().substr(shown().rfind('/') + 1) == control::function_count_file;
 }
 
-SOFTHCA_EVERYDAY [[gnu::flatten]] bool may_lead_to_fabric(const char* path) {
+[[gnu::flatten]] SOFTHCA_EVERYDAY bool may_lead_to_fabric(const char* path) {
   if (path == nullptr || !starts_towards_fabric(path)) return false;
   for (const char* part = path; part != nullptr; part = std::strchr(part, '/')) {
     while (*part == '/') ++part;
@@ -230,7 +230,7 @@ SOFTHCA_EVERYDAY bool may_name_counter(const char* path) {
          fabric_directory() != nullptr;
 }
 
-SOFTHCA_EVERYDAY [[gnu::flatten]] std::size_t hide_tree(char* path, std::size_t length) {
+[[gnu::flatten]] SOFTHCA_EVERYDAY std::size_t hide_tree(char* path, std::size_t length) {
   const std::size_t prefix = tree_prefix_of({path, length});
   if (prefix == 0 || prefix == length) return length;
   std::memmove(path, path + prefix, length - prefix);
