@@ -17,7 +17,7 @@ function(softhca_folders_of target result)
 endfunction()
 
 # The embedded API as one archive, without the bytecode that only this very compiler could read.
-softhca_folders_of(softhca_embedded embedded_folders)
+softhca_folders_of(softhca_api embedded_folders)
 list(TRANSFORM embedded_folders REPLACE ".+" "$<TARGET_OBJECTS:\\0>" OUTPUT_VARIABLE embedded_objects)
 add_library(softhca_archive STATIC ${embedded_objects})
 set_target_properties(softhca_archive PROPERTIES OUTPUT_NAME softhca EXPORT_NAME softhca

@@ -21,7 +21,7 @@ softhca_tests(unit_tests unit softhca_daemon)
 target_sources(unit_tests PRIVATE ${PROJECT_SOURCE_DIR}/src/preload/address_map.cpp)
 set_source_files_properties(unit/packet_test.cpp PROPERTIES COMPILE_DEFINITIONS
                             CAPTURES="${CMAKE_CURRENT_SOURCE_DIR}/captures")
-softhca_tests(simulation_tests simulation softhca_management softhca_explain)
+softhca_tests(simulation_tests simulation softhca_subnet softhca_cm softhca_reasons)
 # These know nothing of softhca's code: they are ordinary RDMA programs.
 softhca_tests(program_tests programs ibumad ibverbs mlx4 rdmacm)
 

@@ -6,7 +6,7 @@
 
 namespace softhca {
 
-class XrcDomain : public driver::Handle<driver::XrcDomainState> {
+class XrcDomain : public embedded::Handle<embedded::XrcDomainState> {
  public:
   using Handle::Handle;
 
@@ -16,7 +16,7 @@ class XrcDomain : public driver::Handle<driver::XrcDomainState> {
 };
 
 /// Consecutive QP numbers that no other QP gets, until the range and its QPs have gone.
-class QpNumberRange : public driver::Handle<driver::RangeState> {
+class QpNumberRange : public embedded::Handle<embedded::RangeState> {
  public:
   using Handle::Handle;
 
@@ -57,7 +57,7 @@ struct QpOptions {
   std::uint32_t number_offset = 0;
 };
 
-class ProtectionDomain : public driver::Handle<driver::DomainState> {
+class ProtectionDomain : public embedded::Handle<embedded::DomainState> {
  public:
   using Handle::Handle;
 

@@ -13,7 +13,7 @@ namespace softhca {
 
 class Port {
  public:
-  Port(driver::Handle<driver::Device> device, PortNumber number)
+  Port(embedded::Handle<embedded::Device> device, PortNumber number)
       : device_(std::move(device)), number_(number) {}
 
   [[nodiscard]] PortNumber number() const { return number_; }
@@ -51,7 +51,7 @@ class Port {
   [[nodiscard]] std::map<std::string, std::uint64_t> counters() const;
 
  private:
-  driver::Handle<driver::Device> device_;
+  embedded::Handle<embedded::Device> device_;
   PortNumber number_;
 };
 
@@ -91,7 +91,7 @@ struct Usage {
   bool operator==(const Usage&) const = default;
 };
 
-class Adapter : public driver::Handle<driver::Device> {
+class Adapter : public embedded::Handle<embedded::Device> {
  public:
   using Handle::Handle;
 
@@ -146,7 +146,7 @@ struct FabricOptions {
   std::string capture;
 };
 
-class Fabric : public driver::Handle<driver::Host> {
+class Fabric : public embedded::Handle<embedded::Runtime> {
  public:
   using Handle::Handle;
 

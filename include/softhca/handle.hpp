@@ -4,9 +4,9 @@
 #include <memory>
 #include <utility>
 
-namespace softhca::driver {
+namespace softhca::embedded {
 
-class Host;
+class Runtime;
 struct Device;
 struct DomainState;
 struct XrcDomainState;
@@ -41,4 +41,4 @@ class Handle {
   std::shared_ptr<State> state_;
 };
 
-}  // namespace softhca::driver
+}  // namespace softhca::embedded

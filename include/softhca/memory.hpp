@@ -22,7 +22,7 @@ struct RegionChange {
 };
 
 /// Registered memory. A window that is bound to it keeps it alive.
-class Region : public driver::Handle<driver::RegionState> {
+class Region : public embedded::Handle<embedded::RegionState> {
  public:
   using Handle::Handle;
 
@@ -38,7 +38,7 @@ class Region : public driver::Handle<driver::RegionState> {
   Result<> reregister(const RegionChange& change) const;
 };
 
-class Window : public driver::Handle<driver::WindowState> {
+class Window : public embedded::Handle<embedded::WindowState> {
  public:
   using Handle::Handle;
 

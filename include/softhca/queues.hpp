@@ -10,7 +10,7 @@
 
 namespace softhca {
 
-class CompletionQueue : public driver::Handle<driver::CqState> {
+class CompletionQueue : public embedded::Handle<embedded::CqState> {
  public:
   using Handle::Handle;
 
@@ -32,7 +32,7 @@ class CompletionQueue : public driver::Handle<driver::CqState> {
   Result<> resize(std::uint32_t entries) const;
 };
 
-class SharedReceiveQueue : public driver::Handle<driver::SrqState> {
+class SharedReceiveQueue : public embedded::Handle<embedded::SrqState> {
  public:
   using Handle::Handle;
 
@@ -83,12 +83,12 @@ struct Diagnosis {
 };
 
 /// A steering rule, in force while it lives.
-class Flow : public driver::Handle<driver::FlowState> {
+class Flow : public embedded::Handle<embedded::FlowState> {
  public:
   using Handle::Handle;
 };
 
-class QueuePair : public driver::Handle<driver::PairState> {
+class QueuePair : public embedded::Handle<embedded::PairState> {
  public:
   using Handle::Handle;
 

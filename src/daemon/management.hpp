@@ -2,7 +2,7 @@
 #pragma once
 
 #include "abi/ucma/device.hpp"
-#include "management/subnet/subnet_services.hpp"
+#include "subnet/subnet_services.hpp"
 
 namespace softhca::daemon {
 

@@ -4,9 +4,9 @@
 #include <nlohmann/json.hpp>
 
 #include "adapter/context.hpp"
-#include "daemon/debugger/debugger.hpp"
 #include "daemon/publishing.hpp"
-#include "explain/names.hpp"
+#include "diagnose/debugger.hpp"
+#include "diagnose/reasons/names.hpp"
 
 namespace softhca::daemon {
 namespace {

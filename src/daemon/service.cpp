@@ -16,7 +16,6 @@
 #include "config/files.hpp"
 #include "config/strict_option.hpp"
 #include "daemon/aftermath.hpp"
-#include "daemon/debugger/debugger.hpp"
 #include "daemon/faults.hpp"
 #include "daemon/function_count.hpp"
 #include "daemon/host_network.hpp"
@@ -24,7 +23,8 @@
 #include "daemon/port_switch.hpp"
 #include "daemon/publishing.hpp"
 #include "daemon/stand_in_sockets.hpp"
-#include "driver/host.hpp"
+#include "diagnose/debugger.hpp"
+#include "embedded/runtime.hpp"
 #include "engine/strict.hpp"
 #include "engine/wire.hpp"
 
@@ -60,7 +60,7 @@ class FabricService final : public Service {
         uverbs_{*core_} {}
 
   Result<> start(const config::Description& description, const std::vector<GidEntry>& host_gids) {
-    SOFTHCA_LET(mads, management::MadLayer::open(driver::attach(*core_)));
+    SOFTHCA_LET(mads, management::MadLayer::open(embedded::attach(*core_)));
     // A peer on another machine must not take a new daemon's connections for the last one's, nor
     // a stranger guess their PSNs.
     management_.emplace(*core_, std::move(mads),

@@ -38,7 +38,16 @@ struct Payload {
 
 inline Payload payload_of(const Extent& extent) { return {&extent, 0, extent.length}; }
 
-enum class Copied : std::uint8_t { yes, bad_source, bad_target, source_gone, target_gone };
+enum class Copied : std::uint8_t {
+  yes,
+  bad_source,
+  bad_target,
+  source_gone,
+  target_gone,
+  /// The pages are being moved, or an atomic holds a word of them. Nobody is at fault: some bytes
+  /// may have been copied, and the whole copy has to be repeated later.
+  busy,
+};
 
 /// The bytes of a piece that share its last aligned word. Programs spin on them.
 inline std::size_t tail_of(std::uint64_t address, std::size_t length) {

@@ -1,7 +1,7 @@
 // A consumer that scribbles over its rings, records and doorbells between honest posts. Its QPs may
 // fail, and another consumer of the adapter must notice nothing.
 // Sources: the daemon
-#include "driver/states.hpp"
+#include "embedded/states.hpp"
 #include "fuzz/fuzz.hpp"
 #include "fuzz/script.hpp"
 #include "softhca/softhca.hpp"

@@ -2,7 +2,7 @@
 // Sources: the daemon
 #include "abi/umad/file.hpp"
 #include "base/big_endian.hpp"
-#include "driver/host.hpp"
+#include "embedded/runtime.hpp"
 #include "fuzz/fuzz.hpp"
 
 namespace softhca {

@@ -24,7 +24,7 @@ TEST(Fabrics, TwoInOneProcessKnowNothingOfEachOther) {
 TEST(Fabrics, HandlesCanGoInAnyOrder) {
   for (unsigned seed = 0; seed < 20; ++seed) {
     std::vector<std::shared_ptr<void>> handles;
-    std::weak_ptr<driver::Host> host;
+    std::weak_ptr<embedded::Runtime> runtime;
     {
       const Testbed bed;
       const Node& b = bed.b;
@@ -45,11 +45,11 @@ TEST(Fabrics, HandlesCanGoInAnyOrder) {
         (handles.push_back(std::make_shared<std::decay_t<decltype(each)>>(each)), ...);
       }(bed.fabric, b.adapter, b.port(), b.domain, b.cq, b.memory, xrc, srq, range, window, raw_qp,
         qps.a, qps.b, must(xrc.create_target()), must(raw_qp.steer({.port = ethernet})));
-      host = bed.fabric.state().weak_from_this();
+      runtime = bed.fabric.state().weak_from_this();
     }
     std::ranges::shuffle(handles, std::mt19937(seed));
-    for (; !handles.empty(); handles.pop_back()) Fabric(host.lock()).advance(seed % 2 * 1ms);
-    EXPECT_TRUE(host.expired()) << seed;
+    for (; !handles.empty(); handles.pop_back()) Fabric(runtime.lock()).advance(seed % 2 * 1ms);
+    EXPECT_TRUE(runtime.expired()) << seed;
   }
 }
 
@@ -331,7 +331,7 @@ TEST_F(Keys, ABoundWindowKeepsItsRegionAlive) {
 
 TEST(AttachedFabric, ItsOwnerStepsItAndEverythingLiesInPagesThatOthersCanReach) {
   const auto core = must(engine::Core::create({.adapters = {{"mlx4"}}}));
-  const Node node(driver::attach(*core).adapters()[0]);
+  const Node node(embedded::attach(*core).adapters()[0]);
   const QueuePair qp = node.ready_qp({.type = QpType::gsi, .port = infiniband});
   int notifications = 0;
   node.cq.on_notification([&] { ++notifications; });

@@ -1,5 +1,5 @@
 // Another process stops or dies while it holds one of the fabric's locks.
-#include "driver/host.hpp"
+#include "embedded/runtime.hpp"
 #include "simulation/testbed.hpp"
 
 namespace softhca::testbed::lock_holder_test {

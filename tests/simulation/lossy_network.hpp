@@ -5,7 +5,7 @@
 #include <map>
 #include <random>
 
-#include "management/rdma_cm/rdma_cm.hpp"
+#include "cm/rdma_cm/rdma_cm.hpp"
 
 namespace softhca::management {
 

@@ -1,5 +1,5 @@
 // QP1 of the embedded fabric's ports, under the MAD layer.
-#include "management/mad_layer.hpp"
+#include "mad/mad_layer.hpp"
 
 #include <gtest/gtest.h>
 

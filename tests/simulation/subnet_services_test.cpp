@@ -1,5 +1,5 @@
 // The subnet's agents and its administrator, asked by a MAD client on the virtual clock.
-#include "management/subnet/subnet_services.hpp"
+#include "subnet/subnet_services.hpp"
 #include "base/big_endian.hpp"
 #include "simulation/testbed.hpp"
 

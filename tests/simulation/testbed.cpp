@@ -137,8 +137,8 @@ adapter::RingView view_of(const adapter::Ring& ring) {
 }
 
 void ring_doorbell(const QueuePair& qp) {
-  driver::Device& device = qp.state().device;
-  device.host.core().engine().ring(device.adapter.state(), record_of(qp));
+  embedded::Device& device = qp.state().device;
+  device.runtime.core().engine().ring(device.adapter.state(), record_of(qp));
 }
 
 }  // namespace testbed

@@ -5,7 +5,7 @@
 
 #include <stdexcept>
 
-#include "driver/states.hpp"
+#include "embedded/states.hpp"
 #include "softhca/softhca.hpp"
 
 namespace softhca {

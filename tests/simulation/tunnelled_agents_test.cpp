@@ -1,10 +1,10 @@
 // The management agents of virtual functions, which share a LID and a real QP1.
 #include <set>
 
-#include "driver/host.hpp"
-#include "management/rdma_cm/rdma_cm.hpp"
-#include "management/subnet/subnet_services.hpp"
+#include "cm/rdma_cm/rdma_cm.hpp"
+#include "embedded/runtime.hpp"
 #include "simulation/testbed.hpp"
+#include "subnet/subnet_services.hpp"
 
 namespace softhca::management::tunnelled_agents_test {
 namespace {

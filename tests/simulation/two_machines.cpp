@@ -6,7 +6,7 @@ namespace {
 constexpr std::uint16_t roce_port = 4791;
 
 Fabric make_machine(const std::string& model, fabric::Uplink& uplink, std::uint8_t host) {
-  Fabric fabric = must(driver::create({.adapters = {{model, {LinkLayer::ethernet}}}}, &uplink));
+  Fabric fabric = must(embedded::create({.adapters = {{model, {LinkLayer::ethernet}}}}, &uplink));
   const Port port = must(fabric.adapters()[0].port(1));
   must(port.set_gids({}));
   std::vector<GidEntry> gids{{ipv4_host(host), GidType::roce_v2},

@@ -10,8 +10,9 @@ LIBRARY = ROOT / "build/lib/softhca/libsofthca-preload.so"
 
 # Each folder may include itself and those before it.
 FOLDERS = [
-    "base", "wire", "memory", "transport", "adapter", "model", "fabric", "engine", "driver",
-    "management", "explain", "config", "abi", "daemon", "heapwatch", "preload", "cli",
+    "base", "diagnose/reasons", "wire", "memory", "transport", "adapter", "model", "fabric",
+    "engine", "embedded", "mad", "subnet", "cm", "config", "host", "abi", "diagnose", "daemon",
+    "heapwatch", "preload", "cli",
 ]
 
 
@@ -19,6 +20,11 @@ def includes(directory):
     for file in sorted(directory.rglob("*.[ch]pp")):
         for name in re.findall(r'^\s*#\s*include "([^"]+)"', file.read_text(), re.MULTILINE):
             yield file.relative_to(directory), Path(name)
+
+
+def rank_of(path):
+    folders = ["softhca", *FOLDERS]
+    return next(rank for rank, folder in enumerate(folders) if path.is_relative_to(folder))
 
 
 def output_of(*command):
@@ -33,8 +39,7 @@ def exports_of(library):
 def test_each_folder_includes_only_those_above_it():
     wrong = []
     for file, included in includes(SOURCE):
-        allowed = ["softhca", *FOLDERS[:FOLDERS.index(file.parts[0]) + 1]]
-        if included.parts[0] not in allowed or ".." in included.parts:
+        if ".." in included.parts or rank_of(included) > rank_of(file):
             wrong.append(f"{file} includes {included}")
     assert wrong == []
 

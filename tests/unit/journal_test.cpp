@@ -1,5 +1,5 @@
 // The fabric's log: its bounds, its collapsing, and its way to a standard error that is full.
-#include "daemon/debugger/journal.hpp"
+#include "diagnose/journal.hpp"
 
 #include <fcntl.h>
 #include <gtest/gtest.h>

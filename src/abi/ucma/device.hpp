@@ -7,7 +7,7 @@
 
 #include "abi/ucma/abi.hpp"
 #include "base/process_table.hpp"
-#include "management/rdma_cm/rdma_cm.hpp"
+#include "cm/rdma_cm/rdma_cm.hpp"
 
 namespace softhca::ucma {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "abi/ucma/abi.hpp"
-#include "management/rdma_cm/id.hpp"
+#include "cm/rdma_cm/id.hpp"
 
 namespace softhca::ucma {
 

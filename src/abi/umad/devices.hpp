@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "abi/control/device_file.hpp"
-#include "management/subnet/subnet_services.hpp"
+#include "subnet/subnet_services.hpp"
 
 namespace softhca::umad {
 

@@ -5,7 +5,7 @@
 #include "abi/control/readiness.hpp"
 #include "abi/umad/calls.hpp"
 #include "abi/umad/marshal.hpp"
-#include "management/subnet/subnet_services.hpp"
+#include "subnet/subnet_services.hpp"
 
 namespace softhca::umad {
 

@@ -3,7 +3,7 @@
 
 #include <rdma/ib_user_mad.h>
 
-#include "management/subnet/clients.hpp"
+#include "subnet/clients.hpp"
 
 namespace softhca::umad {
 

@@ -1,0 +1,151 @@
+#include "diagnose/debugger.hpp"
+
+#include "abi/control/lifetime.hpp"
+#include "adapter/queue_pair.hpp"
+#include "diagnose/calls.hpp"
+
+namespace softhca::daemon {
+namespace {
+
+using Topic = control::ExplainHeader::Topic;
+
+template <class Fields>
+ByteView after(ByteView body) {
+  return body.subspan(std::min(sizeof(Fields), body.size()));
+}
+
+}  // namespace
+
+Debugger::Debugger(engine::Core& core) : scene_(core) {
+  core.witness = this;
+  for (adapter::Adapter& adapter : core.adapters()) {
+    adapter.on_destroy = [this](const auto& object, const auto& events) {
+      destroyed(object, events);
+    };
+    adapter.on_modify = [this, &adapter](const adapter::QpCore& modified, const QpChange& asked) {
+      const Qp qp(adapter, modified);
+      if (asked.state == QpState::reset) incidents_.release(qp.name());
+      scene_.modified(qp, asked);
+    };
+  }
+}
+
+Debugger::~Debugger() {
+  scene_.core().witness = nullptr;
+  for (adapter::Adapter& adapter : scene_.core().adapters()) {
+    adapter.on_destroy = nullptr;
+    adapter.on_modify = nullptr;
+  }
+}
+
+void Debugger::watch(ucma::Device& cm) {
+  cm_ = &cm;
+  cm.on_destroy = [this](const ucma::Context& id) { hangs_.destroyed(id); };
+  cm.on_disconnect = [this](const management::Id& id) {
+    if (id.connection == nullptr) return;
+    if (const auto qp = scene_.find(id.connection->local_qp); qp && qp->state() == QpState::error) {
+      scene_.notes(qp->name()).disconnected = true;
+    }
+  };
+}
+
+void Debugger::attached(ProcessId process, int pid, const std::string& name) {
+  scene_.attached(process, pid, name);
+  journal_.add_reader(process, pid, name);
+}
+
+void Debugger::refused(ProcessId process, const Reason& reason) {
+  if (Scene::Program* program = scene_.program(process)) program->refusal = reason;
+}
+
+void Debugger::ended(ProcessId process) {
+  incidents_.release_all_of(process);
+  scene_.ended(process);
+  journal_.remove_reader(process);
+}
+
+void Debugger::waits(QpName qp) {
+  if (const auto found = scene_.find(qp)) incidents_.waits(*found);
+}
+
+void Debugger::destroyed(const adapter::Object& object, const adapter::EventsDelivered& delivered) {
+  if (object.kind() == ObjectKind::queue_pair) {
+    incidents_.release(
+        Qp(object.adapter(), static_cast<const adapter::QueuePair&>(object).core()).name());
+  }
+  hangs_.destroyed(object, delivered);
+  scene_.destroyed(object);
+}
+
+void Debugger::hear(const control::ExplainHeader& header, ByteView body,
+                    control::Message& request) {
+  Scene::Program* program = scene_.program(header.process);
+  if (program == nullptr) return;
+  auto& adapters = scene_.core().adapters();
+  const auto tell_caller = [&](Verdict verdict) {
+    journal_.tell(header.process, verdict.tone, std::move(verdict.explanation));
+  };
+  switch (header.topic) {
+    case Topic::introduction: {
+      const auto introduction = load_prefix<control::Introduction>(body);
+      program->waits = introduction.waits;
+      auto& descriptors = request.descriptors;
+      return journal_.set_output(header.process,
+                                 descriptors.empty() ? UniqueFd() : std::move(descriptors[0]),
+                                 introduction.quiet != 0);
+    }
+    case Topic::incident: return incidents_.report(load_prefix<engine::Incident>(body), true);
+    case Topic::error_completion:
+      return incidents_.polled(load_prefix<control::ErrorCompletion>(body));
+    case Topic::message: {
+      const auto message = load_prefix<control::MessageHeader>(body);
+      return tell(message.reader, static_cast<Tone>(message.tone),
+                  control::text_in(after<control::MessageHeader>(body)));
+    }
+    case Topic::failed_verb:
+    case Topic::failed_cm_call: {
+      auto [reason, index] = load_prefix<control::FailedCommand>(body);
+      const Reason own = std::exchange(program->refusal, {});
+      if (reason.is<reasons::SystemError>() && !own.is<reasons::None>() &&
+          own.error_number() == reason.error_number()) {
+        reason = own;
+      }
+      const ByteView written = after<control::FailedCommand>(body);
+      if (header.topic == Topic::failed_cm_call) {
+        return tell_caller(explain_cm_call(scene_, *cm_, written, reason));
+      }
+      if (index >= adapters.size()) return;
+      return tell_caller(explain_verb(scene_, header.process, adapters[index], written, reason));
+    }
+    case Topic::cm_event:
+      return tell_caller(explain_cm_event(scene_, *cm_, load_prefix<rdma_ucm_event_resp>(body)));
+    case Topic::refused_call: {
+      const auto call = load_prefix<control::RefusedCall>(body);
+      if (call.adapter >= adapters.size()) return;
+      return tell_caller(explain_refusal(scene_, header.process, adapters[call.adapter], call));
+    }
+  }
+}
+
+Result<> Debugger::explain(control::Message& request, control::Message& reply) {
+  const auto header = load_prefix<control::ExplainHeader>(request.body);
+  journal_.begin_call(header.process);
+  hear(header, after<control::ExplainHeader>(request.body), request);
+  control::append_text(reply.body, journal_.end_call());
+  return {};
+}
+
+Result<> Debugger::inspect(const control::Inspection& inspection, control::Message& reply) {
+  const bool wants_log = inspection.subject == control::Inspection::Subject::log;
+  const std::string lines = wants_log ? log_lines(inspection.after) : "";
+  const auto rows = wants_log ? std::vector<control::TrafficRow>() : traffic();
+  const ByteView contents =
+      wants_log ? std::as_bytes(std::span(lines)) : std::as_bytes(std::span(rows));
+  SOFTHCA_LET(file, make_shared_file("softhca-inspection", contents.size()));
+  if (::pwrite(file.get(), contents.data(), contents.size(), 0) < 0) return refuse_with_errno();
+  reply.descriptors.push_back(std::move(file));
+  reply.body = to_bytes(control::DaemonIdentity{::getpid()});
+  return {};
+}
+
+}  // namespace softhca::daemon
