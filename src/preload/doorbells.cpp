@@ -22,8 +22,6 @@ struct Wrapped {
   engine::Engine* engine = nullptr;
   adapter::AdapterState* adapter = nullptr;
   ProcessId self{};
-  engine::Lanes::Row lanes;
-  engine::Engine::Doorbell doorbell = nullptr;
   /// The device file, if its provider rings by writing to it.
   int doorbell_file = -1;
   ibv_context_ops provider{};
@@ -115,19 +113,13 @@ int post_send(ibv_qp* qp, ibv_send_wr* requests, ibv_send_wr** bad) {
     return post_unusually(qp, requests, bad);
   }
   pacer.note_send();
-  engine::Lane& lane = wrapped->lanes.of(Qpn{qp->qp_num});
-  if (requests->opcode == IBV_WR_RDMA_WRITE) {
-    lane.expect_write(RemoteAddress{requests->wr.rdma.remote_addr});
-  } else if (requests->opcode <= IBV_WR_SEND_WITH_IMM) {
-    lane.expect_receive();
-  }
   if constexpr (RingsByCommand) muted_file = wrapped->doorbell_file;
   const int result = wrapped->provider.post_send(qp, requests, bad);
   if constexpr (RingsByCommand) muted_file = -1;
   if (result != 0) [[unlikely]] {
     return end_refused_post(*wrapped, *record, qp, requests, bad, result);
   }
-  wrapped->doorbell(*wrapped->engine, *wrapped->adapter, *record, lane);
+  wrapped->engine->ring(*wrapped->adapter, *record);
   return 0;
 }
 
@@ -311,8 +303,6 @@ void connect(std::uint64_t cq_handle, control::FileId file, engine::Engine& engi
   node->file = file;
   node->engine = &engine;
   node->adapter = &adapter;
-  node->lanes = engine.lanes().of(adapter);
-  node->doorbell = engine.doorbell_of(adapter);
   node->self = engine.site().locker.self;
   node->doorbell_file = engine.model_of(adapter).identity().rings_by_command ? context->cmd_fd : -1;
   if (wrapped_already) return;
