@@ -8,8 +8,8 @@
 #include <cstdarg>
 
 #include "preload/device_files.hpp"
-#include "preload/doorbells.hpp"
 #include "preload/function_count.hpp"
+#include "preload/interposer/interposer.hpp"
 #include "preload/next.hpp"
 #include "preload/session.hpp"
 #include "preload/umad_file.hpp"
@@ -30,11 +30,8 @@ bool may_be_file(int fd) { return descriptors::mark_of(fd) == Mark::file; }
 }
 
 [[gnu::noinline]] ssize_t write_marked(int fd, const void* bytes, size_t size) {
-  if (doorbells::hear_command(fd, bytes, size)) return static_cast<ssize_t>(size);
-  const auto file = descriptors::find_for_write(fd, bytes, size);
-  if (!file) return write_unmarked(fd, bytes, size);
-  if (doorbells::hear_command(file->id, bytes, size)) return static_cast<ssize_t>(size);
-  return write_file(fd, *file, bytes, size);
+  const std::optional<ssize_t> written = write_file(fd, bytes, size);
+  return written ? *written : write_unmarked(fd, bytes, size);
 }
 
 /// To the program, the library's own descriptors are not open.
@@ -129,7 +126,8 @@ SOFTHCA_HOOK ssize_t __read_chk(int fd, void* bytes, size_t size, size_t capacit
 
 SOFTHCA_HOOK ssize_t write(int fd, const void* bytes, size_t size) {
   if (may_be_file(fd)) {
-    return fd == doorbells::muted_file ? static_cast<ssize_t>(size) : write_marked(fd, bytes, size);
+    return fd == interposer::muted_file ? static_cast<ssize_t>(size)
+                                        : write_marked(fd, bytes, size);
   }
   return write_unmarked(fd, bytes, size);
 }

@@ -7,8 +7,6 @@
 #include <map>
 #include <tuple>
 
-#include "abi/ucma/abi.hpp"
-#include "abi/uverbs/requests.hpp"
 #include "base/placement.hpp"
 #include "memory/space.hpp"
 
@@ -73,13 +71,6 @@ bool same_file(const OpenFile& a, const OpenFile& b) {
   return a.device == b.device && a.inode == b.inode && a.position == b.position;
 }
 
-bool is_command_for(FileKind kind, ByteView written) {
-  if (kind == FileKind::uverbs) return uverbs::decode(written).has_value();
-  const auto header = load_prefix<rdma_ucm_cmd_hdr>(written);
-  return kind == FileKind::rdma_cm && header.cmd <= ucma::write_event_command && header.in != 0 &&
-         sizeof header + header.in == written.size();
-}
-
 }  // namespace
 
 std::mutex& mutex() { return table_mutex; }
@@ -96,17 +87,12 @@ std::optional<OpenFile> find(int fd) {
   return std::nullopt;
 }
 
-std::optional<OpenFile> find_for_write(int fd, const void* bytes, std::size_t size) {
-  std::optional<OpenFile> file;
-  {
-    const std::lock_guard lock(table_mutex);
-    if (const auto entry = table().files.find(fd); entry != table().files.end())
-      file = entry->second;
-  }
-  const bool trusted = file && bytes != nullptr &&
-                       monotonic_now() - file->confirmed_at < confirmation_lifetime &&
-                       is_command_for(file->kind, {static_cast<const std::byte*>(bytes), size});
-  return trusted ? file : find(fd);
+std::optional<OpenFile> find_recent(int fd) {
+  const std::lock_guard lock(table_mutex);
+  const auto entry = table().files.find(fd);
+  const bool recent = entry != table().files.end() &&
+                      monotonic_now() - entry->second.confirmed_at < confirmation_lifetime;
+  return recent ? std::optional(entry->second) : std::nullopt;
 }
 
 bool remember(int fd, OpenFile file) {

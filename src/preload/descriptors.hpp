@@ -55,9 +55,8 @@ inline Mark mark_of(int fd) {
 
 /// Keeps errno.
 std::optional<OpenFile> find(int fd);
-/// The same for a `write`. Commands come in runs, so one that looks right for a file that has just
-/// confirmed itself is taken at its word.
-std::optional<OpenFile> find_for_write(int fd, const void* bytes, std::size_t size);
+/// Without a system call, if `find` has found it within the last 500 µs.
+std::optional<OpenFile> find_recent(int fd);
 /// False if the number is too high.
 bool remember(int fd, OpenFile file);
 /// For every descriptor of that file.

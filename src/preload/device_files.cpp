@@ -11,6 +11,7 @@
 #include "preload/daemon_death.hpp"
 #include "preload/event_readers.hpp"
 #include "preload/explanations.hpp"
+#include "preload/interposer/interposer.hpp"
 #include "preload/next.hpp"
 #include "preload/session.hpp"
 #include "preload/strict/strict.hpp"
@@ -201,6 +202,27 @@ ssize_t write_cm_command(int fd, OpenFile file, ByteView written) {
                                     : give_cm_command(file, written);
 }
 
+/// `encoded` is for the explanation of a command that could not be decoded.
+ssize_t give_command(int fd, const OpenFile& file, ByteView encoded,
+                     const Result<uverbs::Command>& command) {
+  if (command && interposer::serve_doorbell(file, command->request)) return 0;
+  const auto execute = [&]() -> Result<> {
+    const std::lock_guard lock(Session::mutex());
+    SOFTHCA_LET(session, Session::join());
+    SOFTHCA_LET(own, make_own(*session, fd, file));
+    const Result<> result =
+        command ? write_uverbs(*session, own, *command) : Result<>(refuse(command.error()));
+    // It is the post that is explained, and not its doorbell.
+    if (command && std::holds_alternative<uverbs::RingSendQueue>(command->request)) return result;
+    return explanations::of_command(*session, own, encoded, result);
+  };
+  return as_system_call([&]() -> Result<int> {
+    SOFTHCA_TRY(strict::is_on && command ? strict::oversee_command(fd, file, *command, execute)
+                                         : execute());
+    return 0;
+  });
+}
+
 }  // namespace
 
 Result<int> adopt_file(Session& session, Message& reply, OpenFile file) {
@@ -241,24 +263,24 @@ std::optional<dev_t> device_number_of(int fd) {
   return std::nullopt;
 }
 
-ssize_t write_file(int fd, const OpenFile& file, const void* bytes, std::size_t size) {
-  if (file.kind == FileKind::umad) return write_umad(file, bytes, size);
-  if (file.kind != FileKind::uverbs && file.kind != FileKind::rdma_cm) return fail_with(EINVAL);
-  if (bytes == nullptr) return fail_with(EFAULT);
-  if (file.kind == FileKind::rdma_cm) {
-    return write_cm_command(fd, file, {static_cast<const std::byte*>(bytes), size});
+std::optional<ssize_t> write_file(int fd, const void* bytes, std::size_t size) {
+  // Commands come in runs, so one that looks right for a file that has just confirmed itself is
+  // taken at its word.
+  const std::optional<OpenFile> recent = descriptors::find_recent(fd);
+  const std::optional<OpenFile> file = recent ? recent : descriptors::find(fd);
+  if (!file) return std::nullopt;
+  const auto is_stale = [&] { return recent && !descriptors::find(fd); };
+  const ByteView written{static_cast<const std::byte*>(bytes), bytes != nullptr ? size : 0};
+  if (file->kind == FileKind::uverbs && bytes != nullptr) {
+    const Result<uverbs::Command> command = uverbs::decode(written);
+    if (!command && is_stale()) return std::nullopt;
+    return give_command(fd, *file, written, command) < 0 ? -1 : static_cast<ssize_t>(size);
   }
-  const ByteView written{static_cast<const std::byte*>(bytes), size};
-  const auto execute = [&]() -> Result<> {
-    const std::lock_guard lock(Session::mutex());
-    SOFTHCA_LET(session, Session::join());
-    SOFTHCA_LET(own, make_own(*session, fd, file));
-    return explanations::of_command(*session, own, written, write_uverbs(*session, own, written));
-  };
-  return as_system_call([&]() -> Result<std::size_t> {
-    SOFTHCA_TRY(strict::is_on ? strict::oversee_command(fd, file, written, execute) : execute());
-    return size;
-  });
+  if (!(file->kind == FileKind::rdma_cm && is_cm_command(written)) && is_stale())
+    return std::nullopt;
+  if (file->kind == FileKind::umad) return write_umad(*file, bytes, size);
+  if (file->kind != FileKind::uverbs && file->kind != FileKind::rdma_cm) return fail_with(EINVAL);
+  return bytes != nullptr ? write_cm_command(fd, *file, written) : fail_with(EFAULT);
 }
 
 ssize_t read_file(int fd, const OpenFile& file, void* bytes, std::size_t size) {

@@ -18,7 +18,8 @@ int open_device(std::string_view node_name, int flags);
 std::optional<dev_t> device_number_of(int fd);
 
 // These two may wait, and are cancellation points.
-ssize_t write_file(int fd, const OpenFile& file, const void* bytes, std::size_t size);
+/// Empty if the descriptor is not the fabric's.
+std::optional<ssize_t> write_file(int fd, const void* bytes, std::size_t size);
 ssize_t read_file(int fd, const OpenFile& file, void* bytes, std::size_t size);
 
 /// Has the daemon close the files that have lost their last descriptor. Keeps errno.

@@ -1,7 +1,6 @@
 #include "preload/explanations.hpp"
 
 #include <pthread.h>
-#include <rdma/ib_user_verbs.h>
 
 #include <csignal>
 
@@ -120,12 +119,11 @@ void tell(Session& session, ProcessId reader, engine::Tone tone, std::string_vie
 Result<> of_command(Session& session, const OpenFile& file, ByteView written, Result<> result) {
   if (result) return result;
   const int error = result.error().error_number();
-  const auto command = load_prefix<std::uint32_t>(written);
+  const auto code = load_prefix<rdma_ucm_cmd_hdr>(written).cmd;
   const bool cm = file.kind == FileKind::rdma_cm;
-  // The first two are asked again. The last is a doorbell, whose post is explained.
-  if (cm ? (command == RDMA_USER_CM_CMD_GET_EVENT && error == EAGAIN) ||
-               (command == RDMA_USER_CM_CMD_DESTROY_ID && error == EBUSY)
-         : command == IB_USER_VERBS_CMD_POST_SEND) {
+  // These are asked again.
+  if (cm && ((code == RDMA_USER_CM_CMD_GET_EVENT && error == EAGAIN) ||
+             (code == RDMA_USER_CM_CMD_DESTROY_ID && error == EBUSY))) {
     return result;
   }
   ++failed_commands;

@@ -15,7 +15,6 @@
 #include "preload/daemon_death.hpp"
 #include "preload/descriptors.hpp"
 #include "preload/doorbell_pages.hpp"
-#include "preload/doorbells.hpp"
 #include "preload/environment.hpp"
 #include "preload/explanations.hpp"
 #include "preload/heap.hpp"
@@ -241,7 +240,6 @@ void Session::after_fork_in_child() {
   if (Session* session = current_.exchange(nullptr))
     session->ledger().remapper().after_fork_in_child();
   owner_pid.store(::syscall(SYS_getpid));
-  doorbells::disconnect_all();
   doorbell_pages::after_fork_in_child();
   descriptors::after_fork_in_child();
   descriptors::mutex().unlock();

@@ -40,6 +40,12 @@ bool respond_from(const Session::Foresight& foresight, const rdma_ucm_cmd_hdr& h
 
 }  // namespace
 
+bool is_cm_command(ByteView written) {
+  const auto header = load_prefix<rdma_ucm_cmd_hdr>(written);
+  return header.cmd <= ucma::write_event_command && header.in != 0 &&
+         sizeof header + header.in == written.size();
+}
+
 bool asks_for_cm_event(ByteView written) {
   return written.size() >= sizeof(rdma_ucm_cmd_hdr) + sizeof(rdma_ucm_get_event) &&
          load_prefix<rdma_ucm_cmd_hdr>(written).cmd == RDMA_USER_CM_CMD_GET_EVENT;

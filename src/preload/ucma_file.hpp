@@ -7,6 +7,9 @@ namespace softhca::preload {
 
 class Session;
 
+/// Whether the bytes have the form of a command.
+bool is_cm_command(ByteView written);
+
 /// Whether the command is GET_EVENT, whose writer must first take a token from the descriptor.
 bool asks_for_cm_event(ByteView written);
 

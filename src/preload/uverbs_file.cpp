@@ -5,8 +5,7 @@
 #include "model/catalog.hpp"
 #include "preload/device_files.hpp"
 #include "preload/doorbell_pages.hpp"
-#include "preload/doorbells.hpp"
-#include "preload/extended_polls.hpp"
+#include "preload/interposer/interposer.hpp"
 #include "preload/verb_faults.hpp"
 
 namespace softhca::preload {
@@ -231,32 +230,9 @@ ObjectKind kind_of(const uverbs::Request& request) {
   return std::holds_alternative<CreateQp>(request) ? ObjectKind::queue_pair : ObjectKind::region;
 }
 
-/// After a command has succeeded.
-void follow_extended_cqs(Session& session, const OpenFile& file, const uverbs::Request& request) {
-  adapter::AdapterState& adapter = session.adapter(file.adapter);
-  if (!model::get(adapter.model).limits().extended_cqs) return;
-  const auto watch = [&](uverbs::Handle handle) {
-    const adapter::CqRecord& cq = adapter.cq(adapter::Cqn{adapter::number_in(handle)});
-    if (cq.owner == session.engine().site().locker.self && cq.user_handle != 0) {
-      watch_polls_of(cq.user_handle);
-    }
-  };
-  if (const auto* cq = std::get_if<uverbs::CreateCq>(&request)) {
-    if (cq->user_handle != 0) clear_polls_of(cq->user_handle);
-  } else if (const auto* qp = std::get_if<uverbs::CreateQp>(&request)) {
-    if (qp->shape.type != QpType::xrc_target) watch(qp->send_cq);
-    if (qp->shape.type != QpType::xrc_target && qp->shape.type != QpType::xrc_initiator) {
-      watch(qp->receive_cq);
-    }
-  } else if (const auto* srq = std::get_if<uverbs::CreateSrq>(&request); srq && srq->xrc) {
-    watch(srq->xrc->cq);
-  }
-}
-
 }  // namespace
 
-Result<> write_uverbs(Session& session, const OpenFile& file, ByteView written) {
-  SOFTHCA_LET(command, uverbs::decode(written));
+Result<> write_uverbs(Session& session, const OpenFile& file, const uverbs::Command& command) {
   if (command.response.core_size != 0 && command.response.address == 0) {
     return refuse(reasons::BadMemory{0, false});
   }
@@ -265,7 +241,7 @@ Result<> write_uverbs(Session& session, const OpenFile& file, ByteView written) 
   Preparation preparation(session, file, command, request);
   SOFTHCA_TRY(std::visit(preparation, command.request));
   request.body = to_bytes(preparation.prefix);
-  request.body.insert(request.body.end(), written.begin(), written.end());
+  request.body.insert(request.body.end(), command.encoded.begin(), command.encoded.end());
   SOFTHCA_LET(reply, session.call(request, file.adapter, command));
 
   // Whatever the preparation still has afterwards is released.
@@ -295,18 +271,10 @@ Result<> write_uverbs(Session& session, const OpenFile& file, ByteView written) 
     // Both responses start with it.
     store(response.data(), fd);
   }
-  if (const auto* create = std::get_if<uverbs::CreateCq>(&command.request)) {
-    if (create->user_handle != 0) {
-      doorbells::connect(create->user_handle, file.id, session.engine(),
-                         session.adapter(file.adapter));
-      verb_faults::wrap_data_path(session, file, create->user_handle);
-    }
-    if (preparation.channel) {
-      session.add_to_channel(adapter::ChannelId{preparation.channel->channel},
-                             adapter::Cqn{number});
-    }
+  if (preparation.channel) {
+    session.add_to_channel(adapter::ChannelId{preparation.channel->channel}, adapter::Cqn{number});
   }
-  follow_extended_cqs(session, file, command.request);
+  interposer::follow(session, file, command.request);
   const Bytes& queues = preparation.queue_data;
   if (preparation.queue_response != 0) {
     std::ranges::copy(queues, pointer_to(preparation.queue_response));
@@ -320,7 +288,6 @@ Result<> write_uverbs(Session& session, const OpenFile& file, ByteView written) 
 }
 
 void release_uverbs(Session& session, control::FileId file) {
-  doorbells::disconnect(file);
   doorbell_pages::release(session, file);
   auto at = session.holds.lower_bound({file, ObjectKind{}, 0});
   for (; at != session.holds.end() && at->first.file == file; at = session.holds.erase(at)) {

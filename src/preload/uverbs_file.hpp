@@ -1,6 +1,7 @@
 // The program's side of a uverbs command: its memory, its descriptors and its response.
 #pragma once
 
+#include "abi/uverbs/requests.hpp"
 #include "preload/descriptors.hpp"
 #include "preload/session.hpp"
 
@@ -8,7 +9,7 @@ namespace softhca::preload {
 
 // With the session's mutex held.
 
-Result<> write_uverbs(Session& session, const OpenFile& file, ByteView written);
+Result<> write_uverbs(Session& session, const OpenFile& file, const uverbs::Command& command);
 /// Once the daemon has closed the file.
 void release_uverbs(Session& session, control::FileId file);
 

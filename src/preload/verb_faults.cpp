@@ -1,6 +1,5 @@
 #include "preload/verb_faults.hpp"
 
-#include <infiniband/verbs.h>
 #include <rdma/rdma_user_cm.h>
 
 #include "engine/tap/work_faults.hpp"
@@ -17,6 +16,9 @@ struct Call {
   std::optional<Handle> qp;
 };
 
+// A doorbell gets this far only to be refused.
+Call call_of(const RingSendQueue& /*request*/) { return {}; }
+Call call_of(const ArmCq& /*request*/) { return {}; }
 Call call_of(const GetContext& /*request*/) { return {Verb::open_device}; }
 Call call_of(const QueryDevice& /*request*/) { return {Verb::query_device}; }
 Call call_of(const QueryPort& /*request*/) { return {Verb::query_port}; }
@@ -75,64 +77,6 @@ std::optional<Verb> cm_verb_of(std::uint32_t command) {
   }
 }
 
-/// Never freed, and newest first, so that the list is read without a lock.
-struct Wrapped {
-  const ibv_context* context;
-  control::FileId file;
-  std::uint32_t adapter;
-  ibv_context_ops inner;
-  const Wrapped* next;
-};
-
-constinit std::atomic<const Wrapped*> contexts{nullptr};
-
-const Wrapped* find(const ibv_context* context) {
-  const Wrapped* node = contexts.load(std::memory_order_acquire);
-  while (node != nullptr && node->context != context) node = node->next;
-  return node;
-}
-
-/// The errno, or 0.
-int injected_error(const Wrapped& wrapped, Verb verb, std::optional<Qpn> qp = {}) {
-  Session* session = Session::current();
-  if (session == nullptr) return 0;
-  const engine::Engine& engine = session->engine();
-  const Result<> outcome = check_verb(engine, verb, &session->adapter(wrapped.adapter), qp);
-  if (outcome) return 0;
-  const int error = outcome.error().error_number();
-  engine.surroundings().tell(engine.site().locker.self, engine::Tone::explanation,
-                             "ibv_" + std::string(name_of(verb)) + " failed with " +
-                                 ::strerrorname_np(error) + "\ninjected by fault " +
-                                 std::to_string(outcome.error().as<reasons::Injected>()->fault) +
-                                 " (fail); see 'softhca fault list'");
-  return errno = error;
-}
-
-template <Verb verb, auto operation, class Queue, class Request>
-int post(Queue* queue, Request* requests, Request** bad) {
-  const Wrapped& wrapped = *find(queue->context);
-  std::optional<Qpn> qp;
-  if constexpr (std::is_same_v<Queue, ibv_qp>) qp = Qpn{queue->qp_num};
-  const int error = injected_error(wrapped, verb, qp);
-  if (error == 0) return (wrapped.inner.*operation)(queue, requests, bad);
-  *bad = requests;
-  return error;
-}
-
-int poll_cq(ibv_cq* cq, int most, ibv_wc* completions) {
-  const Wrapped& wrapped = *find(cq->context);
-  const int error = injected_error(wrapped, Verb::poll_cq);
-  return error != 0 ? -error : wrapped.inner.poll_cq(cq, most, completions);
-}
-
-bool wants_data_path(const adapter::SharedFabric& shared) {
-  return is_tapped(shared, fabric::Tap::verbs) &&
-         std::ranges::any_of(
-             fabric::tap_state_of(shared).faults.in_use(), [](const fabric::Rule& rule) {
-               return rule.id.load() != FaultId::none && on_data_path(rule.spec.verb);
-             });
-}
-
 }  // namespace
 
 Result<> check(Session& session, const OpenFile& file, const uverbs::Request& request) {
@@ -150,18 +94,26 @@ Result<> check_cm(Session& session, std::uint32_t command) {
   return verb ? check_verb(session.engine(), *verb, nullptr) : Result<>{};
 }
 
-void wrap_data_path(Session& session, const OpenFile& file, std::uint64_t cq_handle) {
-  if (!wants_data_path(session.engine().site().fabric)) return;
-  ibv_context* context = reinterpret_cast<const ibv_cq*>(pointer_to(cq_handle))->context;
-  ibv_context_ops& ops = context->ops;
-  // A new context may lie where an old one did; one inherited by fork has a new file.
-  const Wrapped* known = find(context);
-  if (known != nullptr && (known->file == file.id || ops.poll_cq == poll_cq)) return;
-  contexts.store(new Wrapped{context, file.id, file.adapter, ops, contexts.load()});
-  ops.post_send = post<Verb::post_send, &ibv_context_ops::post_send>;
-  ops.post_recv = post<Verb::post_recv, &ibv_context_ops::post_recv>;
-  ops.post_srq_recv = post<Verb::post_srq_recv, &ibv_context_ops::post_srq_recv>;
-  ops.poll_cq = poll_cq;
+bool any_on_data_path(Session& session) {
+  const adapter::SharedFabric& shared = session.engine().site().fabric;
+  return is_tapped(shared, fabric::Tap::verbs) &&
+         std::ranges::any_of(
+             fabric::tap_state_of(shared).faults.in_use(), [](const fabric::Rule& rule) {
+               return rule.id.load() != FaultId::none && on_data_path(rule.spec.verb);
+             });
+}
+
+int injected_error(const engine::Engine& engine, const adapter::AdapterState& adapter, Verb verb,
+                   std::optional<Qpn> qp) {
+  const Result<> outcome = check_verb(engine, verb, &adapter, qp);
+  if (outcome) return 0;
+  const int error = outcome.error().error_number();
+  engine.surroundings().tell(engine.site().locker.self, engine::Tone::explanation,
+                             "ibv_" + std::string(name_of(verb)) + " failed with " +
+                                 ::strerrorname_np(error) + "\ninjected by fault " +
+                                 std::to_string(outcome.error().as<reasons::Injected>()->fault) +
+                                 " (fail); see 'softhca fault list'");
+  return errno = error;
 }
 
 }  // namespace softhca::preload::verb_faults

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "abi/uverbs/requests.hpp"
+#include "fabric/faults/spec.hpp"
 #include "preload/descriptors.hpp"
 #include "preload/session.hpp"
 
@@ -11,8 +12,10 @@ Result<> check(Session& session, const OpenFile& file, const uverbs::Request& re
 /// `command` is one of RDMA_USER_CM_CMD_*.
 Result<> check_cm(Session& session, std::uint32_t command);
 
-/// Posts and polls never come here, and must not pay for a look. So a context gets wrappers for
-/// them only if such a fault is there when it creates a CQ. The caller holds the session's mutex.
-void wrap_data_path(Session& session, const OpenFile& file, std::uint64_t cq_handle);
+/// Ordinary posts and polls must not pay for a look, so the interposer asks this once for each CQ.
+bool any_on_data_path(Session& session);
+/// For a post or a poll: the errno, which it also sets and explains, or 0.
+int injected_error(const engine::Engine& engine, const adapter::AdapterState& adapter,
+                   fabric::Verb verb, std::optional<Qpn> qp);
 
 }  // namespace softhca::preload::verb_faults

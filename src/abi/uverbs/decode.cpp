@@ -21,6 +21,13 @@ static_assert(sizeof(ib_uverbs_create_ah) == 56 && sizeof(ib_uverbs_create_ah_re
 static_assert(sizeof(ib_uverbs_modify_srq) == 16 && sizeof(ib_uverbs_resize_cq_resp) == 8);
 static_assert(sizeof(ib_uverbs_create_flow) == 24 && sizeof(ib_uverbs_attach_mcast) == 24);
 
+/// An ib_uverbs_post_send, without the flexible array that C++ cannot hold.
+struct PostSend {
+  std::uint64_t response;
+  std::uint32_t qp_handle, wr_count, sge_count, wqe_size;
+};
+static_assert(sizeof(PostSend) == sizeof(ib_uverbs_post_send));
+
 constexpr std::uint32_t change_translation = 1, change_domain = 2, change_access = 4;
 constexpr std::uint32_t srq_resize = 1, srq_limit = 2;
 
@@ -173,6 +180,18 @@ Result<Request> parse(const ib_uverbs_detach_mcast& in) {
                           false};
 }
 
+Result<Request> parse(const PostSend& in) {
+  // Only its use as a doorbell is known: no provider of ours hands its requests to the kernel.
+  if (in.wr_count != 0) {
+    return refuse(reasons::InvalidValue{Quantity::command, IB_USER_VERBS_CMD_POST_SEND});
+  }
+  return RingSendQueue{Handle{in.qp_handle}};
+}
+
+Result<Request> parse(const ib_uverbs_req_notify_cq& in) {
+  return ArmCq{Handle{in.cq_handle}, in.solicited_only != 0};
+}
+
 Result<Request> parse(const ib_uverbs_dealloc_pd& in) {
   return Destroy{ObjectKind::protection_domain, Handle{in.pd_handle}};
 }
@@ -267,10 +286,8 @@ Result<Command> decode_original(std::uint32_t code, ByteView body, std::uint32_t
       return original<ib_uverbs_query_qp, ib_uverbs_query_qp_resp>(body, out);
     case IB_USER_VERBS_CMD_DESTROY_QP:
       return original<ib_uverbs_destroy_qp, ib_uverbs_destroy_qp_resp>(body, out);
-    // Doorbells get this far only if the preload library has refused them.
-    case IB_USER_VERBS_CMD_POST_SEND:
-    case IB_USER_VERBS_CMD_REQ_NOTIFY_CQ:
-      return refuse(reasons::InvalidValue{Quantity::command, code});
+    case IB_USER_VERBS_CMD_POST_SEND: return original<PostSend>(body, out);
+    case IB_USER_VERBS_CMD_REQ_NOTIFY_CQ: return original<ib_uverbs_req_notify_cq>(body, out);
     case IB_USER_VERBS_CMD_ATTACH_MCAST: return original<ib_uverbs_attach_mcast>(body, out);
     case IB_USER_VERBS_CMD_DETACH_MCAST: return original<ib_uverbs_detach_mcast>(body, out);
     default: return refuse(reasons::Unsupported{Quantity::command, code});
@@ -326,8 +343,10 @@ Result<Command> decode(ByteView written) {
   ByteView body = written.subspan(sizeof header);
   if (code == header.command) {
     if (header.in_words * std::size_t{4} != written.size()) return malformed();
-    return decode_original(code, body,
-                           std::min<std::uint32_t>(header.out_words * 4U, max_command_size));
+    Result<Command> command = decode_original(
+        code, body, std::min<std::uint32_t>(header.out_words * 4U, max_command_size));
+    if (command) command->encoded = written;
+    return command;
   }
 
   if (body.size() < sizeof(ib_uverbs_ex_cmd_hdr)) return malformed();
@@ -341,7 +360,7 @@ Result<Command> decode(ByteView written) {
     return malformed();
   }
   SOFTHCA_LET(request, decode_extended_fields(code, body.first(core_size), response.core_size));
-  return Command{request, body.subspan(core_size), response};
+  return Command{request, body.subspan(core_size), response, written};
 }
 
 }  // namespace softhca::uverbs

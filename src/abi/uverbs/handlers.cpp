@@ -236,6 +236,14 @@ class Handlers {
         to_bytes(ib_uverbs_destroy_cq_resp{delivered.completion, delivered.asynchronous})};
   }
 
+  // Doorbells get this far only if the preload library has refused them.
+  Result<Response> operator()(const RingSendQueue& /*request*/) {
+    return refuse(reasons::InvalidValue{Quantity::command, IB_USER_VERBS_CMD_POST_SEND});
+  }
+  Result<Response> operator()(const ArmCq& /*request*/) {
+    return refuse(reasons::InvalidValue{Quantity::command, IB_USER_VERBS_CMD_REQ_NOTIFY_CQ});
+  }
+
  private:
   Result<EventsDelivered> destroy(const Destroy& request) {
     if (const auto gone = context_.take_reclaimed(request.handle, request.kind)) return *gone;

@@ -105,11 +105,20 @@ struct Destroy {
   ObjectKind kind;
   Handle handle;
 };
+// The doorbells of a provider that rings by command. The preload library serves them itself.
+struct RingSendQueue {
+  Handle qp;
+};
+struct ArmCq {
+  Handle cq;
+  bool solicited_only;
+};
 
-using Request = std::variant<GetContext, QueryDevice, QueryPort, CreateChannel, AllocateDomain,
-                             OpenXrcDomain, RegisterRegion, ChangeRegion, AllocateWindow, CreateCq,
-                             ResizeCq, CreateSrq, ModifySrq, QuerySrq, CreateQp, OpenQp, ModifyQp,
-                             QueryQp, ChangeMembership, CreateFlow, CreateAddress, Destroy>;
+using Request =
+    std::variant<GetContext, QueryDevice, QueryPort, CreateChannel, AllocateDomain, OpenXrcDomain,
+                 RegisterRegion, ChangeRegion, AllocateWindow, CreateCq, ResizeCq, CreateSrq,
+                 ModifySrq, QuerySrq, CreateQp, OpenQp, ModifyQp, QueryQp, ChangeMembership,
+                 CreateFlow, CreateAddress, Destroy, RingSendQueue, ArmCq>;
 
 /// Where the answer goes, in the program's memory: the core's part, then the provider's.
 struct ResponseBuffer {
@@ -123,6 +132,8 @@ struct Command {
   /// The provider's part.
   ByteView data;
   ResponseBuffer response;
+  /// All of it, as it travels to the daemon.
+  ByteView encoded;
 };
 
 /// The largest command, and the largest response buffer that is filled.

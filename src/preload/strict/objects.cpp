@@ -4,7 +4,6 @@
 
 #include "preload/strict/sanitizer.hpp"
 #include "preload/strict/words.hpp"
-#include "preload/strict/wrappers.hpp"
 
 namespace softhca::preload::strict {
 namespace {
@@ -53,7 +52,8 @@ adapter::StrictState& strict_state(const engine::Engine& engine) {
 }  // namespace
 
 Sanitizer::Sanitizer(Session& session, heapwatch::Watch& watch)
-    : engine_(session.engine()),
+    : session_(session),
+      engine_(session.engine()),
       checks_(strict_state(engine_).checks),
       watch_(watch),
       regions_(strict_state(engine_).losses[ProcessTable::slot_of(engine_.site().locker.self)]),
@@ -129,15 +129,10 @@ void Sanitizer::unpin(Object& region) {
 void Sanitizer::add_cq(const Call& call, const uverbs::CreateCq& request) {
   const Handle handle = handle_in(call);
   const std::uint32_t number = adapter::number_in(handle);
-  Object& object = remember(call, ObjectKind::completion_queue, handle);
-  object.number = number;
+  remember(call, ObjectKind::completion_queue, handle).number = number;
   if (request.user_handle == 0) return;
   cqs_.emplace(handle,
                ShadowCq{call.adapter, call.adapter.cq(adapter::Cqn{number}), number, call.site});
-  wrap_context_of(request.user_handle, engine_.model_of(call.adapter));
-  if (!engine_.model_of(call.adapter).limits().extended_cqs) return;
-  object.user_handle = request.user_handle;
-  clear_extended_calls(request.user_handle);
 }
 
 void Sanitizer::note_cq_size(Handle handle, std::uint32_t entries) {
@@ -156,12 +151,9 @@ void Sanitizer::add_srq(const Call& call, const uverbs::CreateSrq& request) {
   if (request.xrc) feed(request.xrc->cq, 0, &srq);
 }
 
-/// The provider has finished making a CQ by the time a queue names it.
 ShadowCq* Sanitizer::feed(Handle handle, std::uint32_t send_depth, ShadowReceives* receives) {
   ShadowCq* cq = find(cqs_, handle);
   if (cq == nullptr) return nullptr;
-  Object& object = objects_[{ObjectKind::completion_queue, handle}];
-  if (object.user_handle != 0) wrap_extended_cq(std::exchange(object.user_handle, 0));
   cq->send_depth += real_depth(send_depth);
   if (receives != nullptr && cq->receive_queues[receives]++ == 0) {
     cq->receive_depth += real_depth(receives->asked_depth);
@@ -252,14 +244,14 @@ void Sanitizer::abandon(Objects::iterator object) {
 
 void Sanitizer::forget(control::FileId file) {
   const std::lock_guard lock(mutex_);
-  std::vector<Objects::iterator> doomed;
+  std::vector<Objects::iterator> closing;
   for (auto at = objects_.begin(); at != objects_.end(); ++at) {
-    if (at->second.file == file) doomed.push_back(at);
+    if (at->second.file == file) closing.push_back(at);
   }
-  if (!doomed.empty()) pacer_.finish_all();
+  if (!closing.empty()) pacer_.finish_all();
   // QPs come after the queues that they use.
-  std::ranges::reverse(doomed);
-  for (const auto object : doomed) {
+  std::ranges::reverse(closing);
+  for (const auto object : closing) {
     abandon(object);
     remove(object);
   }
@@ -298,7 +290,7 @@ void Sanitizer::report_leaks() {
 void Sanitizer::exiting() {
   // This may be a signal handler that has interrupted the lock's holder, or the child of a vfork.
   constexpr int attempts = 1000;
-  if (!Session::owned_by_this_process()) return;
+  if (!is_own() || !Session::owned_by_this_process()) return;
   std::unique_lock lock(mutex_, std::defer_lock);
   for (int left = attempts; !lock.try_lock(); ::sched_yield()) {
     if (--left == 0) return;
@@ -309,12 +301,15 @@ void Sanitizer::exiting() {
 }
 
 void Sanitizer::freeing(std::uint64_t begin, std::uint64_t end) {
-  regions_.lose(adapter::Loss::Kind::freed, {begin, end}, UINT64_MAX);
+  if (is_own()) regions_.lose(adapter::Loss::Kind::freed, {begin, end}, UINT64_MAX);
 }
 
-void Sanitizer::allocated(std::uint64_t begin, std::uint64_t end) { regions_.regain({begin, end}); }
+void Sanitizer::allocated(std::uint64_t begin, std::uint64_t end) {
+  if (is_own()) regions_.regain({begin, end});
+}
 
 void Sanitizer::unmapped(std::uint64_t begin, std::uint64_t end, std::uint64_t epoch) {
+  if (!is_own()) return;
   regions_.lose(adapter::Loss::Kind::unmapped, {page_floor(begin), page_ceil(end)}, epoch);
 }
 

@@ -45,6 +45,8 @@ class Sanitizer final : public heapwatch::Listener {
   Sanitizer(Session& session, heapwatch::Watch& watch);
   /// Null before the process's first command.
   static Sanitizer* current();
+  /// False in the child of a fork, which may have got it in the middle of a change.
+  [[nodiscard]] bool is_own() const { return Session::current() == &session_; }
 
   [[nodiscard]] bool checks(Check check) const { return checks_.has(check); }
   [[nodiscard]] adapter::AdapterState& adapter(std::uint32_t index) const {
@@ -77,8 +79,6 @@ class Sanitizer final : public heapwatch::Listener {
     /// A QP's number or a region's lkey.
     std::uint32_t number = 0;
     CallSite site;
-    /// The program's pointer to a CQ.
-    std::uint64_t user_handle = 0;
     /// A region's, unless it is paged on demand.
     AddressRange pinned;
     /// The provider made it for itself.
@@ -155,6 +155,7 @@ class Sanitizer final : public heapwatch::Listener {
   void check_overrun(const ShadowCq& cq);
   void end_silent_arming(ShadowCq& cq);
 
+  Session& session_;
   engine::Engine& engine_;
   const Checks checks_;
   heapwatch::Watch& watch_;

@@ -2,55 +2,42 @@
 #include "preload/strict/strict.hpp"
 
 #include <dlfcn.h>
-#include <pthread.h>
+#include <infiniband/verbs.h>
 
 #include "preload/strict/sanitizer.hpp"
-#include "preload/strict/wrappers.hpp"
 
 namespace softhca::preload::strict {
 namespace {
 
 constinit std::atomic<Sanitizer*> own_sanitizer{nullptr};
-constinit std::atomic<bool> prepared_for_fork{false};
 /// Stands in if the program has lost the second library.
 constinit heapwatch::Watch no_watch{};
-constinit std::atomic<heapwatch::Watch*> heap_watch{&no_watch};
-
-void after_fork_in_child() {
-  wrappers_mutex().unlock();
-  heap_watch.load()->listener.store(nullptr);
-  own_sanitizer.store(nullptr);
-}
 
 Result<Sanitizer*> start() {
   if (Sanitizer* known = Sanitizer::current()) return known;
-  if (void* found = ::dlsym(RTLD_DEFAULT, heapwatch::watch_symbol)) {
-    heap_watch.store(static_cast<heapwatch::Watch*>(found));
-  }
-  if (!prepared_for_fork.exchange(true)) {
-    ::pthread_atfork([] { wrappers_mutex().lock(); }, [] { wrappers_mutex().unlock(); },
-                     after_fork_in_child);
-  }
+  auto* watch = static_cast<heapwatch::Watch*>(::dlsym(RTLD_DEFAULT, heapwatch::watch_symbol));
+  if (watch == nullptr) watch = &no_watch;
   const std::lock_guard lock(Session::mutex());
   SOFTHCA_LET(session, Session::join());
   if (Sanitizer::current() == nullptr) {
     // Never destroyed, like the session.
-    own_sanitizer.store(new Sanitizer(*session, *heap_watch.load()));
-    heap_watch.load()->listener.store(Sanitizer::current());
+    own_sanitizer.store(new Sanitizer(*session, *watch));
+    watch->listener.store(Sanitizer::current());
   }
   return Sanitizer::current();
 }
 
 }  // namespace
 
-Sanitizer* Sanitizer::current() { return own_sanitizer.load(std::memory_order_acquire); }
+Sanitizer* Sanitizer::current() {
+  Sanitizer* latest = own_sanitizer.load(std::memory_order_acquire);
+  return latest != nullptr && latest->is_own() ? latest : nullptr;
+}
 
-Result<> oversee_command(int fd, const OpenFile& file, ByteView written,
+Result<> oversee_command(int fd, const OpenFile& file, const uverbs::Command& command,
                          const std::function<Result<>()>& execute) {
-  const auto command = uverbs::decode(written);
-  if (!command) return execute();
   SOFTHCA_LET(sanitizer, start());
-  Sanitizer::Call call{*command, sanitizer->adapter(file.adapter), CallSite::here(), file.id};
+  Sanitizer::Call call{command, sanitizer->adapter(file.adapter), CallSite::here(), file.id};
   SOFTHCA_TRY(sanitizer->before(call));
   SOFTHCA_TRY(execute());
   // A context that came by fork has only now got its id.

@@ -1,13 +1,13 @@
-// Strict mode, as the rest of the library sees it. Its wrappers lie on top of a context's own, and
-// only in a strict fabric; docs/strict.md says what they check.
+// Strict mode, as commands and hooks see it; verbs.hpp has its posts and polls. docs/strict.md says
+// what it checks.
 #pragma once
 
 #include <atomic>
 #include <functional>
 
+#include "abi/uverbs/requests.hpp"
 #include "preload/descriptors.hpp"
 
-struct ibv_context;
 struct ibv_cq;
 
 namespace softhca::preload::strict {
@@ -18,7 +18,7 @@ inline constinit std::atomic<bool> is_on{false};
 // Only if it is on, and without the session's mutex.
 
 /// Checks a uverbs command, has `execute` carry it out, and takes note of its result.
-Result<> oversee_command(int fd, const OpenFile& file, ByteView written,
+Result<> oversee_command(int fd, const OpenFile& file, const uverbs::Command& command,
                          const std::function<Result<>()>& execute);
 /// A file is about to be closed.
 void forget(control::FileId file);
@@ -26,8 +26,5 @@ void forget(control::FileId file);
 void note_cq_size(const ibv_cq& cq, int entries);
 /// `mremap` has left the first `kept` bytes of a mapping where they were.
 void remapped(const void* start, std::size_t size, std::size_t kept);
-
-/// Whether the context's calls are strict mode's.
-bool has_wrapped(const ibv_context& context);
 
 }  // namespace softhca::preload::strict

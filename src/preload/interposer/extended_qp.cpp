@@ -1,44 +1,63 @@
 // The ibv_wr_* calls of an ibv_qp_ex. The provider's lock guards the batch from start to complete.
-#include "preload/strict/wrappers.hpp"
+#include "preload/interposer/context.hpp"
+#include "preload/interposer/doorbells.hpp"
+#include "preload/interposer/refusals.hpp"
+#include "preload/strict/strict.hpp"
+#include "preload/strict/verbs.hpp"
 
-namespace softhca::preload::strict {
+namespace softhca::preload::interposer {
 namespace {
 
-struct QpCalls {
-  ibv_qp_ex next;
-  Requests batch;
+struct ExtendedQp {
+  ibv_qp_ex provider;
+  const Context* context;
+  /// Only in strict mode.
+  strict::Requests batch;
 };
 
-constinit Replaced<QpCalls> qps;
+SOFTHCA_BULKY constinit ByAddress<ExtendedQp> extended_qps;
 
-/// Returns the replaced calls.
-const ibv_qp_ex& begin_request(ibv_qp_ex* qp, ibv_wr_opcode opcode, std::uint32_t rkey = 0,
-                               std::uint64_t address = 0) {
-  QpCalls& calls = qps.of(qp);
-  aim(calls.batch.emplace_back(send_request(qp->wr_id, opcode, qp->wr_flags, CallSite::here())),
-      rkey, address);
-  return calls.next;
+/// The calls that follow it write to the send queue.
+void wr_start(ibv_qp_ex* qp) {
+  // A child that no fork handler saw gets its own queues first.
+  static_cast<void>(Session::current());
+  extended_qps.find(qp)->provider.wr_start(qp);
 }
+
+int wr_complete(ibv_qp_ex* qp) {
+  ExtendedQp& state = *extended_qps.find(qp);
+  const Context& context = *state.context;
+  const auto provider = [&] { return state.provider.wr_complete(qp); };
+  adapter::QpRecord* record = context.is_own() ? context.record_of(qp->qp_base) : nullptr;
+  const auto post = [&] {
+    if (record == nullptr) return provider();
+    const int result = post_and_ring(context, *record, provider);
+    return result == 0 ? 0 : explain_wr_complete(result, context, qp);
+  };
+  return strict::is_on ? strict::post_batch(*qp, std::exchange(state.batch, {}), post) : post();
+}
+
+// The rest are strict mode's, which writes each request down.
 
 template <auto Call, ibv_wr_opcode Code, class... Arguments>
 void wr_plain(ibv_qp_ex* qp, Arguments... arguments) {
-  (begin_request(qp, Code).*Call)(qp, arguments...);
+  ExtendedQp& state = *extended_qps.find(qp);
+  strict::begin_request(state.batch, *qp, Code, 0, 0);
+  (state.provider.*Call)(qp, arguments...);
 }
 
 template <auto Call, ibv_wr_opcode Code, class... Arguments>
 void wr_remote(ibv_qp_ex* qp, std::uint32_t rkey, std::uint64_t address, Arguments... arguments) {
-  (begin_request(qp, Code, rkey, address).*Call)(qp, rkey, address, arguments...);
+  ExtendedQp& state = *extended_qps.find(qp);
+  strict::begin_request(state.batch, *qp, Code, rkey, address);
+  (state.provider.*Call)(qp, rkey, address, arguments...);
 }
 
+/// Returns the provider's calls.
 const ibv_qp_ex& set_buffers(ibv_qp_ex* qp, const ibv_sge* list, std::size_t count, bool inlined) {
-  QpCalls& calls = qps.of(qp);
-  if (calls.batch.empty()) return calls.next;
-  Request& request = calls.batch.back();
-  request.inlined = inlined;
-  add_buffers(request, list, count);
-  if (!transport::traits(request.opcode).sends)
-    aim(request, raw(request.rkey), request.remote.begin);
-  return calls.next;
+  ExtendedQp& state = *extended_qps.find(qp);
+  if (!state.batch.empty()) strict::set_buffers(state.batch.back(), list, count, inlined);
+  return state.provider;
 }
 
 void wr_set_sge(ibv_qp_ex* qp, std::uint32_t lkey, std::uint64_t address, std::uint32_t length) {
@@ -69,24 +88,9 @@ void wr_set_inline_data_list(ibv_qp_ex* qp, std::size_t count, const ibv_data_bu
 }
 
 void wr_abort(ibv_qp_ex* qp) {
-  QpCalls& calls = qps.of(qp);
-  calls.batch.clear();
-  calls.next.wr_abort(qp);
-}
-
-int wr_complete(ibv_qp_ex* qp) {
-  QpCalls& calls = qps.of(qp);
-  Requests batch = std::exchange(calls.batch, {});
-  Sanitizer* sanitizer = Sanitizer::current();
-  if (sanitizer == nullptr) return calls.next.wr_complete(qp);
-  const std::size_t count = batch.size();
-  int result = 0;
-  sanitizer->post_sends(Handle{qp->qp_base.handle}, std::move(batch),
-                        Sanitizer::Serialised::by_provider, [&] {
-                          result = calls.next.wr_complete(qp);
-                          return result == 0 ? count : 0;
-                        });
-  return result;
+  ExtendedQp& state = *extended_qps.find(qp);
+  state.batch.clear();
+  state.provider.wr_abort(qp);
 }
 
 template <class Call>
@@ -98,7 +102,10 @@ void replace(Call& call, std::type_identity_t<Call> with) {
 
 void wrap_extended_qp(ibv_qp_ex& qp) {
   using Qp = ibv_qp_ex;
-  qps.of(&qp) = {qp};
+  extended_qps.add(&qp) = {qp, contexts.find(qp.qp_base.context)};
+  replace(qp.wr_start, wr_start);
+  replace(qp.wr_complete, wr_complete);
+  if (!strict::is_on) return;
   replace(qp.wr_send, wr_plain<&Qp::wr_send, IBV_WR_SEND>);
   replace(qp.wr_send_imm, wr_plain<&Qp::wr_send_imm, IBV_WR_SEND_WITH_IMM>);
   replace(qp.wr_send_inv, wr_plain<&Qp::wr_send_inv, IBV_WR_SEND_WITH_INV>);
@@ -115,7 +122,6 @@ void wrap_extended_qp(ibv_qp_ex& qp) {
   replace(qp.wr_set_inline_data, wr_set_inline_data);
   replace(qp.wr_set_inline_data_list, wr_set_inline_data_list);
   replace(qp.wr_abort, wr_abort);
-  replace(qp.wr_complete, wr_complete);
 }
 
-}  // namespace softhca::preload::strict
+}  // namespace softhca::preload::interposer

@@ -1,4 +1,4 @@
-#include "preload/poll_pacer.hpp"
+#include "preload/interposer/poll_pacer.hpp"
 
 #include <sched.h>
 #include <sys/resource.h>
@@ -10,7 +10,7 @@
 #include "base/system.hpp"
 #include "preload/daemon_death.hpp"
 
-namespace softhca::preload {
+namespace softhca::preload::interposer {
 
 using namespace std::chrono_literals;
 
@@ -54,4 +54,4 @@ using namespace std::chrono_literals;
   errno = saved;
 }
 
-}  // namespace softhca::preload
+}  // namespace softhca::preload::interposer

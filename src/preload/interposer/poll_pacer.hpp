@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-namespace softhca::preload {
+namespace softhca::preload::interposer {
 
 class PollPacer {
  public:
@@ -25,15 +25,19 @@ class PollPacer {
       stream_.receives += polled;
     }
     if (polled < most) note_empty_queue();
-    empty_polls_ = polled == 0 ? empty_polls_ + 1 : 0;
+    return gave_way(polled == 0) ? poll_once() : polled;
+  }
+
+  /// After each poll. If it has, "empty" may be long out of date, and the caller polls again: a
+  /// program that next learns of its peer's end would drop the last completions.
+  bool gave_way(bool poll_was_empty) {
+    empty_polls_ = poll_was_empty ? empty_polls_ + 1 : 0;
     if (empty_polls_ != empty_polls_per_yield) [[likely]] {
-      return polled;
+      return false;
     }
     empty_polls_ = 0;
     give_way();
-    // "Empty" may be long out of date by now, and a program that next learns of its peer's end
-    // would drop the last completions.
-    return poll_once();
+    return true;
   }
 
  private:
@@ -67,4 +71,6 @@ class PollPacer {
   unsigned empty_polls_ = 0;
 };
 
-}  // namespace softhca::preload
+[[gnu::tls_model("initial-exec")]] inline thread_local constinit PollPacer pacer;
+
+}  // namespace softhca::preload::interposer

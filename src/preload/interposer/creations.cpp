@@ -1,0 +1,179 @@
+// The verbs that create objects, which libibverbs or the provider may refuse without a command.
+// They are hooks on libibverbs' symbols, and on the context where verbs.h calls through that.
+#include <dlfcn.h>
+
+#include "preload/explanations.hpp"
+#include "preload/interposer/context.hpp"
+#include "preload/interposer/refusals.hpp"
+#include "preload/next.hpp"
+#include "preload/strict/strict.hpp"
+
+namespace softhca::preload::interposer {
+namespace {
+
+using control::RefusedCall;
+
+/// Runs `call`, which gives an object or an errno. If that fails and no command has, `describe`
+/// says what was asked.
+template <class Call, class Describe>
+auto watch(const ibv_context* context, Call call, Describe describe) {
+  // A child that no fork handler saw gets its own queues before the provider touches them.
+  static_cast<void>(Session::current());
+  const unsigned failed = explanations::commands_failed();
+  const int saved = std::exchange(errno, 0);
+  const auto result = call();
+  int error = errno;
+  if (error == 0) errno = saved;
+  if constexpr (std::is_pointer_v<decltype(result)>) {
+    if (result != nullptr) return result;
+  } else if ((error = result) == 0) {
+    return result;
+  }
+  const auto file = descriptors::find(context->cmd_fd);
+  if (!file || explanations::commands_failed() != failed) return result;
+  RefusedCall refused = describe();
+  refused.error = error;
+  refused.adapter = file->adapter;
+  explain(refused);
+  return result;
+}
+
+/// The definition that a hook hides. A library that was loaded with RTLD_LOCAL, perhaps under
+/// another name, is found by a function of its own in the context.
+template <SymbolName Name>
+void* library_function(ibv_context* context) {
+  static constinit std::atomic<void*> global{nullptr};
+  [[gnu::tls_model("initial-exec")]] static thread_local constinit std::pair<void*, void*> local{};
+  if (void* known = global.load(std::memory_order_relaxed)) return known;
+  if (local.second == nullptr) global = find_next_definition(Name.text.data());
+  if (void* found = global.load()) return found;
+  auto* landmark = reinterpret_cast<void*>(verbs_get_ctx(context)->query_port);
+  if (Dl_info library{}; local.first != landmark && ::dladdr(landmark, &library) != 0) {
+    local = {landmark,
+             ::dlsym(::dlopen(library.dli_fname, RTLD_LAZY | RTLD_NOLOAD), Name.text.data())};
+  }
+  return local.second;
+}
+
+#define SOFTHCA_VERB(function, context) \
+  (reinterpret_cast<decltype(&::function)>(library_function<#function>(context)))
+
+ibv_qp* create_qp_ex(ibv_context* context, ibv_qp_init_attr_ex* wanted) {
+  const RefusedCall asked{.verb = RefusedCall::Verb::create_qp,
+                          .capacity = capacity_of(wanted->cap),
+                          .qp_type = wanted->qp_type,
+                          .extensions = wanted->comp_mask & ~IBV_QP_INIT_ATTR_PD};
+  ibv_qp* qp = watch(
+      context, [&] { return contexts.find(context)->create_qp_ex(context, wanted); },
+      [&] { return asked; });
+  if (qp == nullptr || (wanted->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) == 0) return qp;
+  // Some providers ignore the request for the ibv_wr_* calls.
+  if (ibv_qp_ex* extended = SOFTHCA_VERB(ibv_qp_to_qp_ex, context)(qp)) wrap_extended_qp(*extended);
+  return qp;
+}
+
+ibv_cq_ex* create_cq_ex(ibv_context* context, ibv_cq_init_attr_ex* wanted) {
+  const RefusedCall asked{.verb = RefusedCall::Verb::create_cq,
+                          .entries = static_cast<std::int32_t>(wanted->cqe),
+                          .extensions = wanted->wc_flags | std::uint64_t{wanted->comp_mask} << 32};
+  return watch(
+      context, [&] { return contexts.find(context)->create_cq_ex(context, wanted); },
+      [&] { return asked; });
+}
+
+ibv_srq* create_srq_ex(ibv_context* context, ibv_srq_init_attr_ex* wanted) {
+  const RefusedCall asked{.verb = RefusedCall::Verb::create_srq,
+                          .capacity = {.receive_requests = wanted->attr.max_wr,
+                                       .receive_segments = wanted->attr.max_sge},
+                          .extensions = wanted->comp_mask};
+  return watch(
+      context, [&] { return contexts.find(context)->create_srq_ex(context, wanted); },
+      [&] { return asked; });
+}
+
+Address address_in(const ibv_ah_attr& attributes) {
+  Address address{.port = attributes.port_num, .lid = Lid{attributes.dlid}};
+  if (attributes.is_global != 0) {
+    address.global = {.destination = load<Gid>(bytes_in(attributes.grh.dgid).data()),
+                      .source_gid_index = attributes.grh.sgid_index};
+  }
+  return address;
+}
+
+}  // namespace
+
+void wrap_creations(ibv_context& context, Context& state) {
+  verbs_context* calls = verbs_get_ctx_op(&context, query_port);
+  if (calls == nullptr) return;
+  state.create_qp_ex = calls->create_qp_ex;
+  state.create_cq_ex = calls->create_cq_ex;
+  state.create_srq_ex = calls->create_srq_ex;
+  calls->create_qp_ex = create_qp_ex;
+  calls->create_cq_ex = create_cq_ex;
+  calls->create_srq_ex = create_srq_ex;
+}
+
+SOFTHCA_HOOK ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* wanted) {
+  const auto create = SOFTHCA_VERB(ibv_create_qp, pd->context);
+  const RefusedCall asked{.verb = RefusedCall::Verb::create_qp,
+                          .capacity = capacity_of(wanted->cap),
+                          .qp_type = wanted->qp_type};
+  return watch(
+      pd->context, [&] { return create(pd, wanted); }, [&] { return asked; });
+}
+
+SOFTHCA_HOOK ibv_cq* ibv_create_cq(ibv_context* context, int entries, void* user,
+                                   ibv_comp_channel* channel, int vector) {
+  const auto create = SOFTHCA_VERB(ibv_create_cq, context);
+  ibv_cq* cq = watch(
+      context, [&] { return create(context, entries, user, channel, vector); },
+      [&] { return RefusedCall{.verb = RefusedCall::Verb::create_cq, .entries = entries}; });
+  const Context* state = cq != nullptr ? contexts.find(context) : nullptr;
+  if (adapter::CqRecord* record =
+          state != nullptr && state->is_own() ? state->record_of(*cq) : nullptr) {
+    record->polls_are_heard = true;
+    if (strict::is_on) strict::note_cq_size(*cq, entries);
+  }
+  return cq;
+}
+
+SOFTHCA_HOOK int ibv_resize_cq(ibv_cq* cq, int entries) {
+  const auto resize = SOFTHCA_VERB(ibv_resize_cq, cq->context);
+  return watch(
+      cq->context, [&] { return resize(cq, entries); },
+      [&] {
+        return RefusedCall{.verb = RefusedCall::Verb::resize_cq,
+                           .object = adapter::number_in(adapter::Handle{cq->handle}),
+                           .entries = entries};
+      });
+}
+
+SOFTHCA_HOOK ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* wanted) {
+  const auto create = SOFTHCA_VERB(ibv_create_srq, pd->context);
+  const RefusedCall asked{.verb = RefusedCall::Verb::create_srq,
+                          .capacity = {.receive_requests = wanted->attr.max_wr,
+                                       .receive_segments = wanted->attr.max_sge}};
+  return watch(
+      pd->context, [&] { return create(pd, wanted); }, [&] { return asked; });
+}
+
+SOFTHCA_HOOK ibv_ah* ibv_create_ah(ibv_pd* pd, ibv_ah_attr* wanted) {
+  const auto create = SOFTHCA_VERB(ibv_create_ah, pd->context);
+  return watch(
+      pd->context, [&] { return create(pd, wanted); },
+      [&] {
+        return RefusedCall{.verb = RefusedCall::Verb::create_ah, .address = address_in(*wanted)};
+      });
+}
+
+SOFTHCA_HOOK int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
+  const auto destroy = SOFTHCA_VERB(ibv_destroy_comp_channel, channel->context);
+  return watch(
+      channel->context, [&] { return destroy(channel); },
+      [&] {
+        return RefusedCall{.verb = RefusedCall::Verb::destroy_comp_channel,
+                           .object = descriptors::find(channel->fd).value_or(OpenFile{}).channel};
+      });
+}
+
+}  // namespace softhca::preload::interposer

@@ -1,0 +1,36 @@
+// Hearing doorbells: the provider writes its WQEs, and then the same thread runs the engine.
+#pragma once
+
+#include "preload/interposer/context.hpp"
+#include "preload/interposer/interposer.hpp"
+#include "preload/interposer/poll_pacer.hpp"
+
+namespace softhca::preload::interposer {
+
+/// `post` is the provider's call. Even one that fails may have posted some of its requests.
+///
+/// A provider that rings by command does so in vain, which is cheaper than decoding it. Before RTS
+/// its command is heard, since that is what refuses the post.
+template <bool MayRingByCommand = true, class Post>
+[[gnu::always_inline]] inline int post_and_ring(const Context& context, adapter::QpRecord& qp,
+                                                Post post) {
+  pacer.note_send();
+  if (MayRingByCommand && qp.connection.state.load() >= QpState::rts) {
+    muted_file = context.doorbell_file;
+  }
+  const int result = post();
+  if (MayRingByCommand) muted_file = -1;
+  context.engine().ring(*context.adapter, qp);
+  return result;
+}
+
+/// See Model::refusal_breaks_link.
+int post_and_mend_link(const Context& context, adapter::QpRecord& record, ibv_qp* qp,
+                       ibv_send_wr* list, ibv_send_wr** bad);
+
+inline void arm(engine::Engine& engine, adapter::AdapterState& adapter, adapter::CqRecord& cq,
+                bool solicited_only) {
+  engine.arm(adapter, cq, solicited_only ? Notify::solicited : Notify::any);
+}
+
+}  // namespace softhca::preload::interposer
