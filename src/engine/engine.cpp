@@ -79,6 +79,7 @@ Engine::Engine(const adapter::Site& site, Surroundings& surroundings, const Tuni
   while (!abroad && requester.next_burst(burst, max_packets)) {
     if (tap && !tap->prepare(burst, max_packets)) break;
     link.carry(burst, max_packets);
+    if (executor.lease.slot()->count > 8) executor.lease.renew();
     const std::uint32_t bytes =
         burst.payload.length != 0 ? burst.payload.length : burst.total_length;
     work +=

@@ -153,10 +153,10 @@ transport::Outcome LocalLink::deliver_copy(const Datagram& datagram,
   std::array<std::byte, fabric::steering_bytes> headers;
   const memory::Extent copy =
       memory::extent_of(headers.data(), std::min<std::size_t>(length, headers.size()));
-  Outcome outcome = memory::copy(memory::payload_of(copy), burst.payload.slice(0, copy.length)) ==
-                            memory::Copied::yes
-                        ? Outcome::accepted
-                        : Outcome::bad_source;
+  const memory::Copied copied =
+      memory::copy(memory::payload_of(copy), burst.payload.slice(0, copy.length));
+  if (copied == memory::Copied::busy) return requester_.postpone();
+  Outcome outcome = copied == memory::Copied::yes ? Outcome::accepted : Outcome::bad_source;
   const Volume volume{1, length};
   if (tap_ != nullptr && !tap_->lets_pass(burst, route, volume)) return;
   if (route.reachable && outcome == Outcome::accepted) {

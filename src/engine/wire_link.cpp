@@ -133,8 +133,10 @@ void WireLink::send_reliably(Outbox& outbox, Instant now) {
 bool WireLink::send(Outbox& outbox, const adapter::Course& course, const adapter::Route& route,
                     const transport::Burst& burst, Instant now) {
   if (const memory::Copied copied = outbox.add(course, burst); copied != memory::Copied::yes) {
-    requester_.fail_unsent(
-        reasons::MemoryUnreachable{KeyUse::request, burst.payload.extents->address});
+    if (copied != memory::Copied::busy) {
+      requester_.fail_unsent(
+          reasons::MemoryUnreachable{KeyUse::request, burst.payload.extents->address});
+    }
     // If earlier requests are still out, the failure must wait for them.
     requester_.postpone();
     return false;

@@ -92,6 +92,7 @@ void Requester::progress_to(Psn psn) {
     return;
   }
   if (const auto placed = place(answer, done * parameters_.mtu); !placed) {
+    if (placed.error().is<reasons::Busy>()) return ask_again();
     // A responder that died half way is a responder that does not answer.
     if (!placed.error().is<reasons::None>()) fail(at.index, placed.error());
     return;
@@ -116,11 +117,18 @@ Result<> Requester::place(const Answer& answer, std::uint32_t offset) {
                              data.length, extents_.data()));
   switch (memory::copy({extents_.data(), 0, data.length}, data, memory::Order::last_byte_last)) {
     case memory::Copied::yes: return {};
+    case memory::Copied::busy: return refuse(reasons::Busy{});
     case memory::Copied::source_gone: return refuse(reasons::None{});
     case memory::Copied::bad_source:
       return refuse(reasons::RefusedByPeer{Status::remote_access_error});
     default: return refuse(reasons::MemoryUnreachable{KeyUse::request, extents_[0].address});
   }
+}
+
+/// The answers that follow will show a gap, which is no loss and uses up no retry.
+void Requester::ask_again() {
+  probe();
+  postpone();
 }
 
 void Requester::resume_read() {

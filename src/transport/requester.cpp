@@ -216,6 +216,7 @@ void Requester::postpone() {
 }
 
 [[gnu::cold, gnu::noinline]] void Requester::fail_unsent(const Reason& reason) {
+  if (reason.is<reasons::Busy>()) return postpone();
   // Otherwise it is found again once those before it have completed.
   if (state_.oldest == state_.next) fail(state_.next, reason);
 }

@@ -171,6 +171,7 @@ class Requester {
   void receive_early(const Answer& answer);
   Result<> place(const Answer& answer, std::uint32_t offset);
   void receive_not_ready(const Answer& answer);
+  void ask_again();
   void go_back();
   bool notice_migration();
   void retry();

@@ -11,6 +11,7 @@ namespace {
 Result<> check_copy(memory::Copied copied, KeyUse use, std::uint64_t address) {
   switch (copied) {
     case memory::Copied::yes: return {};
+    case memory::Copied::busy: return refuse(reasons::Busy{});
     case memory::Copied::bad_target: return refuse(reasons::MemoryUnreachable{use, address});
     case memory::Copied::target_gone: return refuse(reasons::PeerNotReady{QpState::reset});
     default: return refuse(reasons::MemoryUnreachable{KeyUse::request, 0});
