@@ -25,8 +25,9 @@ struct Context {
   }
   /// Null unless the QP is alive and this process's.
   [[nodiscard]] adapter::QpRecord* record_of(const ibv_qp& qp) const {
-    adapter::QpRecord& record = adapter->qp(qp.qp_num);
-    const bool alive = record.identity.load(std::memory_order_acquire) == qp.qp_num;
+    const std::uint32_t number = qp.qp_num;
+    adapter::QpRecord& record = adapter->qp(number);
+    const bool alive = record.identity.load(std::memory_order_acquire) == number;
     return alive && record.owner == self ? &record : nullptr;
   }
   [[nodiscard]] adapter::CqRecord* record_of(const ibv_cq& cq) const {

@@ -20,8 +20,12 @@ int start_poll(ibv_cq_ex* cq, ibv_poll_cq_attr* attributes) {
   const auto provider = extended_cqs.find(cq)->provider.start_poll;
   Session* session = Session::current();
   const int result = provider(cq, attributes);
-  if (pacer.gave_way(result == ENOENT)) return provider(cq, attributes);
-  if (result != ENOENT || session == nullptr) return result;
+  if (result != ENOENT) {
+    pacer.note_completions(0, false);
+    return result;
+  }
+  if (pacer.note_empty_poll()) return provider(cq, attributes);
+  if (session == nullptr) return result;
   auto* network = session->engine().wire();
   return network != nullptr && network->poll() ? provider(cq, attributes) : result;
 }

@@ -55,11 +55,14 @@ int bind_mw(ibv_qp* qp, ibv_mw* window, ibv_mw_bind* bind) {
 int post_recv(ibv_qp* qp, ibv_recv_wr* list, ibv_recv_wr** bad) {
   const Context* context = contexts.find(qp->context);
   if (context == nullptr) return EIO;
-  adapter::QpRecord* record = context->is_own() ? context->record_of(*qp) : nullptr;
-  if (record == nullptr) [[unlikely]] {
+  if (!context->is_own()) [[unlikely]] {
     return context->provider.post_recv(qp, list, bad);
   }
   const int result = context->provider.post_recv(qp, list, bad);
+  adapter::QpRecord* record = context->record_of(*qp);
+  if (record == nullptr) [[unlikely]] {
+    return result;
+  }
   context->engine().receives_posted(*context->adapter, *record);
   return result == 0 ? 0 : explain_post(result, *context, qp, first_refused(list, bad));
 }
@@ -90,14 +93,21 @@ int poll_cq(ibv_cq* cq, int most, ibv_wc* completions) {
   if (context == nullptr) return -EIO;
   // A child need only have been noticed: its inherited CQs are polled like its own.
   static_cast<void>(Session::current());
-  const int polled = pacer.poll(most, completions,
-                                [&] { return context->provider.poll_cq(cq, most, completions); });
-  // Only here does a failed request have its wr_id.
-  for (int at = 0; at < polled; ++at) {
-    if (completions[at].status != IBV_WC_SUCCESS) [[unlikely]] {
-      return explain_completions(polled, *context, completions);
-    }
+  pacer.before_poll();
+  int polled = context->provider.poll_cq(cq, most, completions);
+  if (polled == 0 && pacer.note_empty_poll()) [[unlikely]] {
+    polled = context->provider.poll_cq(cq, most, completions);
   }
+  if (polled <= 0) return polled;
+  // Only here does a failed request have its wr_id.
+  const auto failed = [](const ibv_wc& completion) { return completion.status != IBV_WC_SUCCESS; };
+  if (failed(*completions)) [[unlikely]] {
+    return explain_completions(polled, *context, completions);
+  }
+  for (int at = 1; at < polled; ++at) {
+    if (failed(completions[at])) return explain_completions(polled, *context, completions);
+  }
+  pacer.note_completions((completions->opcode & IBV_WC_RECV) != 0 ? polled : 0, polled < most);
   return polled;
 }
 

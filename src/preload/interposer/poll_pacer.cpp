@@ -14,16 +14,12 @@ namespace softhca::preload::interposer {
 
 using namespace std::chrono_literals;
 
-[[gnu::noinline]] void PollPacer::let_a_batch_form() {
-  constexpr Duration pause = 2us;
-  const Instant until = monotonic_now() + pause;
-  while (monotonic_now() < until) spin_pause();
-}
+namespace {
 
 /// A yield costs nothing on a free core, and little among threads that all yield. But it gives a
 /// thread that computes a whole time slice, and one of another session or control group nothing.
 /// So a thread that keeps losing its core for long takes naps for a while instead.
-[[gnu::noinline]] void PollPacer::give_way() {
+void give_way() {
   constexpr Duration long_absence = 700us;
   constexpr Duration recently = 50ms;
   constexpr unsigned naps_in_a_row = 256;
@@ -52,6 +48,23 @@ using namespace std::chrono_literals;
   const int saved = errno;
   ::syscall(SYS_nanosleep, &nap, nullptr);
   errno = saved;
+}
+
+}  // namespace
+
+[[gnu::noinline]] void PollPacer::let_a_batch_form() {
+  constexpr Duration pause = 2us;
+  const Instant until = monotonic_now() + pause;
+  while (monotonic_now() < until) spin_pause();
+  run_ = paused;
+}
+
+[[gnu::noinline]] bool PollPacer::note_gap() {
+  constexpr unsigned empty_polls_per_yield = 512;
+  run_ = 0;
+  if (empty_polls_ % empty_polls_per_yield != 0) return false;
+  give_way();
+  return true;
 }
 
 }  // namespace softhca::preload::interposer

@@ -2,72 +2,53 @@
 // get in the adapter's way: by keeping a core from it, or the cache line that it is about to write.
 #pragma once
 
-#include <infiniband/verbs.h>
-
 #include <cstdint>
 
 namespace softhca::preload::interposer {
 
 class PollPacer {
  public:
-  void note_send() { stream_ = {}; }
+  void note_send() { run_ = 0; }
 
-  /// `poll_once` puts at most `most` completions into `completions`, and says how many.
-  template <class Poll>
-  int poll(int most, const ibv_wc* completions, Poll poll_once) {
-    if (stream_.pause_due) [[unlikely]] {
+  void before_poll() {
+    if (run_ == pause_due) [[unlikely]] {
       let_a_batch_form();
-      stream_ = {.receives = long_run - least_batch, .paused = true};
     }
-    const int polled = poll_once();
-    if (polled > 0 && completions->status == IBV_WC_SUCCESS &&
-        (completions->opcode & IBV_WC_RECV) != 0) {
-      stream_.receives += polled;
-    }
-    if (polled < most) note_empty_queue();
-    return gave_way(polled == 0) ? poll_once() : polled;
   }
 
-  /// After each poll. If it has, "empty" may be long out of date, and the caller polls again: a
-  /// program that next learns of its peer's end would drop the last completions.
-  bool gave_way(bool poll_was_empty) {
-    empty_polls_ = poll_was_empty ? empty_polls_ + 1 : 0;
-    if (empty_polls_ != empty_polls_per_yield) [[likely]] {
-      return false;
-    }
+  /// After a poll that has found something. `caught_up`: there was no more.
+  void note_completions(std::uint32_t receives, bool caught_up) {
     empty_polls_ = 0;
-    give_way();
-    return true;
+    run_ += receives;
+    if (caught_up && run_ >= long_run) note_caught_up();
+  }
+
+  /// True if the thread has given its core away. "Empty" may then be long out of date, and the
+  /// caller polls again: a program that next learns of its peer's end would drop the last CQEs.
+  bool note_empty_poll() {
+    if (run_ >= long_run) [[unlikely]] {
+      note_caught_up();
+    }
+    return ++empty_polls_ % gap == 0 && note_gap();
   }
 
  private:
-  /// Reading each entry of a one-way stream as it lands costs the sender a cache miss for every
-  /// message. So its reader pauses when it has caught up, for as long as that brings batches.
-  struct Stream {
-    /// In quick succession, with no send between them.
-    std::uint32_t receives = 0;
-    bool pause_due = false;
-    bool paused = false;
-  };
-
-  static constexpr std::uint32_t long_run = 16;
-  static constexpr std::uint32_t least_batch = 3;
+  static constexpr std::uint64_t long_run = 16;
+  static constexpr std::uint64_t least_batch = 3;
   /// So many empty polls in a row end a run.
   static constexpr unsigned gap = 64;
-  static constexpr unsigned empty_polls_per_yield = 512;
+  /// Added to `run_` by a pause.
+  static constexpr std::uint64_t paused = 1ULL << 62;
+  static constexpr std::uint64_t pause_due = UINT64_MAX;
 
-  void note_empty_queue() {
-    if (stream_.receives >= long_run) {
-      stream_.pause_due = true;
-    } else if (stream_.paused || empty_polls_ == gap) {
-      stream_ = {};
-    }
-  }
+  /// Reading each CQE of a one-way stream as it lands costs the sender a cache miss for every
+  /// message. So its reader pauses when it has caught up, for as long as that brings batches.
+  void note_caught_up() { run_ = run_ >= paused && run_ < paused + least_batch ? 0 : pause_due; }
+  void let_a_batch_form();
+  bool note_gap();
 
-  static void let_a_batch_form();
-  static void give_way();
-
-  Stream stream_;
+  /// Receives in quick succession, with no send between them. One word, since each post clears it.
+  std::uint64_t run_ = 0;
   unsigned empty_polls_ = 0;
 };
 

@@ -2,6 +2,7 @@
 #include <rdma/ib_user_verbs.h>
 #include <sched.h>
 
+#include "preload/explanations.hpp"
 #include "preload/strict/sanitizer.hpp"
 #include "preload/strict/words.hpp"
 
@@ -289,11 +290,14 @@ void Sanitizer::report_leaks() {
 
 void Sanitizer::exiting() {
   // This may be a signal handler that has interrupted the lock's holder, or the child of a vfork.
-  constexpr int attempts = 1000;
+  const Instant give_up = monotonic_now() + std::chrono::seconds(1);
   if (!is_own() || !Session::owned_by_this_process()) return;
   std::unique_lock lock(mutex_, std::defer_lock);
-  for (int left = attempts; !lock.try_lock(); ::sched_yield()) {
-    if (--left == 0) return;
+  while (!lock.try_lock()) {
+    if (monotonic_now() > give_up) {
+      return explanations::say("strict mode's checks at exit were skipped: a verb was interrupted");
+    }
+    ::sched_yield();
   }
   pacer_.finish_all();
   for (auto at = objects_.begin(); at != objects_.end(); ++at) abandon(at);

@@ -26,11 +26,12 @@ class Pacer {
   void finish_all();
   void forget(const ShadowQp& qp);
 
-  /// Changes what the QP's requester will do, unless its lock is busy.
+  /// Changes what the QP's requester will do, unless its lock is busy: then it is false.
   template <class Change>
-  void instruct(ShadowQp& qp, Change change) {
+  bool instruct(ShadowQp& qp, Change change) {
     const Locked locked(qp.record.sending.lock, engine_.site().locker);
     if (locked && qp.alive()) change(qp.record.sending.state);
+    return static_cast<bool>(locked);
   }
 
  private:

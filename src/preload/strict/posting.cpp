@@ -1,5 +1,7 @@
 // Posts. A request joins its shadow queue before the provider sees it, since another thread may
 // poll its completion at once, and leaves again if the provider refuses it.
+#include <sched.h>
+
 #include "preload/strict/sanitizer.hpp"
 
 namespace softhca::preload::strict {
@@ -124,9 +126,11 @@ void Sanitizer::post_sends(Handle handle, Requests batch, Serialised serialised,
   if (taken != count) {
     withdraw(qp->sends, count - taken);
     qp->next_index = first + static_cast<std::uint32_t>(taken);
-    pacer_.instruct(*qp, [&](transport::RequesterState& state) {
+    // This must not be given up: a good request would fail in the place of the refused one.
+    const auto cancel_failure = [&](transport::RequesterState& state) {
       if (!precedes(state.failed, qp->next_index)) state.unkindness.condemned = false;
-    });
+    };
+    while (!pacer_.instruct(*qp, cancel_failure)) ::sched_yield();
   }
   for (auto at = qp->sends.rbegin(); at != qp->sends.rend() && !precedes(at->index, first); ++at) {
     check_datagram_address(*qp, *at);
