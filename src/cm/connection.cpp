@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-namespace softhca::management {
+namespace softhca::cm {
 namespace {
 
 constexpr std::uint8_t max_time_exponent = 31;
@@ -72,4 +72,4 @@ Result<QpChange> qp_change_for(const Connection& connection, QpState state) {
   return state == QpState::rtr ? to_ready_to_receive(connection) : to_ready_to_send(connection);
 }
 
-}  // namespace softhca::management
+}  // namespace softhca::cm

@@ -6,7 +6,12 @@
 #include "mad/network.hpp"
 #include "wire/cm_messages.hpp"
 
-namespace softhca::management {
+namespace softhca::cm {
+
+using mad::MadRoute;
+using mad::Network;
+using mad::PortId;
+using mad::PortInfo;
 
 enum class CmState : std::uint8_t {
   idle,
@@ -85,4 +90,4 @@ std::uint8_t ack_timeout_for(std::uint8_t packet_lifetime, std::uint8_t ack_dela
 /// The attributes that take the connection's QP to `state`: INIT, RTR or RTS.
 Result<QpChange> qp_change_for(const Connection& connection, QpState state);
 
-}  // namespace softhca::management
+}  // namespace softhca::cm

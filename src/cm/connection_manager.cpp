@@ -4,7 +4,7 @@
 #include "base/big_endian.hpp"
 #include "base/result.hpp"
 
-namespace softhca::management {
+namespace softhca::cm {
 namespace {
 
 using wire::CmSubject;
@@ -371,4 +371,4 @@ ConnectionManager::SidrKey ConnectionManager::sidr_key(const MadRoute& back, wir
           request};
 }
 
-}  // namespace softhca::management
+}  // namespace softhca::cm

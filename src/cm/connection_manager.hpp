@@ -10,7 +10,7 @@
 
 #include "cm/connection.hpp"
 
-namespace softhca::management {
+namespace softhca::cm {
 
 /// A peer's REQ, or with the type UD its SIDR_REQ.
 struct CmRequest {
@@ -82,7 +82,7 @@ class ConnectionManager {
   [[nodiscard]] std::size_t size() const { return connections_.size(); }
 
  private:
-  /// A received message's envelope.
+  /// Where a received message came from.
   struct Arrival {
     const MadRoute& back;
     std::uint64_t transaction;
@@ -148,4 +148,4 @@ class ConnectionManager {
   std::set<std::pair<Instant, wire::CommId>> deadlines_;
 };
 
-}  // namespace softhca::management
+}  // namespace softhca::cm

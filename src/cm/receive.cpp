@@ -2,7 +2,7 @@
 #include "base/big_endian.hpp"
 #include "cm/connection_manager.hpp"
 
-namespace softhca::management {
+namespace softhca::cm {
 namespace {
 
 using wire::CmSubject;
@@ -338,4 +338,4 @@ void ConnectionManager::answer(const Arrival& arrival, const wire::CmBody& body)
   network_.send(arrival.back, wire::encode({.transaction = arrival.transaction, .body = body}));
 }
 
-}  // namespace softhca::management
+}  // namespace softhca::cm

@@ -14,9 +14,9 @@
 #include "abi/control/lifetime.hpp"
 #include "abi/control/socket.hpp"
 #include "daemon/event_loop.hpp"
-#include "daemon/host_addresses.hpp"
-#include "daemon/last_call.hpp"
+#include "daemon/exit_watcher.hpp"
 #include "daemon/stand_in_sockets.hpp"
+#include "host/machine_addresses.hpp"
 
 namespace softhca::daemon {
 namespace {
@@ -99,9 +99,9 @@ std::optional<RuntimeLock> run_to_the_end(const Settings& settings, EventLoop& l
 
 Result<> run_fabric(const Settings& settings, const UniqueFd& signals) {
   const std::string directory = settings.fabric.path();
-  const UniqueFd address_changes = subscribe_to_address_changes();
+  const UniqueFd address_changes = host::subscribe_to_address_changes();
   std::vector<GidEntry> gids =
-      gid_table(read_host_addresses().value_or(std::vector<HostAddress>()), {});
+      host::gid_table(host::read_host_addresses().value_or(std::vector<host::HostAddress>()), {});
   SOFTHCA_LET(poller, Poller::create());
   SOFTHCA_LET(service, start_service(directory, settings.description, gids));
 
@@ -116,11 +116,11 @@ Result<> run_fabric(const Settings& settings, const UniqueFd& signals) {
   }
   if (address_changes) {
     SOFTHCA_TRY(loop.add_source(address_changes.get(), [&] {
-      discard_notifications(address_changes);
-      const auto addresses = read_host_addresses();
+      host::discard_notifications(address_changes);
+      const auto addresses = host::read_host_addresses();
       if (!addresses) return;
       // Also when the table is the same: an interface's MTU may not be.
-      gids = gid_table(*addresses, gids);
+      gids = host::gid_table(*addresses, gids);
       service->set_host_gids(gids);
     }));
   }
@@ -145,7 +145,7 @@ Outcome<> serve(const Settings& settings) {
   if (::chdir(directory.c_str()) != 0) return cannot("enter", directory);
   shed_inherited_limits();
   const UniqueFd signals = take_over_signals();
-  arrange_last_call();
+  start_exit_watcher();
   const Result<> served = run_fabric(settings, signals);
   if (served) return {};
   remove_directory(settings, try_to_lock(settings));

@@ -8,19 +8,20 @@ namespace softhca::daemon {
 
 class Management {
  public:
-  Management(engine::Core& core, std::unique_ptr<management::MadLayer> mads, std::uint64_t seed)
-      : mads_(std::move(mads)), subnet_(core, *mads_), rdma_cm_(*mads_, seed) {
+  Management(engine::Core& core, std::unique_ptr<mad::MadLayer> mads, cm::HostTables& host,
+             std::uint64_t seed)
+      : mads_(std::move(mads)), subnet_(core, *mads_), rdma_cm_(*mads_, host, seed) {
     mads_->serve(wire::MadClass::connection_management,
-                 [this](const management::MadRoute& back, const wire::Mad& mad) {
+                 [this](const mad::MadRoute& back, const wire::Mad& mad) {
                    rdma_cm_.cm().receive(back, mad);
                  });
   }
 
-  [[nodiscard]] management::MadLayer& mads() { return *mads_; }
-  [[nodiscard]] management::SubnetServices& subnet() { return subnet_; }
+  [[nodiscard]] mad::MadLayer& mads() { return *mads_; }
+  [[nodiscard]] subnet::SubnetServices& subnet() { return subnet_; }
   [[nodiscard]] ucma::Device& rdma_cm() { return rdma_cm_; }
 
-  /// Says a virtual function's farewells, which take some steps to leave.
+  /// Sends a virtual function's disconnects and leaves, which take some steps to go out.
   void prepare_removal(std::uint32_t adapter) {
     rdma_cm_.cm().remove_adapter(adapter);
     subnet_.leave_groups(adapter);
@@ -34,8 +35,8 @@ class Management {
   }
 
  private:
-  std::unique_ptr<management::MadLayer> mads_;
-  management::SubnetServices subnet_;
+  std::unique_ptr<mad::MadLayer> mads_;
+  subnet::SubnetServices subnet_;
   ucma::Device rdma_cm_;
 };
 

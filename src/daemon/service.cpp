@@ -18,15 +18,16 @@
 #include "daemon/aftermath.hpp"
 #include "daemon/faults.hpp"
 #include "daemon/function_count.hpp"
-#include "daemon/host_network.hpp"
 #include "daemon/netlink_inventory.hpp"
 #include "daemon/port_switch.hpp"
 #include "daemon/publishing.hpp"
 #include "daemon/stand_in_sockets.hpp"
+#include "daemon/udp_listener.hpp"
 #include "diagnose/debugger.hpp"
 #include "embedded/runtime.hpp"
 #include "engine/strict.hpp"
 #include "engine/wire.hpp"
+#include "host/host.hpp"
 
 namespace softhca::daemon {
 namespace {
@@ -51,7 +52,7 @@ std::uint64_t fresh_seed() {
 
 class FabricService final : public Service {
  public:
-  FabricService(std::unique_ptr<HostNetwork> network, std::unique_ptr<engine::Core> core,
+  FabricService(std::unique_ptr<UdpListener> network, std::unique_ptr<engine::Core> core,
                 sysfs::Tree tree, UniqueFd wake)
       : network_(std::move(network)),
         core_(std::move(core)),
@@ -60,12 +61,19 @@ class FabricService final : public Service {
         uverbs_{*core_} {}
 
   Result<> start(const config::Description& description, const std::vector<GidEntry>& host_gids) {
-    SOFTHCA_LET(mads, management::MadLayer::open(embedded::attach(*core_)));
+    SOFTHCA_LET(mads, mad::MadLayer::open(embedded::attach(*core_)));
     // A peer on another machine must not take a new daemon's connections for the last one's, nor
     // a stranger guess their PSNs.
-    management_.emplace(*core_, std::move(mads),
-                        network_->socket() != nullptr ? adapter::secret_number()
-                                                      : core_->now().time_since_epoch().count());
+    const std::uint64_t seed = network_->socket() != nullptr
+                                   ? adapter::secret_number()
+                                   : core_->now().time_since_epoch().count();
+    host_.emplace(seed);
+    for (std::size_t index = 0; const AdapterSpec& spec : description.adapters) {
+      for (std::size_t function = 0; function < spec.functions(); ++function) {
+        SOFTHCA_TRY(host_->add_adapter(core_->adapters()[index++], spec.netdev));
+      }
+    }
+    management_.emplace(*core_, std::move(mads), host_->cm_tables(), seed);
     debugger_.watch(management_->rdma_cm());
     give_gids(host_gids);
     SOFTHCA_LET(poller, Poller::create());
@@ -361,9 +369,7 @@ class FabricService final : public Service {
   }
 
   void give_gids(const std::vector<GidEntry>& host_gids) {
-    const std::vector<GidEntry> own = network_->own_gids(host_gids);
-    management_->mads().set_host_addresses(own);
-    network_->configure_ports(*core_, own);
+    host_->set_addresses(network_->own_gids(host_gids), network_->socket() != nullptr);
   }
 
   void clean_up() {
@@ -388,13 +394,14 @@ class FabricService final : public Service {
     return never;
   }
 
-  std::unique_ptr<HostNetwork> network_;
+  std::unique_ptr<UdpListener> network_;
   std::unique_ptr<engine::Core> core_;
   Debugger debugger_{*core_};
   sysfs::Tree tree_;
   UniqueFd wake_;
   uverbs::Subsystem uverbs_;
   Aftermath aftermath_{*core_, uverbs_.channel_writers};
+  std::optional<host::Host> host_;
   std::optional<Management> management_;
   std::optional<StandInSockets> stand_ins_;
   std::uint32_t last_file_ = 0;
@@ -412,7 +419,8 @@ class FabricService final : public Service {
 Result<std::unique_ptr<Service>> start_service(const std::string& directory,
                                                const config::Description& description,
                                                const std::vector<GidEntry>& host_gids) {
-  SOFTHCA_LET(network, HostNetwork::open(description, host_gids));
+  auto network = std::make_unique<UdpListener>();
+  if (description.listen) SOFTHCA_TRY(network->listen(*description.listen, host_gids));
   // One burst a turn, so that one program's long retry holds nobody else up.
   SOFTHCA_LET(core, engine::Core::create({.adapters = description.adapters,
                                           .topology = description.topology,

@@ -4,7 +4,7 @@
 #include "base/bytes.hpp"
 #include "base/result.hpp"
 
-namespace softhca::management {
+namespace softhca::mad {
 namespace {
 
 constexpr std::uint32_t slot_size = grh_bytes + wire::mad_size;
@@ -91,4 +91,4 @@ Result<> GsiPort::post_receive(std::uint64_t number) const {
   return qp_.post_receive({number, {buffers_.segment(number * slot_size, slot_size)}});
 }
 
-}  // namespace softhca::management
+}  // namespace softhca::mad

@@ -6,7 +6,7 @@
 #include "mad/network.hpp"
 #include "softhca/fabric.hpp"
 
-namespace softhca::management {
+namespace softhca::mad {
 
 struct Datagram {
   /// To the peer: the addressee, or the sender.
@@ -48,4 +48,4 @@ class GsiPort {
   std::deque<Datagram> unsent_;
 };
 
-}  // namespace softhca::management
+}  // namespace softhca::mad

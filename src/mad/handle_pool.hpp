@@ -6,7 +6,7 @@
 #include <queue>
 #include <vector>
 
-namespace softhca::management {
+namespace softhca::mad {
 
 class HandlePool {
  public:
@@ -28,4 +28,4 @@ class HandlePool {
   std::priority_queue<std::uint32_t, std::vector<std::uint32_t>, std::greater<>> returned_;
 };
 
-}  // namespace softhca::management
+}  // namespace softhca::mad

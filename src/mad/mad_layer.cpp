@@ -6,7 +6,7 @@
 #include "wire/mad_classes.hpp"
 #include "wire/rates.hpp"
 
-namespace softhca::management {
+namespace softhca::mad {
 namespace {
 
 /// So that a flood of datagrams holds the daemon's other work up for a few milliseconds only.
@@ -152,4 +152,4 @@ void MadLayer::dispatch(Datagram& datagram) {
   }
 }
 
-}  // namespace softhca::management
+}  // namespace softhca::mad

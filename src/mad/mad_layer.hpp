@@ -6,7 +6,7 @@
 
 #include "mad/gsi_port.hpp"
 
-namespace softhca::management {
+namespace softhca::mad {
 
 class MadLayer final : public Network {
  public:
@@ -25,20 +25,18 @@ class MadLayer final : public Network {
   void serve(wire::MadClass management_class, Agent agent);
   /// Takes the place of that answer, and gets the responses of every class.
   void serve_the_rest(Agent agent) { other_classes_ = std::move(agent); }
-  void set_host_addresses(std::vector<GidEntry> addresses) { addresses_ = std::move(addresses); }
 
   /// Sends what is queued and hands over what has arrived, in turns. Returns the next deadline.
   Instant step(Instant now);
   [[nodiscard]] bool idle() const { return !has_work_; }
 
   [[nodiscard]] std::span<const PortInfo> ports() const override;
-  [[nodiscard]] std::span<const GidEntry> host_addresses() const override { return addresses_; }
   [[nodiscard]] const fabric::Uplink* uplink() const override;
   [[nodiscard]] Instant now() const override { return fabric_.now(); }
   void send(const MadRoute& route, const wire::Mad& mad) override;
   bool fit_to_route(PortId from, PortId to, wire::PathRecord& path) const override;
 
-  [[nodiscard]] const Fabric& host() const { return fabric_; }
+  [[nodiscard]] const Fabric& embedded_fabric() const { return fabric_; }
   [[nodiscard]] std::uint64_t datagrams_sent() const { return sent_; }
 
  private:
@@ -50,7 +48,6 @@ class MadLayer final : public Network {
   std::vector<GsiPort> gsi_ports_;
   std::map<wire::MadClass, Agent> agents_;
   Agent other_classes_;
-  std::vector<GidEntry> addresses_;
   bool has_work_ = false;
   std::uint64_t sent_ = 0;
   /// The ports as they were at that count of the fabric's changes.
@@ -58,4 +55,4 @@ class MadLayer final : public Network {
   mutable std::optional<std::uint32_t> seen_topology_;
 };
 
-}  // namespace softhca::management
+}  // namespace softhca::mad

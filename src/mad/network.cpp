@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-namespace softhca::management {
+namespace softhca::mad {
 
 std::optional<std::uint8_t> PortInfo::find_gid(const Gid& gid, GidType preferred) const {
   if (gid.empty()) return std::nullopt;
@@ -51,4 +51,4 @@ const PortInfo& Network::port(PortId id) const {
   return *std::ranges::find(ports(), id, &PortInfo::id);
 }
 
-}  // namespace softhca::management
+}  // namespace softhca::mad

@@ -18,7 +18,7 @@ namespace softhca::wire {
 struct MemberRecord;
 }
 
-namespace softhca::management {
+namespace softhca::mad {
 
 struct PortId {
   /// The adapter's index in the fabric.
@@ -88,8 +88,6 @@ class Network {
 
   /// Every port as it is now, by adapter and number. Ports never come or go.
   [[nodiscard]] virtual std::span<const PortInfo> ports() const = 0;
-  /// The machine's IP addresses, which InfiniBand ports have no table for.
-  [[nodiscard]] virtual std::span<const GidEntry> host_addresses() const = 0;
   /// Null unless the fabric reaches other machines.
   [[nodiscard]] virtual const fabric::Uplink* uplink() const { return nullptr; }
   [[nodiscard]] virtual Instant now() const = 0;
@@ -109,4 +107,4 @@ class Network {
   Memberships* memberships = nullptr;
 };
 
-}  // namespace softhca::management
+}  // namespace softhca::mad

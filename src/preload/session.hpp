@@ -41,12 +41,12 @@ class Session final : private engine::Surroundings {
   Result<control::Message> look_up(const control::Message& request);
   PageLedger& ledger() { return *ledger_; }
   std::map<Holder, std::vector<PageHold>> holds;
-  /// What came with the last reply to an rdma_cm command; see abi/ucma/foresight.hpp.
-  struct Foresight {
+  /// What came with the last reply to an rdma_cm command; see abi/ucma/prefetched_answers.hpp.
+  struct PrefetchedAnswers {
     control::FileId file{};
     Instant until;
     Bytes answers;
-  } foresight;
+  } prefetched;
 
   engine::Engine& engine() { return *engine_; }
   [[nodiscard]] adapter::AdapterState& adapter(std::uint32_t index) const {

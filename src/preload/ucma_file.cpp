@@ -1,7 +1,7 @@
 // Adds to a command what only the program can reach: an option's value, and another descriptor.
 #include "preload/ucma_file.hpp"
 
-#include "abi/ucma/foresight.hpp"
+#include "abi/ucma/prefetched_answers.hpp"
 #include "preload/explanations.hpp"
 #include "preload/session.hpp"
 #include "preload/verb_faults.hpp"
@@ -26,15 +26,15 @@ Result<> respond(std::uint64_t address, ByteView response) {
 }
 
 /// False if the daemon has to be asked.
-bool respond_from(const Session::Foresight& foresight, const rdma_ucm_cmd_hdr& header,
+bool respond_from(const Session::PrefetchedAnswers& prefetched, const rdma_ucm_cmd_hdr& header,
                   ByteView command) {
   // The two commands have the same form.
   static_assert(offsetof(rdma_ucm_query, id) == offsetof(rdma_ucm_init_qp_attr, id) &&
                 offsetof(rdma_ucm_query, option) == offsetof(rdma_ucm_init_qp_attr, qp_state));
   if (command.size() != sizeof(rdma_ucm_query)) return false;
   const auto query = load<rdma_ucm_query>(command.data());
-  const auto answer = ucma::find_answer(foresight.answers, {header.cmd, query.id, query.option});
-  return answer && answer->size() <= header.out && monotonic_now() < foresight.until &&
+  const auto answer = ucma::find_answer(prefetched.answers, {header.cmd, query.id, query.option});
+  return answer && answer->size() <= header.out && monotonic_now() < prefetched.until &&
          respond(query.response, *answer);
 }
 
@@ -63,10 +63,10 @@ Result<> write_ucma(Session& session, const OpenFile& file, ByteView written, Un
   SOFTHCA_TRY(verb_faults::check_cm(session, header.cmd));
   const ByteView whole = written.first(sizeof header + header.in);
   const ByteView command = whole.subspan(sizeof header);
-  Session::Foresight& foresight = session.foresight;
-  if (foresight.file == file.id && respond_from(foresight, header, command)) return {};
+  Session::PrefetchedAnswers& prefetched = session.prefetched;
+  if (prefetched.file == file.id && respond_from(prefetched, header, command)) return {};
   // Any other command may change the answers.
-  foresight.file = control::FileId::none;
+  prefetched.file = control::FileId::none;
 
   control::Message request{.header = {.request = control::Request::write_file, .file = file.id},
                            .body = {whole.begin(), whole.end()}};
@@ -83,9 +83,9 @@ Result<> write_ucma(Session& session, const OpenFile& file, ByteView written, Un
 
   const auto prefix = load_prefix<ucma::ReplyPrefix>(reply.body);
   const ByteView rest = ByteView(reply.body).subspan(sizeof prefix);
-  foresight.file = file.id;
-  foresight.until = asked_at + answer_lifetime;
-  foresight.answers.assign(rest.begin() + prefix.size, rest.end());
+  prefetched.file = file.id;
+  prefetched.until = asked_at + answer_lifetime;
+  prefetched.answers.assign(rest.begin() + prefix.size, rest.end());
   if (header.cmd == RDMA_USER_CM_CMD_GET_EVENT) {
     explanations::of_cm_event(session, rest.first(prefix.size));
   }

@@ -1,6 +1,6 @@
 #include "subnet/administrator.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 namespace {
 
 using wire::MadMethod;
@@ -34,7 +34,7 @@ Bytes Administrator::answer(const fabric::SubnetPort& manager, wire::Mad mad, In
   const Query query{header.components, request.modifier, header.key != 0,
                     ByteView(mad).subspan(wire::record_offset)};
   Selection selection(query);
-  const OrRefusal<> served = serve(Island(subnet_, manager), request, now, selection);
+  const OrRefusal<> served = serve(ManagedSubnet(subnet_, manager), request, now, selection);
   const AdministrationStatus status = served ? status_for(selection, request) : served.error();
   const bool succeeded = status == AdministrationStatus::success;
   const bool table = succeeded && request.method == MadMethod::get_table;
@@ -54,31 +54,31 @@ Bytes Administrator::answer(const fabric::SubnetPort& manager, wire::Mad mad, In
   return response;
 }
 
-OrRefusal<> Administrator::serve(const Island& island, const wire::MadHeader& header, Instant now,
-                                 Selection& selection) {
+OrRefusal<> Administrator::serve(const ManagedSubnet& managed, const wire::MadHeader& header,
+                                 Instant now, Selection& selection) {
   if (header.class_version != wire::administration_version) {
     return tl::unexpected(AdministrationStatus::bad_version);
   }
   std::erase_if(services_, [&](const auto& entry) { return entry.second.expiry <= now; });
   const RecordKind kind{header.attribute};
   if (header.method == MadMethod::get || header.method == MadMethod::get_table) {
-    return select(island, kind, now, selection);
+    return select(managed, kind, now, selection);
   }
   const bool adds = header.method == MadMethod::set;
   const Query& query = selection.query();
   const auto show = [&](const auto& record) { put(selection, record); };
   if (adds || header.method == MadMethod::remove) {
-    if (kind == RecordKind::service) return change_service(island, query, adds, now).map(show);
+    if (kind == RecordKind::service) return change_service(managed, query, adds, now).map(show);
     if (kind == RecordKind::member) {
-      return (adds ? groups_.join(island, query) : groups_.leave(query)).map(show);
+      return (adds ? groups_.join(managed, query) : groups_.leave(query)).map(show);
     }
   }
   return tl::unexpected(AdministrationStatus::unsupported);
 }
 
-OrRefusal<> Administrator::select(const Island& island, RecordKind kind, Instant now,
+OrRefusal<> Administrator::select(const ManagedSubnet& managed, RecordKind kind, Instant now,
                                   Selection& selection) {
-  if (kind == RecordKind::path) return select_paths(island, selection);
+  if (kind == RecordKind::path) return select_paths(managed, selection);
   // It takes none, so it has none.
   if (kind == RecordKind::subscription) return {};
   if (kind == RecordKind::class_info) {
@@ -89,14 +89,14 @@ OrRefusal<> Administrator::select(const Island& island, RecordKind kind, Instant
   } else if (kind == RecordKind::service) {
     for (auto& entry : services_)
       selection.offer([&](auto& io) { entry.second.record.layout(io); });
-  } else if (!select_descriptions(island, kind, now, selection)) {
+  } else if (!select_descriptions(managed, kind, now, selection)) {
     return tl::unexpected(AdministrationStatus::unsupported);
   }
   return {};
 }
 
-OrRefusal<ServiceRecord> Administrator::change_service(const Island& island, const Query& query,
-                                                       bool adds, Instant now) {
+OrRefusal<ServiceRecord> Administrator::change_service(const ManagedSubnet& managed,
+                                                       const Query& query, bool adds, Instant now) {
   auto record = wire::unpack_from<ServiceRecord>(query.record);
   if (!query.has(ServiceRecord::has_identity)) {
     return tl::unexpected(AdministrationStatus::too_few_components);
@@ -107,7 +107,7 @@ OrRefusal<ServiceRecord> Administrator::change_service(const Island& island, con
     if (!removed) return tl::unexpected(AdministrationStatus::no_records);
     return removed.mapped().record;
   }
-  if (island.port_with(record.port) == nullptr) {
+  if (managed.port_with(record.port) == nullptr) {
     return tl::unexpected(AdministrationStatus::invalid_gid);
   }
   if (services_.size() == max_services && !services_.contains(key)) {
@@ -120,4 +120,4 @@ OrRefusal<ServiceRecord> Administrator::change_service(const Island& island, con
   return record;
 }
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

@@ -3,7 +3,7 @@
 
 #include "subnet/group_table.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 
 class Administrator {
  public:
@@ -21,16 +21,16 @@ class Administrator {
     Instant expiry;
   };
 
-  OrRefusal<> serve(const Island& island, const wire::MadHeader& header, Instant now,
+  OrRefusal<> serve(const ManagedSubnet& managed, const wire::MadHeader& header, Instant now,
                     Selection& selection);
-  OrRefusal<> select(const Island& island, wire::RecordKind kind, Instant now,
+  OrRefusal<> select(const ManagedSubnet& managed, wire::RecordKind kind, Instant now,
                      Selection& selection);
-  OrRefusal<wire::ServiceRecord> change_service(const Island& island, const Query& query, bool adds,
-                                                Instant now);
+  OrRefusal<wire::ServiceRecord> change_service(const ManagedSubnet& managed, const Query& query,
+                                                bool adds, Instant now);
 
   fabric::Subnet& subnet_;
   GroupTable groups_;
   std::map<std::tuple<std::uint64_t, Gid, Pkey>, Service> services_;
 };
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

@@ -7,11 +7,11 @@
 #include "subnet/node_attributes.hpp"
 #include "wire/administration.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 namespace {
 
 /// opensm makes a port active before its administrator answers anything.
-constexpr Patience alias_patience{std::chrono::milliseconds(100), 300};
+constexpr RetryPolicy alias_retry_policy{std::chrono::milliseconds(100), 300};
 
 // A GUIDInfoRecord: the LID, the block's number, two reserved fields and the block.
 constexpr std::size_t alias_block_offset = 2, alias_table_offset = 8;
@@ -81,7 +81,7 @@ void AliasRegistrar::send(const fabric::SubnetPort& port, ClientId client, wire:
                       {.address = {.lid = port.info.manager_lid},
                        .pkey_index = static_cast<std::uint16_t>(in_default - pkeys.begin()),
                        .qp = wire::gsi_qpn},
-                      to_bytes(mad), alias_patience, now);
+                      to_bytes(mad), alias_retry_policy, now);
 }
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

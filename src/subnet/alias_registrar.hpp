@@ -4,7 +4,7 @@
 
 #include "subnet/clients.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 
 class AliasRegistrar {
  public:
@@ -34,4 +34,4 @@ class AliasRegistrar {
   std::uint32_t last_transaction_ = 0;
 };
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

@@ -3,7 +3,7 @@
 #include "base/big_endian.hpp"
 #include "base/result.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 namespace {
 
 using wire::MadClass;
@@ -74,7 +74,7 @@ Clients::Request Clients::take(Requests::iterator request) {
   return std::move(requests_.extract(request).mapped());
 }
 
-Result<> Clients::transmit(ClientId id, const Envelope& envelope, const Bytes& message,
+Result<> Clients::transmit(ClientId id, const MadAddress& mad_address, const Bytes& message,
                            Instant now) {
   const Registration& client = clients_.at(id).registration;
   const auto mad = load_prefix<wire::Mad>(message);
@@ -85,21 +85,21 @@ Result<> Clients::transmit(ClientId id, const Envelope& envelope, const Bytes& m
     if (message.size() < wire::rmpp_data_offset(kind)) {
       return refuse(reasons::InvalidValue{Quantity::message_size, message.size()});
     }
-    return rmpp_.send(envelope, message, now);
+    return rmpp_.send(mad_address, message, now);
   }
   SOFTHCA_TRY(at_most(Quantity::message_size, message.size(), wire::mad_size));
   // The receiver drops what comes on the wrong QP for its class.
-  return wire::is_smp(kind) == client.on_qp0 ? courier_.send(envelope, mad) : Result<>{};
+  return wire::is_smp(kind) == client.on_qp0 ? forwarder_.send(mad_address, mad) : Result<>{};
 }
 
-Result<> Clients::send(ClientId id, Envelope envelope, Bytes message, Patience patience,
+Result<> Clients::send(ClientId id, MadAddress mad_address, Bytes message, RetryPolicy retry_policy,
                        Instant now) {
-  envelope.local = clients_.at(id).registration.port;
-  envelope.address.port = envelope.local.port;
+  mad_address.local = clients_.at(id).registration.port;
+  mad_address.address.port = mad_address.local.port;
   if (!wire::is_response(wire::header_of(load_prefix<wire::Mad>(message)))) {
     store(&message[transaction_offset], Be32(raw(id)));
   }
-  if (patience.timeout == Duration{}) return transmit(id, envelope, message, now);
+  if (retry_policy.timeout == Duration{}) return transmit(id, mad_address, message, now);
 
   const wire::MadHeader header = wire::header_of(load_prefix<wire::Mad>(message));
   const RequestKey key{id, header.transaction, header.management_class};
@@ -114,14 +114,15 @@ Result<> Clients::send(ClientId id, Envelope envelope, Bytes message, Patience p
   if (requests_.size() == max_requests || request_bytes_ + message.size() > Rmpp::max_bytes) {
     return refuse(reasons::QueueFull{max_requests});
   }
-  SOFTHCA_TRY(transmit(id, envelope, message, now));
+  SOFTHCA_TRY(transmit(id, mad_address, message, now));
   request_bytes_ += message.size();
-  requests_.emplace(key, Request{envelope, std::move(message), patience, now + patience.timeout});
-  deadlines_.emplace(now + patience.timeout, key);
+  requests_.emplace(
+      key, Request{mad_address, std::move(message), retry_policy, now + retry_policy.timeout});
+  deadlines_.emplace(now + retry_policy.timeout, key);
   return {};
 }
 
-std::optional<ClientId> Clients::addressee_of(const Envelope& back, const wire::Mad& mad) const {
+std::optional<ClientId> Clients::addressee_of(const MadAddress& back, const wire::Mad& mad) const {
   const wire::MadHeader header = wire::header_of(mad);
   if (wire::is_response(header)) {
     const auto asker = clients_.find(static_cast<ClientId>(header.transaction >> 32));
@@ -138,7 +139,7 @@ std::optional<ClientId> Clients::addressee_of(const Envelope& back, const wire::
   return std::nullopt;
 }
 
-bool Clients::deliver(const Envelope& back, const wire::Mad& mad, Instant now) {
+bool Clients::deliver(const MadAddress& back, const wire::Mad& mad, Instant now) {
   const std::optional<ClientId> id = addressee_of(back, mad);
   if (!id) return false;
   const Client& client = clients_.at(*id);
@@ -164,18 +165,18 @@ Instant Clients::step(Instant now) {
     const RequestKey key = deadlines_.begin()->second;
     const ClientId id = std::get<ClientId>(key);
     Request& request = requests_.at(key);
-    if (request.patience.retries == 0) {
+    if (request.retry_policy.retries == 0) {
       Request over = take(requests_.find(key));
-      clients_.at(id).listener({over.envelope, std::move(over.message), true});
+      clients_.at(id).listener({over.mad_address, std::move(over.message), true});
       continue;
     }
-    --request.patience.retries;
+    --request.retry_policy.retries;
     deadlines_.erase(deadlines_.begin());
-    request.deadline = now + request.patience.timeout;
+    request.deadline = now + request.retry_policy.timeout;
     deadlines_.emplace(request.deadline, key);
-    (void)transmit(id, request.envelope, request.message, now);
+    (void)transmit(id, request.mad_address, request.message, now);
   }
   return deadlines_.empty() ? never : deadlines_.begin()->first;
 }
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

@@ -7,7 +7,7 @@
 
 #include "subnet/rmpp.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 
 /// Also the upper half of its requests' transaction ids.
 enum class ClientId : std::uint32_t {};
@@ -26,15 +26,15 @@ struct Registration {
 };
 
 /// When to give a request up. Without a timeout, no response is expected.
-struct Patience {
+struct RetryPolicy {
   Duration timeout{};
   std::uint32_t retries = 0;
 };
 
 struct Delivery {
-  Envelope envelope;
+  MadAddress mad_address;
   Bytes message;
-  /// Then the envelope and the message are the client's own request.
+  /// Then the address and the message are the client's own request.
   bool timed_out = false;
 };
 
@@ -44,16 +44,17 @@ class Clients {
   using Listener = std::function<void(Delivery)>;
   static constexpr std::size_t max_requests = 1U << 16;
 
-  Clients(fabric::Subnet& subnet, Courier& courier, Rmpp& rmpp)
-      : subnet_(subnet), courier_(courier), rmpp_(rmpp) {}
+  Clients(fabric::Subnet& subnet, MadForwarder& forwarder, Rmpp& rmpp)
+      : subnet_(subnet), forwarder_(forwarder), rmpp_(rmpp) {}
 
   Result<ClientId> add(const Registration& registration, Listener listener);
   void remove(ClientId id);
   /// `message` has at least the common header and an RMPP header's worth. Its port is the client's.
-  Result<> send(ClientId id, Envelope envelope, Bytes message, Patience patience, Instant now);
+  Result<> send(ClientId id, MadAddress mad_address, Bytes message, RetryPolicy retry_policy,
+                Instant now);
 
   /// False if it is nobody's.
-  bool deliver(const Envelope& back, const wire::Mad& mad, Instant now);
+  bool deliver(const MadAddress& back, const wire::Mad& mad, Instant now);
   /// Returns the next deadline.
   Instant step(Instant now);
 
@@ -65,21 +66,21 @@ class Clients {
   /// Its client, its transaction id and its class.
   using RequestKey = std::tuple<ClientId, std::uint64_t, wire::MadClass>;
   struct Request {
-    Envelope envelope;
+    MadAddress mad_address;
     Bytes message;
-    Patience patience;
+    RetryPolicy retry_policy;
     Instant deadline;
   };
   using Requests = std::map<RequestKey, Request>;
 
   [[nodiscard]] Result<> check(const Registration& wanted) const;
-  [[nodiscard]] std::optional<ClientId> addressee_of(const Envelope& back,
+  [[nodiscard]] std::optional<ClientId> addressee_of(const MadAddress& back,
                                                      const wire::Mad& mad) const;
-  Result<> transmit(ClientId id, const Envelope& envelope, const Bytes& message, Instant now);
+  Result<> transmit(ClientId id, const MadAddress& mad_address, const Bytes& message, Instant now);
   Request take(Requests::iterator request);
 
   fabric::Subnet& subnet_;
-  Courier& courier_;
+  MadForwarder& forwarder_;
   Rmpp& rmpp_;
   std::map<ClientId, Client> clients_;
   Requests requests_;
@@ -88,4 +89,4 @@ class Clients {
   std::uint32_t last_id_ = 0;
 };
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

@@ -5,7 +5,7 @@
 #include "fabric/routing.hpp"
 #include "wire/rates.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 namespace {
 
 using wire::MemberRecord;
@@ -69,13 +69,13 @@ OrRefusal<GroupTable::Group*> GroupTable::add(MemberRecord record) {
 }
 
 /// Unless told otherwise, a new group suits the slowest port that could join it.
-OrRefusal<GroupTable::Group*> GroupTable::create(const Island& island, const Query& query,
+OrRefusal<GroupTable::Group*> GroupTable::create(const ManagedSubnet& managed, const Query& query,
                                                  MemberRecord asked) {
   if ((asked.join_state & keeps_alive) == 0 || !(asked.group.empty() || asked.group.multicast())) {
     return invalid_request;
   }
   fabric::PathLimits slowest{Mtu::bytes_4096, UINT8_MAX};
-  for (const fabric::SubnetPort* port : island.end_ports()) {
+  for (const fabric::SubnetPort* port : managed.end_ports()) {
     slowest.mtu = std::min(slowest.mtu, port->info.neighbour_mtu);
     slowest.rate = wire::slower_rate(slowest.rate,
                                      wire::rate_code(port->info.lanes(), port->info.lane_speed()));
@@ -97,11 +97,11 @@ OrRefusal<GroupTable::Group*> GroupTable::create(const Island& island, const Que
   return add(asked);
 }
 
-OrRefusal<MemberRecord> GroupTable::join(const Island& island, const Query& query) {
+OrRefusal<MemberRecord> GroupTable::join(const ManagedSubnet& managed, const Query& query) {
   auto asked = wire::unpack_from<MemberRecord>(query.record);
   if (!query.has(MemberRecord::has_port | MemberRecord::has_join_state)) return too_few_components;
   if (!query.has(MemberRecord::has_group)) asked.group = {};
-  const fabric::SubnetPort* port = island.port_with(asked.port);
+  const fabric::SubnetPort* port = managed.port_with(asked.port);
   if (port == nullptr) return tl::unexpected(AdministrationStatus::invalid_gid);
 
   const auto known = groups_.find(asked.group);
@@ -115,7 +115,7 @@ OrRefusal<MemberRecord> GroupTable::join(const Island& island, const Query& quer
       (exists && !suits(known->second.record, query, asked))) {
     return invalid_request;
   }
-  const OrRefusal<Group*> group = exists ? &known->second : create(island, query, asked);
+  const OrRefusal<Group*> group = exists ? &known->second : create(managed, query, asked);
   if (!group) return tl::unexpected(group.error());
   Member& member = (*group)->members[asked.port];
   member.port = port->address;
@@ -179,4 +179,4 @@ void GroupTable::select(Selection& selection) const {
   }
 }
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "mad/handle_pool.hpp"
-#include "subnet/island.hpp"
+#include "subnet/managed_subnet.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 
 class GroupTable {
  public:
@@ -12,7 +12,7 @@ class GroupTable {
   explicit GroupTable(fabric::Subnet& subnet);
 
   // Both give the group's record, with the port's membership.
-  OrRefusal<wire::MemberRecord> join(const Island& island, const Query& query);
+  OrRefusal<wire::MemberRecord> join(const ManagedSubnet& managed, const Query& query);
   OrRefusal<wire::MemberRecord> leave(const Query& query);
   void select(Selection& selection) const;
 
@@ -28,14 +28,15 @@ class GroupTable {
     bool permanent = false;
   };
 
-  OrRefusal<Group*> create(const Island& island, const Query& query, wire::MemberRecord asked);
+  OrRefusal<Group*> create(const ManagedSubnet& managed, const Query& query,
+                           wire::MemberRecord asked);
   OrRefusal<Group*> add(wire::MemberRecord record);
   void route(const Group& group);
 
   fabric::Subnet& subnet_;
   std::map<Gid, Group> groups_;
-  HandlePool lid_offsets_{adapter::SwitchRecord::multicast_capacity};
+  mad::HandlePool lid_offsets_{adapter::SwitchRecord::multicast_capacity};
   std::uint32_t last_assigned_ = 0;
 };
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

@@ -2,12 +2,12 @@
 
 #include "base/result.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 namespace {
 
 using wire::MemberRecord;
 
-constexpr Patience join_patience{std::chrono::milliseconds(750), 3};
+constexpr RetryPolicy join_retry_policy{std::chrono::milliseconds(750), 3};
 constexpr std::size_t max_overheard = 1U << 16;
 
 }  // namespace
@@ -64,7 +64,7 @@ Result<ClientId> MembershipClient::client_at(PortAddress port) {
 
 Result<> MembershipClient::ask(PortId port, wire::MadMethod method, std::uint64_t components,
                                const MemberRecord& record) {
-  const PortInfo& info = network_.port(port);
+  const mad::PortInfo& info = network_.port(port);
   if (!info.active) return refuse(reasons::PortDown{port.number});
   SOFTHCA_LET(client, client_at(PortAddress::of_adapter(port.adapter, port.number)));
   wire::Mad mad{};
@@ -79,7 +79,7 @@ Result<> MembershipClient::ask(PortId port, wire::MadMethod method, std::uint64_
                        {.address = {.lid = info.manager_lid},
                         .pkey_index = info.find_pkey(default_pkey).value_or(0),
                         .qp = wire::gsi_qpn},
-                       to_bytes(mad), join_patience, network_.now());
+                       to_bytes(mad), join_retry_policy, network_.now());
 }
 
 void MembershipClient::hear(const Delivery& delivery) {
@@ -94,4 +94,4 @@ void MembershipClient::hear(const Delivery& delivery) {
   }
 }
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

@@ -5,11 +5,11 @@
 #include "subnet/clients.hpp"
 #include "wire/administration.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 
-class MembershipClient final : public Memberships {
+class MembershipClient final : public mad::Memberships {
  public:
-  MembershipClient(Clients& clients, const Network& network)
+  MembershipClient(Clients& clients, const mad::Network& network)
       : clients_(clients), network_(network) {}
 
   void join(PortId port, const wire::MemberRecord& record, Answer answer) override;
@@ -29,7 +29,7 @@ class MembershipClient final : public Memberships {
   void hear(const Delivery& delivery);
 
   Clients& clients_;
-  const Network& network_;
+  const mad::Network& network_;
   std::map<PortAddress, ClientId> client_ids_;
   /// By the lower half of the transaction id.
   std::map<std::uint32_t, Answer> waiting_;
@@ -39,4 +39,4 @@ class MembershipClient final : public Memberships {
   std::uint32_t last_transaction_ = 0;
 };
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

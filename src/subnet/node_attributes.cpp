@@ -4,7 +4,7 @@
 #include "subnet/port_settings.hpp"
 #include "wire/layout.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 namespace {
 
 using adapter::SwitchRecord;
@@ -239,4 +239,4 @@ OrStatus<> set_attribute(fabric::Subnet& subnet, const AttributeName& name, cons
   return NodeAccess(subnet, name).set(data);
 }
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

@@ -4,7 +4,7 @@
 #include "fabric/subnet.hpp"
 #include "wire/mad.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 
 /// One attribute of the node that a request has reached by the port `entry`.
 struct AttributeName {
@@ -30,4 +30,4 @@ OrStatus<wire::SmpData> get_attribute(fabric::Subnet& subnet, const AttributeNam
 OrStatus<> set_attribute(fabric::Subnet& subnet, const AttributeName& name,
                          const wire::SmpData& data);
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

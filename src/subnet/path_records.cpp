@@ -1,10 +1,10 @@
 // Path records: the ways that the switches' tables really offer, in both directions.
 #include "fabric/routing.hpp"
-#include "subnet/island.hpp"
+#include "subnet/managed_subnet.hpp"
 #include "wire/path_record.hpp"
 #include "wire/rates.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 namespace {
 
 using fabric::SubnetPort;
@@ -16,13 +16,14 @@ struct PathEnd {
 };
 
 /// Those that have the GID and the LID, as far as the query names them.
-OrRefusal<std::vector<PathEnd>> ends_with(const Island& island, const Gid* gid, const Lid* lid) {
+OrRefusal<std::vector<PathEnd>> ends_with(const ManagedSubnet& managed, const Gid* gid,
+                                          const Lid* lid) {
   std::vector<PathEnd> ends;
-  const SubnetPort* named = gid != nullptr ? island.port_with(*gid) : nullptr;
+  const SubnetPort* named = gid != nullptr ? managed.port_with(*gid) : nullptr;
   if (gid != nullptr && named == nullptr) return tl::unexpected(AdministrationStatus::invalid_gid);
-  for (const SubnetPort* port : island.end_ports()) {
+  for (const SubnetPort* port : managed.end_ports()) {
     if ((gid != nullptr && port != named) || (lid != nullptr && port->info.lid != *lid)) continue;
-    ends.push_back({port, gid != nullptr ? *gid : island.subnet().gid_of(*port)});
+    ends.push_back({port, gid != nullptr ? *gid : managed.subnet().gid_of(*port)});
   }
   return ends;
 }
@@ -77,15 +78,15 @@ std::optional<wire::PathRecord> path_between(fabric::Subnet& subnet, const PathE
 
 }  // namespace
 
-OrRefusal<> select_paths(const Island& island, Selection& selection) {
+OrRefusal<> select_paths(const ManagedSubnet& managed, Selection& selection) {
   const Query& query = selection.query();
   const auto asked = wire::unpack_from<PathQuery>(query.record);
   const auto given = [&](std::uint64_t component, const auto& value) {
     return query.has(component) ? &value : nullptr;
   };
-  const auto sources = ends_with(island, given(PathQuery::has_source, asked.source),
+  const auto sources = ends_with(managed, given(PathQuery::has_source, asked.source),
                                  given(PathQuery::has_source_lid, asked.source_lid));
-  const auto destinations = ends_with(island, given(PathQuery::has_destination, asked.destination),
+  const auto destinations = ends_with(managed, given(PathQuery::has_destination, asked.destination),
                                       given(PathQuery::has_destination_lid, asked.destination_lid));
   if (!sources || !destinations) return tl::unexpected(AdministrationStatus::invalid_gid);
   if (sources->size() * destinations->size() > Selection::max_records) {
@@ -93,7 +94,7 @@ OrRefusal<> select_paths(const Island& island, Selection& selection) {
   }
   for (const PathEnd& from : *sources) {
     for (const PathEnd& to : *destinations) {
-      if (const auto path = path_between(island.subnet(), from, to, query, asked)) {
+      if (const auto path = path_between(managed.subnet(), from, to, query, asked)) {
         selection.add(wire::pack(*path));
       }
     }
@@ -101,4 +102,4 @@ OrRefusal<> select_paths(const Island& island, Selection& selection) {
   return {};
 }
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

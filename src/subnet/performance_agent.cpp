@@ -2,7 +2,7 @@
 
 #include "wire/mad_classes.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 namespace {
 
 using adapter::PortAddress;
@@ -145,4 +145,4 @@ void answer_performance_request(engine::Core& core, PortAddress entry, wire::Mad
   wire::turn_round(mad, status);
 }
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

@@ -4,9 +4,9 @@
 #include "engine/core.hpp"
 #include "wire/mad.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 
 /// Turns a Get or a Set that has come in by the port `entry` into its response.
 void answer_performance_request(engine::Core& core, adapter::PortAddress entry, wire::Mad& mad);
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

@@ -1,6 +1,6 @@
 #include "subnet/port_settings.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 namespace {
 
 using wire::PhysicalState;
@@ -86,4 +86,4 @@ bool configure(fabric::Subnet& subnet, fabric::SubnetPort& port, const wire::Por
   return true;
 }
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

@@ -3,9 +3,9 @@
 
 #include "fabric/subnet.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 
 /// False, and nothing changes, if a field is invalid or the port cannot go to the state.
 bool configure(fabric::Subnet& subnet, fabric::SubnetPort& port, const wire::PortInfo& wanted);
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

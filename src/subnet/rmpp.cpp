@@ -2,7 +2,7 @@
 
 #include "base/result.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 namespace {
 
 using wire::RmppHeader;
@@ -50,20 +50,20 @@ bool has_room(const auto& transfers, std::size_t more) {
 
 }  // namespace
 
-Rmpp::Key Rmpp::key_of(const Envelope& envelope, const wire::Mad& mad) {
+Rmpp::Key Rmpp::key_of(const MadAddress& mad_address, const wire::Mad& mad) {
   const wire::MadHeader header = wire::header_of(mad);
-  return {envelope.local.end_port(), header.management_class, header.transaction,
+  return {mad_address.local.end_port(), header.management_class, header.transaction,
           (raw(header.method) & wire::response_bit) != 0};
 }
 
-Result<> Rmpp::send(const Envelope& envelope, Bytes message, Instant now) {
+Result<> Rmpp::send(const MadAddress& mad_address, Bytes message, Instant now) {
   SOFTHCA_TRY(at_most(Quantity::message_size, message.size(), max_message_size));
   if (!has_room(sending_, message.size())) return refuse(reasons::QueueFull{max_transfers});
   const auto head = load_prefix<wire::Mad>(message);
   const std::size_t room = wire::mad_size - data_offset_of(head);
   const std::size_t segments = (message.size() - data_offset_of(head) + room - 1) / room;
-  Sending& transfer = sending_[key_of(envelope, head)] = {
-      envelope, std::move(message), std::max(static_cast<std::uint32_t>(segments), 1U)};
+  Sending& transfer = sending_[key_of(mad_address, head)] = {
+      mad_address, std::move(message), std::max(static_cast<std::uint32_t>(segments), 1U)};
   fill_window(transfer, now);
   return {};
 }
@@ -73,13 +73,13 @@ void Rmpp::fill_window(Sending& transfer, Instant now) {
   const std::uint32_t end =
       std::min({transfer.window_end, transfer.segments, transfer.acknowledged + 16 * window});
   while (transfer.sent < end) {
-    (void)courier_.send(transfer.envelope,
-                        segment_of(transfer.message, ++transfer.sent, transfer.segments));
+    (void)forwarder_.send(transfer.mad_address,
+                          segment_of(transfer.message, ++transfer.sent, transfer.segments));
   }
   transfer.deadline = now + acknowledgement_timeout;
 }
 
-bool Rmpp::hear(const Envelope& back, const wire::Mad& mad, Instant now) {
+bool Rmpp::hear(const MadAddress& back, const wire::Mad& mad, Instant now) {
   const RmppHeader header = wire::rmpp_header_of(mad);
   if (!header.active || header.type == Type::data) return false;
   Key key = key_of(back, mad);
@@ -99,16 +99,16 @@ bool Rmpp::hear(const Envelope& back, const wire::Mad& mad, Instant now) {
   return true;
 }
 
-void Rmpp::answer(const Envelope& back, wire::Mad segment, const RmppHeader& header) {
+void Rmpp::answer(const MadAddress& back, wire::Mad segment, const RmppHeader& header) {
   wire::MadHeader common = wire::header_of(segment);
   common.method = static_cast<wire::MadMethod>(raw(common.method) ^ wire::response_bit);
   wire::set_header(segment, common);
   wire::set_rmpp_header(segment, header);
   std::ranges::fill(std::span(segment).subspan(data_offset_of(segment)), std::byte{0});
-  (void)courier_.send(back, segment);
+  (void)forwarder_.send(back, segment);
 }
 
-std::optional<Bytes> Rmpp::receive(const Envelope& back, const wire::Mad& mad, Instant now) {
+std::optional<Bytes> Rmpp::receive(const MadAddress& back, const wire::Mad& mad, Instant now) {
   const RmppHeader header = wire::rmpp_header_of(mad);
   const Key key = key_of(back, mad);
   if (header.type == Type::stop || header.type == Type::abort) receiving_.erase(key);
@@ -168,4 +168,4 @@ Instant Rmpp::step(Instant now) {
   return next;
 }
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

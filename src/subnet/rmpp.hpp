@@ -3,10 +3,10 @@
 
 #include <map>
 
-#include "subnet/courier.hpp"
+#include "subnet/mad_forwarder.hpp"
 #include "wire/mad_classes.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 
 /// A message is one set of headers, followed by the data of all its segments.
 class Rmpp {
@@ -16,14 +16,14 @@ class Rmpp {
   static constexpr std::size_t max_transfers = 4096;
   static constexpr std::size_t max_bytes = 4 * max_message_size;
 
-  explicit Rmpp(Courier& courier) : courier_(courier) {}
+  explicit Rmpp(MadForwarder& forwarder) : forwarder_(forwarder) {}
 
   /// `message` has at least the headers of a class that has RMPP.
-  Result<> send(const Envelope& envelope, Bytes message, Instant now);
+  Result<> send(const MadAddress& mad_address, Bytes message, Instant now);
   /// True if `mad` has acknowledged or ended a transfer that `send` began.
-  bool hear(const Envelope& back, const wire::Mad& mad, Instant now);
+  bool hear(const MadAddress& back, const wire::Mad& mad, Instant now);
   /// Takes a segment, and after the last gives the message.
-  std::optional<Bytes> receive(const Envelope& back, const wire::Mad& mad, Instant now);
+  std::optional<Bytes> receive(const MadAddress& back, const wire::Mad& mad, Instant now);
   /// Returns the next deadline.
   Instant step(Instant now);
 
@@ -37,7 +37,7 @@ class Rmpp {
     auto operator<=>(const Key&) const = default;
   };
   struct Sending {
-    Envelope envelope;
+    MadAddress mad_address;
     Bytes message;
     std::uint32_t segments = 0, sent = 0, acknowledged = 0, window_end = 1;
     int retries_left = 3;
@@ -49,13 +49,13 @@ class Rmpp {
     Instant deadline;
   };
 
-  static Key key_of(const Envelope& envelope, const wire::Mad& mad);
+  static Key key_of(const MadAddress& mad_address, const wire::Mad& mad);
   void fill_window(Sending& transfer, Instant now);
-  void answer(const Envelope& back, wire::Mad segment, const wire::RmppHeader& header);
+  void answer(const MadAddress& back, wire::Mad segment, const wire::RmppHeader& header);
 
-  Courier& courier_;
+  MadForwarder& forwarder_;
   std::map<Key, Sending> sending_;
   std::map<Key, Receiving> receiving_;
 };
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

@@ -4,7 +4,7 @@
 
 #include "wire/rates.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 namespace {
 
 using Selector = wire::Selected::Selector;
@@ -75,4 +75,4 @@ std::optional<std::uint8_t> choose_lifetime(const wire::Selected& asked, std::ui
   return std::nullopt;
 }
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

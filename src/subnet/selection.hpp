@@ -4,7 +4,7 @@
 #include "softhca/reason.hpp"
 #include "wire/administration.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 
 using wire::AdministrationStatus;
 
@@ -75,4 +75,4 @@ inline constexpr wire::Selected whatever{wire::Selected::Selector::best};
 /// A packet lives at most 4.096 µs × 2^this.
 inline constexpr std::uint8_t packet_lifetime = 16;
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

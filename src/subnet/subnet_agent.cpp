@@ -4,7 +4,7 @@
 #include "subnet/node_attributes.hpp"
 #include "wire/mad_classes.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 namespace {
 
 using fabric::SubnetPort;
@@ -53,15 +53,15 @@ wire::ManagerInfo builtin_manager_info(fabric::Subnet& subnet, const SubnetPort&
       .state = wire::ManagerInfo::master};
 }
 
-SubnetAgent::SubnetAgent(fabric::Subnet& subnet, Courier& courier)
-    : subnet_(subnet), courier_(courier) {
+SubnetAgent::SubnetAgent(fabric::Subnet& subnet, MadForwarder& forwarder)
+    : subnet_(subnet), forwarder_(forwarder) {
   if (subnet.manages_itself()) return;
   subnet.on_trap = [this](PortAddress end_port, wire::Trap trap) {
     traps_[{end_port, trap}] = {.transaction = ++last_transaction_};
   };
 }
 
-bool SubnetAgent::receive(const Envelope& back, wire::Mad smp, Instant now) {
+bool SubnetAgent::receive(const MadAddress& back, wire::Mad smp, Instant now) {
   const wire::MadHeader header = wire::header_of(smp);
   if (header.method == MadMethod::trap_repress) {
     return std::erase_if(traps_, [&](const auto& entry) {
@@ -98,7 +98,7 @@ bool SubnetAgent::receive(const Envelope& back, wire::Mad smp, Instant now) {
       store(data.data(), Be64(0));
   }
   wire::turn_round(smp, status);
-  (void)courier_.send(back, smp);
+  (void)forwarder_.send(back, smp);
   return true;
 }
 
@@ -113,11 +113,11 @@ void SubnetAgent::send_trap(PortAddress end_port, wire::Trap trap, std::uint64_t
   wire::pack_into(
       std::span(smp).subspan(wire::smp_data_offset),
       wire::Notice{trap, subnet_.node(end_port).info.type, info.lid, info.capabilities});
-  (void)courier_.send({.local = end_port,
-                       .address = {.port = end_port.port,
-                                   .lid = info.manager_lid,
-                                   .service_level = info.manager_level}},
-                      smp);
+  (void)forwarder_.send({.local = end_port,
+                         .address = {.port = end_port.port,
+                                     .lid = info.manager_lid,
+                                     .service_level = info.manager_level}},
+                        smp);
 }
 
 Instant SubnetAgent::step(Instant now) {
@@ -136,4 +136,4 @@ Instant SubnetAgent::step(Instant now) {
   return next;
 }
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

@@ -2,9 +2,9 @@
 // protection of the M_Key, and sends traps until the manager represses them.
 #pragma once
 
-#include "subnet/courier.hpp"
+#include "subnet/mad_forwarder.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 
 /// What the built-in manager says of itself.
 wire::ManagerInfo builtin_manager_info(fabric::Subnet& subnet, const fabric::SubnetPort& end_port,
@@ -12,13 +12,13 @@ wire::ManagerInfo builtin_manager_info(fabric::Subnet& subnet, const fabric::Sub
 
 class SubnetAgent {
  public:
-  SubnetAgent(fabric::Subnet& subnet, Courier& courier);
+  SubnetAgent(fabric::Subnet& subnet, MadForwarder& forwarder);
   SubnetAgent(const SubnetAgent&) = delete;
   SubnetAgent& operator=(const SubnetAgent&) = delete;
   ~SubnetAgent() { subnet_.on_trap = nullptr; }
 
   /// False if the SMP is not for the agent, but for a manager or a tool at its port.
-  bool receive(const Envelope& back, wire::Mad smp, Instant now);
+  bool receive(const MadAddress& back, wire::Mad smp, Instant now);
   /// Sends the traps that are due. Returns the next deadline.
   Instant step(Instant now);
 
@@ -32,9 +32,9 @@ class SubnetAgent {
   void send_trap(PortAddress end_port, wire::Trap trap, std::uint64_t transaction);
 
   fabric::Subnet& subnet_;
-  Courier& courier_;
+  MadForwarder& forwarder_;
   std::map<std::pair<PortAddress, wire::Trap>, Pending> traps_;
   std::uint32_t last_transaction_ = 0;
 };
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

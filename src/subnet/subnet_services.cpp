@@ -2,7 +2,7 @@
 
 #include "subnet/performance_agent.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 namespace {
 
 using wire::MadClass;
@@ -16,12 +16,12 @@ constexpr int letters_per_step = 2048;
 SubnetServices::SubnetServices(engine::Core& core, MadLayer& mads)
     : core_(core),
       mads_(mads),
-      courier_(core.subnet(), mads),
-      rmpp_(courier_),
-      clients_(core.subnet(), courier_, rmpp_),
+      forwarder_(core.subnet(), mads),
+      rmpp_(forwarder_),
+      clients_(core.subnet(), forwarder_, rmpp_),
       memberships_(clients_, mads),
       aliases_(core.subnet(), clients_),
-      agent_(core.subnet(), courier_),
+      agent_(core.subnet(), forwarder_),
       administrator_(core.subnet()) {
   mads.memberships = &memberships_;
   mads.serve_the_rest([this](const MadRoute& back, const wire::Mad& mad) {
@@ -35,19 +35,19 @@ Instant SubnetServices::step(Instant now) {
   memberships_.report_failures();
   int letters = 0;
   do {
-    while (const std::optional<Letter> letter = courier_.take()) {
-      receive(letter->envelope, letter->mad, now);
+    while (const std::optional<AddressedMad> addressed = forwarder_.take()) {
+      receive(addressed->mad_address, addressed->mad, now);
       if (++letters >= letters_per_step) return now;
     }
     if (mads_.step(now) != never) return now;
-  } while (!courier_.idle());
+  } while (!forwarder_.idle());
   aliases_.step(now);
   // Only with nothing in flight, so that no request times out because the daemon was kept waiting.
   const Instant deadline = std::min({agent_.step(now), rmpp_.step(now), clients_.step(now)});
-  return courier_.idle() && mads_.idle() ? deadline : now;
+  return forwarder_.idle() && mads_.idle() ? deadline : now;
 }
 
-bool SubnetServices::administer(const Envelope& back, const wire::Mad& mad, Instant now) {
+bool SubnetServices::administer(const MadAddress& back, const wire::Mad& mad, Instant now) {
   const fabric::SubnetPort* port = core_.subnet().find(back.local.end_port());
   if (port == nullptr || !core_.subnet().hosts_manager(*port)) return false;
   // No request that it serves needs more than one MAD.
@@ -59,12 +59,12 @@ bool SubnetServices::administer(const Envelope& back, const wire::Mad& mad, Inst
   if (wire::rmpp_header_of(first).active) {
     (void)rmpp_.send(back, std::move(response), now);
   } else {
-    (void)courier_.send(back, first);
+    (void)forwarder_.send(back, first);
   }
   return true;
 }
 
-void SubnetServices::receive(const Envelope& back, wire::Mad mad, Instant now) {
+void SubnetServices::receive(const MadAddress& back, wire::Mad mad, Instant now) {
   const wire::MadHeader header = wire::header_of(mad);
   const MadClass kind = header.management_class;
   // Only QP0 reaches QP0.
@@ -88,7 +88,7 @@ void SubnetServices::receive(const Envelope& back, wire::Mad mad, Instant now) {
   } else {
     wire::turn_round(mad, wire::mad_status_unsupported);
   }
-  (void)courier_.send(back, mad);
+  (void)forwarder_.send(back, mad);
 }
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

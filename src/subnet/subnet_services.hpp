@@ -7,7 +7,7 @@
 #include "subnet/membership_client.hpp"
 #include "subnet/subnet_agent.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 
 class SubnetServices {
  public:
@@ -26,13 +26,13 @@ class SubnetServices {
   Instant step(Instant now);
 
  private:
-  void receive(const Envelope& back, wire::Mad mad, Instant now);
+  void receive(const MadAddress& back, wire::Mad mad, Instant now);
   /// False if it is not for the built-in administrator.
-  bool administer(const Envelope& back, const wire::Mad& mad, Instant now);
+  bool administer(const MadAddress& back, const wire::Mad& mad, Instant now);
 
   engine::Core& core_;
   MadLayer& mads_;
-  Courier courier_;
+  MadForwarder forwarder_;
   Rmpp rmpp_;
   Clients clients_;
   MembershipClient memberships_;
@@ -41,4 +41,4 @@ class SubnetServices {
   Administrator administrator_;
 };
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

@@ -47,8 +47,8 @@ class Rig {
 
  private:
   Fabric fabric_;
-  std::unique_ptr<management::MadLayer> mads_ = management::MadLayer::open(fabric_).value();
-  management::SubnetServices services_{fabric_.state().core(), *mads_};
+  std::unique_ptr<mad::MadLayer> mads_ = mad::MadLayer::open(fabric_).value();
+  subnet::SubnetServices services_{fabric_.state().core(), *mads_};
   std::array<std::optional<umad::File>, 2> files_;
 };
 

@@ -5,7 +5,7 @@
 
 #include "simulation/lossy_network.hpp"
 
-namespace softhca::management::connection_manager_test {
+namespace softhca::cm::connection_manager_test {
 namespace {
 
 using namespace std::chrono_literals;
@@ -36,7 +36,7 @@ Endpoint at(const Gid& address, std::uint16_t port = service_port) {
 class Host : public IdObserver {
  public:
   explicit Host(const std::vector<LinkLayer>& links = {LinkLayer::ethernet}, std::uint64_t seed = 1)
-      : network(links), cm(network, *this, seed) {
+      : network(links, seed), cm(network, network.host, *this, seed) {
     network.random.seed(seed);
   }
 
@@ -467,4 +467,4 @@ TEST(CmUnderLoss, NobodyIsLeftWaitingWhenPeersVanishAtAnyStep) {
 }
 
 }  // namespace
-}  // namespace softhca::management::connection_manager_test
+}  // namespace softhca::cm::connection_manager_test

@@ -7,7 +7,7 @@
 
 #include "cm/rdma_cm/rdma_cm.hpp"
 
-namespace softhca::management {
+namespace softhca::cm {
 
 inline Gid ipv4(std::uint8_t a, std::uint8_t b, std::uint8_t c, std::uint8_t d) {
   return {{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, a, b, c, d}};
@@ -16,11 +16,11 @@ inline Gid ipv4(std::uint8_t a, std::uint8_t b, std::uint8_t c, std::uint8_t d) 
 class LossyNetwork : public Network {
  public:
   /// One adapter for each entry, with one port.
-  explicit LossyNetwork(const std::vector<LinkLayer>& links) {
+  explicit LossyNetwork(const std::vector<LinkLayer>& links, std::uint64_t seed = 1) : host(seed) {
     for (const Gid& gid : {ipv4(127, 0, 0, 1), loopback_address(Family::ipv6), ipv4(192, 0, 2, 1),
                            ipv4(192, 0, 2, 2)}) {
-      addresses_.push_back({gid, GidType::roce_v1});
-      addresses_.push_back({gid, GidType::roce_v2});
+      host.addresses.push_back({gid, GidType::roce_v1});
+      host.addresses.push_back({gid, GidType::roce_v2});
     }
     for (const LinkLayer link : links) {
       const auto number = static_cast<std::uint8_t>(all_ports.size() + 1);
@@ -33,13 +33,12 @@ class LossyNetwork : public Network {
                            .lid = ethernet ? Lid{} : Lid{number},
                            .mtu = Mtu::bytes_4096,
                            .ack_delay = 15,
-                           .gids = ethernet ? addresses_ : std::vector{own},
+                           .gids = ethernet ? host.addresses : std::vector{own},
                            .pkeys = {default_pkey}});
     }
   }
 
   [[nodiscard]] std::span<const PortInfo> ports() const override { return all_ports; }
-  [[nodiscard]] std::span<const GidEntry> host_addresses() const override { return addresses_; }
   [[nodiscard]] Instant now() const override { return now_; }
 
   void send(const MadRoute& route, const wire::Mad& mad) override {
@@ -75,6 +74,7 @@ class LossyNetwork : public Network {
         sent, [](const wire::CmBody& body) { return std::holds_alternative<Message>(body); });
   }
 
+  HostTables host;
   std::vector<PortInfo> all_ports;
   std::vector<wire::CmBody> sent;
   std::function<bool(const wire::CmBody&)> drop;
@@ -98,9 +98,8 @@ class LossyNetwork : public Network {
     return back;
   }
 
-  std::vector<GidEntry> addresses_;
   std::multimap<Instant, std::pair<MadRoute, wire::Mad>> in_flight_;
   Instant now_{};
 };
 
-}  // namespace softhca::management
+}  // namespace softhca::cm

@@ -5,7 +5,7 @@
 
 #include <numeric>
 
-namespace softhca::management::mad_layer_test {
+namespace softhca::mad::mad_layer_test {
 namespace {
 
 constexpr wire::MadClass served{0x30};
@@ -69,4 +69,4 @@ TEST_F(Mads, APortThatWasDownCarriesDatagramsAgain) {
 }
 
 }  // namespace
-}  // namespace softhca::management::mad_layer_test
+}  // namespace softhca::mad::mad_layer_test

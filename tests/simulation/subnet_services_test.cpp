@@ -3,7 +3,7 @@
 #include "base/big_endian.hpp"
 #include "simulation/testbed.hpp"
 
-namespace softhca::management::subnet_services_test {
+namespace softhca::subnet::subnet_services_test {
 namespace {
 
 using namespace testbed;
@@ -39,7 +39,7 @@ class Services : public testing::Test {
     }
   }
 
-  Delivery ask(ClientId client, const Envelope& to, const wire::Mad& mad) {
+  Delivery ask(ClientId client, const MadAddress& to, const wire::Mad& mad) {
     heard.clear();
     must(services.clients().send(client, to, to_bytes(mad), {1ms}, bed.fabric.now()));
     run_for(2ms);
@@ -158,7 +158,8 @@ TEST_F(Unmanaged, ASwitchRepeatsItsTrapUntilItIsRepressed) {
   wire::MadHeader header = wire::header_of(trap);
   header.method = MadMethod::trap_repress;
   wire::set_header(trap, header);
-  must(services.clients().send(manager, heard[1].envelope, to_bytes(trap), {}, bed.fabric.now()));
+  must(
+      services.clients().send(manager, heard[1].mad_address, to_bytes(trap), {}, bed.fabric.now()));
   run_for(1min);
   EXPECT_EQ(heard.size(), 2U);
 }
@@ -237,4 +238,4 @@ TEST_F(Services, APathObeysItsSelectorsAndThePartitions) {
 }
 
 }  // namespace
-}  // namespace softhca::management::subnet_services_test
+}  // namespace softhca::subnet::subnet_services_test

@@ -6,10 +6,11 @@
 #include "simulation/testbed.hpp"
 #include "subnet/subnet_services.hpp"
 
-namespace softhca::management::tunnelled_agents_test {
+namespace softhca::cm::tunnelled_agents_test {
 namespace {
 
 using namespace testbed;
+using namespace subnet;
 using enum IdEventType;
 using Types = std::vector<IdEventType>;
 
@@ -93,7 +94,8 @@ class TunnelledAgents : public testing::Test, private IdObserver {
       {.adapters = {{"mlx4", {LinkLayer::infiniband}, 2}, {"mlx4", {LinkLayer::infiniband}}}}));
   std::unique_ptr<MadLayer> mads = must(MadLayer::open(fabric));
   SubnetServices services{fabric.state().core(), *mads};
-  RdmaCm cm{*mads, *this, 1};
+  HostTables host{1};
+  RdmaCm cm{*mads, host, *this, 1};
 
  private:
   void on_event(Id& id, const IdEvent& event) override { events[id.handle].push_back(event.type); }
@@ -151,4 +153,4 @@ TEST_F(TunnelledAgents, TheWayToASwitchNeedsThePhysicalQp1Too) {
 }
 
 }  // namespace
-}  // namespace softhca::management::tunnelled_agents_test
+}  // namespace softhca::cm::tunnelled_agents_test

@@ -6,13 +6,13 @@
 #include <filesystem>
 
 #include "abi/sysfs/tree.hpp"
-#include "daemon/host_addresses.hpp"
+#include "host/machine_addresses.hpp"
 
 namespace softhca::sysfs_test {
 namespace {
 
-using daemon::HostAddress;
-using daemon::InterfaceRole;
+using host::HostAddress;
+using host::InterfaceRole;
 
 Gid gid(const std::string& text) {
   Gid result;
@@ -99,12 +99,12 @@ HostAddress address(const std::string& text, InterfaceRole role) {
 }
 
 TEST(HostGids, ThePrimaryInterfaceHasTheUsualFirstFourRows) {
-  const auto table = daemon::gid_table({address("::ffff:127.0.0.1", InterfaceRole::loopback),
-                                        address("::ffff:192.0.2.9", InterfaceRole::other),
-                                        address("2001:db8::1", InterfaceRole::primary),
-                                        address("::ffff:192.0.2.1", InterfaceRole::primary),
-                                        address("fe80::1", InterfaceRole::primary)},
-                                       {});
+  const auto table = host::gid_table({address("::ffff:127.0.0.1", InterfaceRole::loopback),
+                                      address("::ffff:192.0.2.9", InterfaceRole::other),
+                                      address("2001:db8::1", InterfaceRole::primary),
+                                      address("::ffff:192.0.2.1", InterfaceRole::primary),
+                                      address("fe80::1", InterfaceRole::primary)},
+                                     {});
   const std::array expected{"fe80::1", "::ffff:192.0.2.1", "2001:db8::1", "::ffff:192.0.2.9",
                             "::ffff:127.0.0.1"};
   ASSERT_EQ(table.size(), 2 * expected.size());
@@ -116,11 +116,11 @@ TEST(HostGids, ThePrimaryInterfaceHasTheUsualFirstFourRows) {
 
 TEST(HostGids, RowsKeepTheirIndexWhileOtherAddressesComeAndGo) {
   const HostAddress stays = address("::ffff:127.0.0.1", InterfaceRole::loopback);
-  auto table = daemon::gid_table({address("2001:db8::1", InterfaceRole::primary), stays}, {});
-  table = daemon::gid_table({stays}, table);
+  auto table = host::gid_table({address("2001:db8::1", InterfaceRole::primary), stays}, {});
+  table = host::gid_table({stays}, table);
   EXPECT_TRUE(table.at(0).gid.empty());
   EXPECT_EQ(table.at(2).gid, stays.entry.gid);
-  table = daemon::gid_table({stays, address("2001:db8::2", InterfaceRole::other)}, table);
+  table = host::gid_table({stays, address("2001:db8::2", InterfaceRole::other)}, table);
   EXPECT_EQ(table.at(0).gid, gid("2001:db8::2"));
   EXPECT_EQ(table.at(2).gid, stays.entry.gid);
 }
@@ -130,7 +130,7 @@ TEST(HostGids, TheTableHasALimit) {
   for (int i = 1; i <= 100; ++i) {
     many.push_back(address("2001:db8::" + std::to_string(i), InterfaceRole::other));
   }
-  EXPECT_EQ(daemon::gid_table(many, {}).size(), daemon::max_host_gids);
+  EXPECT_EQ(host::gid_table(many, {}).size(), host::max_host_gids);
 }
 
 }  // namespace

@@ -2,13 +2,13 @@
 #include <gtest/gtest.h>
 
 #include "abi/ucma/commands.hpp"
-#include "abi/ucma/foresight.hpp"
+#include "abi/ucma/prefetched_answers.hpp"
 #include "simulation/lossy_network.hpp"
 
 namespace softhca::ucma::ucma_commands_test {
 namespace {
 
-using management::IdEventType;
+using cm::IdEventType;
 
 class QuietChannel : public Channel {
   void event_queued() override {}
@@ -52,8 +52,8 @@ class UcmaCommands : public testing::Test {
     return ask<std::uint32_t>(command, rdma_ucm_destroy_id{.id = id});
   }
 
-  management::LossyNetwork network{{LinkLayer::ethernet}};
-  Device device{network, 1};
+  cm::LossyNetwork network{{LinkLayer::ethernet}};
+  Device device{network, network.host, 1};
   QuietChannel channel;
 };
 
@@ -78,7 +78,7 @@ TEST_F(UcmaCommands, TheOldIpFormsConnectAndARequestCountsAgainstItsListener) {
                                                     rdma_ucm_query{.id = request.id});
   EXPECT_EQ(to_bytes(route.src_addr), to_bytes(address));
   EXPECT_EQ(route.num_paths, 1);
-  EXPECT_EQ(to_bytes(route.ib_route[0].dgid), to_bytes(management::ipv4(192, 0, 2, 1)));
+  EXPECT_EQ(to_bytes(route.ib_route[0].dgid), to_bytes(cm::ipv4(192, 0, 2, 1)));
   EXPECT_EQ(events_reported(RDMA_USER_CM_CMD_DESTROY_ID, request.id), 0);
   EXPECT_EQ(events_reported(RDMA_USER_CM_CMD_DESTROY_ID, listener), 1);
   EXPECT_EQ(events_reported(RDMA_USER_CM_CMD_DESTROY_ID, client), 2);
@@ -93,13 +93,13 @@ TEST_F(UcmaCommands, EachAnswerThatComesWithAnEventIsTheOneThatAskingGives) {
     std::size_t found = 0;
     for (const std::uint32_t command : {RDMA_USER_CM_CMD_QUERY, RDMA_USER_CM_CMD_INIT_QP_ATTR}) {
       for (std::uint32_t detail = 0; detail <= raw(QpState::error); ++detail) {
-        const auto answer = find_answer(event.foreseen, {command, id, detail});
+        const auto answer = find_answer(event.prefetched, {command, id, detail});
         if (!answer) continue;
         ++found;
         const Response asked =
             write(command, bytes_in(rdma_ucm_query{0, id, detail}), 1024).value();
         EXPECT_EQ(Bytes(answer->begin(), answer->end()), asked.bytes) << command << ' ' << detail;
-        EXPECT_FALSE(find_answer(event.foreseen, {command, id + 1, detail}));
+        EXPECT_FALSE(find_answer(event.prefetched, {command, id + 1, detail}));
       }
     }
     EXPECT_EQ(found, expected);
@@ -150,7 +150,7 @@ TEST_F(UcmaCommands, AProgramsOwnEventComesBackWithItsArgument) {
 TEST_F(UcmaCommands, BadCommandsGetLinuxsErrors) {
   const std::uint32_t id = create(RDMA_PS_TCP);
   QuietChannel other;
-  const auto foreign = device.create(other, 1, management::PortSpace::tcp, QpType::rc).value();
+  const auto foreign = device.create(other, 1, cm::PortSpace::tcp, QpType::rc).value();
   EXPECT_EQ(error_of(99, id), EINVAL);
   EXPECT_EQ(error_of(RDMA_USER_CM_CMD_GET_OPTION, id), ENOSYS);
   EXPECT_EQ(error_of(RDMA_USER_CM_CMD_CONNECT, id), EINVAL);

@@ -1,16 +1,16 @@
 // Checks each command and carries it out.
 #include "abi/ucma/commands.hpp"
 
-#include "abi/ucma/foresight.hpp"
 #include "abi/ucma/marshal.hpp"
+#include "abi/ucma/prefetched_answers.hpp"
 #include "base/result.hpp"
 
 namespace softhca::ucma {
 namespace {
 
-using management::Endpoint;
-using management::Id;
-using management::RdmaCm;
+using cm::Endpoint;
+using cm::Id;
+using cm::RdmaCm;
 using reasons::InvalidValue;
 using Outcome = Result<Response>;
 
@@ -25,7 +25,7 @@ struct Call {
   [[nodiscard]] RdmaCm& cm() const { return device.cm(); }
   [[nodiscard]] Result<Context*> context(std::uint32_t handle) const {
     SOFTHCA_LET(found, device.find(channel, handle));
-    if (found->id->state == management::IdState::removed) {
+    if (found->id->state == cm::IdState::removed) {
       return refuse(reasons::SystemError{ENXIO});
     }
     return found;
@@ -58,9 +58,8 @@ Result<> require_zero(std::uint32_t reserved) {
 
 Outcome create_id(const Call& call, const rdma_ucm_create_id& command) {
   SOFTHCA_TRY(call.need_room(sizeof(rdma_ucm_create_id_resp)));
-  SOFTHCA_LET(context,
-              call.device.create(call.channel, command.uid, management::PortSpace{command.ps},
-                                 QpType{command.qp_type}));
+  SOFTHCA_LET(context, call.device.create(call.channel, command.uid, cm::PortSpace{command.ps},
+                                          QpType{command.qp_type}));
   return call.respond(command.response, bytes_in(context->id->handle));
 }
 
@@ -195,7 +194,7 @@ Outcome notify(const Call& call, const rdma_ucm_notify& command) {
   return silently(call.cm().notify_established(*id));
 }
 
-Bytes foresee_queries(const Call& call, const Id& id) {
+Bytes prefetch_queries(const Call& call, const Id& id) {
   Bytes answers;
   const auto add = [&](std::uint32_t option, ByteView answer) {
     add_answer(answers, {RDMA_USER_CM_CMD_QUERY, raw(id.handle), option}, answer);
@@ -206,7 +205,7 @@ Bytes foresee_queries(const Call& call, const Id& id) {
   return answers;
 }
 
-Bytes foresee_qp_attributes(const Call& call, Id& id) {
+Bytes prefetch_qp_attributes(const Call& call, Id& id) {
   Bytes answers;
   // For a datagram id, the question also fixes its Q_Key.
   if (id.connection == nullptr || id.type == QpType::ud) return answers;
@@ -219,14 +218,14 @@ Bytes foresee_qp_attributes(const Call& call, Id& id) {
   return answers;
 }
 
-Bytes foresee_after(const Call& call, const rdma_ucm_event_resp& event) {
-  using enum management::IdEventType;
-  const auto is = [&](management::IdEventType type) { return event.event == raw(type); };
+Bytes prefetch_after(const Call& call, const rdma_ucm_event_resp& event) {
+  using enum cm::IdEventType;
+  const auto is = [&](cm::IdEventType type) { return event.event == raw(type); };
   const bool queried = is(address_resolved) || is(route_resolved) || is(connect_request);
   if (!queried && !is(connect_response)) return {};
   const auto id = call.id(event.id);
   if (!id) return {};
-  return queried ? foresee_queries(call, **id) : foresee_qp_attributes(call, **id);
+  return queried ? prefetch_queries(call, **id) : prefetch_qp_attributes(call, **id);
 }
 
 Outcome init_qp_attributes(const Call& call, const rdma_ucm_init_qp_attr& command) {
@@ -235,7 +234,7 @@ Outcome init_qp_attributes(const Call& call, const rdma_ucm_init_qp_attr& comman
   SOFTHCA_LET(id, call.id(command.id));
   SOFTHCA_LET(change, call.cm().qp_change(*id, static_cast<QpState>(command.qp_state)));
   Response response = call.respond(command.response, bytes_in(qp_attributes(change)));
-  response.foreseen = foresee_qp_attributes(call, *id);
+  response.prefetched = prefetch_qp_attributes(call, *id);
   return response;
 }
 
@@ -243,7 +242,7 @@ Outcome get_event(const Call& call, const rdma_ucm_get_event& command) {
   SOFTHCA_TRY(call.need_room(offsetof(rdma_ucm_event_resp, reserved)));
   SOFTHCA_LET(event, call.device.take_event(call.channel));
   Response response = call.respond(command.response, bytes_in(event));
-  response.foreseen = foresee_after(call, event);
+  response.prefetched = prefetch_after(call, event);
   return response;
 }
 
@@ -324,7 +323,7 @@ Outcome join_any(const Call& call, const rdma_ucm_join_mcast& command) {
 
 Outcome leave(const Call& call, const rdma_ucm_destroy_id& command) {
   SOFTHCA_TRY(call.need_room(sizeof(rdma_ucm_destroy_id_resp)));
-  SOFTHCA_LET(reported, call.device.leave(call.channel, management::JoinHandle{command.id}));
+  SOFTHCA_LET(reported, call.device.leave(call.channel, cm::JoinHandle{command.id}));
   return call.respond(command.response, bytes_in(reported));
 }
 

@@ -9,8 +9,8 @@ namespace softhca::ucma {
 struct Response {
   std::uint64_t address = 0;
   Bytes bytes;
-  /// See foresight.hpp.
-  Bytes foreseen;
+  /// See prefetched_answers.hpp.
+  Bytes prefetched;
 };
 
 /// `written` is the header and the command; for SET_OPTION the option's value follows them.

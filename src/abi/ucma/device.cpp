@@ -7,10 +7,10 @@
 namespace softhca::ucma {
 namespace {
 
-using management::Id;
-using management::IdEvent;
-using management::IdHandle;
-using management::JoinHandle;
+using cm::Id;
+using cm::IdEvent;
+using cm::IdHandle;
+using cm::JoinHandle;
 
 rdma_ucm_event_resp addressed(rdma_ucm_event_resp response, std::uint64_t uid, auto handle) {
   response.uid = uid;
@@ -20,10 +20,10 @@ rdma_ucm_event_resp addressed(rdma_ucm_event_resp response, std::uint64_t uid, a
 
 }  // namespace
 
-Device::Device(management::Network& network, std::uint64_t seed)
-    : network_(network), cm_(network, *this, seed) {}
+Device::Device(mad::Network& network, cm::HostTables& host, std::uint64_t seed)
+    : network_(network), cm_(network, host, *this, seed) {}
 
-Result<Context*> Device::create(Channel& channel, std::uint64_t uid, management::PortSpace space,
+Result<Context*> Device::create(Channel& channel, std::uint64_t uid, cm::PortSpace space,
                                 QpType type) {
   SOFTHCA_LET(id, cm_.create(space, type));
   id->devices = channel.devices;
@@ -32,7 +32,7 @@ Result<Context*> Device::create(Channel& channel, std::uint64_t uid, management:
   return &context;
 }
 
-std::optional<ProcessId> Device::owner_of(management::IdHandle id) const {
+std::optional<ProcessId> Device::owner_of(cm::IdHandle id) const {
   const auto found = contexts_.find(id);
   if (found == contexts_.end()) return std::nullopt;
   return found->second.channel->owner;
@@ -78,8 +78,7 @@ void Device::close(Channel& channel) {
   while (!channel.contexts_.empty()) destroy(**channel.contexts_.begin());
 }
 
-Result<JoinHandle> Device::join(Context& context, std::uint64_t uid,
-                                const management::Endpoint& group) {
+Result<JoinHandle> Device::join(Context& context, std::uint64_t uid, const cm::Endpoint& group) {
   SOFTHCA_LET(joined, cm_.join(*context.id, group));
   memberships_[joined.handle] = {.context = &context, .uid = uid};
   if (joined.event) announce(joined.handle, *joined.event);

@@ -9,6 +9,10 @@
 #include "base/process_table.hpp"
 #include "cm/rdma_cm/rdma_cm.hpp"
 
+namespace softhca {
+namespace management = cm;
+}
+
 namespace softhca::ucma {
 
 struct Context;
@@ -17,8 +21,8 @@ struct QueuedEvent {
   /// The id that the event counts against.
   Context* context = nullptr;
   /// A connect request's new id, which joins the channel when the event is read.
-  management::Id* request = nullptr;
-  std::optional<management::JoinHandle> join;
+  cm::Id* request = nullptr;
+  std::optional<cm::JoinHandle> join;
   rdma_ucm_event_resp response{};
 };
 
@@ -44,7 +48,7 @@ class Channel {
 
 /// An id, as its program has it.
 struct Context {
-  management::Id* id = nullptr;
+  cm::Id* id = nullptr;
   Channel* channel = nullptr;
   /// The program's name for it. A request has none, and gets no events, until it is accepted.
   std::uint64_t uid = 0;
@@ -55,18 +59,26 @@ struct Context {
   Reason failure;
 };
 
-class Device : private management::IdObserver {
+class Device : private cm::IdObserver {
  public:
-  Device(management::Network& network, std::uint64_t seed);
+  Device(mad::Network& network, cm::HostTables& host, std::uint64_t seed);
 
-  [[nodiscard]] management::RdmaCm& cm() { return cm_; }
-  [[nodiscard]] const management::Network& network() const { return network_; }
+  [[nodiscard]] cm::RdmaCm& cm() { return cm_; }
+  struct NetworkView {
+    const Device& device;
+    // NOLINTNEXTLINE(google-explicit-constructor)
+    operator const mad::Network&() const { return device.network_; }
+    [[nodiscard]] std::span<const mad::PortInfo> ports() const { return device.network_.ports(); }
+    [[nodiscard]] std::span<const GidEntry> host_addresses() const {
+      return device.cm_.host().addresses;
+    }
+  };
+  [[nodiscard]] NetworkView network() const { return {*this}; }
 
-  Result<Context*> create(Channel& channel, std::uint64_t uid, management::PortSpace space,
-                          QpType type);
+  Result<Context*> create(Channel& channel, std::uint64_t uid, cm::PortSpace space, QpType type);
   Result<Context*> find(const Channel& channel, std::uint32_t handle);
   /// None for a request that its listener has not taken yet.
-  [[nodiscard]] std::optional<ProcessId> owner_of(management::IdHandle id) const;
+  [[nodiscard]] std::optional<ProcessId> owner_of(cm::IdHandle id) const;
   /// Returns how many of its events were read.
   std::uint32_t destroy(Context& context);
   /// Takes the id and its unread events along.
@@ -74,20 +86,19 @@ class Device : private management::IdObserver {
   /// Destroys the channel's ids.
   void close(Channel& channel);
 
-  Result<management::JoinHandle> join(Context& context, std::uint64_t uid,
-                                      const management::Endpoint& group);
+  Result<cm::JoinHandle> join(Context& context, std::uint64_t uid, const cm::Endpoint& group);
   /// Returns how many of the membership's events were read.
-  Result<std::uint32_t> leave(const Channel& channel, management::JoinHandle join);
+  Result<std::uint32_t> leave(const Channel& channel, cm::JoinHandle join);
 
   void queue(const QueuedEvent& event);
   Result<rdma_ucm_event_resp> take_event(Channel& channel);
 
-  [[nodiscard]] const std::unordered_map<management::IdHandle, Context>& contexts() const {
+  [[nodiscard]] const std::unordered_map<cm::IdHandle, Context>& contexts() const {
     return contexts_;
   }
   // For whoever explains failures: a program is about to make that call. Either may be empty.
   std::function<void(const Context&)> on_destroy;
-  std::function<void(const management::Id&)> on_disconnect;
+  std::function<void(const cm::Id&)> on_disconnect;
 
  private:
   struct Membership {
@@ -96,20 +107,18 @@ class Device : private management::IdObserver {
     std::uint32_t events_reported = 0;
   };
 
-  void on_event(management::Id& id, const management::IdEvent& event) override;
-  void on_request(management::Id& listener, management::Id& request,
-                  const management::IdEvent& event) override;
+  void on_event(cm::Id& id, const cm::IdEvent& event) override;
+  void on_request(cm::Id& listener, cm::Id& request, const cm::IdEvent& event) override;
 
-  void announce(management::JoinHandle join, const management::IdEvent& event);
-  Context& adopt(Channel& channel, management::Id& id);
+  void announce(cm::JoinHandle join, const cm::IdEvent& event);
+  Context& adopt(Channel& channel, cm::Id& id);
   /// Takes the context's unread events out of its channel: all, or those of one membership.
-  static std::list<QueuedEvent> withdraw(Context& context,
-                                         std::optional<management::JoinHandle> only = {});
+  static std::list<QueuedEvent> withdraw(Context& context, std::optional<cm::JoinHandle> only = {});
 
-  management::Network& network_;
-  management::RdmaCm cm_;
-  std::unordered_map<management::IdHandle, Context> contexts_;
-  std::unordered_map<management::JoinHandle, Membership> memberships_;
+  mad::Network& network_;
+  cm::RdmaCm cm_;
+  std::unordered_map<cm::IdHandle, Context> contexts_;
+  std::unordered_map<cm::JoinHandle, Membership> memberships_;
 };
 
 }  // namespace softhca::ucma

@@ -2,7 +2,7 @@
 #include "abi/ucma/file.hpp"
 
 #include "abi/ucma/commands.hpp"
-#include "abi/ucma/foresight.hpp"
+#include "abi/ucma/prefetched_answers.hpp"
 #include "base/result.hpp"
 
 namespace softhca::ucma {
@@ -32,7 +32,7 @@ Result<> File::write(control::Message& request, control::Message& reply) {
   }
   reply.body = to_bytes(ReplyPrefix{response->address, response->bytes.size()});
   reply.body.insert(reply.body.end(), response->bytes.begin(), response->bytes.end());
-  reply.body.insert(reply.body.end(), response->foreseen.begin(), response->foreseen.end());
+  reply.body.insert(reply.body.end(), response->prefetched.begin(), response->prefetched.end());
   return {};
 }
 

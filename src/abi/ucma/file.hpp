@@ -1,4 +1,4 @@
-// An open /dev/infiniband/rdma_cm. foresight.hpp has the form of a reply's body.
+// An open /dev/infiniband/rdma_cm. prefetched_answers.hpp has the form of a reply's body.
 #pragma once
 
 #include "abi/control/device_file.hpp"

@@ -6,10 +6,10 @@
 namespace softhca::ucma {
 namespace {
 
-using management::Attachment;
-using management::Endpoint;
-using management::Family;
-using management::Id;
+using cm::Attachment;
+using cm::Endpoint;
+using cm::Family;
+using cm::Id;
 
 struct InfinibandAddress {
   sa_family_t family;
@@ -99,13 +99,13 @@ ib_user_path_rec user_path(const wire::PathRecord& path) {
   return record;
 }
 
-void describe_port(auto& response, const management::Network& network, const Attachment& to) {
+void describe_port(auto& response, const mad::Network& network, const Attachment& to) {
   response.node_guid = to_big_endian(raw(network.port(to.port).node_guid));
   response.ibdev_index = to.port.adapter;
   response.port_num = to.port.number;
 }
 
-rdma_ucm_query_addr_resp addresses(const management::Network& network, const Id& id,
+rdma_ucm_query_addr_resp addresses(const mad::Network& network, const Id& id,
                                    const Endpoint& source, const Endpoint& destination) {
   rdma_ucm_query_addr_resp response{};
   response.src_size = static_cast<std::uint16_t>(fill(response.src_addr, socket_address(source)));
@@ -131,7 +131,7 @@ Result<Endpoint> read_endpoint(ByteView storage, std::optional<std::size_t> stat
   }
   if (family == AF_INET) {
     const auto ip = load<sockaddr_in>(storage.data());
-    Gid address = management::wildcard_address(Family::ipv4);
+    Gid address = cm::wildcard_address(Family::ipv4);
     std::memcpy(&address.bytes[ipv4_offset], &ip.sin_addr, sizeof ip.sin_addr);
     return Endpoint{.family = Family::ipv4, .address = address, .port = ntohs(ip.sin_port)};
   }
@@ -176,8 +176,7 @@ Bytes socket_address(const Endpoint& endpoint) {
   return {};
 }
 
-management::ConnectionOffer read_offer(const rdma_ucm_conn_param& parameters,
-                                       const rdma_ucm_ece& ece) {
+cm::ConnectionOffer read_offer(const rdma_ucm_conn_param& parameters, const rdma_ucm_ece& ece) {
   const ByteView data = bytes_in(parameters.private_data).first(parameters.private_data_len);
   return {.private_data = Bytes(data.begin(), data.end()),
           .qp = Qpn{parameters.qp_num & raw(multicast_qpn)},
@@ -192,8 +191,8 @@ management::ConnectionOffer read_offer(const rdma_ucm_conn_param& parameters,
           .vendor_options = ece.attr_mod};
 }
 
-rdma_ucm_event_resp event_response(const management::IdEvent& event, QpType type) {
-  const management::ConnectionOffer& offer = event.offer;
+rdma_ucm_event_resp event_response(const cm::IdEvent& event, QpType type) {
+  const cm::ConnectionOffer& offer = event.offer;
   const auto data_size = static_cast<std::uint8_t>(offer.private_data.size());
   rdma_ucm_event_resp response;
   std::memset(&response, 0, sizeof response);  // Also the union's longer member.
@@ -245,11 +244,11 @@ ib_uverbs_qp_attr qp_attributes(const QpChange& change) {
   return out;
 }
 
-rdma_ucm_query_addr_resp address_response(const management::Network& network, const Id& id) {
+rdma_ucm_query_addr_resp address_response(const mad::Network& network, const Id& id) {
   return addresses(network, id, id.source, id.destination);
 }
 
-rdma_ucm_query_addr_resp gid_response(const management::Network& network, const Id& id) {
+rdma_ucm_query_addr_resp gid_response(const mad::Network& network, const Id& id) {
   const Attachment attachment = id.attachment.value_or(Attachment{.pkey = Pkey{}});
   const auto as_infiniband = [&](const Endpoint& end, const Gid& gid) {
     if (end.family == Family::infiniband) return end;
@@ -262,7 +261,7 @@ rdma_ucm_query_addr_resp gid_response(const management::Network& network, const 
                    as_infiniband(id.destination, attachment.destination));
 }
 
-rdma_ucm_query_route_resp route_response(const management::Network& network, const Id& id) {
+rdma_ucm_query_route_resp route_response(const mad::Network& network, const Id& id) {
   rdma_ucm_query_route_resp response{};
   fill(response.src_addr, socket_address(id.source));
   fill(response.dst_addr, socket_address(id.destination));

@@ -42,7 +42,7 @@ std::vector<adapter::PortAddress> ports_of(engine::Core& core) {
   return ports;
 }
 
-Result<std::unique_ptr<control::DeviceFile>> open(management::SubnetServices& services,
+Result<std::unique_ptr<control::DeviceFile>> open(subnet::SubnetServices& services,
                                                   std::string_view node_name,
                                                   control::Message& reply) {
   const std::vector<adapter::PortAddress> ports = ports_of(services.core());

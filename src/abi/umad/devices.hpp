@@ -13,7 +13,7 @@ namespace softhca::umad {
 std::vector<adapter::PortAddress> ports_of(engine::Core& core);
 
 /// Adds the program's descriptor to `reply`. While another holds an issm device, EAGAIN.
-Result<std::unique_ptr<control::DeviceFile>> open(management::SubnetServices& services,
+Result<std::unique_ptr<control::DeviceFile>> open(subnet::SubnetServices& services,
                                                   std::string_view node_name,
                                                   control::Message& reply);
 

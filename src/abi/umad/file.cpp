@@ -2,7 +2,7 @@
 
 namespace softhca::umad {
 
-static_assert(max_transfer == management::Rmpp::max_message_size + sizeof(ib_user_mad_hdr));
+static_assert(max_transfer == subnet::Rmpp::max_message_size + sizeof(ib_user_mad_hdr));
 
 File::~File() { remove_agents(); }
 
@@ -71,7 +71,7 @@ Result<std::uint32_t> File::add_agent(const ib_user_mad_reg_req2& request) {
   const auto id = static_cast<std::uint32_t>(
       std::ranges::find_if(agents_, [](const auto& client) { return !client; }) - agents_.begin());
   if (id == max_agents) return refuse(reasons::Exhausted{ObjectKind::mad_agent, max_agents});
-  SOFTHCA_LET(client, services_.clients().add(registration, [this, id](management::Delivery news) {
+  SOFTHCA_LET(client, services_.clients().add(registration, [this, id](subnet::Delivery news) {
     queue(id, std::move(news));
   }));
   agents_[id] = client;
@@ -79,8 +79,8 @@ Result<std::uint32_t> File::add_agent(const ib_user_mad_reg_req2& request) {
   return id;
 }
 
-Result<management::ClientId> File::agent(std::uint32_t id) const {
-  const std::optional<management::ClientId> client = id < max_agents ? agents_[id] : std::nullopt;
+Result<subnet::ClientId> File::agent(std::uint32_t id) const {
+  const std::optional<subnet::ClientId> client = id < max_agents ? agents_[id] : std::nullopt;
   if (!client) return refuse(reasons::NoSuchObject{ObjectKind::mad_agent, id});
   return *client;
 }
@@ -91,18 +91,18 @@ Result<> File::send(ByteView written) {
   }
   const auto header = load_prefix<ib_user_mad_hdr>(written.first(header_size()));
   SOFTHCA_LET(client, agent(header.id));
-  const management::Envelope envelope = envelope_of(header, port_);
+  const subnet::MadAddress mad_address = mad_address_of(header, port_);
   adapter::Adapter& adapter = services_.core().adapters()[port_.node];
   SOFTHCA_TRY(adapter.check_alive());
-  SOFTHCA_TRY(adapter.check(envelope.address));
-  SOFTHCA_TRY(at_most(Quantity::pkey_index, envelope.pkey_index,
+  SOFTHCA_TRY(adapter.check(mad_address.address));
+  SOFTHCA_TRY(at_most(Quantity::pkey_index, mad_address.pkey_index,
                       adapter.ports()[port_.port - 1].pkeys().size() - 1));
   return services_.clients().send(
-      client, envelope, {written.begin() + header_size(), written.end()},
+      client, mad_address, {written.begin() + header_size(), written.end()},
       {std::chrono::milliseconds(header.timeout_ms), header.retries}, services_.core().now());
 }
 
-void File::queue(std::uint32_t agent, management::Delivery delivery) {
+void File::queue(std::uint32_t agent, subnet::Delivery delivery) {
   // A program waits for the end of each request, so that is never dropped.
   if (!delivery.timed_out && (unread_.size() >= max_unread || unread_bytes_ >= max_unread_bytes))
     return;
@@ -110,7 +110,7 @@ void File::queue(std::uint32_t agent, management::Delivery delivery) {
     delivery.message =
         Bytes(delivery.message.begin(), delivery.message.begin() + wire::mad_header_size);
   }
-  ib_user_mad_hdr header = header_of(delivery.envelope);
+  ib_user_mad_hdr header = header_of(delivery.mad_address);
   header.id = agent;
   header.status = delivery.timed_out ? ETIMEDOUT : 0;
   header.length = static_cast<std::uint32_t>(header_size() + delivery.message.size());

@@ -14,10 +14,9 @@ class File final : public control::DeviceFile {
   static constexpr std::size_t max_agents = 32;
   /// What arrives beyond these is dropped, as by a full receive queue.
   static constexpr std::size_t max_unread = 1U << 16;
-  static constexpr std::size_t max_unread_bytes = management::Rmpp::max_bytes;
+  static constexpr std::size_t max_unread_bytes = subnet::Rmpp::max_bytes;
 
-  File(management::SubnetServices& services, adapter::PortAddress port,
-       control::Readiness readiness)
+  File(subnet::SubnetServices& services, adapter::PortAddress port, control::Readiness readiness)
       : services_(services), port_(port), readiness_(std::move(readiness)) {}
   File(const File&) = delete;
   File& operator=(const File&) = delete;
@@ -38,17 +37,17 @@ class File final : public control::DeviceFile {
   Result<> take(std::size_t room, Bytes& out);
 
   Result<std::uint32_t> add_agent(const ib_user_mad_reg_req2& request);
-  Result<management::ClientId> agent(std::uint32_t id) const;
+  Result<subnet::ClientId> agent(std::uint32_t id) const;
   Result<> send(ByteView written);
-  void queue(std::uint32_t agent, management::Delivery delivery);
+  void queue(std::uint32_t agent, subnet::Delivery delivery);
   [[nodiscard]] std::size_t header_size() const {
     return has_pkey_index_ ? sizeof(ib_user_mad_hdr) : sizeof(ib_user_mad_hdr_old);
   }
 
-  management::SubnetServices& services_;
+  subnet::SubnetServices& services_;
   adapter::PortAddress port_;
   control::Readiness readiness_;
-  std::array<std::optional<management::ClientId>, max_agents> agents_;
+  std::array<std::optional<subnet::ClientId>, max_agents> agents_;
   std::deque<Unread> unread_;
   std::size_t unread_bytes_ = 0;
   bool has_pkey_index_ = false;

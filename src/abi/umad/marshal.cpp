@@ -21,26 +21,26 @@ ib_user_mad_reg_req2 widened(const ib_user_mad_reg_req& request) {
   return wide;
 }
 
-Result<management::Registration> registration_of(const ib_user_mad_reg_req2& request,
-                                                 adapter::PortAddress port) {
+Result<subnet::Registration> registration_of(const ib_user_mad_reg_req2& request,
+                                             adapter::PortAddress port) {
   SOFTHCA_TRY(at_most(Quantity::qp_number, request.qpn, 1));
   SOFTHCA_TRY(at_most(Quantity::flags, request.flags, IB_USER_MAD_REG_FLAGS_CAP));
   SOFTHCA_TRY(at_most(Quantity::management_class, request.oui, low_24_bits));
   SOFTHCA_TRY(at_most(Quantity::flags, request.rmpp_version, 1));
   const bool own_rmpp = (request.flags & IB_USER_MAD_USER_RMPP) != 0;
-  using Methods = decltype(management::Registration::methods);
+  using Methods = decltype(subnet::Registration::methods);
   const Methods methods = Methods(request.method_mask[1]) << 64 | Methods(request.method_mask[0]);
-  return management::Registration{.port = port,
-                                  .on_qp0 = request.qpn == 0,
-                                  .management_class = wire::MadClass{request.mgmt_class},
-                                  .class_version = request.mgmt_class_version,
-                                  .oui = request.oui,
-                                  .methods = request.mgmt_class != 0 ? methods : Methods(),
-                                  .whole_messages = request.rmpp_version != 0 && !own_rmpp};
+  return subnet::Registration{.port = port,
+                              .on_qp0 = request.qpn == 0,
+                              .management_class = wire::MadClass{request.mgmt_class},
+                              .class_version = request.mgmt_class_version,
+                              .oui = request.oui,
+                              .methods = request.mgmt_class != 0 ? methods : Methods(),
+                              .whole_messages = request.rmpp_version != 0 && !own_rmpp};
 }
 
-management::Envelope envelope_of(const ib_user_mad_hdr& header, adapter::PortAddress port) {
-  management::Envelope envelope{
+subnet::MadAddress mad_address_of(const ib_user_mad_hdr& header, adapter::PortAddress port) {
+  subnet::MadAddress mad_address{
       .local = port,
       .address = {.port = port.port,
                   .lid = Lid{to_big_endian(header.lid)},
@@ -50,22 +50,22 @@ management::Envelope envelope_of(const ib_user_mad_hdr& header, adapter::PortAdd
       .qp = Qpn{to_big_endian(header.qpn) & low_24_bits},
       .qkey = Qkey{to_big_endian(header.qkey)}};
   if (header.grh_present != 0) {
-    envelope.address.global = {.destination = std::bit_cast<Gid>(header.gid),
-                               .flow_label = to_big_endian(header.flow_label) & 0xfffff,
-                               .source_gid_index = header.gid_index,
-                               .hop_limit = header.hop_limit,
-                               .traffic_class = header.traffic_class};
+    mad_address.address.global = {.destination = std::bit_cast<Gid>(header.gid),
+                                  .flow_label = to_big_endian(header.flow_label) & 0xfffff,
+                                  .source_gid_index = header.gid_index,
+                                  .hop_limit = header.hop_limit,
+                                  .traffic_class = header.traffic_class};
   }
-  return envelope;
+  return mad_address;
 }
 
-ib_user_mad_hdr header_of(const management::Envelope& envelope) {
-  const Address& address = envelope.address;
-  ib_user_mad_hdr header{.qpn = to_big_endian(raw(envelope.qp)),
+ib_user_mad_hdr header_of(const subnet::MadAddress& mad_address) {
+  const Address& address = mad_address.address;
+  ib_user_mad_hdr header{.qpn = to_big_endian(raw(mad_address.qp)),
                          .lid = to_big_endian(raw(address.lid)),
                          .sl = address.service_level,
                          .path_bits = address.source_path_bits,
-                         .pkey_index = envelope.pkey_index};
+                         .pkey_index = mad_address.pkey_index};
   if (address.global) {
     header.grh_present = 1;
     header.gid_index = address.global->source_gid_index;

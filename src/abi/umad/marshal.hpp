@@ -12,11 +12,11 @@ static_assert(sizeof(ib_user_mad_reg_req) == 28 && sizeof(ib_user_mad_reg_req2) 
 
 /// The older request, as the newer one would say it.
 ib_user_mad_reg_req2 widened(const ib_user_mad_reg_req& request);
-Result<management::Registration> registration_of(const ib_user_mad_reg_req2& request,
-                                                 adapter::PortAddress port);
+Result<subnet::Registration> registration_of(const ib_user_mad_reg_req2& request,
+                                             adapter::PortAddress port);
 
-management::Envelope envelope_of(const ib_user_mad_hdr& header, adapter::PortAddress port);
+subnet::MadAddress mad_address_of(const ib_user_mad_hdr& header, adapter::PortAddress port);
 /// With the address filled in.
-ib_user_mad_hdr header_of(const management::Envelope& envelope);
+ib_user_mad_hdr header_of(const subnet::MadAddress& mad_address);
 
 }  // namespace softhca::umad

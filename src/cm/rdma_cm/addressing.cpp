@@ -3,7 +3,7 @@
 #include "cm/rdma_cm/rdma_cm.hpp"
 #include "cm/rdma_cm/resolver.hpp"
 
-namespace softhca::management {
+namespace softhca::cm {
 namespace {
 
 using reasons::OutOfTurn;
@@ -35,8 +35,8 @@ Endpoint wildcard_like(const Endpoint& other) {
 
 }  // namespace
 
-RdmaCm::RdmaCm(Network& network, IdObserver& observer, std::uint64_t seed)
-    : network_(network), observer_(observer), manager_(network, *this, seed), ports_(seed) {}
+RdmaCm::RdmaCm(Network& network, HostTables& host, IdObserver& observer, std::uint64_t seed)
+    : network_(network), host_(host), observer_(observer), manager_(network, *this, seed) {}
 
 Result<Id*> RdmaCm::create(PortSpace space, QpType type) {
   SOFTHCA_LET(chosen, type_in(space, type));
@@ -44,6 +44,7 @@ Result<Id*> RdmaCm::create(PortSpace space, QpType type) {
   if (!number) return refuse(reasons::Exhausted{ObjectKind::cm_id, max_ids});
   Id& id = ids_[IdHandle{*number}];
   id.handle = IdHandle{*number};
+  id.host = &host_;
   id.space = space;
   id.type = chosen;
   return &id;
@@ -59,8 +60,8 @@ void RdmaCm::stop(Id& id) {  // NOLINT(misc-no-recursion): a request has no requ
   if (id.connection != nullptr) manager_.release(*std::exchange(id.connection, nullptr));
   for (const JoinHandle join : id.joins) groups_.leave(join);
   const auto served = std::exchange(id.served_port, std::nullopt);
-  if (served && --served_ports_[*served] == 0) served_ports_.erase(*served);
-  ports_.release(id);
+  if (served && --id.host->served_ports[*served] == 0) id.host->served_ports.erase(*served);
+  id.host->ports.release(id);
 }
 
 void RdmaCm::destroy(Id& id) {  // NOLINT(misc-no-recursion)
@@ -132,7 +133,7 @@ Result<> RdmaCm::bind(Id& id, const Endpoint& source, const Endpoint& destinatio
       SOFTHCA_LET(attachment, attach_to_source(network_, id));
       id.attachment = attachment;
     }
-    return ports_.claim(id);
+    return id.host->ports.claim(id);
   }();
   if (bound) {
     id.state = IdState::bound;
@@ -171,8 +172,8 @@ Result<> RdmaCm::resolve_address(Id& id, const Endpoint& source, const Endpoint&
 bool RdmaCm::aim_at_listener(Id& id) const {
   const PortInfo& own = network_.port(id.attachment->port);
   if (own.ethernet() || id.destination.family == Family::infiniband) return false;
-  const PortInfo* peer = port_of_listener(network_, ports_.holders(id.service_of(id.destination)),
-                                          own, id.destination.address);
+  const PortInfo* peer = port_of_listener(
+      network_, host_.ports.holders(id.service_of(id.destination)), own, id.destination.address);
   if (peer == nullptr || id.destination.multicast()) return false;
   return std::exchange(id.attachment->destination, peer->gids.front().gid) !=
          peer->gids.front().gid;
@@ -249,4 +250,4 @@ Result<QpChange> RdmaCm::qp_change(Id& id, QpState state) {
   return change;
 }
 
-}  // namespace softhca::management
+}  // namespace softhca::cm

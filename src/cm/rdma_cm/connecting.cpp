@@ -3,7 +3,7 @@
 #include "cm/rdma_cm/rdma_cm.hpp"
 #include "cm/rdma_cm/resolver.hpp"
 
-namespace softhca::management {
+namespace softhca::cm {
 namespace {
 
 using reasons::OutOfTurn;
@@ -36,7 +36,7 @@ void take_addresses(Id& id, const wire::PathRecord& path, const std::optional<Ip
 Result<> RdmaCm::listen(Id& id, std::uint32_t backlog) {
   if (id.state == IdState::idle) SOFTHCA_TRY(bind(id, ip_endpoint(wildcard_address(Family::ipv4))));
   if (id.state != IdState::bound) return refuse(OutOfTurn{CmCall::listen});
-  if (id.reuse_address) SOFTHCA_TRY(ports_.check_exclusive(id));
+  if (id.reuse_address) SOFTHCA_TRY(id.host->ports.check_exclusive(id));
   id.reuse_address = false;
   id.backlog_room = backlog == 0 ? max_backlog : std::min(backlog, max_backlog);
   id.state = IdState::listening;
@@ -118,7 +118,7 @@ void RdmaCm::hand_to_listeners_port(Connection& connection, const wire::PathReco
   const PortInfo& reached = network_.port(connection.route.port());
   if (!reached.ethernet()) return;
   const PortInfo* port =
-      port_of_listener(network_, ports_.holders(connection.service), reached, path.source);
+      port_of_listener(network_, host_.ports.holders(connection.service), reached, path.source);
   if (port == nullptr || port == &reached) return;
   const GidType type = reached.gids[connection.route.address.global->source_gid_index].type;
   connection.route = route_along(*port, path, type).value_or(connection.route);
@@ -128,8 +128,8 @@ void RdmaCm::requested(Connection& connection, const CmRequest& request) {
   if (offer_to_listeners(connection, request)) return;
   if (early_.size() >= max_early) return turn_down(connection, RejectReason::invalid_service_id);
   // A server's next listener may be in another port space.
-  const bool in_sight = !ports_.holders(connection.service).empty() ||
-                        served_ports_.contains(static_cast<std::uint16_t>(connection.service));
+  const bool in_sight = !host_.ports.holders(connection.service).empty() ||
+                        host_.served_ports.contains(static_cast<std::uint16_t>(connection.service));
   early_.emplace(network_.now() + (in_sight ? server_grace : listener_grace),
                  Early{connection.local_id, request});
 }
@@ -138,7 +138,7 @@ bool RdmaCm::offer_to_listeners(Connection& connection, const CmRequest& request
   const auto header = wire::decode_ip_cm(request.offer.private_data);
   hand_to_listeners_port(connection, request.path);
   bool heard = false;
-  for (Id* id : ports_.holders(connection.service)) {
+  for (Id* id : host_.ports.holders(connection.service)) {
     if (!id->listens_on(connection.route.port())) continue;
     if (serves(*id, connection, header, request.path)) {
       const bool native = id->source.family == Family::infiniband;
@@ -206,7 +206,7 @@ void RdmaCm::admit(Id& listener, Connection& connection, const CmRequest& reques
   id.attachment = {connection.route.port(), path.source, path.destination, path.pkey};
   if (id.type != QpType::ud) id.path = path;
   id.served_port = static_cast<std::uint16_t>(connection.service);
-  ++served_ports_[*id.served_port];
+  ++id.host->served_ports[*id.served_port];
   id.connection = &connection;
   connection.owner = raw(id.handle);
 
@@ -259,7 +259,7 @@ void RdmaCm::changed(Connection& connection, const CmEvent& event) {
       (event.kind == Kind::rejected && event.code == raw(RejectReason::invalid_service_id)) ||
       (event.kind == Kind::sidr_replied && event.code == raw(wire::SidrStatus::unsupported));
   if (unserved) told.why = reasons::NoListener{id.destination.address, id.destination.port};
-  if (event.kind == Kind::timed_out && is_abroad(network_, id.destination)) {
+  if (event.kind == Kind::timed_out && has_remote_destination(network_, id)) {
     told.why = reasons::NoAnswer{id.destination.address};
   }
   observer_.on_event(id, told);
@@ -281,4 +281,4 @@ IdEvent RdmaCm::datagram_reply(Id& id, const Connection& connection, const CmEve
       .type = IdEventType::established, .offer = event.offer, .address = connection.route.address};
 }
 
-}  // namespace softhca::management
+}  // namespace softhca::cm

@@ -1,7 +1,7 @@
 // The kinds of addresses.
 #include "cm/rdma_cm/endpoint.hpp"
 
-namespace softhca::management {
+namespace softhca::cm {
 namespace {
 
 constexpr std::size_t first_ipv4_byte = 12;
@@ -50,4 +50,4 @@ Endpoint ip_endpoint(const Gid& address) {
   return {.family = address.ipv4() ? Family::ipv4 : Family::ipv6, .address = address};
 }
 
-}  // namespace softhca::management
+}  // namespace softhca::cm

@@ -5,7 +5,7 @@
 
 #include "softhca/ids.hpp"
 
-namespace softhca::management {
+namespace softhca::cm {
 
 enum class Family : std::uint8_t { none, ipv4, ipv6, infiniband };
 
@@ -46,4 +46,4 @@ Gid loopback_address(Family family);
 /// An IP endpoint whose family follows from the address.
 Endpoint ip_endpoint(const Gid& address);
 
-}  // namespace softhca::management
+}  // namespace softhca::cm

@@ -9,7 +9,9 @@
 #include "cm/connection.hpp"
 #include "cm/rdma_cm/endpoint.hpp"
 
-namespace softhca::management {
+namespace softhca::cm {
+
+struct HostTables;
 
 enum class IdHandle : std::uint32_t {};
 enum class JoinHandle : std::uint32_t {};
@@ -37,6 +39,8 @@ struct Attachment {
 
 struct Id {
   IdHandle handle{};
+  /// Whose addresses and ports it uses.
+  HostTables* host = nullptr;
   PortSpace space{};
   /// A listener of the type `any_qp_type` takes every request.
   QpType type{};
@@ -118,4 +122,4 @@ struct IdEvent {
   std::optional<JoinHandle> join;
 };
 
-}  // namespace softhca::management
+}  // namespace softhca::cm

@@ -3,7 +3,7 @@
 
 #include "wire/administration.hpp"
 
-namespace softhca::management {
+namespace softhca::cm {
 namespace {
 
 constexpr std::uint8_t roce_hop_limit = 64;
@@ -115,4 +115,4 @@ void MulticastGroups::release(const Member& member) {
                                             .join_state = wire::MemberRecord::full_member});
 }
 
-}  // namespace softhca::management
+}  // namespace softhca::cm

@@ -4,7 +4,7 @@
 
 #include "cm/rdma_cm/id.hpp"
 
-namespace softhca::management {
+namespace softhca::cm {
 
 class MulticastGroups {
  public:
@@ -39,4 +39,4 @@ class MulticastGroups {
   std::uint64_t last_serial_ = 0;
 };
 
-}  // namespace softhca::management
+}  // namespace softhca::cm

@@ -3,7 +3,7 @@
 
 #include "base/result.hpp"
 
-namespace softhca::management {
+namespace softhca::cm {
 namespace {
 
 constexpr unsigned ephemeral_count = PortTable::last_ephemeral - PortTable::first_ephemeral + 1;
@@ -106,4 +106,4 @@ Result<std::uint16_t> PortTable::pick_ephemeral(const Id& id, PortSpace space) {
   return refuse(reasons::NoFreePort{ephemeral_count});
 }
 
-}  // namespace softhca::management
+}  // namespace softhca::cm

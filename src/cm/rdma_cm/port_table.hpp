@@ -5,7 +5,7 @@
 
 #include "cm/rdma_cm/id.hpp"
 
-namespace softhca::management {
+namespace softhca::cm {
 
 class PortTable {
  public:
@@ -32,4 +32,4 @@ class PortTable {
   std::uint16_t last_picked_;
 };
 
-}  // namespace softhca::management
+}  // namespace softhca::cm

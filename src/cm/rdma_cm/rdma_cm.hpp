@@ -2,11 +2,11 @@
 #pragma once
 
 #include "cm/connection_manager.hpp"
+#include "cm/rdma_cm/host_tables.hpp"
 #include "cm/rdma_cm/multicast_groups.hpp"
-#include "cm/rdma_cm/port_table.hpp"
 #include "mad/handle_pool.hpp"
 
-namespace softhca::management {
+namespace softhca::cm {
 
 /// Hears events, often before the call that causes them returns. It must not call back.
 class IdObserver {
@@ -25,7 +25,7 @@ class RdmaCm : private CmConsumer {
   /// Requests that wait for room in one listener's backlog. Any more are turned down.
   static constexpr std::size_t max_waiting = 1 << 15;
   /// How long a request waits for a listener to appear. Hardware takes milliseconds to resolve a
-  /// route and make a QP, and programs rely on their server being quicker: perftest -R does.
+  /// route and make a QP, so a server that is a little late is still in time there.
   static constexpr Duration listener_grace = std::chrono::milliseconds(20);
   /// The same where a server is in sight: the port is bound, or it has connections from before.
   static constexpr Duration server_grace = std::chrono::seconds(1);
@@ -38,7 +38,7 @@ class RdmaCm : private CmConsumer {
     std::optional<IdEvent> event;
   };
 
-  RdmaCm(Network& network, IdObserver& observer, std::uint64_t seed);
+  RdmaCm(Network& network, HostTables& host, IdObserver& observer, std::uint64_t seed);
 
   /// Only the IB space lets the caller choose the type.
   Result<Id*> create(PortSpace space, QpType type);
@@ -81,6 +81,7 @@ class RdmaCm : private CmConsumer {
   }
 
   [[nodiscard]] const std::unordered_map<IdHandle, Id>& ids() const { return ids_; }
+  [[nodiscard]] const HostTables& host() const { return host_; }
   [[nodiscard]] std::size_t connection_count() const { return manager_.size(); }
 
  private:
@@ -113,17 +114,16 @@ class RdmaCm : private CmConsumer {
   IdEvent datagram_reply(Id& id, const Connection& connection, const CmEvent& event);
 
   Network& network_;
+  /// The one host of all ports, and so of each new id and each request that arrives.
+  HostTables& host_;
   IdObserver& observer_;
   ConnectionManager manager_;
-  PortTable ports_;
   MulticastGroups groups_{network_};
-  HandlePool id_numbers_{max_ids};
-  HandlePool join_numbers_{max_joins};
+  mad::HandlePool id_numbers_{max_ids};
+  mad::HandlePool join_numbers_{max_joins};
   std::unordered_map<IdHandle, Id> ids_;
   /// By the time when they are turned down.
   std::multimap<Instant, Early> early_;
-  /// How many ids have each `served_port`.
-  std::unordered_map<std::uint16_t, std::uint32_t> served_ports_;
 };
 
-}  // namespace softhca::management
+}  // namespace softhca::cm

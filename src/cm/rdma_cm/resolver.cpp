@@ -3,10 +3,11 @@
 #include "cm/rdma_cm/resolver.hpp"
 
 #include "base/result.hpp"
+#include "cm/rdma_cm/host_tables.hpp"
 #include "fabric/routing.hpp"
 #include "fabric/uplink.hpp"
 
-namespace softhca::management {
+namespace softhca::cm {
 namespace {
 
 /// Linux's assumption for RoCE: 0.27 s, which makes the acknowledgement timeout 0.54 s.
@@ -43,8 +44,8 @@ bool serves_space(const PortInfo& port, const Id& id) {
   return id.space != PortSpace::ipoib || !port.ethernet();
 }
 
-bool serves_ip(const Network& network, const PortInfo& port, const Gid& address) {
-  return port.ethernet() ? port.find_gid(address).has_value() : is_host_address(network, address);
+bool serves_ip(const Id& id, const PortInfo& port, const Gid& address) {
+  return port.ethernet() ? port.find_gid(address).has_value() : id.host->has_address(address);
 }
 
 /// The GID by which `port` knows a local IP address.
@@ -59,8 +60,8 @@ Gid gid_for(const PortInfo& port, const Endpoint& local) {
 Pkey pkey_or_default(Pkey pkey) { return pkey == Pkey{} ? default_pkey : pkey; }
 
 /// An address of the group's family to send from; one that peers could answer, if there is one.
-Gid multicast_source(const Network& network, const Endpoint& group) {
-  for (const GidEntry& entry : network.host_addresses()) {
+Gid multicast_source(const HostTables& host, const Endpoint& group) {
+  for (const GidEntry& entry : host.addresses) {
     const Endpoint candidate = ip_endpoint(entry.gid);
     if (candidate.family == group.family && !candidate.loopback() && !candidate.link_local()) {
       return entry.gid;
@@ -84,7 +85,7 @@ std::optional<Gid> source_on(const PortInfo& port, const Gid& routed) {
   return std::nullopt;
 }
 
-Result<Resolution> resolve_abroad(const Network& network, const Id& id) {
+Result<Resolution> resolve_remote(const Network& network, const Id& id) {
   const Gid& destination = id.destination.address;
   if (network.uplink() == nullptr) return refuse(reasons::NotListening{destination});
   const auto scope = static_cast<std::uint32_t>(std::max(id.destination.scope, id.source.scope));
@@ -109,17 +110,17 @@ Result<Resolution> resolve_abroad(const Network& network, const Id& id) {
 
 Result<Resolution> resolve_ip(const Network& network, const Id& id) {
   const Endpoint& destination = id.destination;
-  if (is_abroad(network, destination)) return resolve_abroad(network, id);
+  if (has_remote_destination(network, id)) return resolve_remote(network, id);
   Endpoint source = id.source;
   if (source.wildcard()) {
     source.address = destination.address;
-    if (destination.multicast()) source.address = multicast_source(network, destination);
+    if (destination.multicast()) source.address = multicast_source(*id.host, destination);
     if (destination.wildcard()) source.address = loopback_address(destination.family);
   }
   const bool any_port_serves = destination.wildcard_or_loopback() || destination.multicast();
   const auto fits = [&](const PortInfo& port) {
     return (!id.attachment || port.id == id.attachment->port) && serves_space(port, id) &&
-           (any_port_serves || serves_ip(network, port, destination.address));
+           (any_port_serves || serves_ip(id, port, destination.address));
   };
   const PortInfo* port = best_own_port(network, id, fits);
   if (port == nullptr || !port->active)
@@ -169,18 +170,14 @@ std::uint32_t flow_label_of(const Id& id) {
 
 }  // namespace
 
-bool is_host_address(const Network& network, const Gid& address) {
-  const auto addresses = network.host_addresses();
-  return std::ranges::find(addresses, address, &GidEntry::gid) != addresses.end();
-}
-
 bool listens_on_loopback(const Network& network) {
   return network.uplink() != nullptr && ip_endpoint(network.uplink()->address()).loopback();
 }
 
-bool is_abroad(const Network& network, const Endpoint& end) {
+bool has_remote_destination(const Network& network, const Id& id) {
+  const Endpoint& end = id.destination;
   if (end.family == Family::infiniband || end.wildcard() || end.multicast() ||
-      is_host_address(network, end.address))
+      id.host->has_address(end.address))
     return false;
   return !end.loopback() || (end.family == Family::ipv4 && listens_on_loopback(network));
 }
@@ -190,10 +187,10 @@ Result<Attachment> attach_to_source(const Network& network, const Id& id) {
   const bool native = source.family == Family::infiniband;
   const PortInfo* port = best_own_port(network, id, [&](const PortInfo& candidate) {
     return native ? !candidate.ethernet() && candidate.find_gid(source.address)
-                  : serves_space(candidate, id) && serves_ip(network, candidate, source.address);
+                  : serves_space(candidate, id) && serves_ip(id, candidate, source.address);
   });
   if (port == nullptr) {
-    if (native || is_host_address(network, source.address)) {
+    if (native || id.host->has_address(source.address)) {
       return refuse(reasons::NoPortForAddress{source.address});
     }
     return refuse(reasons::ForeignAddress{source.address});
@@ -259,4 +256,4 @@ Result<wire::PathRecord> find_path(const Network& network, const Id& id,
   return path;
 }
 
-}  // namespace softhca::management
+}  // namespace softhca::cm

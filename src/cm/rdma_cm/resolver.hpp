@@ -3,15 +3,13 @@
 
 #include "cm/rdma_cm/id.hpp"
 
-namespace softhca::management {
-
-[[nodiscard]] bool is_host_address(const Network& network, const Gid& address);
+namespace softhca::cm {
 
 /// Then the other loopback addresses may be other fabrics', and are not just the machine itself.
 [[nodiscard]] bool listens_on_loopback(const Network& network);
 
 /// Whether it is another machine's IP address, or another fabric's.
-[[nodiscard]] bool is_abroad(const Network& network, const Endpoint& end);
+[[nodiscard]] bool has_remote_destination(const Network& network, const Id& id);
 
 /// The port that has the id's source, which is neither the wildcard nor a loopback address.
 Result<Attachment> attach_to_source(const Network& network, const Id& id);
@@ -35,4 +33,4 @@ const PortInfo* port_of_listener(const Network& network, std::span<Id* const> ho
 Result<wire::PathRecord> find_path(const Network& network, const Id& id,
                                    const Attachment& attachment);
 
-}  // namespace softhca::management
+}  // namespace softhca::cm

@@ -4,11 +4,11 @@
 #include "fabric/subnet.hpp"
 #include "subnet/selection.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 
-class Island {
+class ManagedSubnet {
  public:
-  Island(fabric::Subnet& subnet, const fabric::SubnetPort& manager);
+  ManagedSubnet(fabric::Subnet& subnet, const fabric::SubnetPort& manager);
 
   [[nodiscard]] fabric::Subnet& subnet() const { return subnet_; }
   [[nodiscard]] const fabric::SubnetPort& manager() const { return manager_; }
@@ -23,8 +23,8 @@ class Island {
 };
 
 /// For the kinds that show the nodes' attributes and the links. False for any other kind.
-bool select_descriptions(const Island& island, wire::RecordKind kind, Instant now,
+bool select_descriptions(const ManagedSubnet& managed, wire::RecordKind kind, Instant now,
                          Selection& selection);
-OrRefusal<> select_paths(const Island& island, Selection& selection);
+OrRefusal<> select_paths(const ManagedSubnet& managed, Selection& selection);
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

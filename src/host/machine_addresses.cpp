@@ -1,4 +1,4 @@
-#include "daemon/host_addresses.hpp"
+#include "host/machine_addresses.hpp"
 
 #include <ifaddrs.h>
 #include <linux/if_vlan.h>
@@ -18,7 +18,7 @@
 #include "base/bytes.hpp"
 #include "base/result.hpp"
 
-namespace softhca::daemon {
+namespace softhca::host {
 namespace {
 
 template <class Address>
@@ -169,4 +169,4 @@ void discard_notifications(const UniqueFd& subscription) {
   }
 }
 
-}  // namespace softhca::daemon
+}  // namespace softhca::host

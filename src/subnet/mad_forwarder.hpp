@@ -7,12 +7,15 @@
 #include "fabric/subnet.hpp"
 #include "mad/mad_layer.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 
 using adapter::PortAddress;
+using mad::MadLayer;
+using mad::MadRoute;
+using mad::PortId;
 
 /// The way between a port and a peer's management QP: to the addressee, or back to the sender.
-struct Envelope {
+struct MadAddress {
   /// On a switch, the port by which the MAD came in.
   PortAddress local;
   Address address;
@@ -21,19 +24,19 @@ struct Envelope {
   Qkey qkey = wire::gsi_qkey;
 };
 
-struct Letter {
-  Envelope envelope;
+struct AddressedMad {
+  MadAddress mad_address;
   wire::Mad mad;
 };
 
-class Courier {
+class MadForwarder {
  public:
-  Courier(fabric::Subnet& subnet, MadLayer& mads) : subnet_(subnet), mads_(mads) {}
+  MadForwarder(fabric::Subnet& subnet, MadLayer& mads) : subnet_(subnet), mads_(mads) {}
 
   /// It may get lost. Refused only if it has a directed route that cannot begin here.
-  Result<> send(const Envelope& envelope, const wire::Mad& mad);
+  Result<> send(const MadAddress& mad_address, const wire::Mad& mad);
   /// The next of those that were carried here.
-  std::optional<Letter> take();
+  std::optional<AddressedMad> take();
   [[nodiscard]] bool idle() const { return arrived_.empty(); }
 
  private:
@@ -49,18 +52,18 @@ class Courier {
   bool leave_adapter(PortAddress from, wire::Mad& mad) const;
   bool enter_adapter(PortAddress& at, wire::Mad& mad) const;
 
-  void send_by_lid(const Envelope& envelope, const wire::Mad& mad);
-  void carry_by_lid(const Envelope& envelope, wire::Mad mad);
-  Result<> send_directed(const Envelope& envelope, wire::Mad mad);
+  void send_by_lid(const MadAddress& mad_address, const wire::Mad& mad);
+  void carry_by_lid(const MadAddress& mad_address, wire::Mad mad);
+  Result<> send_directed(const MadAddress& mad_address, wire::Mad mad);
   /// At the adapter's port that sends it, or that gets it from a switch.
-  void record(const Envelope& envelope, const wire::Mad& mad, bool inbound) const;
+  void record(const MadAddress& mad_address, const wire::Mad& mad, bool inbound) const;
   // These two give false if the SMP is lost.
   bool go_by_lid(Position& position, Lid lid);
   bool go_through(Position& position, PortNumber port, bool first);
 
   fabric::Subnet& subnet_;
   MadLayer& mads_;
-  std::deque<Letter> arrived_;
+  std::deque<AddressedMad> arrived_;
 };
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

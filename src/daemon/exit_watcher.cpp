@@ -1,4 +1,4 @@
-#include "daemon/last_call.hpp"
+#include "daemon/exit_watcher.hpp"
 
 #include <dirent.h>
 #include <fcntl.h>
@@ -48,7 +48,7 @@ bool is_event_pipe(DIR* descriptors, const char* name) {
 
 }  // namespace
 
-void arrange_last_call() {
+void start_exit_watcher() {
   const pid_t daemon = ::getpid();
   if (::syscall(SYS_clone, CLONE_FILES | SIGCHLD, 0L, 0L, 0L, 0L) == 0) outlive(daemon);
 }

@@ -1,4 +1,4 @@
-#include "daemon/host_network.hpp"
+#include "daemon/udp_listener.hpp"
 
 #include <arpa/inet.h>
 #include <net/if.h>
@@ -8,7 +8,6 @@
 
 #include <thread>
 
-#include "daemon/host_addresses.hpp"
 #include "engine/wire.hpp"
 
 namespace softhca::daemon {
@@ -29,8 +28,6 @@ Gid gid_of(const std::string& address) {
 
 bool is_ipv4_loopback(const Gid& gid) { return gid.ipv4() && gid.bytes[12] == IN_LOOPBACKNET; }
 
-std::string_view interface_of(const GidEntry& row) { return row.interface.data(); }
-
 /// A packet should not wait until a program that spins has used up its time slice. Linux lets a
 /// task with a shorter slice go first since 6.12, and ignores the request before.
 void ask_for_short_slices() {
@@ -49,22 +46,7 @@ void ask_for_short_slices() {
 
 }  // namespace
 
-Result<std::unique_ptr<HostNetwork>> HostNetwork::open(const config::Description& description,
-                                                       std::span<const GidEntry> host_gids) {
-  auto network = std::make_unique<HostNetwork>();
-  for (const AdapterSpec& adapter : description.adapters) {
-    if (!adapter.netdev.empty() && ::if_nametoindex(adapter.netdev.c_str()) == 0) {
-      reasons::NoSuchInterface missing{};
-      adapter.netdev.copy(missing.name.data(), missing.name.size());
-      return refuse(missing);
-    }
-    network->interfaces_.insert(network->interfaces_.end(), adapter.functions(), adapter.netdev);
-  }
-  if (description.listen) SOFTHCA_TRY(network->listen(*description.listen, host_gids));
-  return network;
-}
-
-Result<> HostNetwork::listen(const std::string& address, std::span<const GidEntry> host_gids) {
+Result<> UdpListener::listen(const std::string& address, std::span<const GidEntry> host_gids) {
   const Gid gid = gid_of(address);
   const auto row = std::ranges::find(host_gids, gid, &GidEntry::gid);
   const bool known = !gid.empty() && row != host_gids.end();
@@ -90,7 +72,7 @@ Result<> HostNetwork::listen(const std::string& address, std::span<const GidEntr
   return {};
 }
 
-std::vector<GidEntry> HostNetwork::own_gids(std::span<const GidEntry> host_gids) const {
+std::vector<GidEntry> UdpListener::own_gids(std::span<const GidEntry> host_gids) const {
   const Gid address = socket_ ? socket_->address() : Gid{};
   if (address.empty()) return {host_gids.begin(), host_gids.end()};
   // The loopback interface has all of 127.0.0.0/8, and lists only the first.
@@ -102,27 +84,7 @@ std::vector<GidEntry> HostNetwork::own_gids(std::span<const GidEntry> host_gids)
   return own;
 }
 
-void HostNetwork::configure_ports(engine::Core& core, std::span<const GidEntry> own_gids) const {
-  // The ports share the machine's interface, so if one model heeds its MTU, all must.
-  const bool heeded = socket_ || std::ranges::any_of(core.adapters(), [](const auto& adapter) {
-                        return adapter.limits().follows_interface_mtu;
-                      });
-  for (adapter::Adapter& adapter : core.adapters()) {
-    const std::string& interface = interfaces_[adapter.state().index];
-    std::vector<GidEntry> gids(own_gids.begin(), own_gids.end());
-    if (!interface.empty()) {
-      std::erase_if(gids, [&](const GidEntry& row) { return interface_of(row) != interface; });
-    }
-    const std::uint32_t mtu = heeded || !interface.empty() ? interface_mtu(gids) : UINT32_MAX;
-    for (adapter::Port& port : adapter.ports()) {
-      if (!port.ethernet()) continue;
-      port.set_interface_mtu(mtu);
-      port.set_gids(gids);
-    }
-  }
-}
-
-void HostNetwork::watch(engine::Core& core) {
+void UdpListener::watch(engine::Core& core) {
   const engine::Wire* wire = core.engine().wire();
   if (wire == nullptr || wire->wants_arrivals() == gate_open_) return;
   epoll_event readable{.events = EPOLLIN};

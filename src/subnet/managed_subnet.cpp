@@ -1,10 +1,10 @@
-#include "subnet/island.hpp"
+#include "subnet/managed_subnet.hpp"
 
 #include "base/big_endian.hpp"
 #include "subnet/node_attributes.hpp"
 #include "subnet/subnet_agent.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 namespace {
 
 using fabric::SubnetPort;
@@ -201,14 +201,14 @@ bool describe(const Describer& describer, RecordKind kind, Instant now) {
 
 }  // namespace
 
-Island::Island(fabric::Subnet& subnet, const SubnetPort& manager)
+ManagedSubnet::ManagedSubnet(fabric::Subnet& subnet, const SubnetPort& manager)
     : subnet_(subnet), manager_(manager) {
   for (SubnetPort* port : subnet.end_ports()) {
     if (port->linked() && port->info.manager_lid == manager.info.lid) end_ports_.push_back(port);
   }
 }
 
-SubnetPort* Island::port_with(const Gid& gid) const {
+SubnetPort* ManagedSubnet::port_with(const Gid& gid) const {
   PortAddress place;
   for (adapter::AdapterState& adapter : subnet_.shared().adapters()) {
     for (const adapter::PortRecord& port : adapter.ports) {
@@ -221,17 +221,18 @@ SubnetPort* Island::port_with(const Gid& gid) const {
   return found != end_ports_.end() ? *found : nullptr;
 }
 
-bool select_descriptions(const Island& island, RecordKind kind, Instant now, Selection& selection) {
+bool select_descriptions(const ManagedSubnet& managed, RecordKind kind, Instant now,
+                         Selection& selection) {
   constexpr std::uint64_t has_lid = 1;
   const Query& query = selection.query();
   const Lid lid{load<Be16>(query.record.data()).get()};
-  for (const SubnetPort* port : island.end_ports()) {
+  for (const SubnetPort* port : managed.end_ports()) {
     // The manager's own is always tried, which shows whether the kind is known.
-    if (query.has(has_lid) && port->info.lid != lid && port != &island.manager()) continue;
-    if (!describe({island.subnet(), *port, selection}, kind, now)) return false;
+    if (query.has(has_lid) && port->info.lid != lid && port != &managed.manager()) continue;
+    if (!describe({managed.subnet(), *port, selection}, kind, now)) return false;
     if (selection.size() > Selection::max_records) break;
   }
   return true;
 }
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

@@ -18,7 +18,7 @@ struct Question {
   bool operator==(const Question&) const = default;
 };
 
-/// A reply's body is this, the response's bytes, and then the foreseen answers.
+/// A reply's body is this, the response's bytes, and then the prefetched answers.
 struct ReplyPrefix {
   std::uint64_t address;
   std::uint64_t size;

@@ -6,7 +6,7 @@
 
 #include "base/system.hpp"
 
-namespace softhca::daemon {
+namespace softhca::host {
 
 inline constexpr std::size_t max_host_gids = 128;
 
@@ -43,4 +43,4 @@ std::uint32_t interface_mtu(std::span<const GidEntry> gids);
 UniqueFd subscribe_to_address_changes();
 void discard_notifications(const UniqueFd& subscription);
 
-}  // namespace softhca::daemon
+}  // namespace softhca::host

@@ -8,6 +8,6 @@
 namespace softhca::daemon {
 
 /// Call it on the main thread. If there can be no such process, the daemon does without.
-void arrange_last_call();
+void start_exit_watcher();
 
 }  // namespace softhca::daemon

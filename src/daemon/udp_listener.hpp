@@ -1,18 +1,15 @@
-// The machine's network as a fabric uses it: the addresses and the MTU that its Ethernet ports get,
-// and with `--listen` the socket.
+// With `--listen`: the socket by which the fabric reaches other machines.
 #pragma once
 
-#include "config/description.hpp"
 #include "engine/core.hpp"
 #include "fabric/udp_socket.hpp"
 
 namespace softhca::daemon {
 
-class HostNetwork {
+class UdpListener {
  public:
   /// `host_gids` is the table of all the machine's addresses, here and below.
-  static Result<std::unique_ptr<HostNetwork>> open(const config::Description& description,
-                                                   std::span<const GidEntry> host_gids);
+  Result<> listen(const std::string& address, std::span<const GidEntry> host_gids);
 
   /// Null unless the fabric listens.
   [[nodiscard]] fabric::UdpSocket* socket() { return socket_ ? &*socket_ : nullptr; }
@@ -21,15 +18,10 @@ class HostNetwork {
 
   /// The addresses that are this fabric's: with `--listen ADDRESS`, the others may be another's.
   [[nodiscard]] std::vector<GidEntry> own_gids(std::span<const GidEntry> host_gids) const;
-  void configure_ports(engine::Core& core, std::span<const GidEntry> own_gids) const;
   /// Call it after each step.
   void watch(engine::Core& core);
 
  private:
-  Result<> listen(const std::string& address, std::span<const GidEntry> host_gids);
-
-  /// By adapter; empty for all interfaces.
-  std::vector<std::string> interfaces_;
   std::optional<fabric::UdpSocket> socket_;
   /// An epoll set with the socket or without, so that arrivals can be made to wake nobody.
   UniqueFd gate_;

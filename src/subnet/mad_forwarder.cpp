@@ -1,4 +1,4 @@
-#include "subnet/courier.hpp"
+#include "subnet/mad_forwarder.hpp"
 
 #include "base/big_endian.hpp"
 #include "base/result.hpp"
@@ -7,7 +7,7 @@
 #include "wire/headers.hpp"
 #include "wire/mad_classes.hpp"
 
-namespace softhca::management {
+namespace softhca::subnet {
 namespace {
 
 using adapter::PortState;
@@ -20,71 +20,71 @@ Lid lid_at(const wire::Mad& mad, std::size_t offset) { return Lid{load<Be16>(&ma
 
 }  // namespace
 
-PortAddress Courier::end_port_of(PortAddress local) const {
+PortAddress MadForwarder::end_port_of(PortAddress local) const {
   return local.on_switch() ? local.end_port()
                            : fabric::adapter_port_at(subnet_.shared(), local).place;
 }
 
-Result<> Courier::send(const Envelope& envelope, const wire::Mad& mad) {
+Result<> MadForwarder::send(const MadAddress& mad_address, const wire::Mad& mad) {
   if (wire::header_of(mad).management_class == wire::MadClass::directed) {
-    return send_directed(envelope, mad);
+    return send_directed(mad_address, mad);
   }
-  send_by_lid(envelope, mad);
+  send_by_lid(mad_address, mad);
   return {};
 }
 
-std::optional<Letter> Courier::take() {
+std::optional<AddressedMad> MadForwarder::take() {
   if (arrived_.empty()) return std::nullopt;
-  const Letter letter = arrived_.front();
+  const AddressedMad addressed = arrived_.front();
   arrived_.pop_front();
-  return letter;
+  return addressed;
 }
 
-void Courier::send_by_lid(const Envelope& envelope, const wire::Mad& mad) {
-  if (envelope.local.on_switch()) return carry_by_lid(envelope, mad);
+void MadForwarder::send_by_lid(const MadAddress& mad_address, const wire::Mad& mad) {
+  if (mad_address.local.on_switch()) return carry_by_lid(mad_address, mad);
   const wire::MadClass kind = wire::header_of(mad).management_class;
-  const adapter::PortRecord& port = fabric::adapter_port_at(subnet_.shared(), envelope.local);
-  const Lid lid = envelope.address.lid;
+  const adapter::PortRecord& port = fabric::adapter_port_at(subnet_.shared(), mad_address.local);
+  const Lid lid = mad_address.address.lid;
   // The port's own agents answer whatever its state, and its counters do not move.
   if (port.has_lid(lid) && (wire::is_smp(kind) || kind == wire::MadClass::performance)) {
-    record(envelope, mad, false);
-    Envelope back = envelope;
+    record(mad_address, mad, false);
+    MadAddress back = mad_address;
     back.qp = wire::is_smp(kind) ? Qpn{0} : wire::gsi_qpn;
     arrived_.push_back({back, mad});
     return;
   }
   const fabric::Journey journey =
       fabric::follow(subnet_.shared(), port.place, lid, PortState::init);
-  if (journey.arrived && journey.end.on_switch()) return carry_by_lid(envelope, mad);
-  mads_.send(
-      {envelope.local.node, envelope.address, envelope.pkey_index, envelope.qp, envelope.qkey},
-      mad);
+  if (journey.arrived && journey.end.on_switch()) return carry_by_lid(mad_address, mad);
+  mads_.send({mad_address.local.node, mad_address.address, mad_address.pkey_index, mad_address.qp,
+              mad_address.qkey},
+             mad);
 }
 
-bool Courier::leave_adapter(PortAddress from, wire::Mad& mad) const {
+bool MadForwarder::leave_adapter(PortAddress from, wire::Mad& mad) const {
   adapter::AdapterState& sender = subnet_.shared().adapters()[from.node];
   const fabric::Tunnel tunnel(subnet_.shared(), sender, from.port);
   return sender.port(from.port).up && tunnel.can_send() && tunnel.mark(mad, sender);
 }
 
-bool Courier::enter_adapter(PortAddress& at, wire::Mad& mad) const {
+bool MadForwarder::enter_adapter(PortAddress& at, wire::Mad& mad) const {
   const fabric::Tunnel tunnel(subnet_.shared(), subnet_.shared().adapters()[at.node], at.port);
   adapter::AdapterState& addressee = tunnel.sort(mad, nullptr);
   at.node = addressee.index;
   return tunnel.can_receive() && addressee.port(at.port).up;
 }
 
-void Courier::carry_by_lid(const Envelope& envelope, wire::Mad mad) {
+void MadForwarder::carry_by_lid(const MadAddress& mad_address, wire::Mad mad) {
   const bool smp = wire::is_smp(wire::header_of(mad).management_class);
-  if (!smp && !envelope.local.on_switch() && !leave_adapter(envelope.local, mad)) return;
-  record(envelope, mad, false);
-  const fabric::SubnetPort& from = subnet_.port(end_port_of(envelope.local));
-  const Address& address = envelope.address;
+  if (!smp && !mad_address.local.on_switch() && !leave_adapter(mad_address.local, mad)) return;
+  record(mad_address, mad, false);
+  const fabric::SubnetPort& from = subnet_.port(end_port_of(mad_address.local));
+  const Address& address = mad_address.address;
   const fabric::Journey journey = fabric::follow(
       subnet_.shared(), from.address, address.lid, smp ? PortState::init : PortState::active,
       [&](PortAddress out, PortAddress in) { subnet_.count_packet(out, in, packet_size); });
   const Qpn qp = smp ? Qpn{0} : wire::gsi_qpn;
-  if (!journey.arrived || envelope.qp != qp) return;
+  if (!journey.arrived || mad_address.qp != qp) return;
 
   const fabric::SubnetPort& to = subnet_.port(journey.end.end_port());
   const auto path_bits = [](const fabric::SubnetPort& port, std::uint16_t bits) {
@@ -92,27 +92,29 @@ void Courier::carry_by_lid(const Envelope& envelope, wire::Mad mad) {
   };
   const auto sender =
       static_cast<Lid>(raw(from.info.lid) | path_bits(from, address.source_path_bits));
-  Envelope back{.local = journey.end,
-                .address = {.port = journey.end.port,
-                            .lid = address.lid == permissive_lid ? permissive_lid : sender,
-                            .service_level = address.service_level,
-                            .source_path_bits = path_bits(to, raw(address.lid))},
-                .qp = qp};
+  MadAddress back{.local = journey.end,
+                  .address = {.port = journey.end.port,
+                              .lid = address.lid == permissive_lid ? permissive_lid : sender,
+                              .service_level = address.service_level,
+                              .source_path_bits = path_bits(to, raw(address.lid))},
+                  .qp = qp};
   if (!smp) {
     const auto sent = subnet_.pkeys_of(from);
     const auto held = subnet_.pkeys_of(to);
-    if (envelope.pkey_index >= sent.size() || (raw(envelope.qkey) & raw(own_qkey)) == 0) return;
-    const auto row = std::ranges::find_if(
-        held, [&](Pkey pkey) { return fabric::partitions_match(pkey, sent[envelope.pkey_index]); });
+    if (mad_address.pkey_index >= sent.size() || (raw(mad_address.qkey) & raw(own_qkey)) == 0)
+      return;
+    const auto row = std::ranges::find_if(held, [&](Pkey pkey) {
+      return fabric::partitions_match(pkey, sent[mad_address.pkey_index]);
+    });
     if (row == held.end()) return;
     back.pkey_index = static_cast<std::uint16_t>(row - held.begin());
   }
-  if (envelope.local.on_switch()) record(back, mad, true);
+  if (mad_address.local.on_switch()) record(back, mad, true);
   if (!smp && !back.local.on_switch() && !enter_adapter(back.local, mad)) return;
   arrived_.push_back({back, mad});
 }
 
-bool Courier::go_by_lid(Position& position, Lid lid) {
+bool MadForwarder::go_by_lid(Position& position, Lid lid) {
   if (lid == permissive_lid) return true;
   const Lid sender = subnet_.port(position.at.end_port()).info.lid;
   const fabric::Journey journey = fabric::follow(
@@ -123,7 +125,7 @@ bool Courier::go_by_lid(Position& position, Lid lid) {
 }
 
 /// Only a switch passes an SMP on.
-bool Courier::go_through(Position& position, PortNumber port, bool first) {
+bool MadForwarder::go_through(Position& position, PortNumber port, bool first) {
   const PortAddress out = position.at.sibling(port);
   if (subnet_.find(out) == nullptr || !(out.on_switch() || (first && out == position.at))) {
     return false;
@@ -136,7 +138,7 @@ bool Courier::go_through(Position& position, PortNumber port, bool first) {
 }
 
 /// The route may have a part by LID before its directed part, and one after it.
-Result<> Courier::send_directed(const Envelope& envelope, wire::Mad mad) {
+Result<> MadForwarder::send_directed(const MadAddress& mad_address, wire::Mad mad) {
   const auto byte_at = [&](std::size_t at) { return std::to_integer<std::uint8_t>(mad[at]); };
   const std::uint8_t hops = byte_at(DirectedRoute::hop_count);
   const bool returning = (wire::header_of(mad).status & wire::returning_bit) != 0;
@@ -147,16 +149,16 @@ Result<> Courier::send_directed(const Envelope& envelope, wire::Mad mad) {
                      : byte_at(DirectedRoute::initial_path + hop);
   };
   SOFTHCA_TRY(at_most(Quantity::hop_count, hops, DirectedRoute::max_hops));
-  const Lid before =
-      (returning ? destination : source) == permissive_lid ? permissive_lid : envelope.address.lid;
-  if (subnet_.find(envelope.local) == nullptr ||
-      (hops > 0 && before == permissive_lid && !envelope.local.on_switch() &&
-       port_for(1) != envelope.local.port)) {
+  const Lid before = (returning ? destination : source) == permissive_lid ? permissive_lid
+                                                                          : mad_address.address.lid;
+  if (subnet_.find(mad_address.local) == nullptr ||
+      (hops > 0 && before == permissive_lid && !mad_address.local.on_switch() &&
+       port_for(1) != mad_address.local.port)) {
     return refuse(reasons::InvalidValue{Quantity::port, port_for(1)});
   }
 
-  record(envelope, mad, false);
-  Position position{envelope.local};
+  record(mad_address, mad, false);
+  Position position{mad_address.local};
   if (!go_by_lid(position, before)) return {};
   for (std::size_t hop = 1; hop <= hops; ++hop) {
     if (!go_through(position, port_for(hop), hop == 1)) return {};
@@ -166,8 +168,8 @@ Result<> Courier::send_directed(const Envelope& envelope, wire::Mad mad) {
   mad[DirectedRoute::hop_pointer] = static_cast<std::byte>(returning ? 0 : hops + 1);
   arrived_.push_back(
       {{.local = position.at, .address = {.port = position.at.port, .lid = position.sender}}, mad});
-  if (envelope.local.on_switch()) record(arrived_.back().envelope, mad, true);
+  if (mad_address.local.on_switch()) record(arrived_.back().mad_address, mad, true);
   return {};
 }
 
-}  // namespace softhca::management
+}  // namespace softhca::subnet

@@ -1,0 +1,42 @@
+#include "host/host.hpp"
+
+#include <net/if.h>
+
+#include <algorithm>
+
+#include "host/machine_addresses.hpp"
+
+namespace softhca::host {
+
+Result<> Host::add_adapter(adapter::Adapter& adapter, const std::string& interface) {
+  if (!interface.empty() && ::if_nametoindex(interface.c_str()) == 0) {
+    reasons::NoSuchInterface missing{};
+    interface.copy(missing.name.data(), missing.name.size());
+    return refuse(missing);
+  }
+  slots_.push_back({&adapter, interface});
+  return {};
+}
+
+void Host::set_addresses(std::vector<GidEntry> addresses, bool leave_machine) {
+  // The ports share the machine's interface, so if one model heeds its MTU, all must.
+  const bool heeded = leave_machine || std::ranges::any_of(slots_, [](const Slot& slot) {
+                        return slot.adapter->limits().follows_interface_mtu;
+                      });
+  for (const Slot& slot : slots_) {
+    std::vector<GidEntry> gids = addresses;
+    if (!slot.interface.empty()) {
+      std::erase_if(gids,
+                    [&](const GidEntry& row) { return row.interface.data() != slot.interface; });
+    }
+    const std::uint32_t mtu = heeded || !slot.interface.empty() ? interface_mtu(gids) : UINT32_MAX;
+    for (adapter::Port& port : slot.adapter->ports()) {
+      if (!port.ethernet()) continue;
+      port.set_interface_mtu(mtu);
+      port.set_gids(gids);
+    }
+  }
+  cm_tables_.addresses = std::move(addresses);
+}
+
+}  // namespace softhca::host
