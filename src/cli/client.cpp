@@ -10,7 +10,6 @@
 
 namespace softhca::cli {
 
-using control::FabricDirectory;
 using control::RuntimeLock;
 
 namespace {
@@ -29,9 +28,8 @@ Outcome<UniqueFd> connect_if_running(const FabricDirectory& fabric) {
 
 Outcome<FabricDirectory> choose_fabric(const FabricName& name) {
   if (name) return FabricDirectory::named(*name);
-  const char* enclosing = std::getenv(control::directory_variable);
-  if (enclosing != nullptr && enclosing[0] != '\0') return FabricDirectory::at(enclosing);
-  return FabricDirectory::named("default");
+  const std::string enclosing = control::variable(control::directory_variable);
+  return enclosing.empty() ? FabricDirectory::named("default") : FabricDirectory::at(enclosing);
 }
 
 std::string mention(const FabricDirectory& fabric) { return "fabric " + in_quotes(fabric.name()); }

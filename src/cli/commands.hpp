@@ -5,10 +5,13 @@
 #include <string>
 #include <vector>
 
+#include "abi/control/fabric_directory.hpp"
 #include "base/complaint.hpp"
 #include "config/options.hpp"
 
 namespace softhca::cli {
+
+using control::FabricDirectory;
 
 inline constexpr int exit_failure = 1;
 inline constexpr int exit_usage = 2;
@@ -35,21 +38,23 @@ struct DaemonOptions {
 
 /// Returns only if the program could not be started.
 int run(const RunOptions& options);
-int status(const FabricName& name, bool as_json);
-int log(const FabricName& name, bool follow, bool as_json);
+int status(const FabricDirectory& fabric, bool as_json);
+int log(const FabricDirectory& fabric, bool follow, bool as_json);
 /// With 0 frames it goes on until it is ended, or prints one if there is no terminal.
-int top(const FabricName& name, double interval_seconds, std::uint64_t frames);
-int down(const FabricName& name);
-int switch_port(const FabricName& name, const std::string& port, bool up);
-int set_functions(const FabricName& name, const std::string& device, const std::string& count);
-int add_fault(const FabricName& name, const std::string& spec);
-int list_faults(const FabricName& name, bool json);
+int top(const FabricDirectory& fabric, double interval_seconds, std::uint64_t frames);
+int down(const FabricDirectory& fabric);
+int switch_port(const FabricDirectory& fabric, const std::string& port, bool up);
+int set_functions(const FabricDirectory& fabric, const std::string& device,
+                  const std::string& count);
+int add_fault(const FabricDirectory& fabric, const std::string& spec);
+int list_faults(const FabricDirectory& fabric, bool json);
 /// No ids: all.
-int clear_faults(const FabricName& name, const std::vector<std::string>& words);
+int clear_faults(const FabricDirectory& fabric, const std::vector<std::string>& words);
 int serve(const DaemonOptions& options);
 
 /// Prints one line on standard error, and returns `exit_status`.
 int fail(const Complaint& complaint, int exit_status = exit_failure);
+inline int exit_status_of(const Outcome<>& outcome) { return outcome ? 0 : fail(outcome.error()); }
 void warn(const std::string& text);
 
 }  // namespace softhca::cli

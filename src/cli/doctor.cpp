@@ -11,8 +11,8 @@
 
 #include "base/text.hpp"
 #include "cli/commands.hpp"
+#include "cli/inspection.hpp"
 #include "cli/join.hpp"
-#include "config/files.hpp"
 #include "model/catalog.hpp"
 
 namespace softhca::cli {
@@ -36,7 +36,7 @@ Outcome<> run_self(const std::vector<std::string>& words) {
   if (status == 0) return {};
   if (WIFSIGNALED(status))
     return complain(std::string("ended by: ") + ::strsignal(WTERMSIG(status)));
-  SOFTHCA_LET(text, config::read_file("/proc/self/fd/" + std::to_string(output.get()), 1 << 20));
+  std::string text = whole_text_of(output);
   text.erase(text.find_last_not_of('\n') + 1);
   std::string_view last = split(text, '\n').back();
   if (last.starts_with("softhca: ")) last.remove_prefix(last.find(' ') + 1);

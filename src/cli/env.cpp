@@ -8,6 +8,7 @@
 
 #include "abi/control/tree_layout.hpp"
 #include "cli/client.hpp"
+#include "cli/inspection.hpp"
 #include "cli/join.hpp"
 
 namespace softhca::cli {
@@ -91,9 +92,7 @@ int print_environment(const RunOptions& options, const std::string& format_name)
   const Wish wish{.fabric = *fabric, .wanted = options.wanted, .until_down = true};
   if (const auto entered = enter_fabric(wish, options); !entered) return fail(entered.error());
   const auto text = text_of(needed_since(before), *format);
-  if (!text) return fail(text.error());
-  std::fputs(text->c_str(), stdout);
-  return std::fflush(stdout) == 0 ? 0 : fail(cannot("write to", "standard output").value());
+  return text ? exit_status_of(print(*text)) : fail(text.error());
 }
 
 }  // namespace softhca::cli

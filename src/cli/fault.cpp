@@ -19,7 +19,7 @@ struct Listing {
 
 constexpr std::size_t most_ids = 1024;
 
-Outcome<Listing> ask_about_faults(const control::FabricDirectory& fabric, Action action,
+Outcome<Listing> ask_about_faults(const FabricDirectory& fabric, Action action,
                                   ByteView rest = {}) {
   control::Message message{.header = {.request = control::Request::fault},
                            .body = to_bytes(control::FaultRequest{action})};
@@ -59,20 +59,13 @@ std::string json_of(const Listing& listing) {
   return fmt::format("{{\"seed\": {}, \"faults\": [{}]}}\n", listing.seed, rows);
 }
 
-int print_and_end(const std::string& text) {
-  const Outcome<> printed = print(text);
-  return printed ? 0 : fail(printed.error());
-}
-
 }  // namespace
 
-int add_fault(const FabricName& name, const std::string& spec) {
-  const auto fabric = choose_fabric(name);
-  if (!fabric) return fail(fabric.error(), exit_usage);
+int add_fault(const FabricDirectory& fabric, const std::string& spec) {
   if (const Outcome<> checked = config::check_fault_grammar(spec); !checked) {
     return fail(checked.error(), exit_usage);
   }
-  const auto listing = ask_about_faults(*fabric, Action::add, std::as_bytes(std::span(spec)));
+  const auto listing = ask_about_faults(fabric, Action::add, std::as_bytes(std::span(spec)));
   if (!listing)
     return fail(listing.error(),
                 listing.error().text.starts_with("bad fault") ? exit_usage : exit_failure);
@@ -80,20 +73,16 @@ int add_fault(const FabricName& name, const std::string& spec) {
   if (added.on_data_path != 0) {
     warn("this fault reaches a program only once it creates another CQ");
   }
-  return print_and_end(std::to_string(added.id) + "\n");
+  return exit_status_of(print(std::to_string(added.id) + "\n"));
 }
 
-int list_faults(const FabricName& name, bool json) {
-  const auto fabric = choose_fabric(name);
-  if (!fabric) return fail(fabric.error(), exit_usage);
-  const auto listing = ask_about_faults(*fabric, Action::list);
+int list_faults(const FabricDirectory& fabric, bool json) {
+  const auto listing = ask_about_faults(fabric, Action::list);
   if (!listing) return fail(listing.error());
-  return print_and_end(json ? json_of(*listing) : table_of(*listing));
+  return exit_status_of(print(json ? json_of(*listing) : table_of(*listing)));
 }
 
-int clear_faults(const FabricName& name, const std::vector<std::string>& words) {
-  const auto fabric = choose_fabric(name);
-  if (!fabric) return fail(fabric.error(), exit_usage);
+int clear_faults(const FabricDirectory& fabric, const std::vector<std::string>& words) {
   if (words.size() > most_ids) return fail({"too many ids; without any it clears all"}, exit_usage);
   std::vector<std::uint32_t> ids;
   for (const std::string& word : words) {
@@ -101,7 +90,7 @@ int clear_faults(const FabricName& name, const std::vector<std::string>& words) 
     if (!id) return fail(id.error(), exit_usage);
     ids.push_back(static_cast<std::uint32_t>(*id));
   }
-  const auto listing = ask_about_faults(*fabric, Action::clear, std::as_bytes(std::span(ids)));
+  const auto listing = ask_about_faults(fabric, Action::clear, std::as_bytes(std::span(ids)));
   return listing ? 0 : fail(listing.error());
 }
 

@@ -5,7 +5,6 @@
 #include "abi/control/lifetime.hpp"
 
 namespace softhca::cli {
-namespace {
 
 std::string whole_text_of(const UniqueFd& file) {
   std::string text;
@@ -17,8 +16,6 @@ std::string whole_text_of(const UniqueFd& file) {
     text.append(block.data(), size);
   }
 }
-
-}  // namespace
 
 Outcome<std::optional<Report>> fetch_report(const control::FabricDirectory& fabric,
                                             const control::Message& request) {
@@ -33,12 +30,6 @@ Outcome<std::optional<Report>> inspect(const control::FabricDirectory& fabric,
                                        const control::Inspection& inspection) {
   return fetch_report(
       fabric, {.header = {.request = control::Request::inspect}, .body = to_bytes(inspection)});
-}
-
-std::string hexadecimal(std::uint64_t number) {
-  std::array<char, 20> text{};
-  std::snprintf(text.data(), text.size(), "0x%llx", static_cast<unsigned long long>(number));
-  return text.data();
 }
 
 Outcome<> print(const std::string& text) {

@@ -17,8 +17,7 @@ Outcome<std::optional<Report>> fetch_report(const control::FabricDirectory& fabr
 Outcome<std::optional<Report>> inspect(const control::FabricDirectory& fabric,
                                        const control::Inspection& inspection);
 
-/// As in "0x4a".
-std::string hexadecimal(std::uint64_t number);
+std::string whole_text_of(const UniqueFd& file);
 
 /// To standard output, at once.
 Outcome<> print(const std::string& text);

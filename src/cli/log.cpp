@@ -1,4 +1,5 @@
 // `softhca log`: the explanations of a whole fabric.
+#include <fmt/format.h>
 #include <poll.h>
 
 #include <ctime>
@@ -18,10 +19,8 @@ std::string time_of_day(double seconds) {
   const auto whole = static_cast<std::time_t>(seconds);
   std::tm local{};
   ::localtime_r(&whole, &local);
-  std::array<char, 48> text{};
-  std::snprintf(text.data(), text.size(), "%02d:%02d:%02d.%03d", local.tm_hour, local.tm_min,
-                local.tm_sec, static_cast<int>((seconds - static_cast<double>(whole)) * 1000));
-  return text.data();
+  return fmt::format("{:02}:{:02}:{:02}.{:03}", local.tm_hour, local.tm_min, local.tm_sec,
+                     static_cast<int>((seconds - static_cast<double>(whole)) * 1000));
 }
 
 std::string render_entry(const Json& entry) {
@@ -52,7 +51,7 @@ Outcome<std::uint64_t> print_entries(std::string_view lines, bool as_json, std::
   return last;
 }
 
-Outcome<> show_log(const control::FabricDirectory& fabric, bool follow, bool as_json) {
+Outcome<> show_log(const FabricDirectory& fabric, bool follow, bool as_json) {
   std::optional<int> followed;
   for (std::uint64_t last = 0;; ::poll(nullptr, 0, follow_period_ms)) {
     SOFTHCA_LET(log, inspect(fabric, {control::Inspection::Subject::log, last}));
@@ -68,11 +67,8 @@ Outcome<> show_log(const control::FabricDirectory& fabric, bool follow, bool as_
 
 }  // namespace
 
-int log(const FabricName& name, bool follow, bool as_json) {
-  const auto fabric = choose_fabric(name);
-  if (!fabric) return fail(fabric.error(), exit_usage);
-  const Outcome<> shown = show_log(*fabric, follow, as_json);
-  return shown ? 0 : fail(shown.error());
+int log(const FabricDirectory& fabric, bool follow, bool as_json) {
+  return exit_status_of(show_log(fabric, follow, as_json));
 }
 
 }  // namespace softhca::cli

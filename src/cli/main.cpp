@@ -4,6 +4,7 @@
 #include <CLI/Formatter.hpp>
 #include <cstdio>
 
+#include "cli/client.hpp"
 #include "cli/commands.hpp"
 #include "cli/doctor.hpp"
 #include "cli/env.hpp"
@@ -131,21 +132,22 @@ int parse_and_execute(Words words) {
   env_command.add_option("--format", format)->type_name("sh|fish|gdb|plain");
   add_joining_options(env_command, run_options);
 
-  FabricName fabric;
+  // The other commands on a fabric share the option that names it.
+  FabricName fabric_name;
+  const auto add_command = [&](const char* name, const char* help) -> CLI::App& {
+    CLI::App& command = *app.add_subcommand(name, help)->footer("");
+    add_fabric(command, fabric_name);
+    return command;
+  };
   bool as_json = false;
   CLI::App& status_command =
-      *app.add_subcommand("status",
-                          "Show a fabric's adapters and processes, and what each waits for")
-           ->footer("");
-  add_fabric(status_command, fabric);
+      add_command("status", "Show a fabric's adapters and processes, and what each waits for");
   status_command.add_flag("--json", as_json, "Print JSON");
 
   double interval = 1;
   int frames = 0;
   CLI::App& top_command =
-      *app.add_subcommand("top", "Watch the rates of a fabric's ports and QPs; q ends it")
-           ->footer("");
-  add_fabric(top_command, fabric);
+      add_command("top", "Watch the rates of a fabric's ports and QPs; q ends it");
   top_command.add_option("--interval", interval, "Between frames (default: 1)")
       ->type_name("SECONDS");
   CLI::Option* counted =
@@ -153,16 +155,13 @@ int parse_and_execute(Words words) {
           ->type_name("N");
 
   bool follow = false;
-  CLI::App& log_command =
-      *app.add_subcommand("log", "Show the explanations of a whole fabric")->footer("");
-  add_fabric(log_command, fabric);
+  CLI::App& log_command = add_command("log", "Show the explanations of a whole fabric");
   log_command.add_flag("--follow,-f", follow, "Wait for the fabric, and go on until it ends");
   log_command.add_flag("--json", as_json, "Print one JSON object a line");
 
   std::string port;
   std::string state;
-  CLI::App& port_command = *app.add_subcommand("port", "Pull or plug a port's cable")->footer("");
-  add_fabric(port_command, fabric);
+  CLI::App& port_command = add_command("port", "Pull or plug a port's cable");
   port_command.add_option("port", port, "As in mlx4_0:1")->type_name("DEVICE:PORT")->required();
   port_command.add_option("state", state, "What the port becomes")
       ->type_name("down|up")
@@ -170,9 +169,7 @@ int parse_and_execute(Words words) {
 
   std::string device;
   std::string function_count;
-  CLI::App& vfs_command =
-      *app.add_subcommand("vfs", "Remove an adapter's virtual functions, or make them")->footer("");
-  add_fabric(vfs_command, fabric);
+  CLI::App& vfs_command = add_command("vfs", "Remove an adapter's virtual functions, or make them");
   vfs_command.add_option("device", device, "As in mlx4_0")->type_name("DEVICE")->required();
   vfs_command.add_option("count", function_count, "0 removes them all")->type_name("N")->required();
 
@@ -190,12 +187,10 @@ int parse_and_execute(Words words) {
   CLI::App& fault_clear = *fault_command.add_subcommand("clear", "Remove faults")->footer("");
   fault_clear.add_option("id", fault_ids, "Which (default: all)")->type_name("ID");
   for (CLI::App* command : {&fault_command, &fault_add, &fault_list, &fault_clear}) {
-    add_fabric(*command, fabric);
+    add_fabric(*command, fabric_name);
   }
 
-  CLI::App& down_command =
-      *app.add_subcommand("down", "End a fabric, even while programs use it")->footer("");
-  add_fabric(down_command, fabric);
+  add_command("down", "End a fabric, even while programs use it");
 
   const CLI::App& doctor_command =
       *app.add_subcommand("doctor", "Check that softhca works on this machine")->footer("");
@@ -235,31 +230,34 @@ int parse_and_execute(Words words) {
     run_options.wanted = *wanted;
     return is_env ? print_environment(run_options, format) : run(run_options);
   }
+  if (doctor_command.parsed()) return doctor();
+  if (self_test_command.parsed()) return self_test();
+  if (daemon_command.parsed()) return serve(daemon_options);
+  if (app.get_subcommands().empty()) return fail_usage(app, "no command given");
+
+  const auto fabric = choose_fabric(fabric_name);
+  if (!fabric) return fail(fabric.error(), exit_usage);
   if (port_command.parsed()) {
     if (state != "down" && state != "up") {
       return fail_usage(app, "a port goes 'down' or 'up', not " + in_quotes(state));
     }
-    return switch_port(fabric, port, state == "up");
+    return switch_port(*fabric, port, state == "up");
   }
-  if (vfs_command.parsed()) return set_functions(fabric, device, function_count);
-  if (status_command.parsed()) return status(fabric, as_json);
+  if (vfs_command.parsed()) return set_functions(*fabric, device, function_count);
+  if (status_command.parsed()) return status(*fabric, as_json);
   if (top_command.parsed()) {
     if (!(interval >= 0.05 && interval <= 3600)) {
       return fail_usage(app, "--interval takes 0.05 to 3600 seconds");
     }
     if (counted->count() != 0 && frames < 1) return fail_usage(app, "--frames takes 1 or more");
-    return top(fabric, interval, frames);
+    return top(*fabric, interval, frames);
   }
-  if (log_command.parsed()) return log(fabric, follow, as_json);
-  if (fault_add.parsed()) return add_fault(fabric, spec);
-  if (fault_list.parsed()) return list_faults(fabric, as_json);
-  if (fault_clear.parsed()) return clear_faults(fabric, fault_ids);
+  if (log_command.parsed()) return log(*fabric, follow, as_json);
+  if (fault_add.parsed()) return add_fault(*fabric, spec);
+  if (fault_list.parsed()) return list_faults(*fabric, as_json);
+  if (fault_clear.parsed()) return clear_faults(*fabric, fault_ids);
   if (fault_command.parsed()) return fail_usage(app, "'fault' takes 'add', 'list' or 'clear'");
-  if (down_command.parsed()) return down(fabric);
-  if (doctor_command.parsed()) return doctor();
-  if (self_test_command.parsed()) return self_test();
-  if (daemon_command.parsed()) return serve(daemon_options);
-  return fail_usage(app, "no command given");
+  return down(*fabric);
 }
 
 }  // namespace

@@ -13,7 +13,6 @@
 namespace softhca::cli {
 namespace {
 
-using control::FabricDirectory;
 using control::Request;
 using namespace std::chrono_literals;
 
@@ -55,32 +54,24 @@ Outcome<> be_daemon(const DaemonOptions& options) {
       {.fabric = fabric, .description = description, .linger = options.is_private ? 200ms : 2s});
 }
 
-int exit_status_of(const Outcome<>& outcome) { return outcome ? 0 : fail(outcome.error()); }
-
 }  // namespace
 
-int down(const FabricName& name) {
-  const auto fabric = choose_fabric(name);
-  return fabric ? exit_status_of(end_fabric(*fabric)) : fail(fabric.error(), exit_usage);
-}
+int down(const FabricDirectory& fabric) { return exit_status_of(end_fabric(fabric)); }
 
-int switch_port(const FabricName& name, const std::string& port, bool up) {
-  const auto fabric = choose_fabric(name);
-  if (!fabric) return fail(fabric.error(), exit_usage);
+int switch_port(const FabricDirectory& fabric, const std::string& port, bool up) {
   auto request = parse_port(port);
   if (!request) return fail(request.error(), exit_usage);
   request->up = up ? 1 : 0;
-  return exit_status_of(send_change(*fabric, Request::set_port, *request));
+  return exit_status_of(send_change(fabric, Request::set_port, *request));
 }
 
-int set_functions(const FabricName& name, const std::string& device, const std::string& count) {
-  const auto fabric = choose_fabric(name);
-  if (!fabric) return fail(fabric.error(), exit_usage);
+int set_functions(const FabricDirectory& fabric, const std::string& device,
+                  const std::string& count) {
   const auto number = parse_number("'vfs'", count, 0, max_virtual_functions);
   if (!number) return fail(number.error(), exit_usage);
   control::FunctionCount request{.count = static_cast<std::uint32_t>(*number)};
   lowercase(device).copy(request.device.data(), request.device.size());
-  return exit_status_of(send_change(*fabric, Request::set_functions, request));
+  return exit_status_of(send_change(fabric, Request::set_functions, request));
 }
 
 int serve(const DaemonOptions& options) { return exit_status_of(be_daemon(options)); }

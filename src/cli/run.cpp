@@ -25,10 +25,7 @@ constexpr const char* library_name = "libsofthca-preload.so";
 /// It lies beside the other.
 constexpr const char* strict_library_name = "libsofthca-strict.so";
 
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
+using control::variable;
 
 /// The loader splits LD_PRELOAD at spaces and colons, expands `$`, and knows no escape.
 Outcome<std::string> loadable_path(const std::string& library, const std::string& directory,

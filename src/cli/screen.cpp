@@ -12,12 +12,7 @@
 namespace softhca::cli {
 namespace {
 
-std::string_view terminal_setting(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
-bool takes_escapes() { return terminal_size() && terminal_setting("TERM") != "dumb"; }
+bool takes_escapes() { return terminal_size() && control::variable("TERM") != "dumb"; }
 
 std::string_view escape_for(Screen::Style style) {
   switch (style) {
@@ -39,7 +34,7 @@ std::optional<TerminalSize> terminal_size() {
 
 Screen::Screen(bool live)
     : live_(live && takes_escapes()),
-      colours_(takes_escapes() && terminal_setting("NO_COLOR").empty()) {
+      colours_(takes_escapes() && control::variable("NO_COLOR").empty()) {
   if (!live_) return;
   sigset_t handled;
   ::sigemptyset(&handled);

@@ -1,4 +1,5 @@
 // `softhca status`: the daemon's account of a fabric, as JSON or as text.
+#include <fmt/format.h>
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
@@ -13,7 +14,7 @@ using Json = nlohmann::ordered_json;
 /// Of each kind and process. The JSON has more.
 constexpr std::size_t most_rows = 16;
 
-Outcome<Json> fetch_status(const control::FabricDirectory& fabric) {
+Outcome<Json> fetch_status(const FabricDirectory& fabric) {
   Json status{{"fabric", fabric.name()}, {"running", false},          {"directory", fabric.path()},
               {"daemon_pid", nullptr},   {"adapters", Json::array()}, {"processes", Json::array()}};
   SOFTHCA_LET(answer, fetch_report(fabric, {.header = {.request = control::Request::status}}));
@@ -82,21 +83,16 @@ std::string paragraph(std::size_t indent, std::string_view words) {
   }
 }
 
-std::string cell(const std::string& text, std::size_t width) {
-  return text + std::string(std::max(width, text.size() + 1) - text.size(), ' ');
-}
-
-std::string hex_of(const Json& number) { return hexadecimal(number.get<std::uint64_t>()); }
+std::string hex_of(const Json& number) { return fmt::format("{:#x}", number.get<std::uint64_t>()); }
 
 std::string fill_of(const Json& object, const char* used, const char* size) {
   return text_of(object.at(used)) + "/" + text_of(object.at(size));
 }
 
 std::string qp_row(const std::array<std::string, 7>& cells) {
-  constexpr std::array<std::size_t, 6> widths{9, 10, 5, 6, 23, 12};
-  std::string text = "    ";
-  for (std::size_t at = 0; at < widths.size(); ++at) text += cell(cells[at], widths[at]);
-  return text + cells.back() + "\n";
+  const auto& [qp, port, type, state, peer, sends, receives] = cells;
+  return fmt::format("    {:8} {:9} {:4} {:5} {:22} {:11} {}\n", qp, port, type, state, peer, sends,
+                     receives);
 }
 
 std::string render_qp(const Json& qp) {
@@ -202,15 +198,12 @@ std::string render(const Json& status) {
 
 }  // namespace
 
-int status(const FabricName& name, bool as_json) {
-  const auto fabric = choose_fabric(name);
-  if (!fabric) return fail(fabric.error(), exit_usage);
-  const auto found = fetch_status(*fabric);
+int status(const FabricDirectory& fabric, bool as_json) {
+  const auto found = fetch_status(fabric);
   if (!found) return fail(found.error());
   const std::string text =
       as_json ? found->dump(2, ' ', true, Json::error_handler_t::replace) + "\n" : render(*found);
-  const Outcome<> printed = print(text);
-  return printed ? 0 : fail(printed.error());
+  return exit_status_of(print(text));
 }
 
 }  // namespace softhca::cli

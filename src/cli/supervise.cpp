@@ -10,6 +10,7 @@
 #include <cstdlib>
 
 #include "base/system.hpp"
+#include "cli/inspection.hpp"
 #include "heapwatch/watch.hpp"
 
 namespace softhca::cli {
@@ -56,12 +57,6 @@ int await(pid_t program, const sigset_t& all) {
   }
 }
 
-std::string marks_in(const UniqueFd& tally) {
-  std::string marks(std::max<off_t>(::lseek(tally.get(), 0, SEEK_END), 0), '\0');
-  marks.resize(std::max<ssize_t>(::pread(tally.get(), marks.data(), marks.size(), 0), 0));
-  return marks;
-}
-
 /// Not because somebody has asked it to end.
 bool has_failed(int status) {
   if (WIFEXITED(status)) return WEXITSTATUS(status) != 0;
@@ -92,8 +87,7 @@ Outcome<> supervise(const std::string& directory, const std::string& seed) {
   // Not in the place of a standard stream that the caller had closed.
   const UniqueFd tally(::fcntl(created.get(), F_DUPFD_CLOEXEC, STDERR_FILENO + 2));
   if (!tally) return cannot("create", path);
-  const char* variable = std::getenv(heapwatch::findings_variable);
-  const std::string enclosing_tally = variable != nullptr ? variable : "";
+  const std::string enclosing_tally = control::variable(heapwatch::findings_variable);
   ::setenv(heapwatch::findings_variable, path.c_str(), 1);
 
   sigset_t all;
@@ -115,7 +109,7 @@ Outcome<> supervise(const std::string& directory, const std::string& seed) {
   if (created.get() == STDERR_FILENO) ::close(STDERR_FILENO);
   close_all_but_stderr_and(tally.get());
   const int status = await(program, all);
-  const std::string marks = marks_in(tally);
+  const std::string marks = whole_text_of(tally);
   ::unlink(path.c_str());
   const UniqueFd enclosing = open_file(enclosing_tally.c_str(), O_WRONLY | O_APPEND);
   ::syscall(SYS_write, enclosing.get(), marks.data(), marks.size());

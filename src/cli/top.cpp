@@ -1,4 +1,5 @@
 // `softhca top`: the rates of a fabric's ports and QPs, from the difference of two samples.
+#include <fmt/format.h>
 #include <algorithm>
 #include <cstdio>
 #include <map>
@@ -24,7 +25,7 @@ struct Rates {
   bool new_errors, new_retries;
 };
 
-Outcome<Sample> take_sample(const control::FabricDirectory& fabric) {
+Outcome<Sample> take_sample(const FabricDirectory& fabric) {
   SOFTHCA_LET(report, inspect(fabric, {control::Inspection::Subject::traffic}));
   Sample sample{monotonic_now()};
   if (!report) return sample;
@@ -62,10 +63,8 @@ std::vector<Rates> rates_between(const Sample& before, const Sample& now) {
 std::string scaled(double value) {
   std::string_view units = " kMGTPE";
   for (; value >= 999.5 && units.size() > 1; units.remove_prefix(1)) value /= 1000;
-  std::array<char, 32> text{};
-  const bool plain = units.front() == ' ';
-  std::snprintf(text.data(), text.size(), "%.*f", !plain && value < 9.95 ? 1 : 0, value);
-  return text.data() + std::string(units.substr(0, plain ? 0 : 1));
+  if (units.front() == ' ') return fmt::format("{:.0f}", value);
+  return fmt::format("{:.{}f}{}", value, value < 9.95 ? 1 : 0, units.front());
 }
 
 /// Each character takes one column, and none steers the terminal.
@@ -132,7 +131,7 @@ Screen::Line line_of(const Rates& rates) {
             style};
   }
   return {line_of(qp_columns,
-                  {hexadecimal(row.qp), port, std::to_string(row.pid), ascii(row.process),
+                  {fmt::format("{:#x}", row.qp), port, std::to_string(row.pid), ascii(row.process),
                    ascii(row.kind), state, scaled(rates.sent_bytes), scaled(rates.received_bytes),
                    scaled(rates.sent_packets + rates.received_packets), errors, retries}),
           style};
@@ -154,7 +153,7 @@ void add_table(std::vector<Screen::Line>& lines, std::span<const Column> columns
   if (!fits) lines.push_back({"and " + std::to_string(rows.size() - shown) + " more"});
 }
 
-std::vector<Screen::Line> frame_of(const control::FabricDirectory& fabric, const Sample& before,
+std::vector<Screen::Line> frame_of(const FabricDirectory& fabric, const Sample& before,
                                    const Sample& now, std::size_t height) {
   if (now.daemon_pid == 0) return {{mention(fabric) + " is not running"}};
   std::vector<Rates> rates = rates_between(before, now);
@@ -171,7 +170,7 @@ std::vector<Screen::Line> frame_of(const control::FabricDirectory& fabric, const
   return lines;
 }
 
-Outcome<> watch(const control::FabricDirectory& fabric, Duration interval, std::uint64_t frames) {
+Outcome<> watch(const FabricDirectory& fabric, Duration interval, std::uint64_t frames) {
   Screen screen(frames == 0);
   if (frames == 0 && !screen.is_live()) frames = 1;
   SOFTHCA_LET(before, take_sample(fabric));
@@ -189,12 +188,9 @@ Outcome<> watch(const control::FabricDirectory& fabric, Duration interval, std::
 
 }  // namespace
 
-int top(const FabricName& name, double interval_seconds, std::uint64_t frames) {
-  const auto fabric = choose_fabric(name);
-  if (!fabric) return fail(fabric.error(), exit_usage);
+int top(const FabricDirectory& fabric, double interval_seconds, std::uint64_t frames) {
   const auto interval = std::chrono::duration<double>(interval_seconds);
-  const Outcome<> watched = watch(*fabric, std::chrono::duration_cast<Duration>(interval), frames);
-  return watched ? 0 : fail(watched.error());
+  return exit_status_of(watch(fabric, std::chrono::duration_cast<Duration>(interval), frames));
 }
 
 }  // namespace softhca::cli

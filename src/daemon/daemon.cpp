@@ -78,8 +78,7 @@ void remove_directory(const Settings& settings, const std::optional<RuntimeLock>
 
 /// Tells those who already wait for the fabric why it will not come.
 void refuse_waiting_clients(const Reason& reason) {
-  control::Message reply{.header = {.error = ECANCELED}};
-  control::append_text(reply.body, "cannot start the fabric: " + describe(reason));
+  const auto reply = control::refusal(ECANCELED, "cannot start the fabric: " + describe(reason));
   while (const UniqueFd client{::accept4(listener_descriptor, nullptr, nullptr, SOCK_NONBLOCK)}) {
     pollfd request{.fd = client.get(), .events = POLLIN};
     ::poll(&request, 1, 1000);

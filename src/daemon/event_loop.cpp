@@ -287,9 +287,7 @@ void EventLoop::present_deferred(Instant now) {
 }
 
 void EventLoop::reply_with_error(ConnectionId id, int error, std::string_view text) {
-  Message reply{.header = {.error = error}};
-  control::append_text(reply.body, text);
-  replies_.emplace_back(id, std::move(reply));
+  replies_.emplace_back(id, control::refusal(error, text));
 }
 
 bool EventLoop::send_replies() {

@@ -8,14 +8,10 @@ namespace softhca::daemon {
 namespace {
 
 using control::FaultRequest;
+using control::Message;
 
-void refuse_request(control::Message& reply, int error, const std::string& why) {
-  reply.header.error = error;
-  control::append_text(reply.body, why);
-}
-
-void list_faults(engine::Core& core, std::optional<FaultId> only, control::Message& reply) {
-  reply.body = to_bytes(control::FaultListing{core.fabric().state().seed});
+Message list_faults(engine::Core& core, std::optional<FaultId> only) {
+  Message reply{.body = to_bytes(control::FaultListing{core.fabric().state().seed})};
   for (const Fault& fault : core.taps().injector().list()) {
     if (only && fault.id != *only) continue;
     const fabric::FaultSpec& spec = fabric::tap_state_of(core.fabric()).faults.find(fault.id)->spec;
@@ -23,29 +19,29 @@ void list_faults(engine::Core& core, std::optional<FaultId> only, control::Messa
     fault.spec.copy(row.spec.data(), row.spec.size() - 1);
     reply.body.insert(reply.body.end(), bytes_in(row).begin(), bytes_in(row).end());
   }
+  return reply;
 }
 
-void add_fault(engine::Core& core, ByteView bytes, control::Message& reply) {
-  const std::string_view spec(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+Message add_fault(engine::Core& core, ByteView bytes) {
+  const std::string_view spec = control::text_in(bytes);
   const auto id = core.taps().injector().add(spec);
-  if (!id) return refuse_request(reply, EINVAL, describe(id.error(), spec));
-  list_faults(core, *id, reply);
+  if (!id) return control::refusal(EINVAL, describe(id.error(), spec));
+  return list_faults(core, *id);
 }
 
-void clear_faults(engine::Core& core, ByteView bytes, control::Message& reply) {
+Message clear_faults(engine::Core& core, ByteView bytes) {
   engine::Injector& injector = core.taps().injector();
   std::vector<FaultId> ids;
   for (std::size_t at = 0; at < bytes.size(); at += sizeof(FaultId)) {
     const FaultId id = ids.emplace_back(load_prefix<FaultId>(bytes.subspan(at)));
     if (injector.text_of(id).empty()) {
-      return refuse_request(
-          reply, ENOENT,
-          "there is no fault " + std::to_string(raw(id)) + "; see 'softhca fault list'");
+      return control::refusal(
+          ENOENT, "there is no fault " + std::to_string(raw(id)) + "; see 'softhca fault list'");
     }
   }
   if (ids.empty()) injector.clear_all();
   for (const FaultId id : ids) injector.clear(id);
-  list_faults(core, std::nullopt, reply);
+  return list_faults(core, std::nullopt);
 }
 
 }  // namespace
@@ -59,12 +55,12 @@ Result<> start_taps(engine::Core& core, const config::Description& description) 
   return {};
 }
 
-void serve_fault_request(engine::Core& core, ByteView body, control::Message& reply) {
+Message serve_fault_request(engine::Core& core, ByteView body) {
   const ByteView rest = body.subspan(std::min(body.size(), sizeof(FaultRequest)));
   switch (load_prefix<FaultRequest>(body).action) {
-    case FaultRequest::Action::add: return add_fault(core, rest, reply);
-    case FaultRequest::Action::clear: return clear_faults(core, rest, reply);
-    default: return list_faults(core, std::nullopt, reply);
+    case FaultRequest::Action::add: return add_fault(core, rest);
+    case FaultRequest::Action::clear: return clear_faults(core, rest);
+    default: return list_faults(core, std::nullopt);
   }
 }
 

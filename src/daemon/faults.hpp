@@ -9,6 +9,6 @@ namespace softhca::daemon {
 
 Result<> start_taps(engine::Core& core, const config::Description& description);
 
-void serve_fault_request(engine::Core& core, ByteView body, control::Message& reply);
+control::Message serve_fault_request(engine::Core& core, ByteView body);
 
 }  // namespace softhca::daemon

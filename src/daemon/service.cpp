@@ -158,7 +158,7 @@ class FabricService final : public Service {
       case Request::inspect:
         return debugger_.inspect(load_prefix<control::Inspection>(request.body), reply);
       case Request::fault:
-        serve_fault_request(*core_, request.body, reply);
+        reply = serve_fault_request(*core_, request.body);
         return publish_changed_ports(tree_, *core_);
       case Request::refresh_counters: return publish_counters(tree_, *core_);
       case Request::open_netlink: return open_netlink(request.body, reply);
@@ -193,8 +193,7 @@ class FabricService final : public Service {
   }
 
   Result<> open_file(Process& process, ByteView name_bytes, Message& reply) {
-    const std::string_view name(reinterpret_cast<const char*>(name_bytes.data()),
-                                name_bytes.size());
+    const std::string_view name = control::text_in(name_bytes);
     if (name == control::rdma_cm_node) {
       SOFTHCA_LET(file, ucma::File::open(management_->rdma_cm(), process, reply));
       reply.header.other_file = process.add(std::move(file));
@@ -306,8 +305,7 @@ class FabricService final : public Service {
     const Outcome<> switched =
         switch_port(*core_, text_in(change.device), change.port, change.up != 0);
     if (switched) return publish_devices(tree_, *core_);
-    reply.header.error = ENODEV;
-    control::append_text(reply.body, switched.error().text);
+    reply = control::refusal(ENODEV, switched.error().text);
     return {};
   }
 
@@ -323,8 +321,7 @@ class FabricService final : public Service {
   Result<> set_named_functions(const control::FunctionCount& wanted, Message& reply) {
     const auto physical = check_function_count(*core_, text_in(wanted.device), wanted.count);
     if (physical) return set_functions(*physical, wanted.count);
-    reply.header.error = EINVAL;
-    control::append_text(reply.body, physical.error().text);
+    reply = control::refusal(EINVAL, physical.error().text);
     return {};
   }
 
@@ -353,18 +350,16 @@ class FabricService final : public Service {
     for (const adapter::Adapter& adapter : core_->adapters()) {
       if (!asked.has(adapter.state().index)) shown.remove(adapter.state().index);
       if (adapter.present() || !shown.has(adapter.state().index)) continue;
-      reply.header.error = ENODEV;
-      control::append_text(reply.body, "--devices: the virtual function " + adapter.name() +
+      reply = control::refusal(ENODEV, "--devices: the virtual function " + adapter.name() +
                                            " does not exist now; 'softhca vfs' makes it");
       return {};
     }
     const Result<> added = tree_.add_view(shown);
     if (added) return {};
-    reply.header.error = added.error().error_number();
-    control::append_text(reply.body, "--devices: cannot make the view: " + describe(added.error()) +
-                                         "; a fabric takes at most " +
-                                         std::to_string(sysfs::Tree::max_views) +
-                                         " different lists");
+    reply = control::refusal(added.error().error_number(),
+                             "--devices: cannot make the view: " + describe(added.error()) +
+                                 "; a fabric takes at most " +
+                                 std::to_string(sysfs::Tree::max_views) + " different lists");
     return {};
   }
 

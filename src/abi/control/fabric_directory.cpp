@@ -25,11 +25,6 @@ constexpr std::size_t max_name_length = 64;
 constexpr std::size_t max_runtime_length = 3500;
 constexpr const char* advice = "; set SOFTHCA_RUNTIME_DIR to a directory of your own";
 
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
 std::string name_in_shared_directory() { return "softhca-" + std::to_string(::geteuid()); }
 
 /// After `su`, and in containers, the variable often names somebody else's directory, or none.
@@ -169,6 +164,11 @@ bool means_no_daemon(const Reason& reason) {
 }
 
 }  // namespace
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
 
 Outcome<FabricDirectory> FabricDirectory::in(std::string_view runtime, std::string_view name) {
   if (!is_valid_name(name)) {

@@ -10,6 +10,9 @@
 
 namespace softhca::control {
 
+/// Of the environment; empty if it is not set.
+std::string variable(const char* name);
+
 class FabricDirectory {
  public:
   /// In the runtime directory that the environment names.

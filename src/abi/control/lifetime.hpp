@@ -36,4 +36,10 @@ inline void append_text(Bytes& body, std::string_view text) {
   body.insert(body.end(), bytes.begin(), bytes.end());
 }
 
+/// A reply with an errno, and its explanation for the command line.
+inline Message refusal(int error, std::string_view text) {
+  const ByteView bytes = std::as_bytes(std::span(text));
+  return {.header = {.error = error}, .body = {bytes.begin(), bytes.end()}};
+}
+
 }  // namespace softhca::control

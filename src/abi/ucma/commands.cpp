@@ -25,9 +25,7 @@ struct Call {
   [[nodiscard]] RdmaCm& cm() const { return device.cm(); }
   [[nodiscard]] Result<Context*> context(std::uint32_t handle) const {
     SOFTHCA_LET(found, device.find(channel, handle));
-    if (found->id->state == cm::IdState::removed) {
-      return refuse(reasons::SystemError{ENXIO});
-    }
+    if (found->id->state == cm::IdState::removed) return refuse(reasons::SystemError{ENXIO});
     return found;
   }
   [[nodiscard]] Result<Id*> id(std::uint32_t handle) const {

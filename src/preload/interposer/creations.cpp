@@ -13,15 +13,15 @@ namespace {
 
 using control::RefusedCall;
 
-/// Runs `call`, which gives an object or an errno. If that fails and no command has, `describe`
-/// says what was asked.
-template <class Call, class Describe>
-auto watch(const ibv_context* context, Call call, Describe describe) {
+/// Makes a call that gives an object or an errno, and explains it if it fails and no command has.
+template <class Function, class... Arguments>
+auto watch(const ibv_context* context, RefusedCall asked, Function function,
+           Arguments... arguments) {
   // A child that no fork handler saw gets its own queues before the provider touches them.
   static_cast<void>(Session::current());
   const unsigned failed = explanations::commands_failed();
   const int saved = std::exchange(errno, 0);
-  const auto result = call();
+  const auto result = function(arguments...);
   int error = errno;
   if (error == 0) errno = saved;
   if constexpr (std::is_pointer_v<decltype(result)>) {
@@ -31,10 +31,9 @@ auto watch(const ibv_context* context, Call call, Describe describe) {
   }
   const auto file = descriptors::find(context->cmd_fd);
   if (!file || explanations::commands_failed() != failed) return result;
-  RefusedCall refused = describe();
-  refused.error = error;
-  refused.adapter = file->adapter;
-  explain(refused);
+  asked.error = error;
+  asked.adapter = file->adapter;
+  explain(asked);
   return result;
 }
 
@@ -63,9 +62,7 @@ ibv_qp* create_qp_ex(ibv_context* context, ibv_qp_init_attr_ex* wanted) {
                           .capacity = capacity_of(wanted->cap),
                           .qp_type = wanted->qp_type,
                           .extensions = wanted->comp_mask & ~IBV_QP_INIT_ATTR_PD};
-  ibv_qp* qp = watch(
-      context, [&] { return contexts.find(context)->create_qp_ex(context, wanted); },
-      [&] { return asked; });
+  ibv_qp* qp = watch(context, asked, contexts.find(context)->create_qp_ex, context, wanted);
   if (qp == nullptr || (wanted->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) == 0) return qp;
   // Some providers ignore the request for the ibv_wr_* calls.
   if (ibv_qp_ex* extended = SOFTHCA_VERB(ibv_qp_to_qp_ex, context)(qp)) wrap_extended_qp(*extended);
@@ -76,19 +73,18 @@ ibv_cq_ex* create_cq_ex(ibv_context* context, ibv_cq_init_attr_ex* wanted) {
   const RefusedCall asked{.verb = RefusedCall::Verb::create_cq,
                           .entries = static_cast<std::int32_t>(wanted->cqe),
                           .extensions = wanted->wc_flags | std::uint64_t{wanted->comp_mask} << 32};
-  return watch(
-      context, [&] { return contexts.find(context)->create_cq_ex(context, wanted); },
-      [&] { return asked; });
+  return watch(context, asked, contexts.find(context)->create_cq_ex, context, wanted);
+}
+
+QpCapacity srq_capacity_of(const ibv_srq_attr& attributes) {
+  return {.receive_requests = attributes.max_wr, .receive_segments = attributes.max_sge};
 }
 
 ibv_srq* create_srq_ex(ibv_context* context, ibv_srq_init_attr_ex* wanted) {
   const RefusedCall asked{.verb = RefusedCall::Verb::create_srq,
-                          .capacity = {.receive_requests = wanted->attr.max_wr,
-                                       .receive_segments = wanted->attr.max_sge},
+                          .capacity = srq_capacity_of(wanted->attr),
                           .extensions = wanted->comp_mask};
-  return watch(
-      context, [&] { return contexts.find(context)->create_srq_ex(context, wanted); },
-      [&] { return asked; });
+  return watch(context, asked, contexts.find(context)->create_srq_ex, context, wanted);
 }
 
 Address address_in(const ibv_ah_attr& attributes) {
@@ -108,72 +104,53 @@ void wrap_creations(ibv_context& context, Context& state) {
   state.create_qp_ex = calls->create_qp_ex;
   state.create_cq_ex = calls->create_cq_ex;
   state.create_srq_ex = calls->create_srq_ex;
+  // Only now, since another thread may call them at once.
   calls->create_qp_ex = create_qp_ex;
   calls->create_cq_ex = create_cq_ex;
   calls->create_srq_ex = create_srq_ex;
 }
 
 SOFTHCA_HOOK ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* wanted) {
-  const auto create = SOFTHCA_VERB(ibv_create_qp, pd->context);
   const RefusedCall asked{.verb = RefusedCall::Verb::create_qp,
                           .capacity = capacity_of(wanted->cap),
                           .qp_type = wanted->qp_type};
-  return watch(
-      pd->context, [&] { return create(pd, wanted); }, [&] { return asked; });
+  return watch(pd->context, asked, SOFTHCA_VERB(ibv_create_qp, pd->context), pd, wanted);
 }
 
 SOFTHCA_HOOK ibv_cq* ibv_create_cq(ibv_context* context, int entries, void* user,
                                    ibv_comp_channel* channel, int vector) {
-  const auto create = SOFTHCA_VERB(ibv_create_cq, context);
-  ibv_cq* cq = watch(
-      context, [&] { return create(context, entries, user, channel, vector); },
-      [&] { return RefusedCall{.verb = RefusedCall::Verb::create_cq, .entries = entries}; });
+  ibv_cq* cq = watch(context, {.verb = RefusedCall::Verb::create_cq, .entries = entries},
+                     SOFTHCA_VERB(ibv_create_cq, context), context, entries, user, channel, vector);
   const Context* state = cq != nullptr ? contexts.find(context) : nullptr;
-  if (adapter::CqRecord* record =
-          state != nullptr && state->is_own() ? state->record_of(*cq) : nullptr) {
-    record->polls_are_heard = true;
-    if (strict::is_on) strict::note_cq_size(*cq, entries);
-  }
+  if (state == nullptr || !state->is_own()) return cq;
+  if (adapter::CqRecord* record = state->record_of(*cq)) record->polls_are_heard = true;
+  if (strict::is_on) strict::note_cq_size(*cq, entries);
   return cq;
 }
 
 SOFTHCA_HOOK int ibv_resize_cq(ibv_cq* cq, int entries) {
-  const auto resize = SOFTHCA_VERB(ibv_resize_cq, cq->context);
-  return watch(
-      cq->context, [&] { return resize(cq, entries); },
-      [&] {
-        return RefusedCall{.verb = RefusedCall::Verb::resize_cq,
-                           .object = adapter::number_in(adapter::Handle{cq->handle}),
-                           .entries = entries};
-      });
+  const std::uint32_t number = adapter::number_in(adapter::Handle{cq->handle});
+  const RefusedCall asked{
+      .verb = RefusedCall::Verb::resize_cq, .object = number, .entries = entries};
+  return watch(cq->context, asked, SOFTHCA_VERB(ibv_resize_cq, cq->context), cq, entries);
 }
 
 SOFTHCA_HOOK ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* wanted) {
-  const auto create = SOFTHCA_VERB(ibv_create_srq, pd->context);
   const RefusedCall asked{.verb = RefusedCall::Verb::create_srq,
-                          .capacity = {.receive_requests = wanted->attr.max_wr,
-                                       .receive_segments = wanted->attr.max_sge}};
-  return watch(
-      pd->context, [&] { return create(pd, wanted); }, [&] { return asked; });
+                          .capacity = srq_capacity_of(wanted->attr)};
+  return watch(pd->context, asked, SOFTHCA_VERB(ibv_create_srq, pd->context), pd, wanted);
 }
 
 SOFTHCA_HOOK ibv_ah* ibv_create_ah(ibv_pd* pd, ibv_ah_attr* wanted) {
-  const auto create = SOFTHCA_VERB(ibv_create_ah, pd->context);
-  return watch(
-      pd->context, [&] { return create(pd, wanted); },
-      [&] {
-        return RefusedCall{.verb = RefusedCall::Verb::create_ah, .address = address_in(*wanted)};
-      });
+  const RefusedCall asked{.verb = RefusedCall::Verb::create_ah, .address = address_in(*wanted)};
+  return watch(pd->context, asked, SOFTHCA_VERB(ibv_create_ah, pd->context), pd, wanted);
 }
 
 SOFTHCA_HOOK int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
-  const auto destroy = SOFTHCA_VERB(ibv_destroy_comp_channel, channel->context);
-  return watch(
-      channel->context, [&] { return destroy(channel); },
-      [&] {
-        return RefusedCall{.verb = RefusedCall::Verb::destroy_comp_channel,
-                           .object = descriptors::find(channel->fd).value_or(OpenFile{}).channel};
-      });
+  const RefusedCall asked{.verb = RefusedCall::Verb::destroy_comp_channel,
+                          .object = descriptors::find(channel->fd).value_or(OpenFile{}).channel};
+  return watch(channel->context, asked, SOFTHCA_VERB(ibv_destroy_comp_channel, channel->context),
+               channel);
 }
 
 }  // namespace softhca::preload::interposer

@@ -15,7 +15,8 @@ constexpr std::uint64_t most_polls = 6;
 /// One expiry of the timer sends the requests, and the next one completes them.
 constexpr std::uint8_t past_sending = 2;
 
-/// perftest takes the next event of such a channel for its send's.
+/// Such a channel's events keep their usual order, for every program: on hardware a send's event
+/// all but always comes before its reply's, and programs take the next event for it.
 bool has_two_cqs_on_one_channel(const ShadowQp& qp) {
   if (qp.send_cq == nullptr || qp.receive_cq == nullptr || qp.send_cq == qp.receive_cq)
     return false;
