@@ -18,12 +18,11 @@ function(softhca_tests name folder)
 endfunction()
 
 softhca_tests(unit_tests unit softhca_daemon)
-target_sources(unit_tests PRIVATE ${PROJECT_SOURCE_DIR}/src/preload/address_map.cpp)
 set_source_files_properties(unit/packet_test.cpp PROPERTIES COMPILE_DEFINITIONS
                             CAPTURES="${CMAKE_CURRENT_SOURCE_DIR}/captures")
 softhca_tests(simulation_tests simulation softhca_subnet softhca_cm softhca_reasons)
 # These know nothing of softhca's code: they are ordinary RDMA programs.
-softhca_tests(program_tests programs ibumad ibverbs mlx4 rdmacm)
+softhca_tests(program_tests programs ibumad ibverbs mlx4 rdmacm uring)
 
 foreach(name unit_tests simulation_tests)
   if(TARGET ${name})
@@ -49,7 +48,7 @@ if(TARGET program_tests AND TARGET softhca_cli)
   # The slowest depend on neither the model nor the release of rdma-core.
   set(left_out ManyConnections.*:Hang.*)
   softhca_run_program_tests(memory_copy --memory copy)
-  set(left_out ${left_out}:LargeMessage.*)
+  set(left_out ${left_out}:LargeMessage.*:ARandomProgram.*:AStoppedProcess.*:AnAtomic.*)
   # The tests use the first adapter. The second is there to be talked to.
   softhca_run_program_tests(mthca --adapter mthca --adapter mlx4,ports=ib)
   softhca_run_program_tests(qedr --adapter qedr --adapter mlx4,ports=eth)

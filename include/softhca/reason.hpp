@@ -195,6 +195,19 @@ struct BadMemory {
   std::uint64_t address;
   bool mapped;  ///< If so, it lacks the protection that the access needs.
 };
+/// Addresses that are mapped, and have no pages that an adapter could pin.
+struct NoPages {
+  static constexpr int error = EFAULT;
+  enum class Cause : std::uint8_t {
+    inaccessible,
+    /// The same, in a process that uses a GPU.
+    gpu,
+    beyond_file,
+    device,
+  };
+  std::uint64_t address;
+  Cause cause;
+};
 struct NoXrcDomain {
   static constexpr int error = EAGAIN;
 };
@@ -248,6 +261,14 @@ struct KeyRefused {
 struct MemoryUnreachable {
   KeyUse use;
   std::uint64_t address;
+};
+/// A key was used for pages that its program has discarded. The access succeeds.
+struct StaleKey {
+  enum class Cause : std::uint8_t { none, unmapped, mapped_over, advised_away };
+  std::uint64_t address;
+  Lkey key;
+  std::uint32_t owner;
+  Cause cause;
 };
 struct MalformedEntry {
   std::uint32_t index;
@@ -440,11 +461,11 @@ struct List {};
 using All =
     List<None, AboveLimit, InvalidValue, Unsupported, PrivilegedOnly, Exhausted, NoSuchObject,
          InUse, BadTransition, WrongAttributes, WrongCurrentState, StillDraining, PortsDiffer,
-         GrhRequired, EmptyGidEntry, WrongLinkLayer, BadMemory, NoXrcDomain, XrcDomainExists,
-         QueueFull, ShortCommand, DeviceFailed, SystemError, Busy, Injected, KeyRefused,
-         MemoryUnreachable, MalformedEntry, OpcodeNotAllowed, BadMessageLength, WindowRefused,
-         ReceiveTooSmall, OperationDisabled, OpcodeOutOfSequence, MtuMismatch, LengthMismatch,
-         MisalignedAtomic, BadXrcSrq, RefusedByPeer, BadResponse, RetriesExceeded,
+         GrhRequired, EmptyGidEntry, WrongLinkLayer, BadMemory, NoPages, StaleKey, NoXrcDomain,
+         XrcDomainExists, QueueFull, ShortCommand, DeviceFailed, SystemError, Busy, Injected,
+         KeyRefused, MemoryUnreachable, MalformedEntry, OpcodeNotAllowed, BadMessageLength,
+         WindowRefused, ReceiveTooSmall, OperationDisabled, OpcodeOutOfSequence, MtuMismatch,
+         LengthMismatch, MisalignedAtomic, BadXrcSrq, RefusedByPeer, BadResponse, RetriesExceeded,
          RnrRetriesExceeded, CqOverrun, PortDown, NoRoute, RouteBroken, NoSuchQp, PeerNotReady,
          TooManyFunctions, FunctionsEnabled, TunnelClosed, TransactionMarked, PeerOnOtherPort,
          ServiceMismatch, PkeyMismatch, QkeyMismatch, OutOfSequence, NoReceive, AnswerMisdirected,

@@ -298,8 +298,10 @@ struct PortRecord {
   std::atomic<std::uint16_t> gids_used;
   std::array<Pkey, 128> pkeys;
   std::array<GidEntry, 128> gids;
+
+  // Executors write the rest, so it has a page of its own.
   /// The datagrams that its QP1 has sent for virtual functions, each of which took a PSN.
-  std::atomic<std::uint32_t> tunnelled;
+  alignas(4096) std::atomic<std::uint32_t> tunnelled;
   alignas(64) std::array<std::atomic<std::uint64_t>, raw(Count::size)> counts;
 
   [[nodiscard]] bool has_lid(Lid other) const { return covers(lid, lid_mask_count, other); }

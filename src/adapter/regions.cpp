@@ -50,7 +50,7 @@ Result<> KeyedObject::await_users() {
 }
 
 Result<> Region::check(const Translation& translation) {
-  const auto& [address, length, iova, shared_pages] = translation;
+  const auto& [address, length, iova, way] = translation;
   if ((address ^ iova) % page_size() != 0) {
     return refuse(reasons::InvalidValue{Quantity::region_address, iova});
   }
@@ -78,8 +78,9 @@ void Region::translate(const Translation& translation) {
   entry().address = translation.address;
   entry().length = translation.length;
   entry().iova = translation.iova;
-  entry().shared_pages = translation.shared_pages;
-  entry().shared.store(!translation.shared_pages.empty());
+  entry().way.store(translation.way);
+  entry().extent_count.store(0);
+  entry().version.store(0);
 }
 
 Result<> Region::create(ProtectionDomain& domain, const Translation& translation, Access access) {
@@ -110,17 +111,16 @@ Result<> Region::change(const RegionChange& change) {
   if (change.access) SOFTHCA_TRY(check(*change.access, adapter().limits()));
   if (change.translation) SOFTHCA_TRY(check(*change.translation));
   SOFTHCA_TRY(retire());
-  if (change.translation) translate(*change.translation);
+  if (change.translation) {
+    translate(*change.translation);
+  } else if (change.access && writes(*change.access) && !writes(entry().access) &&
+             entry().way != memory::Way::pointer) {
+    // Its pages may have been mapped for reading only. The owner describes them anew.
+    translate({entry().address, entry().length, entry().iova});
+  }
   if (change.domain != nullptr) set_domain(*change.domain);
   if (change.access) entry().access = *change.access;
   entry().key.store(key());
-  return {};
-}
-
-Result<> Region::forget_shared_pages(memory::AddressRange range) {
-  if (entry().shared_pages.overlaps(range) && entry().shared.exchange(false)) forgetting_ = true;
-  if (forgetting_) SOFTHCA_TRY(await_users());
-  forgetting_ = false;
   return {};
 }
 

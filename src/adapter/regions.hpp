@@ -9,8 +9,7 @@ struct Translation {
   std::uint64_t address = 0;
   std::uint64_t length = 0;
   std::uint64_t iova = 0;
-  /// The owner's addresses around it that peers may reach by pointer.
-  memory::AddressRange shared_pages;
+  memory::Way way = memory::Way::system_call;
 };
 
 /// An entry of the key table.
@@ -49,18 +48,17 @@ class Region : public KeyedObject {
   Result<> create(ProtectionDomain& domain, const Translation& translation, Access access);
   /// The keys stay the same. After Busy, repeat the call.
   Result<> change(const RegionChange& change);
-  /// Has peers stop reaching it by pointer, if it has pages in `range`. After Busy, repeat the
-  /// call.
-  Result<> forget_shared_pages(memory::AddressRange range);
 
   static Result<> check(const Translation& translation);
+  /// Whether a region with this access needs pages that can be written.
+  static bool writes(Access access) {
+    return (access & (Access::local_write | Access::bind_window)) != Access::none;
+  }
   static Result<> check(Access access, const Limits& limits);
 
  private:
   Result<> retire() override;
   void translate(const Translation& translation);
-
-  bool forgetting_ = false;
 };
 
 class Window : public KeyedObject {

@@ -1,6 +1,7 @@
 #include "adapter/shared_fabric.hpp"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 
 #include "base/result.hpp"
@@ -28,6 +29,20 @@ Result<SharedFabric> SharedFabric::open(UniqueFd file) {
   fabric.mapping_ = std::move(mapping);
   fabric.adapter_count_ = (size - sizeof(FabricState)) / sizeof(AdapterState);
   return fabric;
+}
+
+void SharedFabric::protect_owners_parts() const {
+  const auto protect = [](const void* begin, const void* end) {
+    const memory::AddressRange pages{page_ceil(address_of(begin)), page_floor(address_of(end))};
+    if (!pages.empty()) ::syscall(SYS_mprotect, pages.begin, pages.size(), PROT_READ);
+  };
+  protect(&state(), &state().adapters_to_attend);
+  for (const AdapterState& adapter : adapters()) {
+    protect(&adapter, &adapter.ports[0].tunnelled);
+    for (std::size_t port = 1; port < adapter.port_count; ++port) {
+      protect(&adapter.ports[port], &adapter.ports[port].tunnelled);
+    }
+  }
 }
 
 Result<> SharedFabric::reserve(ByteView part) const {

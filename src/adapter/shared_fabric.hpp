@@ -36,6 +36,7 @@ constexpr memory::Claim claim_on_srq(std::uint32_t adapter, Srqn srq) {
 
 inline constexpr std::size_t table_alignment = 4096;
 
+/// Only the fabric's owner writes what lies before `qps_to_attend`, apart from the ports' counters.
 struct AdapterState {
   std::uint8_t index;
   ModelId model;
@@ -45,6 +46,11 @@ struct AdapterState {
   /// How many the physical function has room for.
   std::uint8_t virtual_functions;
   Guid guid;
+  /// A bit for each index, so that a packet for no QP touches no record, which would take memory.
+  alignas(64) std::array<std::atomic<std::uint64_t>, qp_capacity / 64> qp_records;
+  MulticastTable multicast;
+  FlowTable steering;
+  alignas(table_alignment) std::array<AddressRecord, address_capacity> addresses;
   std::array<PortRecord, max_ports> ports;
 
   /// Objects with something for the fabric's owner: an event, a flush or a timer.
@@ -53,17 +59,12 @@ struct AdapterState {
   FlagSet<srq_capacity> srqs_to_attend;
   alignas(64) std::atomic<std::uint64_t> event_tickets;
 
-  /// A bit for each index, so that a packet for no QP touches no record, which would take memory.
-  alignas(64) std::array<std::atomic<std::uint64_t>, qp_capacity / 64> qp_records;
-  MulticastTable multicast;
-  FlowTable steering;
   std::array<DestinationTable, max_ports> destinations;
   alignas(table_alignment) std::array<QpRecord, qp_capacity> qps;
   alignas(table_alignment) std::array<transport::AtomicHistory, qp_capacity> atomic_histories;
   alignas(table_alignment) std::array<CqRecord, cq_capacity> cqs;
   alignas(table_alignment) std::array<SrqRecord, srq_capacity> srqs;
   alignas(table_alignment) memory::KeyTable keys;
-  alignas(table_alignment) std::array<AddressRecord, address_capacity> addresses;
 
   /// 0 for a physical function.
   [[nodiscard]] std::uint32_t function() const { return index - physical; }
@@ -102,6 +103,7 @@ struct AdapterState {
   }
 };
 
+/// Only the fabric's owner writes what lies before `adapters_to_attend`.
 struct alignas(table_alignment) FabricState {
   std::uint32_t adapter_count;
   /// Changes whenever a route may have.
@@ -110,13 +112,14 @@ struct alignas(table_alignment) FabricState {
   std::atomic<std::uint32_t> taps;
   /// All that is left to chance comes from it.
   std::uint64_t seed;
-  alignas(64) FlagSet<max_adapters> adapters_to_attend;
-  std::uint32_t last_handle;
+  alignas(64) std::uint32_t last_handle;
+  SubnetManager subnet_manager;
+  std::array<SwitchRecord, max_switches> switches;
+
+  alignas(table_alignment) FlagSet<max_adapters> adapters_to_attend;
   std::atomic<std::uint32_t> last_pairing;
   NetworkState network;
-  SubnetManager subnet_manager;
   memory::Commons commons;
-  std::array<SwitchRecord, max_switches> switches;
   StrictState strict;
   /// Room for fabric::TapState. Without capture and faults none of it is touched.
   alignas(table_alignment) std::array<std::byte, 52 << 20> tap_state;
@@ -138,6 +141,9 @@ class SharedFabric {
   }
   [[nodiscard]] ProcessTable& processes() const { return state().commons.processes; }
   [[nodiscard]] int file() const { return file_.get(); }
+
+  /// For a program, so that a stray pointer of its cannot change what others rely on.
+  void protect_owners_parts() const;
 
   /// Backs a part of the state with memory, so that running out is an error and not a SIGBUS.
   [[nodiscard]] Result<> reserve(ByteView part) const;

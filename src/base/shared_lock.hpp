@@ -1,10 +1,13 @@
 // A lock between processes that survives its holder's death and never waits for long.
 #pragma once
 
+#include <sched.h>
+
 #include <atomic>
 #include <cstdint>
 
 #include "base/process_table.hpp"
+#include "base/system.hpp"
 
 namespace softhca {
 
@@ -31,6 +34,20 @@ struct Locker {
   ProcessId self{};
   Duration patience{};
 };
+
+/// Polls until `done`, or for the locker's patience. False if that ran out.
+template <class Done>
+bool wait_until(const Locker& locker, Done done) {
+  constexpr int spins_per_turn = 200;
+  for (Instant give_up = never;; ::sched_yield()) {
+    for (int spin = 0; spin < spins_per_turn; ++spin, spin_pause()) {
+      if (done()) return true;
+    }
+    const Instant now = monotonic_now();
+    if (give_up == never) give_up = now + locker.patience;
+    if (now >= give_up) return false;
+  }
+}
 
 /// It names the holder by fabric process, since thread ids repeat across PID namespaces.
 /// All zero is unlocked.

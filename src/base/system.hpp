@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <utility>
 
 #include "softhca/reason.hpp"
@@ -40,7 +41,7 @@ class Mapping {
  public:
   Mapping() = default;
   Mapping(Mapping&& other) noexcept
-      : data_(std::exchange(other.data_, nullptr)), size_(other.size_) {}
+      : data_(std::exchange(other.data_, nullptr)), size_(std::exchange(other.size_, 0)) {}
   Mapping& operator=(Mapping other) noexcept {
     std::swap(data_, other.data_);
     std::swap(size_, other.size_);
@@ -48,18 +49,27 @@ class Mapping {
   }
   ~Mapping();
 
-  /// Writable pages of a sparse file, which neither `mlockall` nor a core dump fills.
-  static Result<Mapping> of_file(int fd, std::uint64_t offset, std::size_t size);
+  /// Pages of a sparse file, which neither `mlockall` nor a core dump fills.
+  static Result<Mapping> of_file(int fd, std::uint64_t offset, std::size_t size,
+                                 bool writable = true);
   /// Private zero pages that cost nothing until they are touched.
   static Result<Mapping> anonymous(std::size_t size);
+  /// Zeroed pages of a file, at the offset that equals their address.
+  static Result<Mapping> at_own_offset(int fd, std::size_t size);
+
+  /// Visits the large ones of this process, which `mlockall` has to leave out.
+  static void for_each_large(
+      const std::function<void(std::uint64_t begin, std::uint64_t end)>& visit);
 
   [[nodiscard]] std::byte* data() const { return data_; }
   [[nodiscard]] std::size_t size() const { return size_; }
-  std::byte* release() { return std::exchange(data_, nullptr); }
+  /// Leaves the pages mapped.
+  std::byte* release();
 
  private:
-  Mapping(std::byte* data, std::size_t size) : data_(data), size_(size) {}
-  static Result<Mapping> lazily(int flags, int fd, std::uint64_t offset, std::size_t size);
+  Mapping(std::byte* data, std::size_t size);
+  static Result<Mapping> lazily(int protection, int flags, int fd, std::uint64_t offset,
+                                std::size_t size);
 
   std::byte* data_ = nullptr;
   std::size_t size_ = 0;

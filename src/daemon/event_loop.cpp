@@ -120,7 +120,7 @@ void EventLoop::dispatch(std::span<const epoll_event> events) {
     const ConnectionId id{event.data.u64 >> source_bits};
     const Source source = source_of(event);
     if (source == Source::owner || (source == Source::socket && (event.events & EPOLLHUP) != 0)) {
-      drop(id);
+      drop(id, source == Source::socket);
     } else if (source == Source::joined) {
       poller_.forget(joined_[id].get());
       joined_.erase(id);
@@ -182,7 +182,7 @@ void EventLoop::read_request(ConnectionId id, Way way) {
     const int error = request.error().error_number();
     if (error == EMFILE) return reply_with_error(id, error, "the daemon has no descriptors left");
     connection.asked_by = Way::none;
-    if (error != EAGAIN) drop(id);
+    if (error != EAGAIN) drop(id, request.error().is<reasons::DeviceFailed>());
     return;
   }
   if (request->header.version != control::protocol_version) {
@@ -296,7 +296,7 @@ bool EventLoop::send_replies() {
     const auto found = connections_.find(id);
     // A full socket belongs to a client that does not read its replies.
     if (found != connections_.end() && !send_reply(found->second, reply)) {
-      drop(id);
+      drop(id, true);
       dropped = true;
     }
   }
@@ -313,7 +313,7 @@ Result<> EventLoop::send_reply(Connection& connection, const Message& reply) {
   return connection.mailbox->answer(socket, reply);
 }
 
-void EventLoop::drop(ConnectionId id) {
+void EventLoop::drop(ConnectionId id, bool may_live) {
   const auto node = connections_.extract(id);
   if (node.empty()) return;
   const Connection& connection = node.mapped();
@@ -323,7 +323,8 @@ void EventLoop::drop(ConnectionId id) {
   std::erase_if(watched_, [&](const auto& entry) { return entry.first == id; });
   deferred_.erase(id);
   if (connection.is_user) --users_;
-  if (connection.known_to_service) service_.disconnected(id);
+  if (!connection.known_to_service) return;
+  return may_live ? service_.hung_up(id) : service_.disconnected(id);
 }
 
 std::vector<UniqueFd> EventLoop::close_connections() {

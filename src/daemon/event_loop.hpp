@@ -81,7 +81,7 @@ class EventLoop {
   /// Returns whether a connection had to be dropped.
   bool send_replies();
   Result<> send_reply(Connection& connection, const control::Message& reply);
-  void drop(ConnectionId id);
+  void drop(ConnectionId id, bool may_live = false);
   [[nodiscard]] bool has_known_users() const { return kept_ || users_ > 0 || !joined_.empty(); }
 
   Service& service_;

@@ -10,7 +10,6 @@
 #include "abi/ucma/file.hpp"
 #include "abi/umad/devices.hpp"
 #include "abi/uverbs/device.hpp"
-#include "adapter/regions.hpp"
 #include "base/chance.hpp"
 #include "base/complaint.hpp"
 #include "config/files.hpp"
@@ -22,6 +21,7 @@
 #include "daemon/port_switch.hpp"
 #include "daemon/publishing.hpp"
 #include "daemon/stand_in_sockets.hpp"
+#include "daemon/threads.hpp"
 #include "daemon/udp_listener.hpp"
 #include "diagnose/debugger.hpp"
 #include "embedded/runtime.hpp"
@@ -39,6 +39,7 @@ using control::Request;
 /// However short a QP's timers are, the daemon leaves the processor to the programs for this long.
 constexpr Duration least_rest = 50us;
 constexpr Duration clean_up_retry = 1ms;
+constexpr Duration hung_up_look = 20ms;
 constexpr Duration counter_period = 100ms;
 
 std::string_view text_in(std::span<const char> field) {
@@ -85,6 +86,7 @@ class FabricService final : public Service {
   }
 
   std::optional<Message> handle(const Caller& caller, Message& request) override {
+    notice_endings();
     Message reply;
     const Result<> served = serve(caller, request, reply);
     if (served) return reply;
@@ -105,9 +107,16 @@ class FabricService final : public Service {
     clean_up();
   }
 
+  void hung_up(ConnectionId connection) override {
+    if (processes_.contains(connection)) hung_up_.insert(connection);
+    notice_endings();
+  }
+
   Instant step(Instant now) override {
+    notice_endings();
     clean_up();
-    Instant deadline = dead_.empty() ? never : now + clean_up_retry;
+    Instant deadline = hung_up_.empty() ? never : now + hung_up_look;
+    if (!dead_.empty()) deadline = now + clean_up_retry;
     for (const adapter::ChannelId channel : std::exchange(signalled_, {})) core_->signal(channel);
     for (uverbs::Device* device : uverbs_.devices) {
       deadline = std::min(deadline, device->look(now));
@@ -168,6 +177,11 @@ class FabricService final : public Service {
         return set_named_functions(load_prefix<control::FunctionCount>(request.body), reply);
       case Request::add_view: return add_view(load_prefix<DeviceSet>(request.body), reply);
       case Request::attach: return attach(caller, request, reply);
+      case Request::find_fabric: return find_fabric(reply);
+      case Request::find_file: return find_file(load_prefix<memory::FileId>(request.body), reply);
+      case Request::is_stopped:
+        reply.body = to_bytes(is_stopped(pid_of(load_prefix<ProcessId>(request.body)).value_or(0)));
+        return {};
       case Request::find_process: return find_process(load_prefix<ProcessId>(request.body), reply);
       case Request::signal_channel: return signal_channel(request.body, reply);
       default: break;
@@ -180,8 +194,10 @@ class FabricService final : public Service {
   Result<> serve_files(Process& process, Message& request, Message& reply) {
     switch (request.header.request) {
       case Request::open_file: return open_file(process, request.body, reply);
-      case Request::forget_mapping:
-        return forget_mapping(process, load_prefix<memory::AddressRange>(request.body));
+      case Request::share_file: return share_file(process, request, reply);
+      case Request::unshare_file:
+        core_->files().close(process.process(), load_prefix<memory::FileId>(request.body));
+        return {};
       case Request::close_file:
         return process.close(request.header.file) ? Result<>{} : refuse(reasons::Busy{});
       default: break;
@@ -214,13 +230,12 @@ class FabricService final : public Service {
   }
 
   Result<> attach(const Caller& caller, Message& request, Message& reply) {
-    if (request.descriptors.size() != 2 || processes_.contains(caller.connection)) {
+    const auto attachment = load_prefix<control::Attachment>(request.body);
+    const bool resumes = attachment.resumes != ProcessId::none;
+    if (request.descriptors.size() != (resumes ? 0 : 2) || processes_.contains(caller.connection)) {
       return refuse(reasons::InvalidValue{Quantity::command, raw(Request::attach)});
     }
-    SOFTHCA_TRY(add_copies(reply, {core_->fabric().file(), wake_.get()}));
-    if (const auto* socket = network_->socket())
-      SOFTHCA_TRY(add_copies(reply, {socket->descriptor()}));
-    const auto attachment = load_prefix<control::Attachment>(request.body);
+    if (resumes) return resume(caller, attachment.resumes);
     SOFTHCA_LET(id,
                 core_->admit({std::move(request.descriptors[0]), std::move(request.descriptors[1]),
                               attachment.pid, attachment.canary}));
@@ -233,6 +248,36 @@ class FabricService final : public Service {
     return {};
   }
 
+  Result<> resume(const Caller& caller, ProcessId id) {
+    const auto former = std::ranges::find_if(hung_up_, [&](ConnectionId connection) {
+      const Process& process = *processes_.at(connection);
+      return process.process() == id && process.pid() == caller.pid;
+    });
+    if (former == hung_up_.end())
+      return refuse(reasons::NoSuchObject{ObjectKind::process, raw(id)});
+    auto entry = processes_.extract(hung_up_.extract(former).value());
+    entry.key() = caller.connection;
+    processes_.insert(std::move(entry));
+    return {};
+  }
+
+  /// A process without a connection has ended once its address space has gone, by exit or exec.
+  void notice_endings() {
+    std::erase_if(hung_up_, [&](ConnectionId connection) {
+      const ProcessId id = processes_.at(connection)->process();
+      if (!core_->engine().site().spaces.find(id)->process_gone()) return false;
+      disconnected(connection);
+      return true;
+    });
+  }
+
+  [[nodiscard]] std::optional<int> pid_of(ProcessId id) const {
+    for (const auto& [connection, process] : processes_) {
+      if (process->process() == id) return process->pid();
+    }
+    return std::nullopt;
+  }
+
   Result<> open_netlink(ByteView opening, Message& reply) {
     SOFTHCA_LET(socket,
                 stand_ins_->open(std::bind_front(&FabricService::answer_netlink, this,
@@ -242,14 +287,9 @@ class FabricService final : public Service {
   }
 
   std::vector<Bytes> answer_netlink(const control::NetlinkOpening& asker, ByteView datagram) {
-    const auto pid_of = [&](ProcessId id) -> std::optional<int> {
-      for (const auto& [connection, process] : processes_) {
-        if (process->process() == id) return process->pid();
-      }
-      return std::nullopt;
-    };
-    return netlink::answer(NetlinkInventory(*core_, management_->rdma_cm(), pid_of), asker,
-                           datagram);
+    return netlink::answer(NetlinkInventory(*core_, management_->rdma_cm(),
+                                            std::bind_front(&FabricService::pid_of, this)),
+                           asker, datagram);
   }
 
   static Result<> add_copies(Message& reply, std::initializer_list<int> descriptors) {
@@ -257,6 +297,12 @@ class FabricService final : public Service {
       if (!reply.descriptors.emplace_back(duplicate(fd))) return refuse_with_errno();
     }
     return {};
+  }
+
+  Result<> find_fabric(Message& reply) {
+    SOFTHCA_TRY(add_copies(reply, {core_->fabric().file(), wake_.get()}));
+    const auto* socket = network_->socket();
+    return socket != nullptr ? add_copies(reply, {socket->descriptor()}) : Result<>{};
   }
 
   Result<> find_process(ProcessId id, Message& reply) {
@@ -279,16 +325,20 @@ class FabricService final : public Service {
                                                    : add_copies(reply, {writer->second});
   }
 
-  Result<> forget_mapping(const Process& process, memory::AddressRange range) {
-    Result<> outcome;
-    for (const uverbs::Device* device : uverbs_.devices) {
-      if (device->context().owner() != process.process()) continue;
-      device->context().for_each<adapter::Region>([&](adapter::Region& region) {
-        if (const auto forgotten = region.forget_shared_pages(range); !forgotten)
-          outcome = forgotten;
-      });
-    }
-    return outcome;
+  Result<> share_file(const Process& process, const Message& request, Message& reply) {
+    if (request.descriptors.size() != 1) return refuse(reasons::SystemError{EBADF});
+    SOFTHCA_LET(id,
+                core_->files().open(process.process(), request.descriptors[0],
+                                    load_prefix<control::FileTerms>(request.body).writable != 0));
+    reply.body = to_bytes(id);
+    return {};
+  }
+
+  Result<> find_file(memory::FileId id, Message& reply) {
+    SOFTHCA_LET(handle, core_->files().find(id));
+    reply.body = to_bytes(control::FileTerms{handle.size, handle.writable});
+    reply.descriptors.push_back(std::move(handle.file));
+    return {};
   }
 
   Result<> report_status(Message& reply) {
@@ -401,6 +451,8 @@ class FabricService final : public Service {
   std::optional<StandInSockets> stand_ins_;
   std::uint32_t last_file_ = 0;
   std::map<ConnectionId, std::unique_ptr<Process>> processes_;
+  /// Those that live on without their connection.
+  std::set<ConnectionId> hung_up_;
   /// Those with an object that somebody else is still using.
   std::vector<std::unique_ptr<Process>> dead_;
   std::vector<adapter::ChannelId> signalled_;

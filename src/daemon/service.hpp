@@ -32,8 +32,10 @@ class Service {
   /// present the same request again shortly.
   virtual std::optional<control::Message> handle(const Caller& caller,
                                                  control::Message& request) = 0;
-  /// The connection has closed, or its process has ended.
+  /// The connection's process has ended, or has broken the protocol.
   virtual void disconnected(ConnectionId connection) = 0;
+  /// The connection has closed. A program may have done that without knowing what it was.
+  virtual void hung_up(ConnectionId connection) { disconnected(connection); }
   /// Does what is due; call it before each wait. Returns when to call it again at the latest.
   virtual Instant step(Instant now) = 0;
   /// An eventfd that asks for a step. The event loop drains it.

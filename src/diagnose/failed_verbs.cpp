@@ -164,6 +164,12 @@ class VerbInquiry {
                    {request.access & (Access::remote_write | Access::remote_atomic)})};
     } else if (const auto memory = reason_.as<BadMemory>(); memory && memory->mapped) {
       cause = {describe(reason_), "read-only memory can be registered only without write access"};
+    } else if (const auto pages = reason_.as<NoPages>();
+               pages &&
+               (pages->cause == NoPages::Cause::gpu || pages->cause == NoPages::Cause::device)) {
+      cause = {describe(reason_),
+               "softhca cannot reach the memory of a GPU or another device (no GPUDirect RDMA)",
+               "register host memory, as from malloc or cudaHostAlloc, and copy to and from it"};
     } else if (const auto lacking = reason_.as<Unsupported>()) {
       cause = {
           say("{} does not support {}", {adapter_.name(), static_cast<Access>(lacking->value)})};

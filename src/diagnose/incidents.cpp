@@ -48,6 +48,15 @@ bool is_long(const Scene& scene, const Qp& qp, Instant since, Instant now) {
 void Incidents::report(const Incident& incident, bool by_program) {
   if (raw(incident.request.opcode) >= transport::opcode_traits.size()) return;
   if (incident.kind == Incident::Kind::overrun) return overrun(incident);
+  if (const auto stale = incident.reason.as<reasons::StaleKey>()) {
+    return journal_.tell(
+        ProcessId{stale->owner}, Tone::explanation,
+        {describe(*stale),
+         {"a key keeps the pages that it was registered with, so it does not reach what lies at "
+          "that address now",
+          "deregister memory before giving it up, and register new memory anew"}},
+        incident.count);
+  }
   const std::optional<Qp> qp = scene_.find(incident.qp);
   if (incident.kind == Incident::Kind::dropped) return dropped(qp, incident);
   if (!qp || scene_.program(qp->owner()) == nullptr) return;

@@ -11,7 +11,7 @@ constexpr std::uint64_t max_allocation = 1ULL << 40;
 adapter::Translation translation_of(std::span<std::byte> bytes, bool reachable) {
   const std::uint64_t address = address_of(bytes.data());
   adapter::Translation translation{.address = address, .length = bytes.size(), .iova = address};
-  if (reachable) translation.shared_pages = {address, address + bytes.size()};
+  if (reachable) translation.way = memory::Way::pointer;
   return translation;
 }
 

@@ -1,7 +1,6 @@
 #include "engine/core.hpp"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 
 #include "engine/tap/tap_keeper.hpp"
 #include "engine/wire.hpp"
@@ -18,8 +17,9 @@ SharedPages::~SharedPages() {
 Core::Core(adapter::SharedFabric fabric, Options options)
     : options_(std::move(options)),
       fabric_(std::move(fabric)),
-      spaces_(fabric_.processes()),
-      site_{fabric_, spaces_, {&fabric_.processes(), *fabric_.processes().add()}} {}
+      files_(fabric_.state().commons),
+      spaces_(fabric_.state().commons, {&fabric_.processes(), *fabric_.processes().add()}, *this),
+      site_{fabric_, spaces_, spaces_.locker()} {}
 
 // Whoever explained things has gone before.
 Core::~Core() { witness = nullptr; }
@@ -41,9 +41,7 @@ Result<std::unique_ptr<Core>> Core::create(Options options) {
 Result<> Core::start() {
   fabric_.state().seed = options_.seed;
   SOFTHCA_LET(file, make_shared_file("softhca-memory", memory::shared_file_size));
-  SOFTHCA_LET(space, memory::Space::open(memory::Space::Kind::trusted,
-                                         {std::move(file), open_file("/proc/self/mem", O_RDWR)}));
-  spaces_.add(self(), std::move(space));
+  SOFTHCA_TRY(spaces_.add(self(), {std::move(file), open_file("/proc/self/mem", O_RDWR)}));
 
   if (options_.uplink != nullptr) fabric_.state().network.open();
   for (const model::Function& function : model::functions_of(options_.adapters)) {
@@ -68,6 +66,7 @@ Result<> Core::start() {
 }
 
 Instant Core::step(Instant now) {
+  spaces_.drop_closed_files();
   const Instant wire_due = wire_ ? wire_->step(now) : never;
   woken_ = false;
   const Instant taps_due = taps_ ? taps_->step(now) : never;
@@ -119,12 +118,8 @@ void Core::attend(QpAddress qp, Instant now) {
 }
 
 Result<SharedPages> Core::allocate(std::size_t size) {
-  SOFTHCA_LET(mapping, Mapping::anonymous(page_ceil(std::max<std::size_t>(size, 1))));
   const int file = spaces_.find(self())->handles().shared_file.get();
-  if (::syscall(SYS_mmap, mapping.data(), mapping.size(), PROT_READ | PROT_WRITE,
-                MAP_SHARED | MAP_FIXED, file, address_of(mapping.data())) == -1) {
-    return refuse_with_errno();
-  }
+  SOFTHCA_LET(mapping, Mapping::at_own_offset(file, std::max<std::size_t>(size, 1)));
   return SharedPages(std::move(mapping), file);
 }
 
@@ -139,12 +134,14 @@ void Core::signal(adapter::ChannelId channel) {
 }
 
 Result<ProcessId> Core::admit(memory::SpaceHandles handles) {
-  SOFTHCA_LET(space, memory::Space::open(memory::Space::Kind::peer, std::move(handles)));
   const std::optional<ProcessId> process = fabric_.processes().add();
   if (!process) return refuse(reasons::Exhausted{ObjectKind::process, ProcessTable::capacity - 1});
-  // The slot's last process may have died in the middle of a lease.
-  std::construct_at(&fabric_.state().commons.leases[ProcessTable::slot_of(*process)]);
-  spaces_.add(*process, std::move(space));
+  fabric_.state().commons.leases[ProcessTable::slot_of(*process)].clear();
+  if (const Result<> added = spaces_.add(*process, std::move(handles)); !added) {
+    fabric_.processes().mark_dead(*process);
+    fabric_.processes().remove(*process);
+    return refuse(added.error());
+  }
   return *process;
 }
 
@@ -158,6 +155,7 @@ void Core::dismiss(ProcessId process) {
   if (const memory::SpaceHandles* handles = handles_of(process)) {
     punch_hole(handles->shared_file.get(), 0, memory::shared_file_size);
   }
+  files_.close_all_of(process);
   fabric_.processes().remove(process);
   spaces_.drop_departed();
 }

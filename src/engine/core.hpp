@@ -10,6 +10,7 @@
 #include "adapter/adapter.hpp"
 #include "engine/engine.hpp"
 #include "fabric/subnet.hpp"
+#include "memory/shared_files.hpp"
 
 namespace softhca::fabric {
 class Uplink;
@@ -51,7 +52,7 @@ class Witness {
   ~Witness() = default;
 };
 
-class Core final : private Surroundings {
+class Core final : private Surroundings, private memory::Directory {
  public:
   struct Options {
     std::vector<AdapterSpec> adapters;
@@ -99,6 +100,7 @@ class Core final : private Surroundings {
   const memory::SpaceHandles* handles_of(ProcessId process);
   /// Once the process has died and its objects have gone.
   void dismiss(ProcessId process);
+  [[nodiscard]] memory::SharedFiles& files() { return files_; }
 
   void tell(ProcessId reader, Tone tone, std::string_view text) override {
     if (witness != nullptr) witness->tell(reader, tone, text);
@@ -114,12 +116,20 @@ class Core final : private Surroundings {
   void report(const Incident& incident) override {
     if (witness != nullptr) witness->report(incident);
   }
+  Result<memory::SpaceHandles> find_process(ProcessId process) override {
+    return refuse(reasons::NoSuchObject{ObjectKind::process, raw(process)});
+  }
+  Result<memory::FileHandle> find_file(memory::FileId file) override { return files_.find(file); }
+  void report(const reasons::StaleKey& use) override {
+    engine_->report_sparingly({.kind = Incident::Kind::stale_key, .reason = use});
+  }
   void run_chores(Instant now);
   void attend_flagged(Instant now);
   void attend(QpAddress qp, Instant now);
 
   Options options_;
   adapter::SharedFabric fabric_;
+  memory::SharedFiles files_;
   memory::Spaces spaces_;
   adapter::Site site_;
   std::optional<Engine> engine_;

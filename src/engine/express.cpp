@@ -127,7 +127,6 @@ bool run(const Codec& codec, ProcessId self, const QpRecord& qp, const Sender& s
   if (!locked || !has_same_peer(qp, lane)) [[unlikely]] {
     return false;
   }
-  lane.follow(sender.lease);
 
   PlainRequest request;
   transport::InlineRoom room;
@@ -158,7 +157,7 @@ template <class Codec>
     const ProcessId self = engine.site_.locker.self;
     const Locked locked(qp.sending.lock, self, Locked::IfFree{});
     if (locked) [[likely]] {
-      memory::Lease lease(engine.leases_, lane.slot);
+      memory::Lease lease(engine.leases_);
       if (!express::is_ready(engine, qp, lane) ||
           !express::run(std::get<Codec>(model::concrete), self, qp, {lane, lease})) [[unlikely]] {
         engine.run_and_open_lane(lease, adapter, qp, lane);

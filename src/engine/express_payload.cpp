@@ -3,7 +3,6 @@
 namespace softhca::engine::express {
 namespace {
 
-using memory::CachedKey;
 using memory::Segment;
 
 bool resolve(const Sender& sender, AdapterState& adapter, memory::Domain domain, Access access,
@@ -14,25 +13,18 @@ bool resolve(const Sender& sender, AdapterState& adapter, memory::Domain domain,
       .resolve_region(domain, raw(bytes.key), access, bytes.address, bytes.length, extent);
 }
 
-bool resolve(const Sender& sender, AdapterState& adapter, memory::Domain domain, Access access,
-             const Segment& bytes, CachedKey& cache, memory::Extent& extent) {
-  if (!resolve(sender, adapter, domain, access, bytes, extent)) return false;
-  if (extent.direct != nullptr) cache = CachedKey(bytes.key, extent);
-  return true;
-}
-
 bool resolve_source(const Sender& sender, const Segment& data, bool inlined,
                     memory::Extent& extent) {
   extent = memory::extent_of(pointer_to(data.address), data.length);
   return inlined || resolve(sender, sender.adapter(), sender.qp().connection.parameters.domain,
-                            Access::none, data, sender.lane.source, extent);
+                            Access::none, data, extent);
 }
 
 }  // namespace
 
 [[gnu::flatten]] bool may_send(Sender sender, Segment data) {
   memory::Extent extent;
-  return sender.lane.source.grants(data) || resolve_source(sender, data, false, extent);
+  return resolve_source(sender, data, false, extent);
 }
 
 [[gnu::noinline, gnu::flatten]] bool copy_by_key_tables(Sender sender, Segment data, bool inlined,
@@ -42,8 +34,7 @@ bool resolve_source(const Sender& sender, const Segment& data, bool inlined,
   memory::Extent to;
   if (!resolve_source(sender, data, inlined, from) ||
       !resolve(sender, *lane.there, target.domain,
-               target.by_rkey ? Access::remote_write : Access::local_write, target.bytes,
-               target.by_rkey ? lane.write_target : lane.receive_target, to)) {
+               target.by_rkey ? Access::remote_write : Access::local_write, target.bytes, to)) {
     return false;
   }
   if (target.by_rkey && to.direct != nullptr) {

@@ -30,18 +30,6 @@ bool may_send(Sender sender, memory::Segment data);
 bool copy_by_key_tables(Sender sender, memory::Segment data, bool inlined, const Target& target);
 bool copy_from_rkey(Sender sender, memory::Segment remote, memory::Segment local);
 
-inline bool copy_by_cached_keys(const Lane& lane, const transport::PlainRequest& request,
-                                const memory::CachedKey& key, const memory::Segment& target) {
-  if (!key.grants(target) || !(request.inlined || lane.source.grants(request.data))) [[unlikely]] {
-    return false;
-  }
-  const std::uint64_t source = request.data.address;
-  memory::copy_with_tail_last(key.at(target.address),
-                              request.inlined ? pointer_to(source) : lane.source.at(source),
-                              target.length);
-  return true;
-}
-
 inline memory::Segment remote_bytes_of(const transport::PlainRequest& request) {
   return {raw(request.remote_address), request.data.length, Lkey{raw(request.rkey)}};
 }
@@ -49,9 +37,7 @@ inline memory::Segment remote_bytes_of(const transport::PlainRequest& request) {
 inline bool copy_to_rkey(const Sender& sender, const transport::PlainRequest& request) {
   const Lane& lane = sender.lane;
   const memory::Segment target = remote_bytes_of(request);
-  // The key is only ever cached for a peer that takes writes.
-  return copy_by_cached_keys(lane, request, lane.write_target, target) ||
-         (lane.peer_takes_writes &&
+  return (lane.peer_takes_writes &&
           copy_by_key_tables(sender, request.data, request.inlined,
                              {target, lane.peer->connection.parameters.domain, true}));
 }
@@ -63,8 +49,7 @@ inline bool copy_to_receive(const Sender& sender, const transport::PlainRequest&
     return false;
   }
   const memory::Segment target{first.address, request.data.length, first.key};
-  return copy_by_cached_keys(sender.lane, request, sender.lane.receive_target, target) ||
-         copy_by_key_tables(sender, request.data, request.inlined, {target, receive.domain, false});
+  return copy_by_key_tables(sender, request.data, request.inlined, {target, receive.domain, false});
 }
 
 }  // namespace softhca::engine::express

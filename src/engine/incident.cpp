@@ -12,6 +12,8 @@ std::uint64_t key_of(const Incident& incident) {
   incident.reason.visit([&]<class Kind>(const Kind& /*reason*/) {
     key = key << 8 | reasons::index_in<Kind>(reasons::All{});
   });
+  if (const auto stale = incident.reason.as<reasons::StaleKey>())
+    return key << 40 | raw(stale->key);
   const QpName& qp = incident.qp.identity != 0 ? incident.qp : incident.recipient;
   return (key << 8 | qp.adapter) << 32 | qp.identity;
 }

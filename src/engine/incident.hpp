@@ -53,6 +53,8 @@ struct Incident {
     /// A packet is lost, and no timer will notice. `qp` sent it, unless it came from outside.
     dropped,
     overrun,
+    /// The reason is a StaleKey.
+    stale_key,
   };
 
   Kind kind{};

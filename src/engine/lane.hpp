@@ -3,7 +3,6 @@
 #pragma once
 
 #include "adapter/shared_fabric.hpp"
-#include "memory/cached_key.hpp"
 
 namespace softhca::engine {
 
@@ -43,10 +42,7 @@ struct alignas(64) Lane {
   /// It holds while both routes have this pairing, and the fabric this topology. 0: never.
   std::uint32_t pairing;
   std::uint32_t topology;
-  /// The keys hold while the same lease slot is in the same era.
-  std::uint32_t era;
   std::uint32_t longest_packet;
-  memory::LeaseSlot* slot;
   adapter::QpRecord* peer;
   const ProcessTable::Life* peer_life;
   adapter::Traffic* near_traffic;
@@ -64,13 +60,10 @@ struct alignas(64) Lane {
   /// its next completion.
   Hint write_shift, watched_line;
   adapter::RingView requests;
-  memory::CachedKey source;
-  memory::CachedKey write_target;
   KnownCq send_cq;
   adapter::AdapterState* here;
 
   // Only for messages that take a receive.
-  memory::CachedKey receive_target;
   adapter::AdapterState* there;
   adapter::RingView receives;
   KnownCq receive_cq;
@@ -79,17 +72,6 @@ struct alignas(64) Lane {
   /// In place of `pairing`, for a route to another machine.
   std::uint32_t foreign_pairing;
   std::uint32_t longest_message;
-
-  /// Drops the keys, unless they hold under this lease.
-  void follow(const memory::Lease& lease) {
-    const std::uint32_t current = lease.slot()->era.load();
-    if (era == current && slot == lease.slot()) [[likely]] {
-      return;
-    }
-    source = write_target = receive_target = {};
-    slot = lease.slot();
-    era = current;
-  }
 
   // Call one of these before a request is posted. The peer may be spinning on the line that tells
   // it of the request, and fetching that line takes about as long as posting.

@@ -32,13 +32,9 @@ bool fetch_lone_request(const Lane& lane, PlainRequest& request, transport::Inli
 }
 
 /// Null if it takes a system call to reach, or its key does not grant it.
-const std::byte* bytes_to_send(const Sender& sender, const PlainRequest& request) {
+const std::byte* bytes_to_send(const Sender& /*sender*/, const PlainRequest& request) {
   if (request.inlined) return pointer_to(request.data.address);
-  const memory::CachedKey& key = sender.lane.source;
-  sender.lane.follow(sender.lease);
-  const bool direct =
-      key.grants(request.data) || (may_send(sender, request.data) && key.grants(request.data));
-  return direct ? key.at(request.data.address) : nullptr;
+  return nullptr;
 }
 
 std::optional<Opcode> whole_message_in(wire::Operation operation) {
@@ -132,7 +128,6 @@ std::optional<Opcode> whole_message_in(wire::Operation operation) {
       !has_foreign_lane(engine, adapter, qp, qp.receiving.route, lane)) {
     return false;
   }
-  lane.follow(lease);
   const Sender sender{lane, lease};
   const PlainRequest request{.opcode = *opcode,
                              .inlined = true,

@@ -1,7 +1,6 @@
 // The hooks of libsofthca-strict.so: they tell the preload library of memory that comes and goes.
 #include <dlfcn.h>
 #include <malloc.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <array>
@@ -47,8 +46,6 @@ constinit Next<void*(size_t, size_t)> next_calloc("calloc"), next_memalign("mema
 constinit Next<int(void**, size_t, size_t)> next_posix_memalign("posix_memalign");
 constinit Next<void*(void*, size_t)> next_realloc("realloc");
 constinit Next<void(void*)> next_free("free");
-constinit Next<int(void*, size_t)> next_munmap("munmap");
-constinit Next<void*(void*, size_t, int, int, int, off_t)> next_mmap("mmap");
 constinit Next<void(int)> next_exit("_exit");
 
 /// Another allocator may hand a freed block out again through calls that pass these hooks by.
@@ -103,12 +100,6 @@ class Release {
   bool own_mapping_ = false;
 };
 
-void announce_unmapping(const void* start, size_t size, std::uint64_t epoch) {
-  if (Listener* told = listener()) {
-    told->unmapped(address_of(start), address_of(start) + size, epoch);
-  }
-}
-
 void announce_exit(int /*status*/, void* /*argument*/) {
   if (Listener* told = listener()) told->exiting();
 }
@@ -121,8 +112,6 @@ const void* library_of(const void* address) {
 [[gnu::constructor]] void start() {
   // dlsym is not safe in a signal handler, and clears dlerror.
   next_exit.get();
-  next_mmap.get();
-  next_munmap.get();
   allocator_is_glibc =
       library_of(reinterpret_cast<void*>(next_free.get())) ==
           library_of(::dlsym(RTLD_NEXT, "gnu_get_libc_version")) &&
@@ -189,31 +178,3 @@ SOFTHCA_HOOK void _exit(int status) {
 }
 
 SOFTHCA_HOOK void _Exit(int status) noexcept { _exit(status); }
-
-// As in preload/memory_hooks.cpp: UCX and Open MPI must find libc's own under these names.
-#ifdef __x86_64__
-#define SOFTHCA_LIBC_VERSION "GLIBC_2.2.5"
-#else
-#define SOFTHCA_LIBC_VERSION "GLIBC_2.17"
-#endif
-asm(".symver softhca_hook_munmap, munmap@" SOFTHCA_LIBC_VERSION);
-asm(".symver softhca_hook_mmap, mmap@" SOFTHCA_LIBC_VERSION);
-asm(".symver softhca_hook_mmap, mmap64@" SOFTHCA_LIBC_VERSION);
-
-SOFTHCA_HOOK int softhca_hook_munmap(void* start, size_t size) noexcept {
-  const std::uint64_t epoch = softhca_heap_watch.epoch.load();
-  const int result = next_munmap.get()(start, size);
-  if (result == 0) announce_unmapping(start, size, epoch);
-  return result;
-}
-
-SOFTHCA_HOOK void* softhca_hook_mmap(void* start, size_t size, int protection, int flags, int fd,
-                                     off_t offset) noexcept {
-  const std::uint64_t epoch = softhca_heap_watch.epoch.load();
-  void* mapped = next_mmap.get()(start, size, protection, flags, fd, offset);
-  // A shared mapping may bring the very same pages back.
-  if (mapped != MAP_FAILED && (flags & MAP_FIXED) != 0 && (flags & MAP_SHARED) == 0) {
-    announce_unmapping(start, size, epoch);
-  }
-  return mapped;
-}

@@ -1,5 +1,5 @@
-// What joins the two libraries of a strict program. The second one only hooks the allocator,
-// unmapping and exit, and is a library of its own so that no other program has those hooks.
+// What joins the two libraries of a strict program. The second one only hooks the allocator
+// and exit, and is a library of its own so that no other program has those hooks.
 #pragma once
 
 #include <atomic>

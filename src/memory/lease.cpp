@@ -3,6 +3,8 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <memory>
+#include <span>
 
 namespace softhca::memory {
 namespace {
@@ -30,6 +32,23 @@ bool holds(const LeaseSlot& slot, Claim claim) {
   }
 }
 
+void ProcessLeases::clear() {
+  const std::size_t used = std::min<std::size_t>(slots_used.exchange(0), capacity);
+  for (LeaseSlot& slot : std::span(slots).first(used)) std::construct_at(&slot);
+}
+
+void ProcessLeases::await_other_threads() const {
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  for (const LeaseSlot& slot :
+       std::span(slots).first(std::min<std::size_t>(slots_used.load(), capacity))) {
+    const std::uint32_t turn = slot.turn.load();
+    // This thread has one only if the caller is a signal handler.
+    while (turn % 2 == 1 && slot.turn.load() == turn && slot.thread != Lease::this_thread()) {
+      ::sched_yield();
+    }
+  }
+}
+
 Grace::Grace(const ProcessTable& processes, LeaseTable& leases, Claim claim,
              const LeaseSlot* except)
     : processes_(&processes) {
@@ -40,8 +59,7 @@ Grace::Grace(const ProcessTable& processes, LeaseTable& leases, Claim claim,
     auto& [slots_used, slots] = leases[index];
     for (std::size_t i = 0; i < std::min<std::size_t>(slots_used.load(), slots.size()); ++i) {
       if (!holds(slots[i], claim)) continue;
-      // A lease that begins after the look at its turn finds the new era.
-      ++slots[i].era;
+      slots[i].outdated.store(true);
       const std::uint32_t turn = slots[i].turn.load();
       if (turn % 2 == 1 && &slots[i] != except) users_.push_back({process, &slots[i], turn});
     }

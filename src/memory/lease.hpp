@@ -16,11 +16,13 @@ enum class Claim : std::uint32_t {};
 struct alignas(64) LeaseSlot {
   /// Odd while a thread holds the slot.
   std::atomic<std::uint32_t> turn;
-  /// More than `claims` holds means that everything is claimed.
+  /// More than `claims` holds means that everything is claimed. No request needs that many.
   std::atomic<std::uint32_t> count;
-  /// Changes when the claims are dropped, and when something that is claimed dies or changes.
-  std::atomic<std::uint32_t> era;
-  std::array<std::atomic<Claim>, 13> claims;
+  /// Tells the holder from the other threads of its process.
+  std::atomic<const void*> thread;
+  /// Something that is claimed has died, so the next lease starts without claims.
+  std::atomic<bool> outdated;
+  std::array<std::atomic<Claim>, 123> claims;
 };
 
 struct ProcessLeases {
@@ -28,6 +30,11 @@ struct ProcessLeases {
 
   std::atomic<std::uint32_t> slots_used;
   std::array<LeaseSlot, capacity> slots;
+
+  /// For a new process. The last one may have died in the middle of a lease.
+  void clear();
+  /// For the process itself: waits until its other threads have ended or renewed their leases.
+  void await_other_threads() const;
 };
 
 using LeaseTable = std::array<ProcessLeases, ProcessTable::capacity>;
@@ -36,20 +43,18 @@ using LeaseTable = std::array<ProcessLeases, ProcessTable::capacity>;
 /// is used again and again costs no fence.
 class Lease {
  public:
-  explicit Lease(ProcessLeases& leases) {
-    take_any_slot(leases);
-    forget_if_crowded();
-  }
-  /// In the slot of an earlier lease of this process, and so with its claims, if that is free.
-  Lease(ProcessLeases& leases, LeaseSlot* earlier) : slot_(earlier) {
-    if (earlier == nullptr || !try_slot()) [[unlikely]] {
-      take_any_slot(leases);
+  explicit Lease(ProcessLeases& leases) : slot_(&leases.slots[preferred_slot]) {
+    if (leases.slots_used.load(std::memory_order_relaxed) <= preferred_slot || !try_slot())
+        [[unlikely]] {
+      find_slot(leases);
     }
-    forget_if_crowded();
+    slot_->thread.store(this_thread(), std::memory_order_relaxed);
+    forget_if_due();
   }
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
   ~Lease() {
+    slot_->thread.store(nullptr, std::memory_order_relaxed);
     slot_->turn.store(slot_->turn.load(std::memory_order_relaxed) + 1, std::memory_order_release);
   }
 
@@ -67,32 +72,43 @@ class Lease {
   /// Lets waiters go on. Whatever was resolved before must be resolved again.
   void renew() {
     slot_->turn += 2;
-    forget_if_crowded();
+    forget_if_due();
+  }
+  /// Whether it should be renewed before the next request, so that its claims stay exact.
+  [[nodiscard]] bool crowded() const {
+    constexpr std::uint32_t crowd = 8;
+    return slot_->count.load(std::memory_order_relaxed) > crowd;
   }
 
+  /// Drops the claims that are made during its life.
+  class Scope {
+   public:
+    explicit Scope(Lease& lease) : slot_(*lease.slot_), count_(slot_.count.load()) {}
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope() { slot_.count.store(count_); }
+
+   private:
+    LeaseSlot& slot_;
+    std::uint32_t count_;
+  };
+
   [[nodiscard]] LeaseSlot* slot() const { return slot_; }
+  static const void* this_thread() { return &preferred_slot; }
 
  private:
   bool try_slot() { return (slot_->turn.fetch_or(1) & 1) == 0; }
-  void take_any_slot(ProcessLeases& leases) {
-    slot_ = &leases.slots[preferred_slot];
-    if (leases.slots_used.load(std::memory_order_relaxed) <= preferred_slot || !try_slot())
-        [[unlikely]] {
-      find_slot(leases);
-    }
-  }
   void find_slot(ProcessLeases& leases);
-  void forget_if_crowded() {
-    constexpr std::uint32_t crowd = 8;
-    if (slot_->count.load(std::memory_order_relaxed) > crowd) [[unlikely]] {
-      slot_->count.store(0, std::memory_order_relaxed);
-      ++slot_->era;
+  void forget_if_due() {
+    if (crowded() || slot_->outdated.load(std::memory_order_relaxed)) [[unlikely]] {
+      slot_->outdated.store(false);
+      slot_->count.store(0);
     }
   }
 
   [[gnu::tls_model("initial-exec")]] static inline thread_local std::uint32_t preferred_slot = 0;
 
-  LeaseSlot* slot_ = nullptr;
+  LeaseSlot* slot_;
 };
 
 /// The leases that may still use an object that has just been marked dead.

@@ -1,30 +1,11 @@
 // Copies that span extents, or need a system call.
 #include "memory/payload.hpp"
 
+#include "memory/bus_errors.hpp"
+#include "memory/piece.hpp"
+
 namespace softhca::memory {
 namespace {
-
-/// A run of bytes that are all reached in the same way.
-struct Piece {
-  std::byte* direct;
-  Space* space;
-  std::uint64_t address;
-  std::size_t length;
-  bool unpinned = false;
-
-  [[nodiscard]] Reached read(std::size_t offset, LocalBytes to) const {
-    to.unpinned = unpinned;
-    return space->read(address + offset, to);
-  }
-  [[nodiscard]] Reached write(std::size_t offset, LocalBytes from) const {
-    from.unpinned = unpinned;
-    return space->write(address + offset, from);
-  }
-  [[nodiscard]] bool own_unshared() const { return direct == nullptr && space->is_own(); }
-  [[nodiscard]] bool in_shared_file() const {
-    return direct != nullptr && space != nullptr && direct != pointer_to(address);
-  }
-};
 
 class Cursor {
  public:
@@ -32,23 +13,8 @@ class Cursor {
 
   Piece piece() {
     while (offset_ >= extent_->length) offset_ -= (extent_++)->length;
-    Piece piece{nullptr, extent_->space, extent_->address + offset_, extent_->length - offset_};
-    if (extent_->direct != nullptr) {
-      piece.direct = extent_->direct + offset_;
-    } else if (allows(extent_->region->access, Access::on_demand)) {
-      piece.unpinned = true;
-    } else if (extent_->region->shared.load(std::memory_order_relaxed)) {
-      const auto [begin, end] = extent_->region->shared_pages;
-      if (piece.address < begin) {
-        piece.length = std::min(piece.length, begin - piece.address);
-      } else if (piece.address < end) {
-        piece.length = std::min({piece.length, end - piece.address, Space::contiguous_bytes});
-        piece.direct = piece.space->shared(piece.address);
-      }
-    }
-    return piece;
+    return piece_of(*extent_, offset_);
   }
-
   void advance(std::size_t length) { offset_ += length; }
 
  private:
@@ -57,69 +23,83 @@ class Cursor {
 };
 
 Copied as_source(Reached reached) {
-  if (reached == Reached::yes) return Copied::yes;
-  return reached == Reached::fault ? Copied::bad_source : Copied::source_gone;
+  constexpr std::array results{Copied::yes, Copied::bad_source, Copied::source_gone, Copied::busy};
+  return results[raw(reached)];
 }
 
 Copied as_target(Reached reached) {
-  if (reached == Reached::yes) return Copied::yes;
-  return reached == Reached::fault ? Copied::bad_target : Copied::target_gone;
+  constexpr std::array results{Copied::yes, Copied::bad_target, Copied::target_gone, Copied::busy};
+  return results[raw(reached)];
 }
 
-/// The kernel checks this process's pointers for us, which saves a call. A failure does not say
-/// which side was bad.
-bool copy_in_one_call(const Piece& to, const Piece& from, std::size_t length, std::size_t tail) {
-  if (from.own_unshared()) {
-    const LocalBytes bytes{pointer_to(from.address), length, tail};
-    if (to.in_shared_file()) return to.space->write_shared(to.address, bytes);
-    if (to.direct == nullptr) return to.write(0, bytes) == Reached::yes;
-  } else if (to.own_unshared()) {
-    const LocalBytes bytes{pointer_to(to.address), length, tail};
-    if (from.in_shared_file()) return from.space->read_shared(from.address, bytes);
-    if (from.direct == nullptr) return from.read(0, bytes) == Reached::yes;
-  }
-  return false;
+/// What the kernel can take as this process's side of a call. It checks the pointer for us.
+std::byte* as_local_buffer(const Piece& piece) {
+  if (piece.pointer != nullptr) return piece.pointer;
+  return piece.space->is_own() ? pointer_to(piece.address) : nullptr;
 }
 
+Reached fetch(const Piece& from, std::size_t start, LocalBytes to) {
+  const Transfer reading(from, start + to.size, Transfer::Kind::read);
+  return reading ? from.move(Direction::read, start, to, reading) : Reached::busy;
+}
+
+/// Each side by itself, which passes over a page's protection and tells which side is bad.
 [[gnu::noinline]] Copied copy_by_bouncing(const Piece& to, const Piece& from, std::size_t length,
-                                          std::size_t tail) {
+                                          std::size_t tail, const Transfer& writing) {
   std::array<std::byte, 16384> buffer;
   for (std::size_t done = 0; done < length;) {
     const std::size_t size = std::min(buffer.size(), length - done);
-    const Copied fetched = as_source(from.read(done, {buffer.data(), size}));
-    if (fetched != Copied::yes) return fetched;
+    if (!from.exposed && from.pointer != nullptr) {
+      std::memcpy(buffer.data(), from.pointer + done, size);
+    } else if (const Reached read = fetch(from, done, {buffer.data(), size});
+               read != Reached::yes) {
+      return as_source(read);
+    }
     const LocalBytes bytes{buffer.data(), size, done + size == length ? std::min(tail, size) : 0};
-    const Copied placed = as_target(to.write(done, bytes));
-    if (placed != Copied::yes) return placed;
+    if (!to.exposed && to.pointer != nullptr) {
+      copy_with_tail_last(to.pointer + done, buffer.data(), size);
+    } else if (const Reached written = to.move(Direction::write, done, bytes, writing);
+               written != Reached::yes) {
+      return as_target(written);
+    }
     done += size;
   }
   return Copied::yes;
 }
 
 Copied copy_piece(const Piece& to, const Piece& from, std::size_t length, Order order) {
-  if (to.direct != nullptr && from.direct != nullptr) {
-    copy_with_tail_last(to.direct, from.direct, length);
+  const Transfer writing(to, length, Transfer::Kind::write);
+  if (!writing) return Copied::busy;
+  if (to.pointer != nullptr && from.pointer != nullptr &&
+      touch(to.may_fault || from.may_fault,
+            [&] { copy_in_order(to.pointer, from.pointer, length, order); })) {
     return Copied::yes;
   }
-  const std::size_t tail = order == Order::any ? 0 : tail_of(to.address, length);
-  if (copy_in_one_call(to, from, length, tail)) return Copied::yes;
-  if (from.direct != nullptr) {
-    return as_target(to.write(0, {from.direct, length, tail}));
+  const std::size_t tail =
+      order == Order::any ? 0 : tail_of(to.pointer ? address_of(to.pointer) : to.address, length);
+  std::byte* const source = as_local_buffer(from);
+  std::byte* const target = as_local_buffer(to);
+  Reached reached = Reached::fault;
+  if (source != nullptr && (to.pointer == nullptr || (to.exposed && from.pointer != nullptr))) {
+    reached = to.move(Direction::write, 0, {source, length, tail}, writing);
+  } else if (target != nullptr && from.region != nullptr) {
+    reached = fetch(from, 0, {target, length, tail});
   }
-  if (to.direct != nullptr) {
-    return as_source(from.read(0, {to.direct, length, tail}));
-  }
-  return copy_by_bouncing(to, from, length, tail);
+  if (reached == Reached::yes || reached == Reached::busy) return as_target(reached);
+  return copy_by_bouncing(to, from, length, tail, writing);
 }
 
 }  // namespace
 
-[[gnu::noinline]] Copied copy_piecewise(const Payload& to, const Payload& from, Order order) {
+[[gnu::noinline, gnu::flatten]] Copied copy_piecewise(const Payload& to, const Payload& from,
+                                                      Order order) {
   Cursor target(to);
   Cursor source(from);
   for (std::size_t left = from.length; left != 0;) {
-    const Piece into = target.piece();
     const Piece out_of = source.piece();
+    if (out_of.state != Reached::yes) return as_source(out_of.state);
+    const Piece into = target.piece();
+    if (into.state != Reached::yes) return as_target(into.state);
     const std::size_t length = std::min({left, into.length, out_of.length});
     left -= length;
     const Copied copied = copy_piece(into, out_of, length, left == 0 ? order : Order::any);

@@ -5,9 +5,10 @@
 #include <atomic>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 
 #include "memory/key_table.hpp"
-#include "memory/space.hpp"
+#include "memory/transfer.hpp"
 
 namespace softhca::memory {
 
@@ -15,6 +16,8 @@ struct Extent {
   /// Set if all of it can be reached by pointer.
   std::byte* direct;
   std::uint32_t length;
+  /// Others reach the same bytes by system call, so a write by `direct` must be announced.
+  bool exposed;
   /// The rest is unset for bytes that belong to no region.
   Space* space;
   std::uint64_t address;
@@ -55,10 +58,6 @@ inline std::size_t tail_of(std::uint64_t address, std::size_t length) {
 }
 
 inline void copy_with_tail_last(std::byte* to, const std::byte* from, std::size_t length) {
-  if (length == 8 && address_of(to) % 8 == 0) {
-    std::atomic_thread_fence(std::memory_order_release);
-    return store(to, load<std::uint64_t>(from));
-  }
   const std::size_t tail = tail_of(address_of(to), length);
   const std::size_t head = length - tail;
   if (head != 0) std::memmove(to, from, head);
@@ -75,6 +74,14 @@ inline void copy_with_tail_last(std::byte* to, const std::byte* from, std::size_
 /// Whether a reader may watch the last byte, and take it to mean that all have arrived.
 enum class Order : std::uint8_t { any, last_byte_last };
 
+inline void copy_in_order(std::byte* to, const std::byte* from, std::size_t length, Order order) {
+  if (order == Order::any) {
+    std::memmove(to, from, length);
+  } else {
+    copy_with_tail_last(to, from, length);
+  }
+}
+
 Copied copy_piecewise(const Payload& to, const Payload& from, Order order);
 
 /// Copies `from`; `to` is at least as long.
@@ -85,11 +92,13 @@ inline Copied copy(const Payload& to, const Payload& from, Order order = Order::
   if (target.direct != nullptr && source.direct != nullptr &&
       to.offset + from.length <= target.length && from.offset + from.length <= source.length)
       [[likely]] {
-    if (order == Order::any) {
-      std::memmove(target.direct + to.offset, source.direct + from.offset, from.length);
-    } else {
-      copy_with_tail_last(target.direct + to.offset, source.direct + from.offset, from.length);
+    std::optional<Transfer> transfer;
+    if (target.exposed) {
+      transfer.emplace(target.space->home(), private_object(target.region->owner),
+                       target.address + to.offset, from.length, Transfer::Kind::write);
+      if (!*transfer) return Copied::busy;
     }
+    copy_in_order(target.direct + to.offset, source.direct + from.offset, from.length, order);
     return Copied::yes;
   }
   return copy_piecewise(to, from, order);

@@ -1,6 +1,9 @@
 // The rarer uses of keys: refusals, windows and atomics.
 #include "memory/reach.hpp"
 
+#include "memory/bus_errors.hpp"
+#include "memory/piece.hpp"
+
 namespace softhca::memory {
 namespace {
 
@@ -51,6 +54,12 @@ std::optional<WindowFault> fault_in_region(const KeyEntry* region, const Bearer&
   return std::nullopt;
 }
 
+Result<> check_word(Reached reached, const Extent& word) {
+  if (reached == Reached::yes) return {};
+  if (reached == Reached::busy) return refuse(reasons::Busy{});
+  return refuse(reasons::MemoryUnreachable{KeyUse::remote, word.address});
+}
+
 }  // namespace
 
 const KeyEntry* Reach::find(const Bearer& bearer, std::uint32_t key) {
@@ -86,38 +95,45 @@ const KeyEntry* Reach::find(const Bearer& bearer, std::uint32_t key) {
 }
 
 Result<std::uint64_t> Reach::apply(const Extent& word, const AtomicOperation& operation) {
-  auto& stripes = executor_.commons.atomic_stripes;
-  const Locked stripe(stripes[word.address / 8 % stripes.size()].lock, executor_.locker);
-  if (!stripe) return refuse(reasons::Busy{});
-
-  if (word.direct != nullptr && word.address % 8 == 0) {
-    std::atomic_ref value(*reinterpret_cast<std::uint64_t*>(word.direct));
-    if (!operation.compares) return value.fetch_add(operation.swap_or_add);
-    std::uint64_t original = operation.compare;
-    value.compare_exchange_strong(original, operation.swap_or_add);
-    return original;
+  Piece piece = piece_of(word, 0);
+  SOFTHCA_TRY(check_word(piece.state, word));
+  std::uint64_t original = operation.compare;
+  if (piece.pointer != nullptr && address_of(piece.pointer) % sizeof original == 0) {
+    // The processor's own atomic needs no more protection than a write.
+    const Transfer transfer(piece, sizeof original, Transfer::Kind::write);
+    if (!transfer) return refuse(reasons::Busy{});
+    const bool done = touch(piece.may_fault, [&] {
+      const std::atomic_ref value(*reinterpret_cast<std::uint64_t*>(piece.pointer));
+      if (operation.compares) {
+        value.compare_exchange_strong(original, operation.swap_or_add);
+      } else {
+        original = value.fetch_add(operation.swap_or_add);
+      }
+    });
+    if (done) return original;
   }
 
-  const Reason unreachable = reasons::MemoryUnreachable{KeyUse::remote, word.address};
-  std::uint64_t value = 0;
-  const Extent local = extent_of(&value, sizeof value);
-  if (copy(payload_of(local), payload_of(word)) != Copied::yes) return refuse(unreachable);
-  const std::uint64_t original = value;
-  if (operation.compares && original != operation.compare) return original;
-  value = operation.compares ? operation.swap_or_add : original + operation.swap_or_add;
-  if (copy(payload_of(word), payload_of(local)) != Copied::yes) return refuse(unreachable);
+  const Transfer transfer(piece, sizeof original, Transfer::Kind::atomic);
+  if (!transfer) return refuse(reasons::Busy{});
+  SOFTHCA_TRY(check_word(piece.move(Direction::read, 0,
+                                    {pointer_to(address_of(&original)), sizeof original}, transfer),
+                         word));
+  const std::uint64_t value =
+      operation.compares ? operation.swap_or_add : original + operation.swap_or_add;
+  if (value == original || (operation.compares && original != operation.compare)) return original;
+  SOFTHCA_TRY(check_word(
+      piece.move(Direction::write, 0, {pointer_to(address_of(&value)), sizeof value}, transfer),
+      word));
   return original;
 }
 
 [[gnu::noinline]] Result<> Reach::replace(const Extent& word, std::uint64_t value) {
-  auto& stripes = executor_.commons.atomic_stripes;
-  const Locked stripe(stripes[word.address / 8 % stripes.size()].lock, executor_.locker);
-  if (!stripe) return refuse(reasons::Busy{});
   const Extent local = extent_of(&value, sizeof value);
-  if (copy(payload_of(word), payload_of(local), Order::last_byte_last) != Copied::yes) {
-    return refuse(reasons::MemoryUnreachable{KeyUse::remote, word.address});
+  switch (copy(payload_of(word), payload_of(local), Order::last_byte_last)) {
+    case Copied::yes: return {};
+    case Copied::busy: return check_word(Reached::busy, word);
+    default: return check_word(Reached::fault, word);
   }
-  return {};
 }
 
 [[gnu::noinline]] Result<> Reach::check_flush(const Bearer& bearer, Rkey key, std::uint64_t address,
@@ -138,16 +154,17 @@ void unbind(KeyTable& keys, KeyEntry& window) {
   if (const std::uint32_t region = window.link.exchange(0)) --keys[index_of_key(region)].link;
 }
 
-/// Also waits for accesses that are under way, unless their process has been stopped.
-void Reach::revoke(KeyEntry& window) {
-  const std::uint32_t key = window.key.load();
-  unbind(keys_, window);
-  if (key == 0) return;
+/// The window keeps its region until nobody uses it, so that a repeated call waits again.
+Result<> Reach::revoke(KeyEntry& window) {
+  window.key.store(0);
+  if (window.link.load() == 0) return {};
+  const auto index = static_cast<std::uint32_t>(&window - keys_.data());
   const Grace grace(executor_.commons.processes, executor_.commons.leases,
-                    claim_on_key(adapter_, key), executor_.lease.slot());
-  if (grace.over()) return;
-  const Instant give_up = monotonic_now() + executor_.locker.patience;
-  while (!grace.over() && monotonic_now() < give_up) spin_pause();
+                    claim_on_key(adapter_, index << 8), executor_.lease.slot());
+  if (!wait_until(executor_.locker, [&] { return grace.over(); })) return refuse(reasons::Busy{});
+  // Another QP may have finished this, and bound the window anew.
+  if (window.key.load() == 0) unbind(keys_, window);
+  return {};
 }
 
 Result<> Reach::bind_window(const Bearer& bearer, WindowBind bind) {
@@ -160,14 +177,11 @@ Result<> Reach::bind_window(const Bearer& bearer, WindowBind bind) {
     bind.type = window.kind == KeyKind::window_two ? WindowType::two : WindowType::one;
   }
   if (const auto fault = fault_in(window, bearer, bind)) return refuse_bind(*fault);
-  if (bind.length == 0) {
-    revoke(window);
-    return {};
-  }
+  if (bind.length == 0) return revoke(window);
   KeyEntry* region = find(raw(bind.region));
   if (const auto fault = fault_in_region(region, bearer, bind)) return refuse_bind(*fault);
 
-  revoke(window);
+  SOFTHCA_TRY(revoke(window));
   ++region->link;
   window.link.store(raw(bind.region));
   window.access = bind.access & remote_access;
@@ -188,16 +202,16 @@ Result<> Reach::bind_window(const Bearer& bearer, WindowBind bind) {
   KeyEntry* window = find(raw(key));
   if (window == nullptr) {
     // Both ends may close a window: the second finds it free, which is no error.
-    const KeyEntry& entry = keys_[index_of_key(raw(key))];
+    executor_.lease.claim(claim_on_key(adapter_, raw(key)));
+    KeyEntry& entry = keys_[index_of_key(raw(key))];
     const bool free = entry.kind == KeyKind::window_two && entry.key.load() == 0;
-    if (free && entry.domain == bearer.domain) return {};
+    if (free && entry.domain == bearer.domain) return revoke(entry);
     return refuse_invalidate(WindowFault::unknown_window);
   }
   if (window->kind != KeyKind::window_two) return refuse_invalidate(WindowFault::wrong_type);
   if (window->domain != bearer.domain) return refuse_invalidate(WindowFault::other_domain);
   if (remote && window->qp != bearer.qp) return refuse_invalidate(WindowFault::other_qp);
-  revoke(*window);
-  return {};
+  return revoke(*window);
 }
 
 }  // namespace softhca::memory

@@ -3,31 +3,13 @@
 
 #include <span>
 
-#include "base/chance.hpp"
 #include "base/result.hpp"
 #include "base/shared_lock.hpp"
-#include "memory/lease.hpp"
+#include "memory/commons.hpp"
 #include "memory/payload.hpp"
 #include "memory/spaces.hpp"
 
 namespace softhca::memory {
-
-/// The part of a fabric's shared state that belongs to no adapter. All zero is empty.
-struct Commons {
-  struct alignas(64) Stripe {
-    SharedLock lock;
-  };
-
-  ProcessTable processes;
-  /// By offset in the page, which is the same however a word is mapped.
-  std::array<Stripe, 512> atomic_stripes;
-  LeaseTable leases;
-  // Only in a strict fabric.
-  /// The bits in which a region's rkey differs from its lkey.
-  std::uint32_t remote_key_mask;
-  /// For the order in which the bytes of writes land.
-  Chance placement;
-};
 
 constexpr Claim claim_on_key(std::uint32_t adapter, std::uint32_t key) {
   return Claim{adapter << 24 | index_of_key(key)};
@@ -136,14 +118,17 @@ class Reach {
   bool is_only_local(std::uint32_t key);
   [[nodiscard]] Chance chance() const { return executor_.commons.placement; }
 
+  /// Both refuse with Busy while an access through the window is under way: repeat the call.
   Result<> bind_window(const Bearer& bearer, WindowBind bind);
   Result<> invalidate_window(const Bearer& bearer, Rkey key);
 
  private:
   KeyEntry* find(std::uint32_t key) {
-    executor_.lease.claim(claim_on_key(adapter_, key));
     KeyEntry& entry = keys_[index_of_key(key)];
-    return key != 0 && entry.key.load() == key ? &entry : nullptr;
+    // A dead key is not claimed, or whoever waits for its users would wait for this one too.
+    if (key == 0 || entry.key.load(std::memory_order_relaxed) != key) return nullptr;
+    executor_.lease.claim(claim_on_key(adapter_, key));
+    return entry.key.load() == key ? &entry : nullptr;
   }
 
   /// False if the region's process is out of reach.
@@ -151,17 +136,21 @@ class Reach {
     const std::uint64_t address = region.address + (iova - region.iova);
     Space* space = executor_.spaces.find(region.owner);
     if (space == nullptr) return false;
-    const bool direct =
-        region.shared.load(std::memory_order_relaxed) && address >= region.shared_pages.begin &&
-        address + length <= region.shared_pages.end && length <= Space::contiguous_bytes;
-    extent = {direct ? space->shared(address) : nullptr, length, space, address, &region};
+    extent = {nullptr, length, false, space, address, &region};
+    const Way way = region.way.load();
+    if (way == Way::own_pointer && space->is_own() && region.extent_count.load() == 0) {
+      extent.direct = pointer_to(address);
+      extent.exposed = true;
+    } else if (way == Way::pointer && length <= Space::contiguous_bytes) {
+      extent.direct = space->queue(address);
+    }
     return true;
   }
 
   Result<> resolve_window_or_refuse(const Bearer& bearer, std::uint32_t key, Access wanted,
                                     std::uint64_t address, std::uint32_t length, Extent& extent);
   const KeyEntry* find(const Bearer& bearer, std::uint32_t key);
-  void revoke(KeyEntry& window);
+  Result<> revoke(KeyEntry& window);
 
   Executor& executor_;
   KeyTable& keys_;

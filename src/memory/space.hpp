@@ -4,15 +4,16 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
+#include <forward_list>
 #include <mutex>
-#include <optional>
-#include <vector>
 
 #include "base/bytes.hpp"
 #include "base/system.hpp"
+#include "memory/commons.hpp"
 
 namespace softhca::memory {
+
+class Spaces;
 
 /// A process's shared file is this large and sparse: a shared page lies at offset = address.
 inline constexpr std::uint64_t shared_file_size = 1ULL << 48;
@@ -27,7 +28,8 @@ struct SpaceHandles {
   std::uint64_t canary = 0;
 };
 
-enum class Reached : std::uint8_t { yes, fault, process_gone };
+enum class Direction : std::uint8_t { read, write };
+enum class Reached : std::uint8_t { yes, fault, process_gone, busy };
 
 /// Bytes of this process. The last `tail` of them are moved after the rest.
 struct LocalBytes {
@@ -38,70 +40,75 @@ struct LocalBytes {
   bool unpinned = false;
 };
 
+/// What lets a process withdraw an address from a system call that another has prepared.
+struct Permit {
+  CallBuffers& buffers;
+  /// The address holds while this counter has this value. Null: always.
+  const std::atomic<std::uint32_t>* counter = nullptr;
+  std::uint32_t value = 0;
+};
+
+/// Makes the next system call that takes these buffers fail.
+void spoil(CallBuffers& buffers);
+
 class Space {
  public:
-  enum class Kind : std::uint8_t {
-    peer,
-    /// This process, a program that may unmap what it has registered.
-    own,
-    /// This process, a privileged consumer whose buffers outlive their regions.
-    trusted,
-  };
-
-  /// A pointer from `queue` or `shared` is good for this many bytes.
+  /// A pointer from `queue` or `in_shared_file` is good for this many bytes.
   static constexpr std::uint64_t contiguous_bytes = 1ULL << 28;
 
-  Space(Kind kind, SpaceHandles handles, Mapping window_table);
-  static Result<std::unique_ptr<Space>> open(Kind kind, SpaceHandles handles);
+  Space(Spaces& home, bool own, SpaceHandles handles);
 
-  [[nodiscard]] bool is_own() const { return kind_ != Kind::peer; }
+  /// Of the process that this object lies in.
+  [[nodiscard]] Spaces& home() const { return home_; }
+  [[nodiscard]] bool is_own() const { return own_; }
   [[nodiscard]] const SpaceHandles& handles() const { return handles_; }
 
-  /// A queue buffer or doorbell record. Null if it cannot be mapped.
+  /// Pages that the process shares, such as a queue's. Null if they cannot be mapped.
   std::byte* queue(std::uint64_t address) {
     // A second mapping of a line that the provider also uses would cost cache misses.
-    return is_own() ? pointer_to(address) : through_window(address);
+    return own_ ? pointer_to(address) : in_shared_file(address);
   }
-  /// Payload in shared pages. Null if it cannot be mapped.
-  std::byte* shared(std::uint64_t address) {
-    return kind_ == Kind::trusted ? pointer_to(address) : through_window(address);
+  /// Null if it cannot be mapped.
+  std::byte* in_shared_file(std::uint64_t offset) {
+    std::byte* window = window_of(offset).load(std::memory_order_acquire);
+    if (window == nullptr) [[unlikely]] {
+      window = map_window(offset);
+      if (window == nullptr) return nullptr;
+    }
+    return window + offset % (1ULL << window_shift);
   }
 
   /// Any memory of the process, by system call. `local` need not be valid either.
-  Reached read(std::uint64_t address, LocalBytes local);
-  Reached write(std::uint64_t address, LocalBytes local);
-  /// The same for shared pages, and much cheaper.
-  [[nodiscard]] bool read_shared(std::uint64_t address, LocalBytes local) const;
-  [[nodiscard]] bool write_shared(std::uint64_t address, LocalBytes local) const;
+  Reached move(Direction direction, std::uint64_t address, LocalBytes local, const Permit& permit);
+  Reached read(std::uint64_t address, LocalBytes local) {
+    CallBuffers buffers;
+    return move(Direction::read, address, local, {buffers});
+  }
+  Reached write(std::uint64_t address, LocalBytes local) {
+    CallBuffers buffers;
+    return move(Direction::write, address, local, {buffers});
+  }
 
   [[nodiscard]] bool process_gone() const;
 
  private:
+  friend class Spaces;
   static constexpr unsigned window_shift = 29;
   static constexpr std::uint64_t window_count = shared_file_size >> window_shift;
 
-  std::atomic<std::byte*>& window_of(std::uint64_t address) {
+  std::atomic<std::byte*>& window_of(std::uint64_t offset) {
     return reinterpret_cast<std::atomic<std::byte*>*>(
-        window_table_.data())[(address >> window_shift) % window_count];
+        window_table_.data())[(offset >> window_shift) % window_count];
   }
-  std::byte* through_window(std::uint64_t address) {
-    std::byte* window = window_of(address).load(std::memory_order_acquire);
-    if (window == nullptr) [[unlikely]] {
-      window = map_window(address);
-      if (window == nullptr) return nullptr;
-    }
-    return window + address % (1ULL << window_shift);
-  }
-  std::byte* map_window(std::uint64_t address);
-  /// Empty if the file must do it.
-  std::optional<Reached> move_by_pid(long call, std::uint64_t address, LocalBytes local);
+  std::byte* map_window(std::uint64_t offset);
 
-  Kind kind_;
+  bool own_;
   Mapping window_table_;
+  Spaces& home_;
   SpaceHandles handles_;
   std::atomic<bool> pid_works_;
   std::mutex mapping_;
-  std::vector<Mapping> windows_;
+  std::forward_list<Mapping> windows_;
 };
 
 }  // namespace softhca::memory

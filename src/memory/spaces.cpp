@@ -1,20 +1,35 @@
 #include "memory/spaces.hpp"
 
+#include <sys/mman.h>
+
+#include "base/result.hpp"
+
 namespace softhca::memory {
 
-void Spaces::add(ProcessId id, std::unique_ptr<Space> space) {
+Result<> Spaces::add(ProcessId id, SpaceHandles handles) {
+  SOFTHCA_LET(table, Mapping::anonymous(Space::window_count * sizeof(std::byte*)));
   const std::lock_guard lock(changing_);
   Entry& entry = entries_[ProcessTable::slot_of(id)];
-  entry.space = std::move(space);
+  // Another thread may have been first.
+  if (entry.id.load() == id) return {};
+  entry.space = std::make_unique<Space>(*this, id == locker_.self, std::move(handles));
+  entry.space->window_table_ = std::move(table);
   entry.id.store(id);
+  return {};
+}
+
+void Spaces::for_each(const std::function<void(ProcessId, const Space&)>& visit) {
+  const std::lock_guard lock(changing_);
+  for (const Entry& entry : std::span(entries_).first(commons_.processes.slots_used())) {
+    if (entry.space) visit(entry.id.load(), *entry.space);
+  }
 }
 
 void Spaces::drop_departed() {
   const std::lock_guard lock(changing_);
-  for (std::uint32_t slot = 0; slot < processes_.slots_used(); ++slot) {
-    Entry& entry = entries_[slot];
+  for (Entry& entry : std::span(entries_).first(commons_.processes.slots_used())) {
     // A process leaves only once nobody holds a lock or claim on anything of its.
-    if (entry.space && !entry.space->is_own() && !processes_.present(entry.id.load())) {
+    if (entry.space && !entry.space->is_own() && !commons_.processes.present(entry.id.load())) {
       entry.id.store(ProcessId::none);
       entry.space.reset();
     }
@@ -22,17 +37,39 @@ void Spaces::drop_departed() {
 }
 
 [[gnu::cold, gnu::noinline]] Space* Spaces::open_peer(ProcessId id) {
-  if (!fetch_) return nullptr;
-  const std::lock_guard lock(changing_);
-  Entry& entry = entries_[ProcessTable::slot_of(id)];
-  if (entry.id.load() == id) return entry.space.get();
   drop_departed();
-  auto handles = fetch_(id);
-  if (!handles) return nullptr;
-  auto space = Space::open(Space::Kind::peer, std::move(*handles));
-  if (!space) return nullptr;
-  add(id, std::move(*space));
-  return entry.space.get();
+  auto handles = directory_.find_process(id);
+  if (!handles || !add(id, std::move(*handles))) return nullptr;
+  return entries_[ProcessTable::slot_of(id)].space.get();
+}
+
+/// A failure is remembered too: the pages then go by system call.
+[[gnu::cold, gnu::noinline]] void Spaces::map_file(FileId id) {
+  Mapping pages;
+  if (const auto found = directory_.find_file(id)) {
+    pages =
+        Mapping::of_file(found->file.get(), 0, found->size, found->writable).value_or(Mapping());
+    ::syscall(SYS_madvise, pages.data(), pages.size(), MADV_DONTFORK);
+  }
+  const std::lock_guard lock(changing_);
+  File& file = files_[raw(id) % files_.size()];
+  if (file.id.load() == id) return;
+  file.pages = std::move(pages);
+  file.id.store(id);
+}
+
+/// A file is closed only once its keys have died, and nobody uses them.
+[[gnu::cold, gnu::noinline]] void Spaces::unmap_closed_files() {
+  const int saved = errno;
+  const std::lock_guard lock(changing_);
+  files_closed_.store(commons_.files_closed.load());
+  for (std::size_t index = 0; index < files_.size(); ++index) {
+    const FileId id = files_[index].id.load();
+    if (id == FileId::none || id == commons_.files[index].load()) continue;
+    files_[index].id.store(FileId::none);
+    files_[index].pages = {};
+  }
+  errno = saved;
 }
 
 }  // namespace softhca::memory

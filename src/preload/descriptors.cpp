@@ -9,6 +9,7 @@
 
 #include "base/placement.hpp"
 #include "memory/space.hpp"
+#include "preload/forks.hpp"
 
 namespace softhca::preload::descriptors {
 
@@ -21,25 +22,50 @@ namespace {
 constexpr long internal_tag = 61;
 constexpr Duration confirmation_lifetime = std::chrono::microseconds(500);
 
-struct Table {
-  std::map<int, OpenFile> files;
+/// By descriptor. An entry holds while its mark says so, so the child of a fork finds none half
+/// written.
+constexpr int entries_per_chunk = 256;
+using Chunk = std::array<OpenFile, entries_per_chunk>;
+SOFTHCA_BULKY constinit std::array<Chunk*, limit / entries_per_chunk> chunks{};
+
+OpenFile& entry_of(int fd) {
+  Chunk*& chunk = chunks[fd / entries_per_chunk];
+  if (chunk == nullptr) chunk = new Chunk;
+  return (*chunk)[fd % entries_per_chunk];
+}
+
+template <class Visitor>
+void for_each_file(int first, int last, Visitor visit) {
+  for (int fd = first; fd <= last && fd < static_cast<int>(marks_end.load()); ++fd) {
+    if (mark_of(fd) == Mark::file) visit(fd, entry_of(fd));
+  }
+}
+
+/// What follows from the entries. The child of a fork makes it anew.
+struct Openings {
   std::map<std::tuple<dev_t, ino_t, off_t>, unsigned> counts;
   std::vector<OpenFile> orphans;
 
-  void erase(std::map<int, OpenFile>::iterator entry) {
-    const auto count =
-        counts.find({entry->second.device, entry->second.inode, entry->second.position});
-    if (--count->second == 0) {
-      counts.erase(count);
-      orphans.push_back(entry->second);
-    }
-    Mark file = Mark::file;
-    marks[entry->first].compare_exchange_strong(file, Mark::none);
-    files.erase(entry);
+  unsigned& count_of(const OpenFile& file) {
+    return counts[{file.device, file.inode, file.position}];
   }
 };
 
-constinit std::mutex table_mutex;
+constinit ProcessMutex table_mutex;
+/// Never destroyed: other threads may go on while the process exits.
+constinit Openings* known_openings = nullptr;
+
+Openings& openings() {
+  if (known_openings == nullptr) known_openings = new Openings;
+  return *known_openings;
+}
+
+void erase(int fd, const OpenFile& file) {
+  marks[fd].store(Mark::none);
+  if (--openings().count_of(file) != 0) return;
+  openings().counts.erase({file.device, file.inode, file.position});
+  openings().orphans.push_back(file);
+}
 
 void mark(int fd, Mark what) {
   marks[fd].store(what);
@@ -49,10 +75,10 @@ void mark(int fd, Mark what) {
   }
 }
 
-/// Never destroyed: other threads may go on while the process exits.
-Table& table() {
-  static auto* const instance = new Table;
-  return *instance;
+void guard(int fd) {
+  forget(fd, fd);
+  ::syscall(SYS_fcntl, fd, F_SETSIG, internal_tag);
+  mark(fd, Mark::internal);
 }
 
 bool identify(int fd, OpenFile& file) {
@@ -73,55 +99,50 @@ bool same_file(const OpenFile& a, const OpenFile& b) {
 
 }  // namespace
 
-std::mutex& mutex() { return table_mutex; }
-
 std::optional<OpenFile> find(int fd) {
   OpenFile actual;
   if (mark_of(fd) != Mark::file || !identify(fd, actual)) return std::nullopt;
   const std::lock_guard lock(table_mutex);
-  const auto entry = table().files.find(fd);
-  if (entry == table().files.end()) return std::nullopt;
-  entry->second.confirmed_at = monotonic_now();
-  if (same_file(entry->second, actual)) return entry->second;
-  table().erase(entry);
+  if (mark_of(fd) != Mark::file) return std::nullopt;
+  OpenFile& known = entry_of(fd);
+  known.confirmed_at = monotonic_now();
+  if (same_file(known, actual)) return known;
+  erase(fd, known);
   return std::nullopt;
 }
 
 std::optional<OpenFile> find_recent(int fd) {
   const std::lock_guard lock(table_mutex);
-  const auto entry = table().files.find(fd);
-  const bool recent = entry != table().files.end() &&
-                      monotonic_now() - entry->second.confirmed_at < confirmation_lifetime;
-  return recent ? std::optional(entry->second) : std::nullopt;
+  const bool recent = mark_of(fd) == Mark::file &&
+                      monotonic_now() - entry_of(fd).confirmed_at < confirmation_lifetime;
+  return recent ? std::optional(entry_of(fd)) : std::nullopt;
 }
 
 bool remember(int fd, OpenFile file) {
   if (fd >= limit || !identify(fd, file)) return false;
   const std::lock_guard lock(table_mutex);
-  ++table().counts[{file.device, file.inode, file.position}];
-  if (const auto stale = table().files.find(fd); stale != table().files.end()) table().erase(stale);
-  table().files.emplace(fd, file);
+  ++openings().count_of(file);
+  for_each_file(fd, fd, erase);
+  entry_of(fd) = file;
   mark(fd, Mark::file);
   return true;
 }
 
 void set_id(const OpenFile& file, control::FileId id) {
   const std::lock_guard lock(table_mutex);
-  for (auto& [fd, other] : table().files) {
+  for_each_file(0, limit, [&](int /*fd*/, OpenFile& other) {
     if (same_file(file, other)) other.id = id;
-  }
+  });
 }
 
 void forget(int first, int last) {
   const std::lock_guard lock(table_mutex);
-  auto& files = table().files;
-  for (auto at = files.lower_bound(first); at != files.end() && at->first <= last;)
-    table().erase(at++);
+  for_each_file(first, last, erase);
 }
 
 std::vector<OpenFile> take_orphans() {
   const std::lock_guard lock(table_mutex);
-  return std::exchange(table().orphans, {});
+  return std::exchange(openings().orphans, {});
 }
 
 UniqueFd hide(UniqueFd fd) {
@@ -131,10 +152,15 @@ UniqueFd hide(UniqueFd fd) {
   const long floor = static_cast<long>(std::min<rlim_t>(allowed.rlim_cur, 1024) / 2);
   if (UniqueFd moved(::syscall(SYS_fcntl, fd.get(), F_DUPFD_CLOEXEC, floor)); moved)
     fd = std::move(moved);
-  if (fd.get() >= limit) return fd;
-  ::syscall(SYS_fcntl, fd.get(), F_SETSIG, internal_tag);
-  mark(fd.get(), Mark::internal);
+  if (fd.get() < limit) guard(fd.get());
   return fd;
+}
+
+bool restore(int number, const UniqueFd& fresh) {
+  UniqueFd moved(::syscall(SYS_fcntl, fresh.get(), F_DUPFD_CLOEXEC, number));
+  if (moved.get() != number) return false;
+  guard(moved.release());
+  return true;
 }
 
 bool is_internal(int fd) {
@@ -154,8 +180,13 @@ std::optional<int> next_internal(int first) {
 
 void after_fork_in_child() {
   for (auto fd = next_internal(0); fd; fd = next_internal(*fd + 1)) ::syscall(SYS_close, *fd);
-  for (auto& [fd, file] : table().files) file.id = control::FileId::none;
-  table().orphans.clear();
+  table_mutex.reset();
+  known_openings = nullptr;
+  for_each_file(0, limit, [](int /*fd*/, OpenFile& file) {
+    file.id = control::FileId::none;
+    file.inherited = true;
+    ++openings().count_of(file);
+  });
 }
 
 }  // namespace softhca::preload::descriptors

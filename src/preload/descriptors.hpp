@@ -6,7 +6,6 @@
 
 #include <array>
 #include <atomic>
-#include <mutex>
 #include <optional>
 #include <vector>
 
@@ -28,6 +27,8 @@ struct OpenFile {
   FileKind kind{};
   /// None in the child of a fork, which has none of its parent's objects.
   control::FileId id{};
+  /// It came by fork, and so may have objects that only the provider knows.
+  bool inherited = false;
   /// The N of the device's name.
   std::uint32_t adapter = 0;
   std::uint32_t channel = 0;
@@ -73,8 +74,9 @@ bool is_internal(int fd);
 /// The lowest guarded descriptor from `first` on.
 std::optional<int> next_internal(int first);
 
-/// Held across fork.
-std::mutex& mutex();
+/// Gives a guarded descriptor that the program has closed its number back. False if that is taken.
+bool restore(int number, const UniqueFd& fresh);
+
 void after_fork_in_child();
 
 }  // namespace descriptors

@@ -127,6 +127,7 @@ ssize_t wait_for_token(int fd, const OpenFile& file) {
 /// Empty if the event has been purged.
 Result<Bytes> take_async_event(Session& session, const OpenFile& file) {
   const std::lock_guard lock(Session::mutex());
+  static_cast<void>(Session::join());
   const auto reply = session.call({.header = {.request = Request::read_file, .file = file.id}});
   if (reply) return reply->body;
   if (reply.error().error_number() == EAGAIN) return Bytes{};
@@ -306,7 +307,8 @@ void close_orphans() {
     for (const OpenFile& file : descriptors::take_orphans()) {
       if (strict::is_on) strict::forget(file.id);
       const std::lock_guard lock(Session::mutex());
-      if (Session* session = Session::current()) close_file(*session, file);
+      if (Session::current() == nullptr) continue;
+      if (const auto session = Session::join()) close_file(**session, file);
     }
     return 0;
   });

@@ -10,8 +10,5 @@ namespace softhca::preload::doorbell_pages {
 
 /// The address of the first view, which lasts as long as the file.
 Result<std::uint64_t> share(Session& session, const OpenFile& file, std::size_t size);
-void release(Session& session, control::FileId file);
-/// What the child writes there must not reach its parent's queues.
-void after_fork_in_child();
 
 }  // namespace softhca::preload::doorbell_pages

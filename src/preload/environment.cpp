@@ -21,7 +21,7 @@ namespace {
 // Threads that race to fill these in write the same values.
 SOFTHCA_BULKY_START_USED std::array<char, PATH_MAX> directory_path;
 std::array<char, DeviceSet::max_text_size + 1> view_text;
-bool remap_payload = true;
+bool use_pointers = true;
 bool quiet = false;
 std::atomic<bool> captured;
 
@@ -46,7 +46,7 @@ std::string_view variable(std::string_view name) {
   if (const std::string_view text = variable(control::view_variable); DeviceSet::is_text(text)) {
     text.copy(view_text.data(), text.size());
   }
-  remap_payload = variable(control::memory_variable) != "copy";
+  use_pointers = variable(control::memory_variable) != "copy";
   quiet = !variable(control::quiet_variable).empty();
   captured.store(true, std::memory_order_release);
 }
@@ -98,9 +98,9 @@ std::string_view device_view() {
   return view_text.data();
 }
 
-bool may_remap_payload() {
+bool may_use_pointers() {
   capture();
-  return remap_payload;
+  return use_pointers;
 }
 
 }  // namespace softhca::preload

@@ -15,6 +15,6 @@ bool is_quiet();
 std::string_view device_view();
 
 /// False under `--memory copy`.
-bool may_remap_payload();
+bool may_use_pointers();
 
 }  // namespace softhca::preload

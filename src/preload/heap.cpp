@@ -9,6 +9,7 @@
 
 #include "base/bytes.hpp"
 #include "base/system.hpp"
+#include "preload/forks.hpp"
 
 namespace softhca::preload {
 namespace {
@@ -22,7 +23,7 @@ struct alignas(std::max_align_t) Block {
 constexpr std::size_t largest_pooled = 64 * std::size_t{1024};
 constexpr std::size_t slab_size = 4 * largest_pooled;
 
-constinit std::mutex mutex;
+constinit ProcessMutex mutex;
 constinit std::array<Block*, std::bit_width(largest_pooled) + 1> free_blocks{};
 constinit std::span<std::byte> slab;
 
@@ -59,7 +60,11 @@ void release(void* memory) {
 
 }  // namespace
 
-std::mutex& heap_mutex() { return mutex; }
+void reset_heap_in_child() {
+  mutex.reset();
+  free_blocks = {};
+  slab = {};
+}
 
 }  // namespace softhca::preload
 

@@ -1,12 +1,10 @@
-// The library's own heap, behind its operator new. Hooks run inside the program's allocator, and
-// while the pages of its heap are being remapped, so the library never calls malloc.
+// The library's own heap, behind its operator new. Hooks run inside the program's allocator, so the
+// library never calls malloc.
 #pragma once
-
-#include <mutex>
 
 namespace softhca::preload {
 
-/// Held across fork.
-std::mutex& heap_mutex();
+/// Another thread may have been allocating, so the child of a fork gives up what was free.
+void reset_heap_in_child();
 
 }  // namespace softhca::preload

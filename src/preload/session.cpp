@@ -1,23 +1,21 @@
 #include "preload/session.hpp"
 
 #include <fcntl.h>
-#include <pthread.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
 #include <sys/random.h>
 
 #include "abi/control/device_file.hpp"
 #include "abi/control/readiness.hpp"
 #include "abi/control/socket.hpp"
+#include "adapter/regions.hpp"
 #include "engine/wire.hpp"
 #include "fabric/udp_socket.hpp"
 #include "preload/attaching.hpp"
 #include "preload/daemon_death.hpp"
 #include "preload/descriptors.hpp"
-#include "preload/doorbell_pages.hpp"
 #include "preload/environment.hpp"
 #include "preload/explanations.hpp"
-#include "preload/heap.hpp"
+#include "preload/mapping_changes.hpp"
 #include "preload/strict/strict.hpp"
 
 namespace softhca::preload {
@@ -26,18 +24,27 @@ namespace {
 using namespace std::chrono_literals;
 using control::Message;
 using descriptors::hide;
+using descriptors::is_internal;
 
 /// How long a post waits for a lock before it leaves its work to the daemon.
 constexpr Duration lock_patience = 2ms;
 constexpr engine::Tuning usual_tuning{.flight_time = 50us};
 constexpr std::size_t max_channel_writers = 64;
 
-constinit std::mutex command_mutex;
-constinit std::atomic<long> owner_pid{0};
+constinit ProcessMutex command_mutex;
 
 Result<Message> checked(Result<Message> reply) {
   if (reply && reply->header.error != 0) return refuse(reasons::SystemError{reply->header.error});
   return reply;
+}
+
+Message request_to_attach(const control::Attachment& attachment) {
+  Message request{.header = {.request = control::Request::attach}, .body = to_bytes(attachment)};
+  if (UniqueFd pidfd = open_own_pidfd()) {
+    request.header.has_pidfd = 1;
+    request.descriptors.push_back(std::move(pidfd));
+  }
+  return request;
 }
 
 /// Somewhere that no allocator or sanitizer uses, so that no other address space has a page there.
@@ -56,15 +63,17 @@ std::uint64_t place_canary() {
 
 }  // namespace
 
-std::mutex& Session::mutex() { return command_mutex; }
+ProcessMutex& Session::mutex() { return command_mutex; }
 
-bool Session::owned_by_this_process() { return owner_pid.load() == ::syscall(SYS_getpid); }
+bool Session::owned_by_this_process() { return forks::own_pid() == ::syscall(SYS_getpid); }
 
 Result<Session*> Session::join() {
-  if (Session* session = current()) return session;
-  if (owner_pid.exchange(::syscall(SYS_getpid)) == 0) {
-    ::pthread_atfork(prepare_fork, after_fork_in_parent, after_fork_in_child);
+  if (Session* session = current()) {
+    SOFTHCA_TRY(session->resume());
+    session->spaces_->drop_closed_files();
+    return session;
   }
+  forks::notice_at_once();
   auto session = std::make_unique<Session>();
   SOFTHCA_TRY(session->attach().or_else(explain_failure_to_attach));
   explanations::introduce(*session);
@@ -73,21 +82,25 @@ Result<Session*> Session::join() {
   return current();
 }
 
-Result<> Session::attach() {
-  for (UniqueFd* socket : {&commands_, &look_ups_}) {
-    auto connected = control::connect_to(fabric_directory());
-    if (!connected) return refuse(connected.error());
-    *socket = hide(std::move(*connected));
-  }
+Result<> Session::connect_for_commands() {
+  SOFTHCA_LET(socket, control::connect_to(fabric_directory()));
+  commands_ = hide(std::move(socket));
   SOFTHCA_TRY(check_version());
   SOFTHCA_LET(mailbox, control::MailboxClient::open(commands_.get(), hide));
   mailbox_ = std::move(mailbox);
+  return {};
+}
+
+Result<> Session::attach() {
+  SOFTHCA_LET(socket, control::connect_to(fabric_directory()));
+  look_ups_ = hide(std::move(socket));
+  SOFTHCA_TRY(connect_for_commands());
   SOFTHCA_LET(shared_file, make_shared_file("softhca-memory", memory::shared_file_size));
   SOFTHCA_LET(memory_file, open_own_memory());
   UniqueFd maps = open_file("/proc/self/maps", O_RDONLY);
   if (!maps) return refuse_with_errno();
   memory::SpaceHandles own{hide(std::move(shared_file)), hide(std::move(memory_file)),
-                           static_cast<int>(owner_pid.load()), place_canary()};
+                           static_cast<int>(::syscall(SYS_getpid)), place_canary()};
 
   control::Attachment attachment{own.pid, own.canary};
   attachment.devices = DeviceSet::from_text(device_view());
@@ -97,39 +110,111 @@ Result<> Session::attach() {
       size > 0) {
     attachment.name[size - 1] = '\0';
   }
-  Message request{.header = {.request = control::Request::attach}, .body = to_bytes(attachment)};
-  if (UniqueFd pidfd = open_own_pidfd()) {
-    request.header.has_pidfd = 1;
-    request.descriptors.push_back(std::move(pidfd));
-  }
+  Message request = request_to_attach(attachment);
   for (const int fd : {own.shared_file.get(), own.memory_file.get()}) {
     if (!request.descriptors.emplace_back(duplicate(fd))) return refuse_with_errno();
   }
-  SOFTHCA_LET(reply, call(request));
+  SOFTHCA_LET(attached, call(request));
+  const auto self = load_prefix<ProcessId>(attached.body);
+  SOFTHCA_LET(reply, look_up(control::Request::find_fabric, {}));
   if (reply.descriptors.size() < 2) return refuse(reasons::DeviceFailed{});
-  const auto self = load_prefix<ProcessId>(reply.body);
   SOFTHCA_LET(fabric, adapter::SharedFabric::open(hide(std::move(reply.descriptors[0]))));
   fabric_ = std::move(fabric);
   wake_ = hide(std::move(reply.descriptors[1]));
 
-  ledger_.emplace(own.shared_file.get(), own.memory_file.get(), hide(std::move(maps)),
-                  may_remap_payload());
-  SOFTHCA_LET(space, memory::Space::open(memory::Space::Kind::own, std::move(own)));
-  spaces_.emplace(fabric_.processes(), [this](ProcessId process) { return fetch_space(process); });
-  spaces_->add(self, std::move(space));
+  fabric_.protect_owners_parts();
+  spaces_.emplace(fabric_.state().commons, Locker{&fabric_.processes(), self, lock_patience},
+                  static_cast<Directory&>(*this));
+  SOFTHCA_TRY(spaces_->add(self, std::move(own)));
+  own_ = spaces_->find(self);
+  map_.emplace(hide(std::move(maps)));
+  queue_pages_.emplace(own_->handles(), *map_);
+  registered_pages_.emplace(*spaces_, *map_, [this](ProcessId process) {
+    const auto stopped = look_up(control::Request::is_stopped, to_bytes(process));
+    // Without a daemon the adapter has failed, and nobody would ever hear of the process's death.
+    return !stopped || load_prefix<bool>(stopped->body);
+  });
   const Checks checks = fabric_.state().strict.checks;
   strict::is_on = checks.strict();
   engine::Tuning tuning = usual_tuning;
   if (checks.has(Check::rnr)) tuning.flight_time = {};
-  engine_.emplace(adapter::Site{fabric_, *spaces_, {&fabric_.processes(), self, lock_patience}},
+  engine_.emplace(adapter::Site{fabric_, *spaces_, spaces_->locker()},
                   static_cast<Surroundings&>(*this), tuning);
   if (reply.descriptors.size() > 2) {
     // Like the session, they last as long as the process.
-    new engine::Wire(*engine_, *new fabric::UdpSocket(hide(std::move(reply.descriptors[2]))));
+    auto* network = new fabric::UdpSocket(hide(std::move(reply.descriptors[2])));
+    network_socket_ = network->descriptor();
+    new engine::Wire(*engine_, *network);
   }
   // Any other thread may end long before the process does.
-  if (::syscall(SYS_gettid) == owner_pid.load()) fabric_.processes().tie_to_this_thread(self);
+  if (::syscall(SYS_gettid) == attachment.pid) fabric_.processes().tie_to_this_thread(self);
   return {};
+}
+
+/// Before each command. The daemon keeps a process that has lost its connection and lives on.
+Result<> Session::resume() {
+  if (is_internal(commands_.get()) && is_internal(mailbox_.bell().get())) return {};
+  for (UniqueFd* fd : {&commands_, &mailbox_.bell()}) {
+    if (!is_internal(fd->get())) fd->release();
+    *fd = {};
+  }
+  restore_descriptors();
+  SOFTHCA_TRY(connect_for_commands());
+  SOFTHCA_TRY(call(request_to_attach({.resumes = spaces_->locker().self})));
+  return {};
+}
+
+/// Each gets its old number, so that whoever holds it need not know.
+void Session::restore_descriptors() {
+  const auto lost = [](int fd) { return fd >= 0 && !is_internal(fd); };
+  const auto restore = [&](control::Request what, Bytes body, std::initializer_list<int> numbers) {
+    if (std::ranges::none_of(numbers, lost)) return;
+    const auto reply =
+        control::call(look_ups_.get(), {.header = {.request = what}, .body = std::move(body)});
+    for (std::size_t at = 0; reply && at < std::min(reply->descriptors.size(), numbers.size());
+         ++at) {
+      const int number = std::data(numbers)[at];
+      if (lost(number)) descriptors::restore(number, reply->descriptors[at]);
+    }
+  };
+  const int saved = errno;
+  const std::scoped_lock lock(writers_mutex_, look_up_mutex_);
+  std::erase_if(channel_writers_, [&](auto& writer) {
+    return lost(writer.second.get()) && const_cast<UniqueFd&>(writer.second).release() >= 0;
+  });
+  if (!lost(look_ups_.get()) ||
+      descriptors::restore(look_ups_.get(),
+                           control::connect_to(fabric_directory()).value_or(UniqueFd()))) {
+    restore(control::Request::find_fabric, {}, {fabric_.file(), wake_.get(), network_socket_});
+    spaces_->for_each([&](ProcessId process, const memory::Space& space) {
+      restore(control::Request::find_process, to_bytes(process),
+              {space.handles().shared_file.get(), space.handles().memory_file.get()});
+    });
+  }
+  if (lost(map_->descriptor())) {
+    descriptors::restore(map_->descriptor(), open_file("/proc/self/maps", O_RDONLY));
+  }
+  errno = saved;
+}
+
+void Session::follow_pages(Holding& holding, const std::vector<memory::Area>& areas) {
+  const bool writable = adapter::Region::writes(holding.region->access);
+  std::vector<memory::FileId> files;
+  for (const memory::Area& area : areas) {
+    files.push_back(may_use_pointers() ? file_shares_.take(area, writable) : memory::FileId::none);
+  }
+  // Strict mode has to survive the use of memory that libc has unmapped, which it reports.
+  const bool by_pointer =
+      may_use_pointers() && !strict::is_on && !mapping_changes::uses_protection_keys();
+  registered_pages_->add(*holding.region, areas, files, writable, by_pointer);
+  std::ranges::remove_copy(files, std::back_inserter(holding.files), memory::FileId::none);
+}
+
+void Session::release(const Holding& holding) {
+  for (const memory::AddressRange pages : holding.queues) queue_pages_->release(pages);
+  if (holding.region != nullptr) registered_pages_->remove(*holding.region);
+  for (const memory::FileId file : holding.files) file_shares_.release(file);
+  if (holding.object != nullptr) inheritance::remove(holding.object);
 }
 
 Result<Message> Session::call(const Message& request) {
@@ -149,7 +234,10 @@ Result<Message> Session::call(const Message& request, std::uint32_t adapter,
 }
 
 Result<Message> Session::look_up(const Message& request) {
+  if (engine_ && !is_internal(look_ups_.get())) restore_descriptors();
   const std::lock_guard lock(look_up_mutex_);
+  // The number may be the program's by now.
+  if (!is_internal(look_ups_.get())) return refuse(reasons::DeviceFailed{});
   return checked(control::call(look_ups_.get(), request));
 }
 
@@ -165,7 +253,19 @@ void Session::tell(ProcessId reader, engine::Tone tone, std::string_view text) {
   explanations::tell(*this, reader, tone, text);
 }
 
-Result<memory::SpaceHandles> Session::fetch_space(ProcessId process) {
+void Session::report(const reasons::StaleKey& use) {
+  if (fabric_.state().strict.checks.has(Check::lost_memory)) return;
+  engine_->report_sparingly({.kind = engine::Incident::Kind::stale_key, .reason = use});
+}
+
+Result<memory::FileHandle> Session::find_file(memory::FileId file) {
+  SOFTHCA_LET(reply, look_up(control::Request::find_file, to_bytes(file)));
+  if (reply.descriptors.size() != 1) return refuse(reasons::DeviceFailed{});
+  const auto terms = load_prefix<control::FileTerms>(reply.body);
+  return memory::FileHandle{std::move(reply.descriptors[0]), terms.size, terms.writable != 0};
+}
+
+Result<memory::SpaceHandles> Session::find_process(ProcessId process) {
   SOFTHCA_LET(reply, look_up(control::Request::find_process, to_bytes(process)));
   if (reply.descriptors.size() != 2) return refuse(reasons::DeviceFailed{});
   const auto attachment = load_prefix<control::Attachment>(reply.body);
@@ -177,14 +277,15 @@ Result<memory::SpaceHandles> Session::fetch_space(ProcessId process) {
 void Session::wake_owner() {
   if (face_daemons_death()) return;
   const std::uint64_t one = 1;
-  ::syscall(SYS_write, wake_.get(), &one, sizeof one);
+  if (!is_internal(wake_.get())) restore_descriptors();
+  if (is_internal(wake_.get())) ::syscall(SYS_write, wake_.get(), &one, sizeof one);
 }
 
 void Session::signal(adapter::ChannelId channel) {
   const std::lock_guard lock(writers_mutex_);
   if (const auto known = channel_writers_.find(channel); known != channel_writers_.end()) {
-    control::Readiness::add_token(known->second.get());
-    return;
+    if (control::Readiness::add_token(known->second.get())) return;
+    restore_descriptors();
   }
   std::vector ids{channel};
   for (const auto& [id, writer] : channel_writers_) ids.push_back(id);
@@ -220,30 +321,12 @@ std::optional<std::uint64_t> Session::take_cq_event(std::uint32_t adapter_index,
   return cq != nullptr ? std::optional(cq->user_handle) : std::nullopt;
 }
 
-void Session::prepare_fork() {
-  command_mutex.lock();
-  if (Session* session = current()) session->ledger().remapper().prepare_fork();
-  descriptors::mutex().lock();
-  heap_mutex().lock();
-}
-
-void Session::after_fork_in_parent() {
-  heap_mutex().unlock();
-  descriptors::mutex().unlock();
-  if (Session* session = current()) session->ledger().remapper().after_fork_in_parent();
-  command_mutex.unlock();
-}
-
-/// The parent's session is abandoned, since its other threads may have been in the middle of it.
 void Session::after_fork_in_child() {
-  heap_mutex().unlock();
-  if (Session* session = current_.exchange(nullptr))
-    session->ledger().remapper().after_fork_in_child();
-  owner_pid.store(::syscall(SYS_getpid));
-  doorbell_pages::after_fork_in_child();
-  descriptors::after_fork_in_child();
-  descriptors::mutex().unlock();
-  command_mutex.unlock();
+  command_mutex.reset();
+  if (Session* session = current_.exchange(nullptr)) {
+    const int file = session->own().shared_file.get();
+    session->queue_pages().fill_gaps_in_child(is_internal(file) ? file : -1);
+  }
 }
 
 }  // namespace softhca::preload

@@ -7,12 +7,16 @@
 
 #include "abi/control/mailbox.hpp"
 #include "engine/engine.hpp"
-#include "preload/page_ledger.hpp"
+#include "memory/mappings/queue_pages.hpp"
+#include "memory/mappings/registered_pages.hpp"
+#include "preload/file_shares.hpp"
+#include "preload/forks.hpp"
+#include "preload/inheritance.hpp"
 #include "preload/query_cache.hpp"
 
 namespace softhca::preload {
 
-/// An object that holds pages.
+/// An object of the daemon, by its handle.
 struct Holder {
   control::FileId file;
   ObjectKind kind;
@@ -21,14 +25,33 @@ struct Holder {
   auto operator<=>(const Holder&) const = default;
 };
 
-class Session final : private engine::Surroundings {
+/// What this process keeps for one.
+struct Holding {
+  std::vector<memory::AddressRange> queues;
+  memory::KeyEntry* region = nullptr;
+  std::vector<memory::FileId> files;
+  inheritance::Entry* object = nullptr;
+};
+
+class Session final : private engine::Surroundings, private memory::Directory {
  public:
-  /// Commands take turns; this also guards the ledger. It is held across fork.
-  static std::mutex& mutex();
+  /// Commands take turns; this also guards the holdings and the queues' pages.
+  static ProcessMutex& mutex();
   /// With the mutex held.
   static Result<Session*> join();
   /// Null if there is none.
-  static Session* current() { return current_.load(std::memory_order_acquire); }
+  static Session* current() {
+    forks::notice();
+    return current_.load(std::memory_order_acquire);
+  }
+  /// The same for a poll, which also lets go of peers' files that no key uses any more.
+  static Session* tidy() {
+    Session* session = current();
+    if (session != nullptr) session->spaces_->drop_closed_files();
+    return session;
+  }
+  /// Abandons the parent's, since its other threads may have been in the middle of it.
+  static void after_fork_in_child();
   /// False in the child of a vfork, which shares the session's memory and not its descriptors.
   static bool owned_by_this_process();
 
@@ -39,8 +62,17 @@ class Session final : private engine::Surroundings {
                                 const uverbs::Command& command);
   /// From any thread and under any lock, on a connection whose requests are never deferred.
   Result<control::Message> look_up(const control::Message& request);
-  PageLedger& ledger() { return *ledger_; }
-  std::map<Holder, std::vector<PageHold>> holds;
+  /// Gets back the descriptors that the program has closed without a call that a hook sees.
+  void restore_descriptors();
+
+  [[nodiscard]] const memory::SpaceHandles& own() const { return own_->handles(); }
+  memory::AddressMap& map() { return *map_; }
+  memory::QueuePages& queue_pages() { return *queue_pages_; }
+  memory::RegisteredPages& registered_pages() { return *registered_pages_; }
+  std::map<Holder, Holding> holdings;
+  /// From now on the key of `holding.region` follows the pages of these areas.
+  void follow_pages(Holding& holding, const std::vector<memory::Area>& areas);
+  void release(const Holding& holding);
   /// What came with the last reply to an rdma_cm command; see abi/ucma/prefetched_answers.hpp.
   struct PrefetchedAnswers {
     control::FileId file{};
@@ -61,10 +93,12 @@ class Session final : private engine::Surroundings {
  private:
   Result<> attach();
   Result<control::Message> look_up(control::Request what, Bytes body);
-  Result<memory::SpaceHandles> fetch_space(ProcessId process);
-  static void prepare_fork();
-  static void after_fork_in_parent();
-  static void after_fork_in_child();
+  Result<> connect_for_commands();
+  Result<> resume();
+
+  Result<memory::SpaceHandles> find_process(ProcessId process) override;
+  Result<memory::FileHandle> find_file(memory::FileId file) override;
+  void report(const reasons::StaleKey& use) override;
 
   Instant now() override { return monotonic_now(); }
   void wake_owner() override;
@@ -84,9 +118,15 @@ class Session final : private engine::Surroundings {
   adapter::SharedFabric fabric_;
   std::optional<memory::Spaces> spaces_;
   std::optional<engine::Engine> engine_;
-  std::optional<PageLedger> ledger_;
+  int network_socket_ = -1;
+  const memory::Space* own_ = nullptr;
+  std::optional<memory::AddressMap> map_;
+  std::optional<memory::QueuePages> queue_pages_;
+  std::optional<memory::RegisteredPages> registered_pages_;
+  FileShares file_shares_{*this};
 
-  std::mutex writers_mutex_;
+  /// Taken before `look_up_mutex_`.
+  std::recursive_mutex writers_mutex_;
   std::map<adapter::ChannelId, UniqueFd> channel_writers_;
   std::mutex channels_mutex_;
   std::map<adapter::ChannelId, std::vector<adapter::Cqn>> channel_cqs_;

@@ -5,6 +5,7 @@
 #include "model/catalog.hpp"
 #include "preload/device_files.hpp"
 #include "preload/doorbell_pages.hpp"
+#include "preload/inheritance.hpp"
 #include "preload/interposer/interposer.hpp"
 #include "preload/verb_faults.hpp"
 
@@ -13,9 +14,7 @@ namespace {
 
 using control::Message;
 
-bool writes(Access access) {
-  return (access & (Access::local_write | Access::bind_window)) != Access::none;
-}
+using memory::AddressRange;
 
 /// Gets one command's memory and descriptors ready for the daemon.
 class Preparation {
@@ -29,9 +28,7 @@ class Preparation {
         request_(request) {}
   Preparation(const Preparation&) = delete;
   Preparation& operator=(const Preparation&) = delete;
-  ~Preparation() {
-    for (const PageHold& hold : holds) session_.ledger().release(hold);
-  }
+  ~Preparation() { session_.release(holding); }
 
   template <class Other>
   Result<> operator()(const Other& /*request*/) {
@@ -40,30 +37,28 @@ class Preparation {
 
   Result<> operator()(const uverbs::RegisterRegion& request) {
     SOFTHCA_TRY(adapter::Region::check(request.access, model_.limits()));
-    // Its pages are shared when the queue is created, and take nothing from the payload's budget.
-    if (model_.registers_ring(request.translation.iova, request.access, data_)) {
-      const adapter::Translation& ring = request.translation;
-      SOFTHCA_TRY(adapter::Region::check(ring));
-      return session_.ledger().check({ring.address, ring.address + ring.length},
-                                     writes(request.access));
-    }
-    if (allows(request.access, Access::on_demand)) {
-      const adapter::Translation& range = request.translation;
-      SOFTHCA_TRY(adapter::Region::check(range));
-      holds.push_back(
-          session_.ledger().hold_unpinned({range.address, range.address + range.length}));
-      return {};
-    }
-    return hold_payload(request.translation, writes(request.access));
+    SOFTHCA_TRY(adapter::Region::check(request.translation));
+    // Such a region follows its addresses, whatever comes to lie there.
+    if (allows(request.access, Access::on_demand)) return {};
+    SOFTHCA_TRY(check_region(request.translation, request.access));
+    // Only the adapter's own reading of the queue goes through this key.
+    if (model_.registers_ring(request.translation.iova, request.access, data_))
+      region_areas.clear();
+    return {};
   }
 
   Result<> operator()(const uverbs::ChangeRegion& request) {
-    const auto held = session_.holds.find({file_.id, ObjectKind::region, raw(request.region)});
-    if (held == session_.holds.end()) return {};
-    const PageHold& before = held->second.front();
-    const bool writable = request.access ? writes(*request.access) : before.writable;
-    if (request.translation) return hold_payload(*request.translation, writable);
-    return session_.ledger().check(before.pages, writable);
+    const auto held = session_.holdings.find({file_.id, ObjectKind::region, raw(request.region)});
+    if (held == session_.holdings.end()) return {};
+    const memory::KeyEntry& region = *held->second.region;
+    const Access access = request.access.value_or(region.access);
+    const bool gains = adapter::Region::writes(access) && !adapter::Region::writes(region.access);
+    if (!request.translation && !gains) return {};
+    const auto translation = request.translation.value_or(
+        adapter::Translation{region.address, region.length, region.iova});
+    SOFTHCA_TRY(adapter::Region::check(translation));
+    changed_region = held->second.region;
+    return check_region(translation, access);
   }
 
   Result<> operator()(const uverbs::CreateCq& request) {
@@ -78,7 +73,7 @@ class Preparation {
     SOFTHCA_TRY(locate(layout));
     SOFTHCA_TRY(hold_queue(layout.ring.entry_range(), layout.ring));
     if (layout.arm_record == 0) return {};
-    return hold_pages({layout.arm_record, layout.arm_record + adapter::CqLayout::arm_record_size});
+    return hold_record({layout.arm_record, layout.arm_record + adapter::CqLayout::arm_record_size});
   }
 
   Result<> operator()(const uverbs::ResizeCq& request) {
@@ -90,10 +85,10 @@ class Preparation {
     SOFTHCA_TRY(hold_queue(layout.ring.entry_range(), layout.ring));
     // It keeps its records, which were held after its entries.
     const auto held =
-        session_.holds.find({file_.id, ObjectKind::completion_queue, raw(request.cq)});
-    if (held == session_.holds.end()) return {};
-    for (const PageHold& record : std::span(held->second).subspan(1)) {
-      SOFTHCA_TRY(hold_pages(record.pages));
+        session_.holdings.find({file_.id, ObjectKind::completion_queue, raw(request.cq)});
+    if (held == session_.holdings.end()) return {};
+    for (const AddressRange record : std::span(held->second.queues).subspan(1)) {
+      SOFTHCA_TRY(hold_pages(record));
     }
     return {};
   }
@@ -110,7 +105,8 @@ class Preparation {
 
   Result<> operator()(const uverbs::ModifySrq& request) {
     if (!request.requests || !allocates()) return {};
-    if (!session_.holds.contains({file_.id, ObjectKind::shared_receive_queue, raw(request.srq)})) {
+    if (!session_.holdings.contains(
+            {file_.id, ObjectKind::shared_receive_queue, raw(request.srq)})) {
       return refuse(reasons::NoSuchObject{ObjectKind::shared_receive_queue, raw(request.srq)});
     }
     queue_response = model_.resized_srq_response(data_);
@@ -129,7 +125,7 @@ class Preparation {
     SOFTHCA_LET(region, locate(layout));
     if (!region.empty()) {
       SOFTHCA_TRY(hold_queue(region, layout.send));
-      return hold_pages(layout.receive.record_range());
+      return hold_record(layout.receive.record_range());
     }
     AddressRange send = layout.send.entry_range();
     AddressRange receive = layout.receive.entry_range();
@@ -148,7 +144,10 @@ class Preparation {
     return {};
   }
 
-  std::vector<PageHold> holds;
+  Holding holding;
+  /// Of a region whose key has to follow its pages.
+  std::vector<memory::Area> region_areas;
+  memory::KeyEntry* changed_region = nullptr;
   uverbs::CommandPrefix prefix;
   std::optional<OpenFile> channel;
   /// What tells the provider of allocated queues, and where it goes if not into the response.
@@ -167,9 +166,9 @@ class Preparation {
   Result<> allocate(LayOut lay_out) {
     SOFTHCA_LET(from_zero, lay_out(bytes_in(prefix.queue_address)));
     const Rings sized = rings_of(from_zero);
-    SOFTHCA_LET(hold, session_.ledger().allocate_queue(
+    SOFTHCA_LET(hold, session_.queue_pages().allocate(
                           std::max(sized[0].entry_range().end, sized[1].entry_range().end)));
-    prefix.queue_address = holds.emplace_back(hold).pages.begin;
+    prefix.queue_address = holding.queues.emplace_back(hold).begin;
     SOFTHCA_LET(layout, lay_out(bytes_in(prefix.queue_address)));
     const Rings placed = rings_of(layout);
     queue_data = model_.queue_data(placed[0], placed[1]);
@@ -182,11 +181,11 @@ class Preparation {
                            layout);
   }
 
-  Result<> hold_payload(const adapter::Translation& translation, bool writable) {
-    SOFTHCA_TRY(adapter::Region::check(translation));
-    const AddressRange bytes{translation.address, translation.address + translation.length};
-    SOFTHCA_LET(hold, session_.ledger().hold_payload(bytes, writable));
-    prefix.shared_pages = holds.emplace_back(hold).shared;
+  Result<> check_region(const adapter::Translation& translation, Access access) {
+    SOFTHCA_LET(areas, session_.map().pinnable_areas(
+                           {translation.address, translation.address + translation.length},
+                           adapter::Region::writes(access), session_.own().memory_file.get()));
+    region_areas = std::move(areas);
     return {};
   }
 
@@ -200,13 +199,21 @@ class Preparation {
       prefix.doorbell_pages = pages;
     }
     SOFTHCA_TRY(hold_pages(entries));
-    return hold_pages(ring.record_range());
+    return hold_record(ring.record_range());
+  }
+
+  /// Records share their pages, and one that another thread was clearing while its page was shared
+  /// or made private would have its old value again.
+  Result<> hold_record(AddressRange bytes) {
+    SOFTHCA_TRY(hold_pages(bytes));
+    std::fill_n(pointer_to(bytes.begin), bytes.size(), std::byte{});
+    return {};
   }
 
   Result<> hold_pages(AddressRange bytes) {
     if (bytes.empty()) return {};
-    SOFTHCA_LET(hold, session_.ledger().hold_queue(bytes));
-    holds.push_back(hold);
+    SOFTHCA_LET(hold, session_.queue_pages().hold(bytes));
+    holding.queues.push_back(hold);
     return {};
   }
 
@@ -227,7 +234,46 @@ ObjectKind kind_of(const uverbs::Request& request) {
   if (std::holds_alternative<CreateSrq>(request) || std::holds_alternative<ModifySrq>(request)) {
     return ObjectKind::shared_receive_queue;
   }
-  return std::holds_alternative<CreateQp>(request) ? ObjectKind::queue_pair : ObjectKind::region;
+  const bool qp =
+      std::holds_alternative<CreateQp>(request) || std::holds_alternative<OpenQp>(request);
+  return qp ? ObjectKind::queue_pair : ObjectKind::region;
+}
+
+/// The program's struct for an object that counts its events, or 0.
+std::uint64_t user_handle_of(const uverbs::Request& request) {
+  return std::visit(
+      [](const auto& fields) -> std::uint64_t {
+        if constexpr (requires { fields.user_handle; }) return fields.user_handle;
+        return 0;
+      },
+      request);
+}
+
+/// Gives what has been prepared to the object that the command has made or changed. What that had
+/// before is left with the preparation, which releases it.
+void hand_over(Session& session, const OpenFile& file, const uverbs::Request& request,
+               const control::Header& reply, std::uint32_t number, Preparation& preparation) {
+  const ObjectKind kind = kind_of(request);
+  Holding fresh = std::exchange(preparation.holding, {});
+  if (auto former = session.holdings.extract({file.id, kind, reply.former_holder})) {
+    preparation.holding = std::move(former.mapped());
+    if (reply.holder == reply.former_holder) std::swap(fresh.object, preparation.holding.object);
+  }
+  Holder holder{file.id, kind, reply.holder};
+  if (preparation.changed_region != nullptr) {
+    fresh.region = preparation.changed_region;
+    holder.handle = raw(std::get<uverbs::ChangeRegion>(request).region);
+    session.release(session.holdings.extract(holder).mapped());
+  } else if (!preparation.region_areas.empty()) {
+    fresh.region = &session.adapter(file.adapter).keys[memory::index_of_key(number)];
+  }
+  if (fresh.region != nullptr) session.follow_pages(fresh, preparation.region_areas);
+  if (const std::uint64_t user_handle = user_handle_of(request)) {
+    fresh.object = inheritance::add({kind, reply.holder, user_handle});
+  }
+  if (!fresh.queues.empty() || fresh.region != nullptr || fresh.object != nullptr) {
+    session.holdings[holder] = std::move(fresh);
+  }
 }
 
 }  // namespace
@@ -242,24 +288,16 @@ Result<> write_uverbs(Session& session, const OpenFile& file, const uverbs::Comm
   SOFTHCA_TRY(std::visit(preparation, command.request));
   request.body = to_bytes(preparation.prefix);
   request.body.insert(request.body.end(), command.encoded.begin(), command.encoded.end());
-  SOFTHCA_LET(reply, session.call(request, file.adapter, command));
-
-  // Whatever the preparation still has afterwards is released.
-  const ObjectKind kind = kind_of(command.request);
-  std::vector<PageHold> fresh = std::exchange(preparation.holds, {});
-  if (auto former = session.holds.extract({file.id, kind, reply.header.former_holder})) {
-    preparation.holds = std::move(former.mapped());
+  auto reply_or_refusal = session.call(request, file.adapter, command);
+  if (const auto* destroy = std::get_if<uverbs::Destroy>(&command.request);
+      destroy != nullptr && file.inherited && !reply_or_refusal &&
+      reply_or_refusal.error().error_number() == Reason(reasons::NoSuchObject{}).error_number()) {
+    return inheritance::destroy(*destroy, command.response);
   }
-  if (!fresh.empty()) session.holds[{file.id, kind, reply.header.holder}] = std::move(fresh);
-
-  if (const auto* change = std::get_if<uverbs::ChangeRegion>(&command.request)) {
-    const auto held = session.holds.find({file.id, kind, raw(change->region)});
-    if (change->access && held != session.holds.end()) {
-      held->second.front().writable = writes(*change->access);
-    }
-  }
-
+  SOFTHCA_LET(reply, std::move(reply_or_refusal));
   const auto number = load_prefix<uverbs::ResponsePrefix>(reply.body).number;
+  hand_over(session, file, command.request, reply.header, number, preparation);
+
   const std::span response = std::span(reply.body).subspan(sizeof(uverbs::ResponsePrefix));
   if (reply.header.other_file != control::FileId::none) {
     const bool is_channel = std::holds_alternative<uverbs::CreateChannel>(command.request);
@@ -288,10 +326,9 @@ Result<> write_uverbs(Session& session, const OpenFile& file, const uverbs::Comm
 }
 
 void release_uverbs(Session& session, control::FileId file) {
-  doorbell_pages::release(session, file);
-  auto at = session.holds.lower_bound({file, ObjectKind{}, 0});
-  for (; at != session.holds.end() && at->first.file == file; at = session.holds.erase(at)) {
-    for (const PageHold& hold : at->second) session.ledger().release(hold);
+  auto at = session.holdings.lower_bound({file, ObjectKind{}, 0});
+  for (; at != session.holdings.end() && at->first.file == file; at = session.holdings.erase(at)) {
+    session.release(at->second);
   }
 }
 

@@ -76,7 +76,7 @@ class Client {
   struct Directory {
     Directory() { require(::mkdtemp(path.data()) != nullptr, "there is a temporary directory"); }
     ~Directory() { std::filesystem::remove_all(path); }
-    std::string path = std::filesystem::temp_directory_path() / "softhca-fuzz-XXXXXX";
+    std::string path = std::filesystem::temp_directory_path() / "softhca-fuzz-XX";
   };
 
   static daemon::Service& service() {

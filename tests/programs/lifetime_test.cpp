@@ -230,8 +230,8 @@ TEST(AProcessThatLives, IsUnharmedByWhatAForkedChildDoesWithItsObjects) {
   const Request write{IBV_WR_RDMA_WRITE, {side.buffer.segment(0, 100)}, target.peer.remote()};
   in_child([&] {
     std::ignore = side.qp.try_post(write);
-    EXPECT_NE(ibv_destroy_qp(side.qp.get()), 0);
-    EXPECT_NE(ibv_dereg_mr(side.buffer.region.get()), 0);
+    EXPECT_EQ(ibv_destroy_qp(side.qp.get()), 0);
+    EXPECT_EQ(ibv_dereg_mr(side.buffer.region.get()), 0);
     ibv_close_device(side.device.context());
   });
   EXPECT_TRUE(stays_empty(side.qp->send_cq));

@@ -19,9 +19,9 @@ class User:
                             "SOFTHCA_RUNTIME_DIR": str(runtime)}
         self.started = []
 
-    def softhca(self, *arguments, env=(), **options):
+    def softhca(self, *arguments, env=(), timeout=30, **options):
         return subprocess.run([self.executable, *arguments], env=self.environment | dict(env),
-                              capture_output=True, text=True, timeout=30, **options)
+                              capture_output=True, text=True, timeout=timeout, **options)
 
     def output(self, *arguments, **options):
         done = self.softhca(*arguments, **options)

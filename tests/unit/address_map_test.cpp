@@ -1,5 +1,5 @@
-// The preload library's view of its own mappings, by ioctl and by the text that older kernels give.
-#include "preload/address_map.hpp"
+// A process's view of its own mappings, by ioctl and by the text that older kernels give.
+#include "memory/mappings/address_map.hpp"
 
 #include <fcntl.h>
 #include <gtest/gtest.h>
@@ -10,7 +10,7 @@
 
 #include "base/bytes.hpp"
 
-namespace softhca::preload::address_map_test {
+namespace softhca::memory::address_map_test {
 namespace {
 
 /// An ordinary file refuses the ioctl, as /proc/self/maps did before Linux 6.11.
@@ -37,14 +37,15 @@ TEST(AddressMap, BothSourcesDescribeTheAreasOfARange) {
     const std::vector<Area> areas = map.areas_in({start + page, start + 4 * page});
     ASSERT_EQ(areas.size(), 3U) << text;
     EXPECT_EQ(areas[0].range, (AddressRange{start + page, start + 2 * page}));
-    EXPECT_TRUE(areas[0].private_anonymous() && areas[0].protection == (PROT_READ | PROT_WRITE));
+    EXPECT_TRUE(areas[0].inode == 0 && areas[0].protection == (PROT_READ | PROT_WRITE));
     EXPECT_EQ(areas[1].protection, PROT_READ);
     EXPECT_EQ(areas[2].range, (AddressRange{start + 3 * page, start + 4 * page}));
     EXPECT_TRUE(areas[2].shared && areas[2].inode != 0 && areas[2].device != 0);
     EXPECT_EQ(map.areas_in({start + 4 * page, start + 5 * page}).at(0).offset, 6 * page);
 
     const std::uint64_t frame = address_of(__builtin_frame_address(0));
-    EXPECT_TRUE(map.areas_in({frame, frame + 1}).at(0).main_stack);
+    EXPECT_EQ(map.areas_in({frame, frame + 1}).at(0).name, "[stack]");
+    EXPECT_EQ(areas[2].name, "/memfd:shared (deleted)");
     EXPECT_TRUE(map.areas_in({0, page}).empty());
   }
 }
@@ -64,4 +65,4 @@ TEST(AddressMap, OnlyTouchedPagesOfALargeRangeAreVisited) {
 }
 
 }  // namespace
-}  // namespace softhca::preload::address_map_test
+}  // namespace softhca::memory::address_map_test

@@ -1,12 +1,17 @@
 // The daemon's side of a descriptor that a program holds.
 //
-// attach          Body: Attachment. Descriptors: shared file, /proc/self/mem. Reply: the ProcessId,
-//                 and descriptors of the fabric's state and of the daemon's eventfd.
+// attach          Body: Attachment. Descriptors: shared file, /proc/self/mem; none if it resumes.
+//                 Reply: the ProcessId.
 // open_file       Body: the node's name in /dev/infiniband. Reply: other_file, its descriptor.
 // write_file      Body: a command. The reply's body is for the command's response buffer.
 // read_file       The program has taken a token. Reply: an event, or EAGAIN if it was purged.
 // close_file      The program's last descriptor of it has gone.
-// forget_mapping  Body: an AddressRange whose pages are about to become private again.
+// share_file      Body: FileTerms. Descriptor: O_PATH, of a file that regions lie in. Reply: its
+// id. unshare_file    Body: that id. find_fabric     Reply: descriptors of the fabric's state, of
+// the daemon's eventfd, and of the
+//                 network's socket if there is one.
+// find_file       Body: a shared file's id. Reply: FileTerms, and a descriptor.
+// is_stopped      Body: a ProcessId. Reply: a bool, true if none of its threads can be running.
 // find_process    Body: a ProcessId. Reply: an Attachment, with its two descriptors.
 // signal_channel  Body: a completion channel's id, then those whose descriptors the caller keeps.
 //                 Adds a token. Reply: the writing end, for next time, and the ids that have gone.
@@ -26,6 +31,13 @@ struct Attachment {
   std::uint64_t canary = 0;
   std::array<char, 16> name{};
   DeviceSet devices;
+  /// A process whose program has closed its connection comes back under its old id.
+  ProcessId resumes{};
+};
+
+struct FileTerms {
+  std::uint64_t size = 0;
+  std::uint64_t writable = 0;
 };
 
 class DeviceFile {

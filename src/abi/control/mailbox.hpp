@@ -62,6 +62,7 @@ class MailboxClient {
   /// As `call` in socket.hpp.
   Result<Message> call(const Message& request);
   [[nodiscard]] bool daemon_has_gone();
+  [[nodiscard]] UniqueFd& bell() { return bell_; }
 
  private:
   [[nodiscard]] MailboxPage& page() const { return *reinterpret_cast<MailboxPage*>(page_.data()); }

@@ -11,14 +11,14 @@
 namespace softhca::control {
 
 /// Changes whenever a message or the layout of the shared state does.
-inline constexpr std::uint32_t protocol_version = 3;
+inline constexpr std::uint32_t protocol_version = 4;
 
 inline constexpr std::size_t max_body_size = 32 * std::size_t{1024};
 inline constexpr std::size_t max_descriptors = 4;
 
 /// Where a program finds its fabric: the directory with `socket`, `lease` and the `root` tree.
 inline constexpr const char* directory_variable = "SOFTHCA_FABRIC_DIR";
-/// "auto" or "copy": whether registered pages may be remapped.
+/// "auto" or "copy": whether registered memory may be reached by pointer.
 inline constexpr const char* memory_variable = "SOFTHCA_MEMORY";
 
 enum class Request : std::uint32_t {
@@ -38,9 +38,13 @@ enum class Request : std::uint32_t {
   write_file,
   read_file,
   close_file,
-  forget_mapping,
+  share_file,
+  unshare_file,
   // From a program's engine, on a second connection. Never deferred.
+  find_fabric,
   find_process,
+  find_file,
+  is_stopped,
   signal_channel,
   explain,
   // From any process under `run`.

@@ -22,9 +22,9 @@ Result<Readiness> Readiness::create() {
   return readiness;
 }
 
-void Readiness::add_token(int writer) {
+bool Readiness::add_token(int writer) {
   const char token = 0;
-  ::syscall(SYS_write, writer, &token, sizeof token);
+  return ::syscall(SYS_write, writer, &token, sizeof token) >= 0 || errno != EBADF;
 }
 
 void Readiness::take_tokens(std::size_t count) {

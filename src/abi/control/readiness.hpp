@@ -16,7 +16,8 @@ class Readiness {
   /// Open for reading too, so that writing never raises SIGPIPE. It never blocks.
   [[nodiscard]] int writer() const { return writer_.get(); }
 
-  static void add_token(int writer);
+  /// False if that is no descriptor.
+  static bool add_token(int writer);
   void take_tokens(std::size_t count);
 
   /// For a queue that only the caller changes.

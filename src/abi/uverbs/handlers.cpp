@@ -65,9 +65,8 @@ class Handlers {
     return created(*domain, raw(domain->number()), ib_uverbs_open_xrcd_resp{raw(domain->handle())});
   }
 
-  Result<Response> operator()(RegisterRegion request) {
+  Result<Response> operator()(const RegisterRegion& request) {
     SOFTHCA_LET(domain, domain_of(request));
-    request.translation.shared_pages = call_.prefix.shared_pages;
     SOFTHCA_LET(region, context_.create<Region>(*domain, request.translation, request.access));
     return created(*region, region->key(),
                    ib_uverbs_reg_mr_resp{raw(region->handle()), region->key(), rkey_of(*region)});
@@ -76,13 +75,11 @@ class Handlers {
   Result<Response> operator()(const ChangeRegion& request) {
     SOFTHCA_LET(region, context_.find<Region>(request.region));
     RegionChange change{.translation = request.translation, .access = request.access};
-    if (change.translation) change.translation->shared_pages = call_.prefix.shared_pages;
     if (request.domain) {
       SOFTHCA_LET(domain, context_.find<ProtectionDomain>(*request.domain));
       change.domain = domain;
     }
     SOFTHCA_TRY(region->change(change));
-    if (change.translation) replaces_memory(*region);
     return Response{to_bytes(ib_uverbs_rereg_mr_resp{region->key(), rkey_of(*region)})};
   }
 

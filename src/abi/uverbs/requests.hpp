@@ -144,7 +144,6 @@ Result<Command> decode(ByteView written);
 
 /// What the preload library puts before a command, having prepared its memory.
 struct CommandPrefix {
-  memory::AddressRange shared_pages;
   /// For a command whose rings have doorbells as their records.
   std::uint64_t doorbell_pages = 0;
   /// Of the queues that a device allocates.

@@ -62,6 +62,20 @@ string words(BadMemory r) {
   return format("the memory at {:#x} {}", r.address,
                 r.mapped ? "does not allow that access" : "is not mapped");
 }
+string words(NoPages r) {
+  constexpr std::array<std::string_view, 4> causes{
+      "is mapped without any access (PROT_NONE)",
+      "has no access from the CPU, as is the case with GPU memory",
+      "lies beyond the end of its file", "belongs to a device, and has no pages"};
+  return format("the memory at {:#x} {}", r.address, causes[raw(r.cause) % causes.size()]);
+}
+string words(StaleKey r) {
+  constexpr std::array<std::string_view, 4> causes{"given up", "unmapped",
+                                                   "replaced by a new mapping (MAP_FIXED)",
+                                                   "discarded with madvise (MADV_DONTNEED)"};
+  return format("the region with lkey {:#x} was used at {:#x}, after that memory was {}",
+                raw(r.key), r.address, causes[raw(r.cause) % causes.size()]);
+}
 string words(NoXrcDomain /*r*/) { return "the file has no XRC domain, and O_CREAT is not set"; }
 string words(XrcDomainExists /*r*/) { return "the file has an XRC domain, and O_EXCL is set"; }
 string words(QueueFull r) { return format("the queue is full at {} requests", r.depth); }

@@ -18,7 +18,7 @@ SOFTHCA_BULKY constinit ByAddress<ExtendedCq> extended_cqs;
 
 int start_poll(ibv_cq_ex* cq, ibv_poll_cq_attr* attributes) {
   const auto provider = extended_cqs.find(cq)->provider.start_poll;
-  Session* session = Session::current();
+  Session* session = Session::tidy();
   const int result = provider(cq, attributes);
   if (result != ENOENT) {
     pacer.note_completions(0, false);

@@ -92,7 +92,7 @@ int poll_cq(ibv_cq* cq, int most, ibv_wc* completions) {
   const Context* context = contexts.find(cq->context);
   if (context == nullptr) return -EIO;
   // A child need only have been noticed: its inherited CQs are polled like its own.
-  static_cast<void>(Session::current());
+  Session::tidy();
   pacer.before_poll();
   int polled = context->provider.poll_cq(cq, most, completions);
   if (polled == 0 && pacer.note_empty_poll()) [[unlikely]] {

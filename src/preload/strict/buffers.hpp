@@ -2,6 +2,7 @@
 // They are reached by system call, since a wrong program may have unmapped them.
 #pragma once
 
+#include "memory/range_index.hpp"
 #include "preload/strict/shadow.hpp"
 
 namespace softhca::preload::strict {
@@ -12,7 +13,9 @@ class Buffers {
 
   void add(Request& request);
   void remove(const Request& request);
-  [[nodiscard]] const RangeIndex<Request>& of(Role role) const { return by_role_[raw(role)]; }
+  [[nodiscard]] const memory::RangeIndex<Request>& of(Role role) const {
+    return by_role_[raw(role)];
+  }
   /// Whether a request in that role shares a byte with this one.
   [[nodiscard]] bool overlaps(const Request& request, Role role) const;
 
@@ -25,7 +28,7 @@ class Buffers {
 
  private:
   memory::Space& own_;
-  std::array<RangeIndex<Request>, raw(Role::receive_target) + 1> by_role_;
+  std::array<memory::RangeIndex<Request>, raw(Role::receive_target) + 1> by_role_;
 };
 
 }  // namespace softhca::preload::strict

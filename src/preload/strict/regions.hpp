@@ -4,8 +4,8 @@
 #include <mutex>
 
 #include "adapter/shared_fabric.hpp"
+#include "memory/range_index.hpp"
 #include "preload/strict/call_site.hpp"
-#include "preload/strict/range_index.hpp"
 
 namespace softhca::preload::strict {
 
@@ -51,7 +51,7 @@ class Regions {
     std::uint8_t adapter;
     Lkey key;
     std::uint64_t epoch;
-    RangeIndex<Region>::Place place;
+    memory::RangeIndex<Region>::Place place;
   };
   class Change;
 
@@ -63,7 +63,7 @@ class Regions {
   adapter::LossTable& table_;
   std::array<CallSite, adapter::LossTable::capacity> sites_;
   std::map<std::pair<std::uint8_t, Lkey>, Region> regions_;
-  RangeIndex<Region> index_;
+  memory::RangeIndex<Region> index_;
 };
 
 }  // namespace softhca::preload::strict

@@ -7,8 +7,8 @@
 
 #include "adapter/shared_fabric.hpp"
 #include "base/chance.hpp"
+#include "memory/range_index.hpp"
 #include "preload/strict/call_site.hpp"
-#include "preload/strict/range_index.hpp"
 
 namespace softhca::preload::strict {
 
@@ -34,7 +34,7 @@ struct Buffer {
   /// Empty unless a region of this process covers it.
   AddressRange range;
   Access access{};
-  RangeIndex<Request>::Place place;
+  memory::RangeIndex<Request>::Place place;
 };
 
 /// Of a request's bytes. The last one is kept apart, since programs use it as a flag.

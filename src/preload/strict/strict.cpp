@@ -55,10 +55,9 @@ void note_cq_size(const ibv_cq& cq, int entries) {
     sanitizer->note_cq_size(Handle{cq.handle}, entries);
 }
 
-void remapped(const void* start, std::size_t size, std::size_t kept) {
-  Sanitizer* sanitizer = Sanitizer::current();
-  if (sanitizer == nullptr || page_ceil(kept) >= size) return;
-  sanitizer->unmapped(address_of(start) + page_ceil(kept), address_of(start) + size, UINT64_MAX);
+void discarded(memory::AddressRange range) {
+  if (Sanitizer* sanitizer = Sanitizer::current())
+    sanitizer->unmapped(range.begin, range.end, UINT64_MAX);
 }
 
 }  // namespace softhca::preload::strict

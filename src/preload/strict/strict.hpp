@@ -24,7 +24,7 @@ Result<> oversee_command(int fd, const OpenFile& file, const uverbs::Command& co
 void forget(control::FileId file);
 /// The program has asked for this many entries, which the provider may have rounded up.
 void note_cq_size(const ibv_cq& cq, int entries);
-/// `mremap` has left the first `kept` bytes of a mapping where they were.
-void remapped(const void* start, std::size_t size, std::size_t kept);
+/// The pages that lay at these addresses no longer do.
+void discarded(memory::AddressRange range);
 
 }  // namespace softhca::preload::strict

@@ -69,7 +69,7 @@ std::string softhca(std::vector<std::string> arguments);
 /// only there: `if (!in_own_fabric()) return;`.
 bool in_own_fabric(std::vector<std::string> options = {});
 
-/// Whether `--memory` lets registration move pages onto shared memory.
+/// Whether `--memory` lets memory be reached by pointer.
 bool fast_path_is_on();
 
 }  // namespace programs

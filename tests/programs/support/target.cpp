@@ -6,23 +6,11 @@
 
 namespace programs {
 
-std::size_t remapped(Bytes bytes) {
-  const auto first = reinterpret_cast<std::size_t>(bytes.data());
-  std::size_t total = 0;
-  std::ifstream maps("/proc/self/maps");
-  for (std::string line; std::getline(maps, line);) {
-    if (line.find("memfd:softhca-memory") == std::string::npos) continue;
-    const std::size_t start = std::max(first, std::stoul(line, nullptr, 16));
-    const std::size_t end =
-        std::min(first + bytes.size(), std::stoul(line.substr(line.find('-') + 1), nullptr, 16));
-    if (start < end) total += end - start;
-  }
-  return total;
-}
-
-std::size_t count_mappings() {
-  std::ifstream maps("/proc/self/maps");
-  return std::count(std::istreambuf_iterator<char>(maps), {}, '\n');
+std::size_t count_mappings(const std::string& name, pid_t process) {
+  std::ifstream maps("/proc/" + std::to_string(process) + "/maps");
+  std::size_t count = 0;
+  for (std::string line; std::getline(maps, line);) count += line.find(name) != std::string::npos;
+  return count;
 }
 
 std::size_t count_descriptors() {

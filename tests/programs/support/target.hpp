@@ -5,9 +5,8 @@
 
 namespace programs {
 
-/// How many of these bytes lie in softhca's shared memory, by /proc/self/maps.
-std::size_t remapped(Bytes bytes);
-std::size_t count_mappings();
+/// Those whose line in the process's maps has this text.
+std::size_t count_mappings(const std::string& name = "", pid_t process = ::getpid());
 std::size_t count_descriptors();
 
 class Target {

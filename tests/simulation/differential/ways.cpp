@@ -16,7 +16,9 @@ using testbed::must;
 /// Everything that is cached about a connection holds for one version of the topology.
 void drop_caches(Network& network) { ++network.fabric(0).state().core().fabric().state().topology; }
 
-void reach_by_system_call(const Region& region) { region.state().get().entry().shared = false; }
+void reach_by_system_call(const Region& region) {
+  region.state().get().entry().way = memory::Way::system_call;
+}
 
 class OneFabric : public Network {
  public:

@@ -61,6 +61,12 @@ class Receives final : public ReceiveQueue {
   Endpoint& endpoint_;
 };
 
+class NoDirectory final : public memory::Directory {
+  Result<memory::SpaceHandles> find_process(ProcessId /*process*/) override { return refuse({}); }
+  Result<memory::FileHandle> find_file(memory::FileId /*file*/) override { return refuse({}); }
+  void report(const reasons::StaleKey& /*use*/) override {}
+} nobody;
+
 }  // namespace
 
 Machine::Machine()
@@ -68,8 +74,8 @@ Machine::Machine()
       keys_(Mapping::anonymous(sizeof(memory::KeyTable)).value()) {
   auto& commons = *reinterpret_cast<memory::Commons*>(commons_.data());
   locker_ = {&commons.processes, *commons.processes.add()};
-  spaces_.emplace(commons.processes);
-  spaces_->add(locker_.self, memory::Space::open(memory::Space::Kind::trusted, {}).value());
+  spaces_.emplace(commons, locker_, nobody);
+  EXPECT_TRUE(spaces_->add(locker_.self, {}));
   lease_.emplace(commons.leases[0]);
   executor_.emplace(memory::Executor{commons, *spaces_, locker_, *lease_});
   reach_.emplace(*executor_, *reinterpret_cast<memory::KeyTable*>(keys_.data()), 0);
@@ -82,8 +88,7 @@ std::uint32_t Machine::add_region(std::span<std::uint8_t> bytes, Access access) 
   entry.owner = locker_.self;
   entry.length = bytes.size();
   entry.address = address_of(bytes.data());
-  entry.shared_pages = {entry.address, entry.address + entry.length};
-  entry.shared = true;
+  entry.way = memory::Way::pointer;
   return entry.key = regions_ << 8;
 }
 

@@ -1,35 +1,29 @@
-// Registration may move pages onto shared memory. Each test here is a way in which a program could
-// tell, if that were done naively.
+// Registering memory does not change how it behaves. Each test is a way in which a program could
+// tell, if its pages were moved or replaced.
 #include <fcntl.h>
-#include <linux/userfaultfd.h>
-#include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <atomic>
 #include <csignal>
+#include <fstream>
 #include <future>
 #include <thread>
 
 #include "programs/support/target.hpp"
 
-namespace programs::remapping_test {
+namespace programs::invisibility_test {
 namespace {
 
 constexpr std::size_t size = 256 * KiB;
 constexpr int private_fixed = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
 
-/// Fills and registers, and makes sure that the hazard is real: that the whole pages have moved.
-Owned<ibv_mr> expose_remapped(Target& target, Bytes bytes, Caller caller = Caller::current()) {
-  const testing::ScopedTrace trace(caller.file_name(), static_cast<int>(caller.line()), "here");
+Owned<ibv_mr> expose_filled(Target& target, Bytes bytes) {
   fill(bytes, 1);
-  auto region = target.expose(bytes);
-  const auto start = reinterpret_cast<std::size_t>(bytes.data());
-  const std::size_t whole_pages = (start + bytes.size()) / page - (start + page - 1) / page;
-  EXPECT_EQ(remapped(bytes), fast_path_is_on() ? whole_pages * page : 0);
-  EXPECT_TRUE(holds(bytes, 1));
-  return region;
+  return target.expose(bytes);
 }
 
 /// Runs a check while the region exists, and again on memory whose region has gone.
@@ -39,7 +33,7 @@ void while_and_after_registered(const std::function<void(const Mapping&)>& check
       SCOPED_TRACE(deregistered ? "after deregistration" : "while registered");
       Target target;
       const Mapping memory(size);
-      auto region = expose_remapped(target, memory.bytes());
+      auto region = expose_filled(target, memory.bytes());
       ASSERT_EQ(target.peer_writes(remote_of(*region), size, 2), IBV_WC_SUCCESS);
       if (deregistered) region.reset();
       check(memory);
@@ -68,35 +62,13 @@ struct Tally {
   std::atomic<std::uint64_t> rounds = 0;
 };
 
-TEST_IN_CHILD(Remapping, TakesWholePagesOnlyAndKeepsTheirContentsBothWays) {
-  Target target;
-  const Mapping memory(size);
-  const Bytes part = memory.bytes(100, size - 200);
-  auto region = expose_remapped(target, part);
-  EXPECT_EQ(remapped(memory.bytes(0, page)) + remapped(memory.bytes(size - page)), 0U);
-  target.exercise(*region, part);
-  ASSERT_EQ(target.peer_writes(remote_of(*region), part.size(), 2), IBV_WC_SUCCESS);
-  region.reset();
-  EXPECT_TRUE(holds(part, 2));
-}
-
-/// Whether this process may make other threads wait at a page: all that they do, or with
-/// UFFD_USER_MODE_ONLY only their own instructions.
-bool can_hold_threads(int flags) {
-  const long faults = ::prctl(PR_GET_SECCOMP) == 0 ? ::syscall(SYS_userfaultfd, flags) : -1;
-  return faults >= 0 && ::close(static_cast<int>(faults)) == 0 && fast_path_is_on();
-}
-
-TEST_IN_CHILD(Remapping, LosesNoUpdateOfAnotherThreadDuringRegistration) {
+TEST_IN_CHILD(Registration, LosesNoUpdateOfAnotherThreadDuringRegistration) {
   Target target;
   for (int round = 0; round < 30; ++round) {
     Tally tally;
     {
       const std::jthread counter = tally.keep_counting();
       const auto region = target.expose(tally.memory.bytes());
-      if (!can_hold_threads(0)) {
-        ASSERT_EQ(remapped(tally.memory.bytes()), 0U);
-      }
       ASSERT_EQ(target.peer_writes(remote_of(*region) + 8, page - 8, round), IBV_WC_SUCCESS);
       ASSERT_TRUE(holds(tally.memory.bytes(8, page - 8), round));
     }
@@ -104,7 +76,7 @@ TEST_IN_CHILD(Remapping, LosesNoUpdateOfAnotherThreadDuringRegistration) {
   }
 }
 
-TEST_IN_CHILD(Remapping, FailsNoSystemCallOfAnotherThreadDuringRegistration) {
+TEST_IN_CHILD(Registration, FailsNoSystemCallOfAnotherThreadDuringRegistration) {
   Target target;
   const int zeroes = ::open("/dev/zero", O_RDONLY);
   for (int round = 0; round < 30; ++round) {
@@ -117,32 +89,24 @@ TEST_IN_CHILD(Remapping, FailsNoSystemCallOfAnotherThreadDuringRegistration) {
   }
 }
 
-TEST_IN_CHILD(Remapping, TakesUntouchedPagesWhileAnotherThreadSleeps) {
-  if (!can_hold_threads(UFFD_USER_MODE_ONLY)) return;
-  Target target;
-  std::promise<void> done;
-  const std::jthread sleeper([finished = done.get_future()] { finished.wait(); });
-  // Until the thread has fallen asleep.
-  EXPECT_TRUE(eventually([&] {
-    // The first page keeps the rest from joining a stack that lies below it.
-    const Mapping memory(page + size);
-    must(::mprotect(memory.data(), page, PROT_READ));
-    const Bytes fresh = memory.bytes(page);
-    const auto region = target.expose(fresh);
-    if (remapped(fresh) != size) return false;
-    EXPECT_TRUE(is_zero(fresh));
-    target.exercise(*region, fresh);
-    return true;
-  }));
-  done.set_value();
+TEST_IN_CHILD(Registration, LosesNoWakeUpOfAThreadThatSleepsOnANeighbour) {
+  const Device device;
+  const Mapping memory(size);
+  auto region = device.register_memory(memory.bytes());
+  auto& word = *new (memory.data() + 3 * page) std::atomic<int>(0);
+  const std::jthread sleeper([&] { word.wait(0); });
+  std::this_thread::sleep_for(moment);
+  region.reset();
+  word = 1;
+  word.notify_one();
 }
 
-TEST(Remapping, LosesNoUpdateOfAThreadThatStartedBeforeDeregistration) {
+TEST(Registration, LosesNoUpdateOfAThreadThatStartedBeforeDeregistration) {
   for (int trial = 0; trial < 10; ++trial) {
     in_child([] {
       Target target;
       Tally tally;
-      auto region = expose_remapped(target, tally.memory.bytes());
+      auto region = expose_filled(target, tally.memory.bytes());
       std::ranges::fill(tally.memory.bytes(), 0);
       {
         const std::jthread counter = tally.keep_counting();
@@ -157,7 +121,7 @@ TEST(Remapping, LosesNoUpdateOfAThreadThatStartedBeforeDeregistration) {
   }
 }
 
-TEST_IN_CHILD(Remapping, LosesNoUpdateOfASignalHandler) {
+TEST_IN_CHILD(Registration, LosesNoUpdateOfASignalHandler) {
   const Device device;
   static Tally tally;
   std::signal(SIGALRM, [](int) { tally.add_one(); });
@@ -168,7 +132,7 @@ TEST_IN_CHILD(Remapping, LosesNoUpdateOfASignalHandler) {
   tally.expect_nothing_lost();
 }
 
-TEST_IN_CHILD(Remapping, LosesNoUpdateThatAPeerMakesThroughAnOverlappingRegion) {
+TEST_IN_CHILD(Registration, LosesNoUpdateThatAPeerMakesThroughAnOverlappingRegion) {
   Side side;
   const Mapping memory(size);
   const auto small = side.device.register_memory(memory.bytes(page, 16));
@@ -198,7 +162,7 @@ TEST_IN_CHILD(Remapping, LosesNoUpdateThatAPeerMakesThroughAnOverlappingRegion) 
   EXPECT_EQ(memory.word(page), added);
 }
 
-TEST(Remapping, GivesAForkedChildACopyOfItsOwn) {
+TEST(Registration, GivesAForkedChildACopyOfItsOwn) {
   while_and_after_registered([](const Mapping& memory) {
     const Child child([&](const Pipe& parent) {
       parent.await();
@@ -213,10 +177,10 @@ TEST(Remapping, GivesAForkedChildACopyOfItsOwn) {
   });
 }
 
-TEST_IN_CHILD(Remapping, KeepsARegionWithTheParentAcrossForkAndSystem) {
+TEST_IN_CHILD(Registration, KeepsARegionWithTheParentAcrossForkAndSystem) {
   Target target;
   const Mapping memory(size);
-  const auto region = expose_remapped(target, memory.bytes());
+  const auto region = expose_filled(target, memory.bytes());
   Child child([&](const Pipe& parent) {
     parent.await();
     EXPECT_TRUE(holds(memory.bytes(), 1));
@@ -231,7 +195,7 @@ TEST_IN_CHILD(Remapping, KeepsARegionWithTheParentAcrossForkAndSystem) {
   target.exercise(*region, memory.bytes());
 }
 
-TEST(Remapping, LetsDontNeedZeroThePages) {
+TEST(Registration, LetsDontNeedZeroThePages) {
   while_and_after_registered([](const Mapping& memory) {
     must(::madvise(memory.data() + page, 2 * page, MADV_DONTNEED));
     EXPECT_TRUE(holds(memory.bytes(0, page), 2));
@@ -240,7 +204,7 @@ TEST(Remapping, LetsDontNeedZeroThePages) {
   });
 }
 
-TEST(Remapping, LetsPagesBeFreedLazilyAndWrittenAgain) {
+TEST(Registration, LetsPagesBeFreedLazilyAndWrittenAgain) {
   while_and_after_registered([](const Mapping& memory) {
     EXPECT_EQ(::madvise(memory.data(), size, MADV_FREE), 0);
     fill(memory.bytes(), 3);
@@ -248,9 +212,8 @@ TEST(Remapping, LetsPagesBeFreedLazilyAndWrittenAgain) {
   });
 }
 
-TEST(Remapping, LetsMremapGrowTheMemoryWithZeroesOfItsOwn) {
+TEST(Registration, LetsMremapGrowTheMemoryWithZeroesOfItsOwn) {
   while_and_after_registered([](const Mapping& memory) {
-    // A naive shared mapping would grow into the second half.
     const Mapping destination(size);
     ASSERT_EQ(
         ::mremap(memory.data(), size / 2, size, MREMAP_MAYMOVE | MREMAP_FIXED, destination.data()),
@@ -262,14 +225,14 @@ TEST(Remapping, LetsMremapGrowTheMemoryWithZeroesOfItsOwn) {
   });
 }
 
-TEST(Remapping, LetsReallocGrowABlockThatHasAMappingOfItsOwn) {
+TEST(Registration, LetsReallocGrowABlockThatHasAMappingOfItsOwn) {
   // Above the highest threshold that malloc moves to by itself.
   constexpr std::size_t small = 33 * MiB, large = 50 * MiB;
   for (const bool deregistered : {false, true}) {
     in_child([&] {
       Target target;
       auto* const block = static_cast<std::uint8_t*>(std::malloc(small));
-      auto region = expose_remapped(target, {block, small});
+      auto region = expose_filled(target, {block, small});
       if (deregistered) region.reset();
       const Bytes grown(static_cast<std::uint8_t*>(std::realloc(block, large)), large);
       fill(grown.subspan(small), 1, small);
@@ -281,11 +244,11 @@ TEST(Remapping, LetsReallocGrowABlockThatHasAMappingOfItsOwn) {
   }
 }
 
-TEST(Remapping, KeepsAProtectionThatTheProgramSets) {
+TEST(Registration, KeepsAProtectionThatTheProgramSets) {
   in_child([] {
     Target target;
     const Mapping memory(size);
-    auto region = expose_remapped(target, memory.bytes());
+    auto region = expose_filled(target, memory.bytes());
     must(::mprotect(memory.data(), page, PROT_READ));
     region.reset();
     EXPECT_EQ(::getentropy(memory.data(), 1), -1);
@@ -299,12 +262,12 @@ void exercise_the_stack(Target& target) {
   target.exercise(stack);
 }
 
-TEST_IN_CHILD(Remapping, SparesAThreadsStack) {
+TEST_IN_CHILD(Registration, SparesAThreadsStack) {
   Target target;
   std::async(std::launch::async, exercise_the_stack, std::ref(target)).get();
 }
 
-TEST_IN_CHILD(Remapping, SparesTheStackOfACoroutineThatRegistersAllOfIt) {
+TEST_IN_CHILD(Registration, SparesTheStackOfACoroutineThatRegistersAllOfIt) {
   static Target target;
   static const Mapping stack(MiB);
   ucontext_t caller{}, coroutine{};
@@ -320,7 +283,7 @@ TEST_IN_CHILD(Remapping, SparesTheStackOfACoroutineThatRegistersAllOfIt) {
   must(::swapcontext(&caller, &coroutine));
 }
 
-TEST(Remapping, ForgetsARangeThatIsUnmappedAndReusedBeforeDeregistration) {
+TEST(Registration, ForgetsARangeThatIsUnmappedAndReusedBeforeDeregistration) {
   enum class Way { unmap_first, map_over, system_calls };
   for (const Way way : {Way::unmap_first, Way::map_over, Way::system_calls}) {
     for (const bool registered_again : {false, true}) {
@@ -328,7 +291,7 @@ TEST(Remapping, ForgetsARangeThatIsUnmappedAndReusedBeforeDeregistration) {
         SCOPED_TRACE(testing::Message() << static_cast<int>(way) << ", " << registered_again);
         Target target;
         const Mapping memory(size);
-        auto stale = expose_remapped(target, memory.bytes());
+        auto stale = expose_filled(target, memory.bytes());
         if (way == Way::unmap_first) must(::munmap(memory.data(), size));
         if (way == Way::system_calls) {
           ::syscall(SYS_mmap, memory.data(), size, PROT_READ | PROT_WRITE, private_fixed, -1, 0);
@@ -350,17 +313,17 @@ TEST(Remapping, ForgetsARangeThatIsUnmappedAndReusedBeforeDeregistration) {
   }
 }
 
-TEST_IN_CHILD(Remapping, BringsNoMappingBackWhereTheProgramHasRemovedIt) {
+TEST_IN_CHILD(Registration, BringsNoMappingBackWhereTheProgramHasRemovedIt) {
   Target target;
   const Mapping memory(size);
-  auto region = expose_remapped(target, memory.bytes());
+  auto region = expose_filled(target, memory.bytes());
   must(::munmap(memory.data() + page, page));
   region.reset();
   EXPECT_EQ(::msync(memory.data() + page, page, MS_ASYNC), -1);
   EXPECT_TRUE(holds(memory.bytes(2 * page), 1, 2 * page));
 }
 
-TEST_IN_CHILD(Remapping, ServesAProgramThatRegistersAllTheTimeAndLeavesNothingBehind) {
+TEST_IN_CHILD(Registration, ServesAProgramThatRegistersAllTheTimeAndLeavesNothingBehind) {
   Target target;
   const auto rounds = [&](unsigned count) {
     for (unsigned round = 0; round < count; ++round) {
@@ -374,9 +337,40 @@ TEST_IN_CHILD(Remapping, ServesAProgramThatRegistersAllTheTimeAndLeavesNothingBe
   rounds(50);
   const std::size_t mappings = count_mappings(), descriptors = count_descriptors();
   rounds(1000);
-  EXPECT_LE(count_mappings(), mappings + 64);
+  EXPECT_LE(count_mappings(), mappings + 4);
   EXPECT_EQ(count_descriptors(), descriptors);
 }
 
+std::size_t status_in_bytes(const std::string& field) {
+  std::ifstream status("/proc/self/status");
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with(field)) return std::stoul(line.substr(field.size())) * KiB;
+  }
+  give_up("no " + field);
+}
+
+TEST_IN_CHILD(Locking, AllMemoryLocksTheProgramsPagesAndFillsNoneOfTheAdapters) {
+  Target target;
+  const Mapping before(4 * MiB);
+  target.exercise(before.bytes(0, size));
+  if (::mlockall(MCL_CURRENT | MCL_FUTURE) != 0) {
+    // The test program alone is larger than an ordinary user's limit.
+    EXPECT_EQ(errno, ENOMEM);
+    EXPECT_NE(::geteuid(), 0U);
+    return;
+  }
+  const std::size_t resident = status_in_bytes("VmRSS:");
+  const Mapping after(4 * MiB);
+  Target().exercise(after.bytes(0, size));
+  for (const Mapping* mapping : {&before, &after}) {
+    std::vector<std::uint8_t> present(mapping->size() / page);
+    must(::mincore(mapping->data(), mapping->size(), present.data()));
+    EXPECT_EQ(std::ranges::count(present, 0), 0);
+    EXPECT_EQ(::madvise(mapping->data(), page, MADV_DONTNEED), -1);
+  }
+  EXPECT_LT(status_in_bytes("VmRSS:"), resident + 32 * MiB);
+  EXPECT_LT(resident, status_in_bytes("VmSize:") - GiB);
+}
+
 }  // namespace
-}  // namespace programs::remapping_test
+}  // namespace programs::invisibility_test

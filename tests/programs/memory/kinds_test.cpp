@@ -8,7 +8,7 @@
 
 #include "programs/support/target.hpp"
 
-namespace programs::memory_test {
+namespace programs::kinds_test {
 namespace {
 
 constexpr std::size_t size = 100'001;
@@ -39,12 +39,11 @@ std::size_t resident_bytes() {
   return resident * page;
 }
 
-TEST(Memory, OnTheStackIsReachedAndStaysWhereItIs) {
+TEST(Memory, OnTheStackIsReached) {
   Target target;
   std::array<std::uint8_t, size> stack{};
   const auto region = target.expose(stack);
   target.exercise(*region, stack);
-  EXPECT_EQ(remapped(stack), 0U);
 }
 
 TEST(Memory, InStaticStorageIsReached) {
@@ -75,7 +74,6 @@ TEST(Memory, OfASharedFileMappingWritesThroughToTheFile) {
   ASSERT_EQ(target.peer_writes(remote_of(*region), size, 2), IBV_WC_SUCCESS);
   EXPECT_TRUE(file.has(2));
   target.exercise(*region, mapping.bytes());
-  EXPECT_EQ(remapped(mapping.bytes()), 0U);
 }
 
 TEST(Memory, OfAPrivateFileMappingLeavesTheFileAloneAndStillFallsBackToIt) {
@@ -225,7 +223,6 @@ TEST(Memory, ThatIsUnmappedOrInaccessibleIsABadAddress) {
   EXPECT_EQ(error_for(nullptr, page), EFAULT);
   EXPECT_EQ(error_for(mapping.data(), SIZE_MAX), EINVAL);
   EXPECT_TRUE(holds(mapping.bytes(0, 3 * page), 1));
-  EXPECT_EQ(remapped(mapping.bytes(0, 3 * page)), 0U);
 }
 
 TEST(Memory, BeyondTheEndOfAMappedFileIsABadAddress) {
@@ -236,4 +233,4 @@ TEST(Memory, BeyondTheEndOfAMappedFileIsABadAddress) {
 }
 
 }  // namespace
-}  // namespace programs::memory_test
+}  // namespace programs::kinds_test

@@ -6,7 +6,7 @@
 
 #include "memory/key_table.hpp"
 
-namespace softhca::preload::strict {
+namespace softhca::memory {
 
 /// Ranges are kept by the magnitude of their size, so a huge one does not lengthen every search.
 template <class Owner>
@@ -21,7 +21,7 @@ class RangeIndex {
   using Place = typename Ranges::iterator;
 
   /// Not an empty range.
-  Place add(memory::AddressRange range, Owner& owner) {
+  Place add(AddressRange range, Owner& owner) {
     return by_size_[std::bit_width(range.size() - 1)].emplace(range.begin,
                                                               Entry{range.end, &owner});
   }
@@ -31,7 +31,7 @@ class RangeIndex {
 
   /// The first owner of an overlapping range that `accept` takes; null if there is none.
   template <class Accept>
-  Owner* find(memory::AddressRange range, Accept accept) const {
+  Owner* find(AddressRange range, Accept accept) const {
     for (const auto& [magnitude, ranges] : by_size_) {
       const std::uint64_t reach = magnitude < 64 ? 1ULL << magnitude : UINT64_MAX;
       auto at = ranges.lower_bound(range.begin - std::min(range.begin, reach));
@@ -41,7 +41,7 @@ class RangeIndex {
     }
     return nullptr;
   }
-  [[nodiscard]] Owner* find(memory::AddressRange range) const {
+  [[nodiscard]] Owner* find(AddressRange range) const {
     return find(range, [](const Owner& /*owner*/) { return true; });
   }
 
@@ -49,4 +49,4 @@ class RangeIndex {
   std::map<std::uint64_t, Ranges> by_size_;
 };
 
-}  // namespace softhca::preload::strict
+}  // namespace softhca::memory

@@ -1,21 +1,20 @@
-#include "preload/address_map.hpp"
+#include "memory/mappings/address_map.hpp"
 
-#include <dirent.h>
 #include <fcntl.h>
-#include <sys/auxv.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <sys/sysmacros.h>
 
 #include <charconv>
+#include <climits>
 #include <span>
 #include <string>
 #include <string_view>
 
 #include "base/bytes.hpp"
+#include "base/result.hpp"
 
-namespace softhca::preload {
+namespace softhca::memory {
 namespace {
 
 /// PROCMAP_QUERY, of Linux 6.11.
@@ -37,12 +36,10 @@ int protection_of(bool readable, bool writable, bool executable) {
 
 void add_part(Area area, AddressRange wanted, std::vector<Area>& areas) {
   if (!area.range.overlaps(wanted)) return;
-  const std::uint64_t on_first_stack = ::getauxval(AT_RANDOM);
-  area.main_stack = area.range.overlaps({on_first_stack, on_first_stack + 1});
   const std::uint64_t begin = std::max(area.range.begin, wanted.begin);
   area.offset += begin - area.range.begin;
   area.range = {begin, std::min(area.range.end, wanted.end)};
-  areas.push_back(area);
+  areas.push_back(std::move(area));
 }
 
 /// Takes a number and the character after it off the front of `text`.
@@ -66,6 +63,7 @@ Area area_on(std::string_view line) {
   const auto minor = static_cast<unsigned>(take_number(line, 16));
   area.device = makedev(major, minor);
   area.inode = take_number(line, 10);
+  area.name = line.substr(std::min(line.find_first_not_of(' '), line.size()));
   return area;
 }
 
@@ -111,42 +109,64 @@ void look_up_touched(AddressRange range, const std::function<void(AddressRange)>
   if (run.begin < range.end) visit({run.begin, range.end});
 }
 
-bool is_asleep(std::string_view thread) {
-  const std::string path = "/proc/self/task/" + std::string(thread) + "/status";
-  bool asleep = false;
-  for_each_line(open_file(path.c_str(), O_RDONLY).get(), [&](std::string_view line) {
-    asleep = line.starts_with("State:\tS");
-    return !line.starts_with("State:");
-  });
-  return asleep;
-}
-
 }  // namespace
 
 std::vector<Area> AddressMap::areas_in(AddressRange range) {
   std::vector<Area> areas;
-  can_query_ = can_query_ && query(range, areas);
-  if (!can_query_) {
+  if (!can_query_ || !query(range, areas)) {
+    if (errno == ENOTTY) can_query_ = false;
     areas.clear();
     parse(range, areas);
   }
   return areas;
 }
 
-bool AddressMap::above_a_guard(std::uint64_t address) {
-  constexpr std::uint64_t deepest_stack = 64ULL << 20;
-  constexpr std::uint64_t widest_guard = 64ULL << 10;
-  const std::vector<Area> areas =
-      areas_in({address - std::min(address, deepest_stack), address + 1});
-  if (areas.size() < 2) return false;
-  const Area& below = areas[areas.size() - 2];
-  return below.protection == PROT_NONE && below.range.end == areas.back().range.begin &&
-         below.range.size() <= widest_guard;
+Result<std::vector<Area>> AddressMap::pinnable_areas(AddressRange bytes, bool writable,
+                                                     int memory_file) {
+  using Cause = reasons::NoPages::Cause;
+  const AddressRange pages = pages_around(bytes);
+  std::vector<Area> areas = areas_in(pages);
+  std::uint64_t at = pages.begin;
+  for (const Area& area : areas) {
+    if (area.range.begin != at) break;
+    if (area.protection == PROT_NONE) {
+      return refuse(reasons::NoPages{at, uses_a_gpu() ? Cause::gpu : Cause::inaccessible});
+    }
+    if ((area.protection & (writable ? PROT_WRITE : PROT_READ | PROT_WRITE)) == 0) {
+      return refuse(reasons::BadMemory{at, true});
+    }
+    std::byte last{};
+    if (area.inode != 0 &&
+        ::syscall(SYS_pread64, memory_file, &last, 1L, area.range.end - 1) != 1) {
+      const bool device = area.name.starts_with("/sys/") || area.name.starts_with("/dmabuf") ||
+                          (area.name.starts_with("/dev/") && !area.name.starts_with("/dev/shm/") &&
+                           !area.name.starts_with("/dev/huge"));
+      return refuse(device ? reasons::NoPages{at, Cause::device}
+                           : reasons::NoPages{area.range.end - 1, Cause::beyond_file});
+    }
+    at = area.range.end;
+  }
+  if (at != pages.end) return refuse(reasons::BadMemory{at, false});
+  return areas;
+}
+
+/// CUDA and ROCm reserve the addresses of a GPU's memory with a mapping that has no access.
+bool AddressMap::uses_a_gpu() {
+  return std::ranges::any_of(areas_in(all_addresses), [](const Area& area) {
+    return area.name.starts_with("/dev/nvidia") || area.name == "/dev/kfd" ||
+           area.name.find("/libcuda.so") != std::string::npos;
+  });
 }
 
 bool AddressMap::query(AddressRange range, std::vector<Area>& areas) {
   for (std::uint64_t at = range.begin; at < range.end;) {
-    MapQuery found{.size = sizeof found, .flags = MapQuery::covering_or_next, .address = at};
+    std::array<char, PATH_MAX> name;
+    name[0] = '\0';
+    MapQuery found{.size = sizeof found,
+                   .flags = MapQuery::covering_or_next,
+                   .address = at,
+                   .name_size = name.size(),
+                   .name = address_of(name.data())};
     if (::syscall(SYS_ioctl, maps_.get(), map_query_request, &found) != 0) return errno == ENOENT;
     const auto has = [&](std::uint64_t permission) {
       return (found.permissions & permission) != 0;
@@ -157,7 +177,8 @@ bool AddressMap::query(AddressRange range, std::vector<Area>& areas) {
               .shared = has(MapQuery::shared),
               .offset = found.offset,
               .device = makedev(found.major, found.minor),
-              .inode = found.inode},
+              .inode = found.inode,
+              .name = name.data()},
              range, areas);
     at = found.end;
   }
@@ -166,10 +187,12 @@ bool AddressMap::query(AddressRange range, std::vector<Area>& areas) {
 
 void AddressMap::parse(AddressRange range, std::vector<Area>& areas) {
   for_each_line(maps_.get(), [&](std::string_view line) {
-    const Area area = area_on(line);
+    Area area = area_on(line);
+    const std::uint64_t end = area.range.end;
     // While other threads change the map, the listing may go back a little.
-    add_part(area, {areas.empty() ? range.begin : areas.back().range.end, range.end}, areas);
-    return area.range.end < range.end;
+    add_part(std::move(area), {areas.empty() ? range.begin : areas.back().range.end, range.end},
+             areas);
+    return end < range.end;
   });
 }
 
@@ -182,42 +205,4 @@ void for_each_touched(AddressRange range, const std::function<void(AddressRange)
   }
 }
 
-bool never_touched(AddressRange range) {
-  bool touched = false;
-  look_up_touched(range, [&](AddressRange /*run*/) { touched = true; });
-  return !touched;
-}
-
-bool single_threaded() {
-  constexpr nlink_t links_with_one_thread = 3;
-  struct stat status {};
-  return ::syscall(SYS_newfstatat, AT_FDCWD, "/proc/self/task", &status, 0) == 0 &&
-         status.st_nlink == links_with_one_thread;
-}
-
-bool other_threads_asleep() {
-  const UniqueFd threads = open_file("/proc/self/task", O_RDONLY | O_DIRECTORY);
-  std::array<char, 4096> listing;
-  std::size_t awake = 0;
-  long size = 0;
-  while ((size = ::syscall(SYS_getdents64, threads.get(), listing.data(), listing.size())) > 0) {
-    for (const char* entry = listing.data(); entry < listing.data() + size;) {
-      const char* name = entry + offsetof(dirent64, d_name);
-      if (*name != '.' && !is_asleep(name) && ++awake > 1) return false;
-      entry += load<std::uint16_t>(
-          reinterpret_cast<const std::byte*>(entry + offsetof(dirent64, d_reclen)));
-    }
-  }
-  return size == 0;
-}
-
-bool has_pinned_pages() {
-  bool pinned = false;
-  for_each_line(open_file("/proc/self/status", O_RDONLY).get(), [&](std::string_view line) {
-    if (line.starts_with("VmLck:") || line.starts_with("VmPin:")) pinned = !line.ends_with(" 0 kB");
-    return !pinned && !line.starts_with("VmPin:");
-  });
-  return pinned;
-}
-
-}  // namespace softhca::preload
+}  // namespace softhca::memory

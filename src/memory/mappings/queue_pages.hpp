@@ -1,0 +1,63 @@
+// Sharing the pages of this process's queues and doorbell records, so that peers reach them by
+// pointer. These pages hold nothing else, and are private again before the provider frees them.
+// A child does not inherit them, however it is made, and so can never write to its parent's queues.
+#pragma once
+
+#include <map>
+
+#include "base/fork_safe_list.hpp"
+#include "memory/mappings/address_map.hpp"
+#include "memory/space.hpp"
+
+namespace softhca::memory {
+
+/// For one thread at a time.
+class QueuePages {
+ public:
+  QueuePages(const SpaceHandles& own, AddressMap& map) : own_(own), map_(map) {}
+
+  /// Moves the pages around `bytes` into the shared file, unless they are there. Returns what to
+  /// release.
+  Result<AddressRange> hold(AddressRange bytes);
+  /// Fresh pages, for a device that allocates its queues.
+  Result<AddressRange> allocate(std::uint64_t size);
+  /// Once no peer uses the pages through this hold any more.
+  void release(AddressRange pages);
+
+  /// Maps held pages a second time, in the place of what is at `view`.
+  Result<> map_view(AddressRange view, std::uint64_t offset);
+  /// The provider has done so.
+  void note_view(AddressRange view, std::uint64_t offset);
+
+  /// Gives the child of a fork private pages where its parent has queues, so that its provider can
+  /// still walk and free them. They show `file`, the parent's, until they are written.
+  void fill_gaps_in_child(int file) const;
+
+ private:
+  struct Gap {
+    AddressRange range;
+    std::uint64_t offset;
+  };
+  using Gaps = ForkSafeList<Gap>;
+
+  struct Run {
+    std::uint64_t end;
+    std::uint32_t holds;
+    /// The pages are ours, and go with the last hold.
+    bool allocated;
+    Gaps::Node* gap;
+  };
+
+  Result<> map_shared(AddressRange range, std::uint64_t offset) const;
+  Result<> share(AddressRange pages);
+  void make_private(AddressRange pages) const;
+
+  const SpaceHandles& own_;
+  AddressMap& map_;
+  std::map<std::uint64_t, Run> runs_;
+  /// By offset.
+  std::multimap<std::uint64_t, Gaps::Node*> views_;
+  Gaps gaps_;
+};
+
+}  // namespace softhca::memory

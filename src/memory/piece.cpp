@@ -1,0 +1,94 @@
+#include "memory/piece.hpp"
+
+#include <span>
+
+namespace softhca::memory {
+namespace {
+
+/// Empty if the owner is changing the list.
+std::optional<PageExtent> find_page_extent(const Piece& piece, std::uint32_t count) {
+  const std::byte* list = piece.space->in_shared_file(piece.region->extents.load());
+  if (list == nullptr || count > Space::contiguous_bytes / sizeof(PageExtent)) return std::nullopt;
+  const std::span extents(reinterpret_cast<const PageExtent*>(list), count);
+  const PageExtent found = *std::ranges::partition_point(
+      extents.first(count - 1),
+      [&](const PageExtent& extent) { return extent.registered.end <= piece.address; });
+  std::atomic_thread_fence(std::memory_order_acquire);
+  if (piece.region->version.load() != piece.version || found.frozen ||
+      !found.registered.overlaps({piece.address, piece.address + 1})) {
+    return std::nullopt;
+  }
+  return found;
+}
+
+void follow(Piece& piece, const PageExtent& pages, Way way) {
+  Spaces& executor = piece.space->home();
+  const KeyEntry& region = *piece.region;
+  if (pages.discarded_by != reasons::StaleKey::Cause::none) [[unlikely]] {
+    executor.directory().report(
+        {piece.address, Lkey{region.key.load()}, raw(region.owner), pages.discarded_by});
+  }
+  const std::uint64_t skipped = piece.address - pages.registered.begin;
+  piece.length = std::min(piece.length, pages.registered.end - piece.address);
+  piece.address = pages.address == 0 ? 0 : pages.address + skipped;
+  piece.object = pages.object;
+  piece.offset = pages.shared ? pages.offset + skipped : piece.address;
+  piece.may_fault = pages.in_file;
+  if (piece.space->is_own()) {
+    // What is set aside lies where a sanitizer's memcpy would not expect memory.
+    if (way == Way::own_pointer && !pages.set_aside) piece.pointer = pointer_to(piece.address);
+  } else if (pages.file != FileId::none) {
+    piece.pointer = executor.in_file(pages.file, piece.offset, piece.length);
+  }
+  if (piece.pointer == nullptr && piece.address == 0) {
+    // The owner never maps the file itself, but the daemon can.
+    piece.state =
+        pages.file != FileId::none && piece.space->is_own() ? Reached::busy : Reached::fault;
+  }
+}
+
+}  // namespace
+
+Piece piece_of(const Extent& extent, std::size_t start) {
+  Piece piece{.length = extent.length - start,
+              .space = extent.space,
+              .address = extent.address + start,
+              .region = extent.region};
+  if (extent.direct != nullptr) piece.pointer = extent.direct + start;
+  if (extent.region == nullptr) return piece;
+
+  const KeyEntry& region = *extent.region;
+  const Way way = region.way.load();
+  if (way == Way::pointer) {
+    piece.length = std::min<std::size_t>(piece.length, Space::contiguous_bytes);
+    piece.pointer = piece.space->queue(piece.address);
+    return piece;
+  }
+  piece.exposed = true;
+  piece.object = private_object(region.owner);
+  piece.offset = piece.address;
+  piece.version = region.version.load();
+  const std::uint32_t count = region.extent_count.load();
+  if (piece.version % 2 == 1) [[unlikely]] {
+    piece.state = Reached::busy;
+  } else if (count != 0) {
+    piece.pointer = nullptr;
+    if (const auto pages = find_page_extent(piece, count)) {
+      follow(piece, *pages, way);
+    } else {
+      piece.state = Reached::busy;
+    }
+  }
+  return piece;
+}
+
+Reached Piece::move(Direction direction, std::size_t start, LocalBytes local,
+                    const Transfer& transfer) const {
+  if (address == 0) return Reached::fault;
+  local.unpinned = allows(region->access, Access::on_demand);
+  CallBuffers unannounced;
+  CallBuffers& buffers = transfer.buffers() != nullptr ? *transfer.buffers() : unannounced;
+  return space->move(direction, address + start, local, {buffers, &region->version, version});
+}
+
+}  // namespace softhca::memory

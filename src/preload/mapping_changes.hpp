@@ -1,0 +1,25 @@
+// The program's changes to its mappings, as its keys have to follow them. Each function makes the
+// real call through `call`, and returns its result; -1 is a failure.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace softhca::preload::mapping_changes {
+
+using Call = std::function<long()>;
+
+long map(std::uint64_t address, std::uint64_t size, int protection, int flags, int fd,
+         std::uint64_t offset, const Call& call);
+long unmap(std::uint64_t address, std::uint64_t size, const Call& call);
+long remap(std::uint64_t address, std::uint64_t old_size, std::uint64_t new_size, int flags,
+           std::uint64_t target, const Call& call);
+long advise(std::uint64_t address, std::uint64_t size, int advice, const Call& call);
+/// `key` is a protection key, or -1.
+long protect(std::uint64_t address, std::uint64_t size, int protection, int key, const Call& call);
+long detach(std::uint64_t address, const Call& call);
+
+/// Whether the program has ever tied memory to a protection key.
+bool uses_protection_keys();
+
+}  // namespace softhca::preload::mapping_changes
