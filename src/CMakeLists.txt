@@ -69,8 +69,8 @@ target_compile_options(softhca_preload PRIVATE -U_FORTIFY_SOURCE -U_FILE_OFFSET_
                        -fno-delete-null-pointer-checks)
 target_link_options(softhca_preload PRIVATE -static-libstdc++ -static-libgcc
                     LINKER:--version-script=${preload_exports},--exclude-libs,ALL
-                    # Its own system calls pass its hook on `syscall` by.
-                    LINKER:--wrap=syscall
+                    # See preload/own_calls_hooks.cpp.
+                    LINKER:--wrap=syscall,--wrap=memmove
                     LINKER:-Bsymbolic,--as-needed,-z,defs,-z,now
                     # Two mappings instead of four, in every process.
                     LINKER:-z,noseparate-code

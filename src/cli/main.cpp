@@ -64,7 +64,7 @@ void add_joining_options(CLI::App& command, RunOptions& options) {
       ->type_name("DEVICE,...");
   command.add_flag("--quiet", options.quiet, "Do not explain failures on standard error");
   add_text(command, "--memory", options.memory,
-           "copy: never remap registered memory, at a cost in speed")
+           "copy: reach registered memory by system calls only, at a cost in speed")
       ->type_name("auto|copy");
 }
 

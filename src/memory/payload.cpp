@@ -1,6 +1,8 @@
 // Copies that span extents, or need a system call.
 #include "memory/payload.hpp"
 
+#include <memory>
+
 #include "memory/bus_errors.hpp"
 #include "memory/piece.hpp"
 
@@ -20,6 +22,17 @@ class Cursor {
  private:
   const Extent* extent_;
   std::size_t offset_;
+};
+
+/// On the heap, since verbs may be called on a small stack.
+class Staging {
+ public:
+  static constexpr std::size_t size = 32'000;
+  [[nodiscard]] std::byte* data() const { return bytes_.get(); }
+
+ private:
+  // NOLINTNEXTLINE(modernize-avoid-c-arrays)
+  std::unique_ptr<std::byte[]> bytes_ = std::make_unique_for_overwrite<std::byte[]>(size);
 };
 
 Copied as_source(Reached reached) {
@@ -46,9 +59,9 @@ Reached fetch(const Piece& from, std::size_t start, LocalBytes to) {
 /// Each side by itself, which passes over a page's protection and tells which side is bad.
 [[gnu::noinline]] Copied copy_by_bouncing(const Piece& to, const Piece& from, std::size_t length,
                                           std::size_t tail, const Transfer& writing) {
-  std::array<std::byte, 16384> buffer;
+  const Staging buffer;
   for (std::size_t done = 0; done < length;) {
-    const std::size_t size = std::min(buffer.size(), length - done);
+    const std::size_t size = std::min(Staging::size, length - done);
     if (!from.exposed && from.pointer != nullptr) {
       std::memcpy(buffer.data(), from.pointer + done, size);
     } else if (const Reached read = fetch(from, done, {buffer.data(), size});
@@ -89,10 +102,8 @@ Copied copy_piece(const Piece& to, const Piece& from, std::size_t length, Order 
   return copy_by_bouncing(to, from, length, tail, writing);
 }
 
-}  // namespace
-
-[[gnu::noinline, gnu::flatten]] Copied copy_piecewise(const Payload& to, const Payload& from,
-                                                      Order order) {
+[[gnu::noinline, gnu::flatten]] Copied copy_pieces(const Payload& to, const Payload& from,
+                                                   Order order) {
   Cursor target(to);
   Cursor source(from);
   for (std::size_t left = from.length; left != 0;) {
@@ -108,6 +119,26 @@ Copied copy_piece(const Piece& to, const Piece& from, std::size_t length, Order 
     source.advance(length);
   }
   return Copied::yes;
+}
+
+/// Whether `length` bytes lie in several extents, the first of which has a pointer.
+bool is_scattered_here(const Payload& payload, std::uint32_t length) {
+  return payload.extents->direct != nullptr && payload.offset + length > payload.extents->length;
+}
+
+}  // namespace
+
+/// A short message with many SGEs is put together first, so that it takes one system call.
+Copied copy_piecewise(const Payload& to, const Payload& from, Order order) {
+  const bool gathers = is_scattered_here(from, from.length) && to.extents->direct == nullptr;
+  const bool scatters = is_scattered_here(to, from.length) && from.extents->direct == nullptr;
+  if (from.length > Staging::size || !(gathers || scatters)) [[likely]] {
+    return copy_pieces(to, from, order);
+  }
+  const Staging buffer;
+  const Extent whole = extent_of(buffer.data(), from.length);
+  const Copied fetched = copy_pieces(payload_of(whole), from, Order::any);
+  return fetched == Copied::yes ? copy_pieces(to, payload_of(whole), order) : fetched;
 }
 
 }  // namespace softhca::memory

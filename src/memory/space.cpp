@@ -5,6 +5,8 @@
 #include <array>
 #include <cerrno>
 
+#include "memory/spaces.hpp"
+
 namespace softhca::memory {
 namespace {
 
@@ -19,18 +21,34 @@ std::atomic_ref<std::size_t> head_length(CallBuffers& buffers) {
 
 void spoil(CallBuffers& buffers) { head_length(buffers).store(spoilt_length); }
 
-Space::Space(Spaces& home, bool own, SpaceHandles handles)
-    : own_(own),
+Space::Space(Spaces& home, ProcessId process, SpaceHandles handles)
+    : own_(process == home.locker().self),
+      process_(process),
       home_(home),
       handles_(std::move(handles)),
       pid_works_(handles_.pid != 0 && handles_.canary != 0) {}
 
+/// `use` returns -1 for a failure. It gets a borrowed descriptor if this process has kept none, or
+/// the program has closed it.
+template <class Use>
+long Space::with_file(UniqueFd SpaceHandles::*file, Use use) const {
+  if (handles_.*file) [[likely]] {
+    const long result = use((handles_.*file).get());
+    if (result != -1 || errno != EBADF) return result;
+  }
+  const auto borrowed = home_.directory().find_process(process_);
+  return use(borrowed ? (*borrowed.*file).get() : -1);
+}
+
 [[gnu::cold, gnu::noinline]] std::byte* Space::map_window(std::uint64_t offset) {
+  Result<Mapping> mapping;
+  with_file(&SpaceHandles::shared_file, [&](int file) {
+    mapping = Mapping::of_file(file, offset >> window_shift << window_shift,
+                               (1ULL << window_shift) + contiguous_bytes);
+    return mapping ? 0L : -1L;
+  });
   const std::lock_guard lock(mapping_);
   if (std::byte* window = window_of(offset).load()) return window;
-  auto mapping =
-      Mapping::of_file(handles_.shared_file.get(), offset >> window_shift << window_shift,
-                       (1ULL << window_shift) + contiguous_bytes);
   if (!mapping) return nullptr;
   std::byte* window = windows_.emplace_front(std::move(*mapping)).data();
   window_of(offset).store(window);
@@ -54,7 +72,7 @@ Reached Space::move(Direction direction, std::uint64_t address, LocalBytes local
   // The file moves at most 4 KiB at a time, and a tail by itself. One such step is cheaper than
   // process_vm_writev, and two are dearer. But only that call heeds a page's protection.
   constexpr std::size_t step = 4096;
-  if ((local.size > step || tail != 0 || local.unpinned) &&
+  if ((local.size > step || tail != 0 || local.unpinned || !handles_.memory_file) &&
       pid_works_.load(std::memory_order_relaxed)) {
     // A pid may come to name another address space, by exec or reuse. The call holds on to one
     // address space and stops at its first fault, so a byte to the canary goes first.
@@ -67,10 +85,11 @@ Reached Space::move(Direction direction, std::uint64_t address, LocalBytes local
     if (moved <= 0) pid_works_.store(false, std::memory_order_relaxed);
     if (moved > 0 && local.unpinned) return Reached::fault;
   }
-  const long moved = ::syscall(writes ? SYS_pwritev : SYS_preadv, handles_.memory_file.get(),
-                               &buffers[1], parts, address, 0L);
+  const long moved = with_file(&SpaceHandles::memory_file, [&](int file) {
+    return ::syscall(writes ? SYS_pwritev : SYS_preadv, file, &buffers[1], parts, address, 0L);
+  });
   if (moved == static_cast<long>(local.size)) return Reached::yes;
-  // If the program has closed the descriptor, the daemon has another.
+  // A process that has no descriptor to spare leaves it to the daemon.
   if (head_length(buffers).load() == spoilt_length || (moved < 0 && errno == EBADF)) {
     return Reached::busy;
   }
@@ -79,7 +98,10 @@ Reached Space::move(Direction direction, std::uint64_t address, LocalBytes local
 
 [[gnu::cold, gnu::noinline]] bool Space::process_gone() const {
   std::byte probe{};
-  return ::syscall(SYS_pread64, handles_.memory_file.get(), &probe, 1L, 0L) == 0;
+  const long read = with_file(&SpaceHandles::memory_file, [&](int file) {
+    return ::syscall(SYS_pread64, file, &probe, 1L, 0L);
+  });
+  return read == 0 || !home_.commons().processes.running(process_);
 }
 
 }  // namespace softhca::memory

@@ -56,11 +56,12 @@ class Space {
   /// A pointer from `queue` or `in_shared_file` is good for this many bytes.
   static constexpr std::uint64_t contiguous_bytes = 1ULL << 28;
 
-  Space(Spaces& home, bool own, SpaceHandles handles);
+  Space(Spaces& home, ProcessId process, SpaceHandles handles);
 
   /// Of the process that this object lies in.
   [[nodiscard]] Spaces& home() const { return home_; }
   [[nodiscard]] bool is_own() const { return own_; }
+  /// In a program, a peer's may lack their descriptors.
   [[nodiscard]] const SpaceHandles& handles() const { return handles_; }
 
   /// Pages that the process shares, such as a queue's. Null if they cannot be mapped.
@@ -101,8 +102,11 @@ class Space {
         window_table_.data())[(offset >> window_shift) % window_count];
   }
   std::byte* map_window(std::uint64_t offset);
+  template <class Use>
+  long with_file(UniqueFd SpaceHandles::*file, Use use) const;
 
   bool own_;
+  ProcessId process_;
   Mapping window_table_;
   Spaces& home_;
   SpaceHandles handles_;

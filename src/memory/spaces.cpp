@@ -12,7 +12,7 @@ Result<> Spaces::add(ProcessId id, SpaceHandles handles) {
   Entry& entry = entries_[ProcessTable::slot_of(id)];
   // Another thread may have been first.
   if (entry.id.load() == id) return {};
-  entry.space = std::make_unique<Space>(*this, id == locker_.self, std::move(handles));
+  entry.space = std::make_unique<Space>(*this, id, std::move(handles));
   entry.space->window_table_ = std::move(table);
   entry.id.store(id);
   return {};
@@ -39,7 +39,12 @@ void Spaces::drop_departed() {
 [[gnu::cold, gnu::noinline]] Space* Spaces::open_peer(ProcessId id) {
   drop_departed();
   auto handles = directory_.find_process(id);
-  if (!handles || !add(id, std::move(*handles))) return nullptr;
+  if (!handles) return nullptr;
+  // The shared file is needed only to map a window, and is asked for again then.
+  if (!add(id,
+           {{}, directory_.keep(std::move(handles->memory_file)), handles->pid, handles->canary})) {
+    return nullptr;
+  }
   return entries_[ProcessTable::slot_of(id)].space.get();
 }
 

@@ -23,6 +23,8 @@ struct FileHandle {
 class Directory {
  public:
   virtual Result<SpaceHandles> find_process(ProcessId process) = 0;
+  /// For a peer's descriptor that is worth keeping open. Empty if there is no room for it.
+  virtual UniqueFd keep(UniqueFd descriptor) { return descriptor; }
   virtual Result<FileHandle> find_file(FileId file) = 0;
   virtual void report(const reasons::StaleKey& use) = 0;
 

@@ -26,7 +26,7 @@ UniqueFd path_if_file_of(const Area& area, int directory, const char* path) {
 
 UniqueFd find_among_descriptors(const Area& area) {
   const UniqueFd folder = open_file("/proc/thread-self/fd", O_RDONLY | O_DIRECTORY);
-  alignas(dirent64) std::array<char, 4096> listing;
+  std::vector<char> listing(4000);
   std::string target(area.name.size() + 1, '\0');
   for (long size = 0;
        (size = ::syscall(SYS_getdents64, folder.get(), listing.data(), listing.size())) > 0;) {

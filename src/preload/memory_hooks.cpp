@@ -165,9 +165,3 @@ SOFTHCA_HOOK long softhca_syscall(long number, long a, long b, long c, long d, l
     default: return next_syscall(number, a, b, c, d, e, f);
   }
 }
-
-/// What the linker makes of this library's own calls of `syscall`.
-extern "C" SOFTHCA_EVERYDAY long __wrap_syscall(long number, long a, long b, long c, long d, long e,
-                                                long f) {
-  return next_syscall(number, a, b, c, d, e, f);
-}

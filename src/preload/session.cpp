@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/resource.h>
 
 #include "abi/control/device_file.hpp"
 #include "abi/control/readiness.hpp"
@@ -211,7 +212,8 @@ void Session::follow_pages(Holding& holding, const std::vector<memory::Area>& ar
 }
 
 void Session::release(const Holding& holding) {
-  for (const memory::AddressRange pages : holding.queues) queue_pages_->release(pages);
+  for (const memory::AddressRange pages : holding.queues)
+    queue_pages_->release(pages, holding.replaced);
   if (holding.region != nullptr) registered_pages_->remove(*holding.region);
   for (const memory::FileId file : holding.files) file_shares_.release(file);
   if (holding.object != nullptr) inheritance::remove(holding.object);
@@ -269,9 +271,21 @@ Result<memory::SpaceHandles> Session::find_process(ProcessId process) {
   SOFTHCA_LET(reply, look_up(control::Request::find_process, to_bytes(process)));
   if (reply.descriptors.size() != 2) return refuse(reasons::DeviceFailed{});
   const auto attachment = load_prefix<control::Attachment>(reply.body);
-  return memory::SpaceHandles{hide(std::move(reply.descriptors[0])),
-                              hide(std::move(reply.descriptors[1])), attachment.pid,
-                              attachment.canary};
+  return memory::SpaceHandles{std::move(reply.descriptors[0]), std::move(reply.descriptors[1]),
+                              attachment.pid, attachment.canary};
+}
+
+/// The program may need nearly every number itself. Without the descriptor, a small copy takes a
+/// slightly dearer system call.
+UniqueFd Session::keep(UniqueFd descriptor) {
+  constexpr rlim_t share_of_limit = 32;
+  rlimit allowed{};
+  ::getrlimit(RLIMIT_NOFILE, &allowed);
+  rlim_t kept = 0;
+  spaces_->for_each([&](ProcessId /*process*/, const memory::Space& space) {
+    kept += !space.is_own() && space.handles().memory_file;
+  });
+  return kept <= allowed.rlim_cur / share_of_limit ? hide(std::move(descriptor)) : UniqueFd();
 }
 
 void Session::wake_owner() {

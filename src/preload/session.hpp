@@ -28,6 +28,8 @@ struct Holder {
 /// What this process keeps for one.
 struct Holding {
   std::vector<memory::AddressRange> queues;
+  /// The provider has still to read the ring that a resize has replaced.
+  bool replaced = false;
   memory::KeyEntry* region = nullptr;
   std::vector<memory::FileId> files;
   inheritance::Entry* object = nullptr;
@@ -97,6 +99,7 @@ class Session final : private engine::Surroundings, private memory::Directory {
   Result<> resume();
 
   Result<memory::SpaceHandles> find_process(ProcessId process) override;
+  UniqueFd keep(UniqueFd descriptor) override;
   Result<memory::FileHandle> find_file(memory::FileId file) override;
   void report(const reasons::StaleKey& use) override;
 

@@ -257,7 +257,8 @@ void hand_over(Session& session, const OpenFile& file, const uverbs::Request& re
   Holding fresh = std::exchange(preparation.holding, {});
   if (auto former = session.holdings.extract({file.id, kind, reply.former_holder})) {
     preparation.holding = std::move(former.mapped());
-    if (reply.holder == reply.former_holder) std::swap(fresh.object, preparation.holding.object);
+    preparation.holding.replaced = reply.holder == reply.former_holder;
+    if (preparation.holding.replaced) std::swap(fresh.object, preparation.holding.object);
   }
   Holder holder{file.id, kind, reply.holder};
   if (preparation.changed_region != nullptr) {

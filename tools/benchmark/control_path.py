@@ -10,13 +10,15 @@ from probes import Probe, figure
 from rig import SOFTHCA, Program, Rig
 
 
-def round_of(what: str) -> Probe:
-    """The µs to make and destroy one object; `what` is "register" or "connect"."""
+def round_of(what: str, *arguments: int) -> Probe:
+    """The µs of one round; programs/control.cpp has the kinds and their arguments."""
+    words = [what, *map(str, arguments)]
+
     def sample(rig: Rig) -> float:
         return figure(r"^([\d.]+) us", rig.run(*rig.inside, "taskset", "--cpu-list",
                                                str(rig.cpus[0]), own_program("control"), what,
-                                               str(rig.port)))
-    return Probe(f"bench-control {what}", sample)
+                                               str(rig.port), *words[1:]))
+    return Probe(" ".join(words), sample)
 
 
 def anonymous_bytes(pid: int) -> float:
@@ -45,9 +47,6 @@ def cost_among(rig: Rig, kind: str, count: int) -> Cost:
         pid = program.process.pid
         held = anonymous_bytes(daemon) + memfd_bytes(daemon, "softhca-fabric")
         held += anonymous_bytes(pid) - figure(rf"^{point} with a heap of (\d+)", program.output())
-        if kind == "regions":
-            # Registered pages move there from the anonymous memory.
-            held += memfd_bytes(pid, "softhca-memory")
         assert program.process.stdin
         os.write(program.process.stdin.fileno(), b"\n")
         return held

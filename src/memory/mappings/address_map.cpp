@@ -71,7 +71,7 @@ Area area_on(std::string_view line) {
 template <class Visitor>
 void for_each_line(int file, Visitor visit) {
   std::string text;
-  std::array<char, 4096> block;
+  std::vector<char> block(4000);
   for (long offset = 0, size = 0;
        (size = ::syscall(SYS_pread64, file, block.data(), block.size(), offset)) > 0;
        offset += size) {
@@ -89,7 +89,7 @@ void look_up_touched(AddressRange range, const std::function<void(AddressRange)>
   constexpr std::uint64_t present_or_swapped = 3ULL << 62;
   const std::uint64_t page = page_size();
   const UniqueFd pagemap = open_file("/proc/self/pagemap", O_RDONLY);
-  std::array<std::uint64_t, 1024> entries;
+  std::vector<std::uint64_t> entries(1000);
   AddressRange run{range.begin, range.begin};
   while (pagemap && run.end < range.end) {
     const std::size_t count = std::min(entries.size(), (range.end - run.end) / page);
@@ -159,13 +159,14 @@ bool AddressMap::uses_a_gpu() {
 }
 
 bool AddressMap::query(AddressRange range, std::vector<Area>& areas) {
+  // Not on the stack, which may be a small one.
+  std::vector<char> name(PATH_MAX - 64);
   for (std::uint64_t at = range.begin; at < range.end;) {
-    std::array<char, PATH_MAX> name;
     name[0] = '\0';
     MapQuery found{.size = sizeof found,
                    .flags = MapQuery::covering_or_next,
                    .address = at,
-                   .name_size = name.size(),
+                   .name_size = static_cast<std::uint32_t>(name.size()),
                    .name = address_of(name.data())};
     if (::syscall(SYS_ioctl, maps_.get(), map_query_request, &found) != 0) return errno == ENOENT;
     const auto has = [&](std::uint64_t permission) {

@@ -129,14 +129,14 @@ void QueuePages::note_view(AddressRange view, std::uint64_t offset) {
   ::syscall(SYS_madvise, view.begin, view.size(), MADV_DONTFORK);
 }
 
-void QueuePages::release(AddressRange pages) {
+void QueuePages::release(AddressRange pages, bool keep_contents) {
   const auto run = runs_.find(pages.begin);
   if (--run->second.holds != 0) return;
   if (run->second.allocated) {
     ::syscall(SYS_munmap, pages.begin, pages.size());
     punch_hole(own_.shared_file.get(), pages.begin, pages.size());
   } else {
-    make_private(pages);
+    make_private(pages, keep_contents);
     gaps_.remove(run->second.gap);
   }
   runs_.erase(run);
@@ -147,7 +147,7 @@ void QueuePages::release(AddressRange pages) {
 }
 
 /// A fresh mapping in place joins its neighbours again, which one that was moved there would not.
-void QueuePages::make_private(AddressRange pages) const {
+void QueuePages::make_private(AddressRange pages, bool keep_contents) const {
   const int file = own_.shared_file.get();
   for (const Area& area : map_.areas_in(pages)) {
     // The program may have unmapped a queue without destroying it.
@@ -157,7 +157,7 @@ void QueuePages::make_private(AddressRange pages) const {
                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0L) == -1) {
       return;
     }
-    read_stored(file, area.range);
+    if (keep_contents) read_stored(file, area.range);
   }
   punch_hole(file, pages.begin, pages.size());
 }

@@ -21,8 +21,9 @@ class QueuePages {
   Result<AddressRange> hold(AddressRange bytes);
   /// Fresh pages, for a device that allocates its queues.
   Result<AddressRange> allocate(std::uint64_t size);
-  /// Once no peer uses the pages through this hold any more.
-  void release(AddressRange pages);
+  /// Once no peer uses the pages through this hold any more. Without `keep_contents` they are
+  /// zero afterwards, which suits a provider that is about to free them.
+  void release(AddressRange pages, bool keep_contents = false);
 
   /// Maps held pages a second time, in the place of what is at `view`.
   Result<> map_view(AddressRange view, std::uint64_t offset);
@@ -50,7 +51,7 @@ class QueuePages {
 
   Result<> map_shared(AddressRange range, std::uint64_t offset) const;
   Result<> share(AddressRange pages);
-  void make_private(AddressRange pages) const;
+  void make_private(AddressRange pages, bool keep_contents) const;
 
   const SpaceHandles& own_;
   AddressMap& map_;

@@ -1,8 +1,10 @@
 // What QPs and processes that run at the same time may do to each other's memory and progress.
 #include <sched.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <atomic>
+#include <deque>
 #include <thread>
 
 #include "programs/support/features.hpp"
@@ -128,6 +130,23 @@ TEST(AStoppedProcess, WithManyKeysInUseHoldsUpNoStrangersDeregistration) {
     std::this_thread::sleep_for(1ms);
   }
   busy.kill();
+}
+
+TEST_IN_CHILD(ManyPeers, TakeOnlyAFewOfAProgramsDescriptors) {
+  std::deque<Peer> peers(20);
+  const rlimit few{128, 128};
+  must(::setrlimit(RLIMIT_NOFILE, &few));
+  const Side side;
+  fill(side.buffer.bytes(), 1);
+  const std::size_t before = count_descriptors();
+  for (Peer& peer : peers) {
+    QueuePair qp(side.device);
+    peer.connect(qp);
+    ASSERT_EQ(qp.execute({IBV_WR_RDMA_WRITE, {side.buffer.segment(0, 8)}, peer.remote()}),
+              IBV_WC_SUCCESS);
+    EXPECT_TRUE(peer.holds_only(0, 8, 1));
+  }
+  EXPECT_LE(count_descriptors(), before + 6);
 }
 
 TEST_IN_CHILD(AWindow, TakesNoByteOnceItsInvalidationHasCompleted) {

@@ -49,6 +49,23 @@ TEST_IN_CHILD(ASharedFile, IsMappedByPeersForAsLongAsItIsRegistered) {
   }
 }
 
+TEST(ASharedFile, OfHugePagesIsMappedByPeers) {
+  constexpr std::size_t huge = 2 * MiB;
+  const int file = ::memfd_create("huge", MFD_HUGETLB);
+  const bool available = ::fallocate(file, 0, 0, huge) == 0;
+  if (available) {
+    in_child([&] {
+      Target target;
+      const Mapping memory(huge, MAP_SHARED, file);
+      const auto region = target.expose(memory.bytes(page + 1));
+      target.exercise(*region, memory.bytes(huge - size));
+      EXPECT_EQ(peers_mappings(target, "memfd:huge"), fast_path_is_on() ? 1U : 0U);
+    });
+  }
+  ::close(file);
+  if (!available) GTEST_SKIP() << "the machine has no huge page to spare";
+}
+
 TEST_IN_CHILD(ASharedFile, ThatHasGrownOrHasNoNameOrDescriptorIsReached) {
   Target target;
   const int file = make_file("growing");

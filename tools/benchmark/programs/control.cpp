@@ -1,10 +1,14 @@
 // What it costs to make and destroy objects on the first adapter.
-//   bench-control register|connect PORT     the microseconds of one round
+//   bench-control connect PORT              the microseconds of one round
+//   bench-control fork PORT MIB             of a fork with 1 GiB in use, and so much registered
+//   bench-control register PORT COUNT       of one round beside COUNT regions, and a second thread
 //   bench-control regions|qps PORT COUNT    the microseconds for each of COUNT that live at once
 // The last two stop before and after making them, until a line comes on the standard input.
 #include <malloc.h>
+#include <sys/wait.h>
 
 #include <string_view>
+#include <thread>
 #include <vector>
 
 #include "adapter.hpp"
@@ -45,9 +49,23 @@ double measure(std::string_view what, const Adapter& adapter, std::size_t count)
   if (what == "qps") {
     return seconds_for_each_of(count, [&](std::size_t) { return adapter.connected_qp(); });
   }
-  char* pages = map_pages(count * region_size, MAP_PRIVATE);
-  if (what == "register")
+  if (what == "fork") {
+    char* memory = map_pages(std::size_t{1} << 30, MAP_PRIVATE);
+    if (count != 0) static_cast<void>(adapter.region(memory, count << 20));
+    return fastest(3, [] {
+      const pid_t child = ::fork();
+      if (child == 0) ::_exit(0);
+      ::waitpid(child, nullptr, 0);
+    });
+  }
+  char* pages = map_pages((count + 1) * region_size, MAP_PRIVATE);
+  if (what == "register") {
+    std::thread([] { ::pause(); }).detach();
+    for (std::size_t i = 1; i <= count; ++i) {
+      static_cast<void>(adapter.region(pages + i * region_size, region_size));
+    }
     return fastest(2000, [&] { destroy(adapter.region(pages, region_size)); });
+  }
   return seconds_for_each_of(
       count, [&](std::size_t i) { return adapter.region(pages + i * region_size, region_size); });
 }
@@ -58,14 +76,13 @@ double measure(std::string_view what, const Adapter& adapter, std::size_t count)
 int main(int argc, char** argv) {
   constexpr std::size_t most_objects = 1'000'000;
   const std::string_view what = argc > 1 ? argv[1] : "";
-  const bool single = argc == 3 && (what == "register" || what == "connect");
+  const bool single = argc == 3 && what == "connect";
   const bool many = argc == 4 && (what == "regions" || what == "qps");
-  const std::size_t count = many ? std::strtoull(argv[3], nullptr, 10) : 1;
-  if ((!single && !many) || count == 0 || count > most_objects) {
-    std::fputs(
-        "usage: bench-control register|connect PORT\n"
-        "       bench-control regions|qps PORT COUNT (from 1 to 1000000)\n",
-        stderr);
+  const bool beside = argc == 4 && (what == "register" || what == "fork");
+  const std::size_t count = argc == 4 ? std::strtoull(argv[3], nullptr, 10) : 1;
+  if (!(single || beside || (many && count != 0)) ||
+      count > (what == "fork" ? 1024 : most_objects)) {
+    std::fputs("usage: see the head of tools/benchmark/programs/control.cpp\n", stderr);
     return 2;
   }
   const bench::Adapter adapter(static_cast<std::uint8_t>(std::atoi(argv[2])));

@@ -1,0 +1,19 @@
+// What the linker makes of this library's own calls of two functions.
+#include <unistd.h>
+
+#include "preload/next.hpp"
+
+/// It passes the hook on `syscall` by.
+extern "C" SOFTHCA_EVERYDAY long __wrap_syscall(long number, long a, long b, long c, long d, long e,
+                                                long f) {
+  return SOFTHCA_NEXT(syscall)(number, a, b, c, d, e, f);
+}
+
+/// Under its own name the compiler would turn it into memmove.
+extern "C" void libc_bcopy(const void* from, void* to, size_t size) noexcept asm("bcopy");
+
+/// A sanitizer hooks memmove, and would take the adapter's copies for the program's.
+extern "C" SOFTHCA_EVERYDAY void* __wrap_memmove(void* to, const void* from, size_t size) {
+  libc_bcopy(from, to, size);
+  return to;
+}
