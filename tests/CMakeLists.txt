@@ -44,10 +44,10 @@ endfunction()
 
 if(TARGET program_tests AND TARGET softhca_cli)
   add_dependencies(program_tests softhca_cli)
-  softhca_run_program_tests(memory_auto --memory auto)
+  softhca_run_program_tests(memory_auto --adapter mlx4 --memory auto)
   # The slowest depend on neither the model nor the release of rdma-core.
   set(left_out ManyConnections.*:Hang.*)
-  softhca_run_program_tests(memory_copy --memory copy)
+  softhca_run_program_tests(memory_copy --adapter mlx4 --memory copy)
   set(left_out ${left_out}:LargeMessage.*:ARandomProgram.*:AStoppedProcess.*:AnAtomic.*)
   # The tests use the first adapter. The second is there to be talked to.
   softhca_run_program_tests(mthca --adapter mthca --adapter mlx4,ports=ib)
@@ -59,7 +59,7 @@ if(TARGET program_tests AND TARGET softhca_cli)
     softhca_run_program_tests(rxe_rdma_core_65 --adapter rxe)
     # The daemon reads the libraries' own counts of acknowledged events.
     string(REPLACE :Hang.* "" left_out ${left_out})
-    softhca_run_program_tests(rdma_core_65)
+    softhca_run_program_tests(rdma_core_65 --adapter mlx4)
     set_tests_properties(program_tests.rdma_core_65 program_tests.rxe_rdma_core_65
                          program_tests.rdma_core_65.counters
                          program_tests.rxe_rdma_core_65.counters PROPERTIES

@@ -190,7 +190,11 @@ Outcome<> Wanted::set(const Option& option, std::string_view value) {
 
 void Wanted::finish() {
   if (!description.adapters.empty()) return;
-  description.adapters.push_back(*parse_adapter(model::names().front()));
+  // Not one adapter with both ports: UCX takes the ports of one PCI function for one network, and
+  // many programs look only at port 1.
+  for (const char* ports : {",ports=ib", ",ports=eth"}) {
+    description.adapters.push_back(*parse_adapter(std::string(model::names().front()) + ports));
+  }
 }
 
 std::optional<std::string> contradiction(const Wanted& wanted, const Description& running) {

@@ -32,7 +32,7 @@ const Option* find_option(std::string_view name);
 /// A description, with the options that the user named: a running fabric must agree on those.
 struct Wanted {
   Outcome<> set(const Option& option, std::string_view value);
-  /// Fills in the default adapter.
+  /// Fills in the default adapters.
   void finish();
 
   Description description;

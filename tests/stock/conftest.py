@@ -66,9 +66,13 @@ def rdma_core(request):
 
 @pytest.fixture
 def make_fabric(installed_softhca, rdma_core):
-    """As in `make_fabric("mlx4,ports=eth", "mlx4", memory="copy")`."""
+    """As in `make_fabric("mlx4,ports=eth", "mlx4", memory="copy")`.
+
+    Without adapters or a file it has one mlx4, with InfiniBand on port 1 and RoCE on port 2.
+    """
     with contextlib.ExitStack() as fabrics:
         def make(*adapters, memory="auto", options=(), config=None):
+            adapters = adapters or ([] if config else ["mlx4"])
             made = Fabric(installed_softhca, rdma_core, adapters, memory, options, config)
             fabrics.callback(made.close)
             return made
@@ -85,8 +89,15 @@ def nothing_is_explained():
 
 @pytest.fixture
 def fabric(make_fabric):
-    """The default fabric."""
+    """One mlx4 with both kinds of port."""
     return make_fabric()
+
+
+@pytest.fixture
+def default_fabric(installed_softhca, rdma_core):
+    """What `run` makes without options: mlx4_0 on InfiniBand, and mlx4_1 on RoCE."""
+    with contextlib.closing(Fabric(installed_softhca, rdma_core)) as made:
+        yield made
 
 
 @pytest.fixture(scope="session")

@@ -208,13 +208,19 @@ def test_softhca_may_be_installed_under_a_path_with_spaces_and_colons(user, tmp_
     install(user, tmp_path / "odd place:$LIB")
     user.runtime = tmp_path / runtime
     user.environment["SOFTHCA_RUNTIME_DIR"] = str(user.runtime)
-    assert user.output("run", "sh", "-c", "ls /sys/class/infiniband") == "mlx4_0\n"
+    assert user.output("run", "sh", "-c", "ls /sys/class/infiniband") == "mlx4_0\nmlx4_1\n"
 
 
 def test_the_library_does_nothing_outside_a_fabric():
     command = ["ls", "/sys/class", "/dev"]
     assert subprocess.check_output(command, env={"LD_PRELOAD": str(LIBRARY)}) == (
         subprocess.check_output(command, env={}))
+
+
+def test_the_default_is_one_adapter_for_each_kind_of_port(user):
+    text = user.output("run", "sh", "-c", "cd /sys/class/infiniband; grep . */ports/*/link_layer")
+    assert text.splitlines() == ["mlx4_0/ports/1/link_layer:InfiniBand",
+                                 "mlx4_1/ports/1/link_layer:Ethernet"]
 
 
 def test_adapters_and_their_ports_follow_the_options(user):
@@ -253,9 +259,9 @@ def test_options_that_contradict_a_fabric_in_use_say_how_to_proceed(user):
 
 
 def test_a_lingering_fabric_makes_way_for_other_adapters(user):
-    assert user.output("run", "ls", PORTS) == "1\n2\n"
-    assert user.output("run", "--adapter", "mlx4,ports=ib", "ls", PORTS) == "1\n"
-    assert user.output("run", "ls", PORTS) == "1\n2\n"
+    assert user.output("run", "ls", PORTS) == "1\n"
+    assert user.output("run", "--adapter", "mlx4", "ls", PORTS) == "1\n2\n"
+    assert user.output("run", "ls", PORTS) == "1\n"
 
 
 # status, port and down.
@@ -277,7 +283,7 @@ def test_status_shows_adapters_and_processes_with_their_names_escaped(user):
               "verbs.ibv_get_device_list.restype = ctypes.POINTER(ctypes.c_void_p)\n"
               "verbs.ibv_open_device(ctypes.c_void_p(verbs.ibv_get_device_list(None)[0]))\n"
               "print(flush=True); input()")
-    program = user.start("run", sys.executable, "-c", script)
+    program = user.start("run", "--adapter", "mlx4", sys.executable, "-c", script)
     program.stdout.readline()
     status = user.status()
     [adapter], [process] = status["adapters"], status["processes"]
@@ -292,7 +298,7 @@ def test_status_shows_adapters_and_processes_with_their_names_escaped(user):
 
 
 def test_a_port_goes_down_and_up(user):
-    user.hold()
+    user.hold("--adapter", "mlx4")
     for state, expected in ("down", "1: DOWN\n"), ("up", "4: ACTIVE\n"):
         assert user.output("port", "mlx4_0:2", state) == ""
         assert user.output("run", "cat", f"{PORTS}/1/state", f"{PORTS}/2/state") == (

@@ -53,7 +53,7 @@ def test_a_child_that_outlives_the_program_keeps_the_fabric(user):
     program = user.start("run", "--private", "sh", "-c", script)
     assert program.wait(10) == 0
     time.sleep(0.8)  # Four times as long as a private fabric lingers.
-    assert program.communicate("go\n", timeout=10)[0] == "1\n2\n"
+    assert program.communicate("go\n", timeout=10)[0] == "1\n"
     wait_until(lambda: user.fabrics() == [])
 
 
@@ -97,7 +97,7 @@ def test_what_killed_daemons_leave_is_replaced_or_swept_away(user):
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
             return connection.connect_ex(str(user.runtime / name / "socket")) != 0
     wait_until(lambda: all(map(refuses, user.fabrics())))
-    assert user.output("run", "ls", PORTS) == "1\n2\n"
+    assert user.output("run", "ls", PORTS) == "1\n"
     assert user.fabrics() == ["default"]
 
 
@@ -173,5 +173,5 @@ def test_gids_follow_the_machines_addresses(user):
         gids ffff:7f00:0001
     """
     command = [*namespace, "sh", "-c", 'ip link set lo up && exec "$@"', "-",
-               user.executable, "run", "--private", "sh", "-c", script]
+               user.executable, "run", "--private", "--adapter=mlx4", "sh", "-c", script]
     assert subprocess.check_output(command, env=user.environment, timeout=30) == b"2\n"

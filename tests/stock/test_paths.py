@@ -27,8 +27,8 @@ def inside(tmp_path_factory):
     environment["SOFTHCA_RUNTIME_DIR"] = str(tmp_path_factory.mktemp("runtime"))
 
     def run(*command):
-        done = subprocess.run([SOFTHCA, "run", "--fabric", "paths", "--", *command], timeout=30,
-                              env=environment, capture_output=True, text=True)
+        done = subprocess.run([SOFTHCA, "run", "--fabric=paths", "--adapter=mlx4", "--", *command],
+                              timeout=30, env=environment, capture_output=True, text=True)
         assert (done.returncode, done.stderr) == (0, "")
         return done.stdout.splitlines()
 

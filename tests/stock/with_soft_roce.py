@@ -221,6 +221,7 @@ def test_softhca_runs_on_a_host_that_has_ib_core_and_hides_its_devices(guest, in
         rping -s -a 127.0.0.1 -C 1 &
         until rdma resource show cm_id | grep -q LISTEN; do sleep 0.1; done
         rping -c -a 127.0.0.1 -C 1 -v -V | grep -o rdma-ping-0; wait $!"""
-    output = guest.finish(guest.start(installed_softhca, "run", "--private", "sh", "-ec", script))
+    output = guest.finish(guest.start(installed_softhca, "run", "--private", "--adapter=mlx4",
+                                      "sh", "-ec", script))
     assert output.split()[:3] == ["mlx4_0", "mlx4_0:", "mlx4_0"] and "rdma-ping-0" in output
     assert "rxe0" not in output

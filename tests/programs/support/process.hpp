@@ -67,7 +67,7 @@ std::string softhca(std::vector<std::string> arguments);
 
 /// Runs the current test again in a new fabric with these options of `softhca run`, and is true
 /// only there: `if (!in_own_fabric()) return;`.
-bool in_own_fabric(std::vector<std::string> options = {});
+bool in_own_fabric(std::vector<std::string> options = {"--adapter", "mlx4"});
 
 /// Whether `--memory` lets memory be reached by pointer.
 bool fast_path_is_on();
