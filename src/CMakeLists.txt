@@ -14,7 +14,9 @@ softhca_folder(transport transport softhca_memory softhca_wire)
 softhca_folder(adapter adapter softhca_transport)
 softhca_folder(model model softhca_adapter)
 softhca_folder(fabric fabric softhca_adapter)
-softhca_folder(engine engine softhca_fabric softhca_model)
+softhca_folder(queues queues softhca_fabric softhca_model)
+softhca_folder(link link softhca_queues)
+softhca_folder(engine engine softhca_link)
 softhca_folder(embedded embedded softhca_engine)
 softhca_folder(mad mad softhca_embedded)
 softhca_folder(subnet subnet softhca_mad)
@@ -92,7 +94,7 @@ set_target_properties(softhca_heapwatch PROPERTIES OUTPUT_NAME softhca-strict
 # A doorbell's journey crosses several folders, and is several times faster as one function. Only the
 # preload library pays for that at link time; everything else links the ordinary object code.
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NOT SOFTHCA_SANITIZE)
-  foreach(name wire memory transport model engine)
+  foreach(name wire memory transport model queues link engine)
     # Wide loads of fields that were just stored one by one stall until those stores are done.
     target_compile_options(softhca_${name} PRIVATE -flto -ffat-lto-objects -fno-tree-slp-vectorize)
     # `rep movs` takes as long to start as a small struct takes to copy.

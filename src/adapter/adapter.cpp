@@ -14,8 +14,9 @@ constexpr std::uint32_t first_cq = 128;
 constexpr std::uint32_t first_srq = 64;
 
 // Reserved regions lie at the top of the QP numbers, largest first.
-constexpr std::uint32_t first_steering_qp = qp_capacity - 512;
-constexpr std::uint32_t first_port_address_qp = first_steering_qp - 256;
+std::uint32_t end_of_qps(const AdapterState& state) { return state.qp_index_mask + 1; }
+std::uint32_t first_steering_qp(const AdapterState& state) { return end_of_qps(state) - 512; }
+std::uint32_t first_port_address_qp(const AdapterState& state) { return end_of_qps(state) - 768; }
 
 /// The functions of an adapter have one space of each kind of number, and each an equal part of it
 /// as its quota.
@@ -39,9 +40,9 @@ Adapter::Adapter(const Site& site, AdapterState& state, const Model& model, std:
       srq_numbers(share_of(state, ObjectKind::shared_receive_queue, first_srq,
                            std::min(srq_capacity, model.limits().srq_numbers), gate)),
       qp_numbers(share_of(state, ObjectKind::queue_pair, state.first_ordinary_qp(),
-                          std::min(first_port_address_qp, model.limits().qp_numbers), gate)),
-      steering_qp_numbers(
-          share_of(state, ObjectKind::queue_pair, first_steering_qp, qp_capacity, gate)),
+                          std::min(first_port_address_qp(state), model.limits().qp_numbers), gate)),
+      steering_qp_numbers(share_of(state, ObjectKind::queue_pair, first_steering_qp(state),
+                                   end_of_qps(state), gate)),
       key_memory(site.fabric, state.keys, gate),
       cq_memory(site.fabric, state.cqs, gate),
       srq_memory(site.fabric, state.srqs, gate),

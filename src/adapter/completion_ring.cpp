@@ -3,31 +3,32 @@
 namespace softhca::adapter {
 
 /// The dead holder's entry counts if its last store was made.
-void CompletionRing::recover() {
-  const bool written = ring_ && model_.completion_written(ring_, cq_.produced);
-  const std::uint32_t receiver = cq_.intent.qp.load();
-  if (written && receiver != 0 && cq_.intent.before == cq_.produced) {
-    adapter_.qp(receiver).receiving.hold.store(cq_.intent.hold);
+[[gnu::cold, gnu::noinline]] void recover_cq(const Codec& codec, AdapterState& adapter,
+                                             CqRecord& cq, const RingView& ring) {
+  const bool written = ring && codec.completion_written(ring, cq.produced);
+  const std::uint32_t receiver = cq.intent.qp.load();
+  if (written && receiver != 0 && cq.intent.before == cq.produced) {
+    adapter.qp(receiver).receiving.hold.store(cq.intent.hold);
   }
-  cq_.intent.qp.store(0);
-  if (written) ++cq_.produced;
-  cq_.room = 0;
+  cq.intent.qp.store(0);
+  if (written) ++cq.produced;
+  cq.room = 0;
   // An event too many does no harm, and one too few does. The fabric's owner announces it.
-  if (cq_.armed != Notify::none && cq_.notified_until != cq_.produced) fire();
+  if (cq.armed != Notify::none && cq.notified_until != cq.produced) fire_cq_event(adapter, cq);
 }
 
 /// It counts before it disarms, so that a death in between loses nothing.
-CqNews CompletionRing::fire() {
-  const bool heard = cq_.channel.load() != ChannelId::none;
+[[gnu::noinline]] CqNews fire_cq_event(AdapterState& adapter, CqRecord& cq) {
+  const bool heard = cq.channel.load() != ChannelId::none;
   if (heard) {
-    CqEvents events = cq_.events.load();
-    if (events.waiting == 0) cq_.ticket.store(++adapter_.event_tickets);
-    while (!cq_.events.compare_exchange_weak(events, {events.waiting + 1, events.delivered})) {
+    CqEvents events = cq.events.load();
+    if (events.waiting == 0) cq.ticket.store(++adapter.event_tickets);
+    while (!cq.events.compare_exchange_weak(events, {events.waiting + 1, events.delivered})) {
     }
   }
-  ++cq_.events_fired;
-  cq_.armed = Notify::none;
-  cq_.notified_until = cq_.produced;
+  ++cq.events_fired;
+  cq.armed = Notify::none;
+  cq.notified_until = cq.produced;
   return heard ? CqNews::event : CqNews::none;
 }
 
@@ -35,9 +36,9 @@ CqNews CompletionRing::arm(Notify notify) {
   if (!ring_ || notify == Notify::none) return CqNews::none;
   cq_.armed = std::max(cq_.armed, notify);
   const std::uint32_t unannounced =
-      std::min(model_.completions_unread(ring_, cq_.produced), cq_.produced - cq_.notified_until);
+      std::min(codec_.completions_unread(ring_, cq_.produced), cq_.produced - cq_.notified_until);
   const std::uint32_t since_cause = notify == Notify::any ? 0 : cq_.produced - cq_.solicited_until;
-  return since_cause < unannounced ? fire() : CqNews::none;
+  return since_cause < unannounced ? fire_cq_event(adapter_, cq_) : CqNews::none;
 }
 
 CqNews CompletionRing::arm_as_asked(const Site& site) {
@@ -45,18 +46,18 @@ CqNews CompletionRing::arm_as_asked(const Site& site) {
   if (cq_.arm_record != 0) asking.record = cq_.arm_record;
   const RingView view = site.view(cq_.owner, asking);
   const Notify owed = cq_.arm_owed.exchange(Notify::none);
-  return view ? arm(std::max(owed, model_.armed_for(view, cq_.events_fired))) : CqNews::none;
+  return view ? arm(std::max(owed, codec_.armed_for(view, cq_.events_fired))) : CqNews::none;
 }
 
 void CompletionRing::void_entries_of(const QpRecord& qp) {
-  if (ring_) model_.void_completions(ring_, cq_.produced, qp.completion_handle);
+  if (ring_) codec_.void_completions(ring_, cq_.produced, qp.completion_handle);
 }
 
 Result<> CompletionRing::resize(const CqLayout& layout, const RingView& to) {
   if (!ring_ || !to) return refuse(reasons::SystemError{ENOMEM});
-  SOFTHCA_TRY(at_most(Quantity::cq_entries, model_.completions_unread(ring_, cq_.produced),
+  SOFTHCA_TRY(at_most(Quantity::cq_entries, codec_.completions_unread(ring_, cq_.produced),
                       layout.capacity));
-  const std::uint32_t produced = model_.switch_completions(ring_, to, cq_.produced);
+  const std::uint32_t produced = codec_.switch_completions(ring_, to, cq_.produced);
   cq_.solicited_until += produced - cq_.produced;
   cq_.notified_until += produced - cq_.produced;
   cq_.produced = produced;

@@ -8,81 +8,75 @@ namespace softhca::adapter {
 /// What is left to do once the CQ is unlocked.
 enum class CqNews : std::uint8_t { none, event, overrun };
 
-/// The caller holds the CQ's lock. `Codec` is Model, or a model's own type.
-template <class Codec>
-bool has_room(const Codec& codec, CqRecord& cq, const RingView& ring) {
-  if (cq.room != 0) [[likely]] {
-    return true;
-  }
-  if (cq.overrun.load()) return false;
-  cq.room = cq.capacity - std::min(codec.completions_unread(ring, cq.produced), cq.capacity);
-  return cq.room != 0;
-}
+// These three are for the holder of the CQ's lock.
 
-inline bool solicits(const transport::Completion& completion) {
-  return completion.solicited || completion.status != Status::success;
-}
+/// Finishes the step of a holder that has died.
+void recover_cq(const Codec& codec, AdapterState& adapter, CqRecord& cq, const RingView& ring);
+/// Disarms the CQ, and counts an event.
+CqNews fire_cq_event(AdapterState& adapter, CqRecord& cq);
 
-/// Writes to a locked CQ that has room, and causes no event. With the entry, and even if this
-/// process dies, `receiver`'s hold becomes `hold`.
-template <class Codec>
-void append(const Codec& codec, CqRecord& cq, const RingView& ring,
-            const transport::Completion& completion, const CompletionContext& context,
-            QpRecord* receiver = nullptr, Hold hold = {}) {
-  // The consumer has read the coming entries' lines, a lap ago, and getting one back takes as long
-  // as several messages. It watches only the next one.
-  constexpr std::uint32_t lookahead = 6;
+/// With the CQE, and even if this process dies, `receiver`'s hold becomes `hold`.
+template <class AnyCodec>
+CqNews append_cqe(const AnyCodec& codec, AdapterState& adapter, CqRecord& cq, const RingView& ring,
+                  const transport::Cqe& cqe, const CompletionContext& context,
+                  QpRecord* receiver = nullptr, Hold hold = {}) {
   const std::uint32_t index = cq.produced;
+  if (cq.room == 0) [[unlikely]] {
+    if (!cq.overrun.load()) {
+      cq.room = cq.capacity - std::min(codec.completions_unread(ring, index), cq.capacity);
+    }
+    if (cq.room == 0) {
+      if (receiver != nullptr) receiver->receiving.hold.store(hold);
+      return cq.overrun.exchange(true) ? CqNews::none : CqNews::overrun;
+    }
+  }
   const std::uint32_t room = --cq.room;
   if (receiver != nullptr) {
     cq.intent.before = index;
     cq.intent.hold = hold;
-    cq.intent.qp.store(index_of_qp(raw(context.qp)), std::memory_order_release);
+    cq.intent.qp.store(raw(context.qp), std::memory_order_release);
   }
   std::atomic_signal_fence(std::memory_order_seq_cst);
-  codec.write_completion(ring, index, completion, context);
+  codec.write_completion(ring, index, cqe, context);
   std::atomic_signal_fence(std::memory_order_seq_cst);
   if (receiver != nullptr) {
     receiver->receiving.hold.store(hold, std::memory_order_release);
     cq.intent.qp.store(0, std::memory_order_release);
   }
   cq.produced = index + 1;
+  // The consumer has read the coming entries' lines, a lap ago, and getting one back takes as long
+  // as several messages. It watches only the next one.
+  constexpr std::uint32_t lookahead = 6;
   if (receiver != nullptr && room > lookahead) prefetch_to_write(ring.entry(index + lookahead));
-  if (solicits(completion)) cq.solicited_until = index + 1;
+
+  const bool solicits = cqe.solicited || cqe.status != Status::success;
+  if (solicits) cq.solicited_until = index + 1;
+  if (cq.armed == Notify::none) [[likely]] {
+    return CqNews::none;
+  }
+  return cq.armed == Notify::any || solicits ? fire_cq_event(adapter, cq) : CqNews::none;
 }
 
+/// Holds the CQ's lock.
 class CompletionRing {
  public:
-  CompletionRing(const Site& site, AdapterState& adapter, const Model& model, CqRecord& cq)
+  CompletionRing(const Site& site, AdapterState& adapter, const Codec& codec, CqRecord& cq)
       : adapter_(adapter),
-        model_(model),
+        codec_(codec),
         cq_(cq),
         locked_(cq.lock, site.locker),
         ring_(locked_ ? site.view(cq.owner, cq.ring) : RingView{}) {
     ring_.notes = &cq.notes;
     if (locked_.inherited()) [[unlikely]] {
-      recover();
+      recover_cq(codec, adapter, cq, ring_);
     }
   }
 
   /// False if it is busy, or this process has no descriptor or address space left to map it.
   explicit operator bool() const { return locked_ && ring_; }
 
-  /// As `append`, in whatever state the CQ is.
-  CqNews push(const transport::Completion& completion, const CompletionContext& context,
-              QpRecord* receiver = nullptr, Hold hold = {}) {
-    if (!ring_ || !has_room(model_, cq_, ring_)) [[unlikely]] {
-      if (receiver != nullptr) receiver->receiving.hold.store(hold);
-      return cq_.overrun.exchange(true) ? CqNews::none : CqNews::overrun;
-    }
-    append(model_, cq_, ring_, completion, context, receiver, hold);
-    const bool fires =
-        cq_.armed == Notify::any || (cq_.armed == Notify::solicited && solicits(completion));
-    return fires ? fire() : CqNews::none;
-  }
-
   [[nodiscard]] std::uint32_t unread() const {
-    return model_.completions_unread(ring_, cq_.produced);
+    return codec_.completions_unread(ring_, cq_.produced);
   }
   /// As on hardware, entries that are unread and have caused no event yet cause one now.
   CqNews arm(Notify notify);
@@ -91,11 +85,8 @@ class CompletionRing {
   Result<> resize(const CqLayout& layout, const RingView& to);
 
  private:
-  CqNews fire();
-  void recover();
-
   AdapterState& adapter_;
-  const Model& model_;
+  const Codec& codec_;
   CqRecord& cq_;
   Locked locked_;
   RingView ring_;

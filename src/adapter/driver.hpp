@@ -5,7 +5,7 @@
 
 #include <memory>
 
-#include "adapter/model.hpp"
+#include "adapter/device.hpp"
 #include "softhca/work.hpp"
 #include "wire/datagram.hpp"
 

@@ -19,7 +19,7 @@ struct IpPath {
 };
 
 /// The way from a QP to a QP on another machine.
-struct Course {
+struct UdpRoute {
   IpPath path;
   transport::Addressing addressing{};
   std::uint8_t adapter = 0;
@@ -27,9 +27,9 @@ struct Course {
 };
 
 struct Acknowledgement {
-  Course course;
+  UdpRoute route;
   Psn psn;
-  std::uint32_t message_count = 0;
+  std::uint32_t msn = 0;
 };
 
 /// From the kernel, and from no seed: it must be no use to know the fabric's options.
@@ -66,14 +66,6 @@ struct NetworkState {
   /// The user asks it to, but not before `owner_stays_until`.
   std::atomic<bool> owner_invited;
   std::atomic<Instant> owner_stays_until;
-
-  /// An acknowledgement that waits a moment for a reply to travel with.
-  struct Held {
-    SharedLock lock;
-    /// Zero if there is none.
-    std::atomic<Instant> since;
-    Acknowledgement acknowledgement;
-  } held;
 
   /// The latest acknowledgement of QPs, by their number; for the reader. A program may end as soon
   /// as it has its last message, and its peer would ask in vain if this one was lost.

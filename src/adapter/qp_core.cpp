@@ -68,7 +68,7 @@ Result<> QpCore::create(const Context& context, const QpOptions& options) {
       with_doorbell(context, options.layout.receive, RingKind::receive, index_.value());
   SOFTHCA_TRY(open_ring(context, send));
   SOFTHCA_TRY(open_ring(context, receive));
-  identity_ = qp_number_base(adapter_.state().index) | index_.value() |
+  identity_ = adapter_.state().qp_number_base() | index_.value() |
               (options.type == QpType::xrc_target ? xrc_qp_bit : 0);
   capacity_ = options.layout.granted;
   network_interface_ = options.network_interface;
@@ -86,6 +86,10 @@ Result<> QpCore::create(const Context& context, const QpOptions& options) {
       .domain = options.domain != nullptr ? options.domain->number() : memory::Domain{}};
   qp.send_cq = options.send_cq != nullptr ? options.send_cq->number() : Cqn{};
   qp.receive_cq = options.receive_cq != nullptr ? options.receive_cq->number() : Cqn{};
+  // With a ring of its own, the first post says so.
+  if (options.srq != nullptr && options.receive_cq != nullptr)
+    options.receive_cq->record().takes_receives = true;
+  qp.allowances.store({});
   qp.srq = options.srq != nullptr ? options.srq->number() : Srqn{};
   qp.xrc_domain =
       options.xrc_domain != nullptr ? options.xrc_domain->number() : XrcDomainNumber::none;
@@ -129,7 +133,7 @@ Result<> QpCore::void_completions() {
   AdapterState& state = adapter_.state();
   for (const Cqn cq : {qp.send_cq, qp.receive_cq}) {
     if (cq == Cqn{}) continue;
-    CompletionRing ring(adapter_.site(), state, adapter_.model(), state.cq(cq));
+    CompletionRing ring(adapter_.site(), state, adapter_.model().codec(), state.cq(cq));
     if (!ring) return refuse(reasons::Busy{});
     ring.void_entries_of(qp);
   }
@@ -206,7 +210,7 @@ QpAttributes QpCore::query() const {
       .mtu = has_mtu ? static_cast<Mtu>(std::countr_zero(parameters.mtu / 128)) : Mtu{},
       .migration = qp.connection.paths().state,
       .qkey = parameters.qkey,
-      .receive_psn = qp.receiving.state.expected_psn,
+      .receive_psn = qp.receiving.rc.expected_psn,
       .send_psn = qp.sending.state.unsent_psn,
       .destination = qp.destination,
       .access = parameters.access,

@@ -138,7 +138,7 @@ void QpCore::apply(const QpChange& change) {
   if (change.initiator_depth) parameters.initiator_depth = *change.initiator_depth;
   if (change.responder_depth) parameters.responder_depth = *change.responder_depth;
   if (change.destination) qp.destination = Qpn{raw(*change.destination) & raw(multicast_qpn)};
-  if (change.receive_psn) qp.receiving.state.expected_psn = *change.receive_psn;
+  if (change.receive_psn) qp.receiving.rc.expected_psn = *change.receive_psn;
   if (change.send_psn) qp.sending.state.start_at(*change.send_psn);
   if (change.state == QpState::sqd && qp.connection.state.load() == QpState::rts) {
     parameters.notify_when_drained = change.notify_when_drained.value_or(false);
@@ -213,15 +213,19 @@ void QpCore::reset() {
   qp.paths = {Path{.address = {.port = port}}, Path{}};
   qp.sending.route = qp.receiving.route = {};
   qp.sending.state = {};
+  qp.sending.rc = {};
+  qp.send_cqe_owed.store(false);
   qp.sending.announced = {};
   qp.sending.last_drop = {};
   qp.sending.tapped = {};
+  qp.sending.copies_delivered = 0;
   qp.receiving.hold.store({});
   qp.receiving.posted = 0;
   qp.receiving.starved = false;
   qp.receiving.state = {};
+  qp.receiving.rc = {};
   qp.receiving.records = {};
-  std::construct_at(&qp.abroad);
+  std::construct_at(&qp.udp);
   qp.sending.notes = 0;
   qp.receiving.notes = {};
   for (const Ring& ring : {qp.send_ring, qp.receive_ring}) {

@@ -25,7 +25,7 @@ Result<> QueuePair::create(const QpOptions& options) {
 }
 
 Result<> QueuePair::create(XrcDomain& domain, Qpn number) {
-  const auto found = adapter().qps.find(index_of_qp(raw(number)));
+  const auto found = adapter().qps.find(adapter().state().index_of_qp(raw(number)));
   if (found == adapter().qps.end() || found->second->record().identity.load() != raw(number) ||
       found->second->record().xrc_domain != domain.number()) {
     return refuse(reasons::NoSuchQp{number});
@@ -54,7 +54,7 @@ Result<> QueuePair::retire() {
 std::optional<std::uint32_t> QueuePair::number_for_handle() const {
   // An XRC target has no doorbell, and any number of handles.
   if (core_->type() == QpType::xrc_target) return std::nullopt;
-  return index_of_qp(core_->identity());
+  return adapter().state().index_of_qp(core_->identity());
 }
 
 void QueuePair::withdraw_from_tables() {

@@ -50,7 +50,7 @@ Result<> CompletionQueue::create(const CqOptions& options) {
   number_ = std::move(taken);
   channel_ = options.channel;
   user_handle = options.user_handle;
-  adapter().model().clear_completions(ring, 0);
+  adapter().model().codec().clear_completions(ring, 0);
 
   CqRecord& cq = *std::construct_at(&record());
   cq.capacity = options.layout.capacity;
@@ -71,7 +71,7 @@ Result<> CompletionQueue::resize(CqLayout layout) {
     layout.ring.record = record().ring.record;
     layout.ring.record_size = record().ring.record_size;
   }
-  CompletionRing locked(adapter().site(), adapter().state(), adapter().model(), record());
+  CompletionRing locked(adapter().site(), adapter().state(), adapter().model().codec(), record());
   if (!locked) return refuse(reasons::Busy{});
   return locked.resize(layout, ring);
 }
@@ -92,7 +92,7 @@ SharedReceiveQueue::~SharedReceiveQueue() {
 
 Result<> SharedReceiveQueue::create(const SrqOptions& options) {
   SOFTHCA_LET(ring, open_ring(context(), options.layout.ring));
-  if (options.layout.ring.reports_progress) adapter().model().clear_requests(ring);
+  adapter().model().clear_requests(ring);
   SOFTHCA_LET(taken, Number::take(adapter().srq_numbers, &adapter().srq_memory));
   number_ = std::move(taken);
   domain_ = Use(options.domain);
@@ -107,6 +107,7 @@ Result<> SharedReceiveQueue::create(const SrqOptions& options) {
   if (xrc()) {
     srq.xrc_domain = xrc_domain_->number();
     srq.cq = cq_->number();
+    cq_->record().takes_receives = true;
   }
   srq.ring = layout_.ring;
   srq.live.store(true);
@@ -129,7 +130,8 @@ Result<> SharedReceiveQueue::resize(const SrqLayout& layout, std::optional<std::
     const RingView from = adapter().site().view(context().owner(), layout_.ring);
     const std::uint32_t consumed = record().cursor.load().consumed;
     SOFTHCA_TRY(at_most(Quantity::receive_requests,
-                        adapter().model().receives_posted(from, consumed), layout.requests));
+                        adapter().model().codec().receives_posted(from, consumed),
+                        layout.requests));
     adapter().model().move_receives(from, to, consumed);
     layout_.ring = record().ring = layout.ring;
     layout_.requests = layout.requests;

@@ -5,14 +5,15 @@
 #include <array>
 #include <atomic>
 
-#include "adapter/model.hpp"
+#include "adapter/allowances.hpp"
+#include "adapter/device.hpp"
 #include "adapter/subnet_records.hpp"
 #include "base/shared_lock.hpp"
 #include "base/tally.hpp"
 #include "softhca/flow.hpp"
-#include "transport/pacing.hpp"
-#include "transport/requester.hpp"
-#include "transport/responder.hpp"
+#include "transport/rc/pacing.hpp"
+#include "transport/rc/requester.hpp"
+#include "transport/rc/responder.hpp"
 
 namespace softhca::adapter {
 
@@ -26,7 +27,7 @@ struct Route {
   /// 0: unresolved.
   std::uint32_t stamp;
   /// Given to it and to the peer's way back once a message and its acknowledgement have taken them,
-  /// and to no other route; or 0. One that is `foreign` gets its own with its first lane.
+  /// and to no other route; or 0. The fast path needs it.
   std::uint32_t pairing;
   bool reachable;
   PortNumber from_port;
@@ -40,6 +41,8 @@ struct Route {
   bool foreign;
   /// On InfiniBand, the LID by which the switches forward it.
   Lid to_lid;
+  /// What its packets carry. On Ethernet only a VLAN tag has room for one.
+  std::uint8_t service_level;
 
   [[nodiscard]] std::uint32_t topology() const { return stamp / 2; }
   void forget() { stamp = pairing = 0; }
@@ -72,6 +75,8 @@ struct UnsentResponse {
   Psn psn;
   /// Later requests have been dropped meanwhile.
   bool turned_away;
+  /// None of the response has left yet.
+  bool first;
 };
 
 /// What faults have decided about work that could not leave at once, so that it counts only once.
@@ -79,7 +84,7 @@ struct TapNotes {
   /// The position after that of the last request that was counted.
   std::uint32_t requests_judged;
   /// The fault that fails that request, or 0.
-  std::uint32_t doom;
+  std::uint32_t failing_fault;
   /// The next packet has been recorded and has passed, but its receiver was busy.
   bool packet_judged;
 };
@@ -90,10 +95,14 @@ struct QpRecord {
   /// A command waits for the locks: executors keep off.
   std::atomic<bool> wanted;
   bool blocks_own_multicast;
-  /// See Model::refusal_breaks_link.
+  /// See Device::refusal_breaks_link.
   std::atomic<bool> link_broken;
   /// The daemon keeps an explanation for whoever polls this QP's error, and so learns the wr_id.
   std::atomic<bool> explanation_waits;
+  /// A send CQE waits for the CQ that its receives use too, so no reply may complete yet.
+  std::atomic<bool> send_cqe_owed;
+  /// Its program's, from when that first posts receives.
+  std::atomic<Allowances> allowances;
   ProcessId owner;
   transport::Connection connection;
   Cqn send_cq, receive_cq;
@@ -109,12 +118,18 @@ struct QpRecord {
     Route route;
     std::uint64_t notes;
     transport::RequesterState state;
+    /// Each transport that keeps more has a member of its own, here and in `receiving`.
+    transport::rc::Recovery rc;
     /// The deadline that the fabric's owner has been told of.
     Instant announced;
     std::array<Traffic, max_ports> traffic;
     /// Why a packet of its went unanswered.
     Reason last_drop;
     TapNotes tapped;
+    /// The position of the WQE that `send_cqe_owed` is about.
+    std::uint32_t owed_index;
+    /// Recipients that have had the multicast datagram or frame which met a busy one.
+    std::uint32_t copies_delivered;
   } sending;
 
   struct alignas(64) Receiving {
@@ -128,35 +143,29 @@ struct QpRecord {
     /// Strict mode has seen its owner keep many receives posted.
     std::atomic<bool> kept_deep;
     transport::ResponderState state;
+    transport::rc::Sequence rc;
     std::array<Traffic, max_ports> traffic;
-    transport::Completion parked;
+    transport::Cqe parked;
     transport::ResponderRecords records;
     std::array<std::uint64_t, receive_note_words> notes;
-
-    /// False if `more`, the receives posted beyond `consumed`, are none.
-    bool note_posted(std::uint32_t consumed, std::uint32_t more) {
-      if (more == 0) return false;
-      posted = consumed + more;
-      starved = false;
-      return true;
-    }
   } receiving;
 
   /// For a peer on another machine.
-  struct alignas(64) Abroad {
+  struct alignas(64) Udp {
     /// Under the sending lock.
-    transport::Pacing pacing;
+    transport::rc::Pacing pacing;
     /// Under the receiving lock. It holds while its next part is due at some time other than zero.
     UnsentResponse response;
     std::atomic<Instant> response_due;
-    /// It has sent a request since it last acknowledged one.
-    std::atomic<bool> has_spoken;
     /// Its program may have seen a message whose acknowledgement has not left yet.
     std::atomic<bool> owes_acknowledgement;
-  } abroad;
+  } udp;
 
   [[nodiscard]] const Path& path() const { return paths[connection.paths().path]; }
   [[nodiscard]] const Path& alternate_path() const { return paths[connection.paths().path ^ 1]; }
+  [[nodiscard]] bool has_heard_peer() const {
+    return receiving.state.message_count != 0 || receiving.rc.received != 0;
+  }
   [[nodiscard]] PortNumber port() const { return path().address.port; }
 };
 // With the heaps of the daemon and the preload library, an idle QP has to stay within 2 KiB.
@@ -164,7 +173,7 @@ static_assert(sizeof(QpRecord) <= 1344);
 
 /// What the holder of a lock is about to do to a QP's hold, so that an heir can finish it.
 struct HoldIntent {
-  /// An index into the QP table, or 0 for no intent.
+  /// The QP's identity, or 0 for no intent.
   std::atomic<std::uint32_t> qp;
   /// The queue's own count before the step.
   std::uint32_t before;
@@ -178,6 +187,8 @@ struct alignas(8) CqEvents {
 
 struct alignas(64) CqRecord {
   SharedLock lock;
+  /// Held from before a peer can see a request until its CQE is here. See link/reply_order.hpp.
+  SharedLock request_in_delivery;
   std::uint32_t produced;
   /// Entries that are known to be free, which saves reading the consumer's record.
   std::uint32_t room;
@@ -189,6 +200,8 @@ struct alignas(64) CqRecord {
   ProcessId owner;
   Notify armed;
   bool timestamps;
+  /// Receives may be posted that complete here.
+  std::atomic<bool> takes_receives;
   std::atomic<bool> overrun;
   /// Asked for while the lock was busy.
   std::atomic<Notify> arm_owed;
@@ -209,6 +222,13 @@ struct alignas(64) CqRecord {
   std::uint64_t notes;
   /// Its consumer is known to use ibv_poll_cq, where the preload library sees each error.
   std::atomic<bool> polls_are_heard;
+};
+
+/// A place in a receive queue.
+struct alignas(8) ReceiveCursor {
+  std::uint32_t consumed = 0;
+  /// The next entry of a shared queue, whose entries form a list.
+  std::uint32_t slot = 0;
 };
 
 struct alignas(64) SrqRecord {

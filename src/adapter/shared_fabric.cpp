@@ -16,6 +16,9 @@ Result<SharedFabric> SharedFabric::create(std::uint32_t adapter_count) {
   if (fabric) {
     fabric->state().adapter_count = adapter_count;
     fabric->state().topology = 1;
+    for (AdapterState& adapter : fabric->adapters()) {
+      adapter.qp_index_mask = (1U << qp_index_bits_for(adapter_count)) - 1;
+    }
   }
   return fabric;
 }

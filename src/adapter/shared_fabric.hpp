@@ -22,12 +22,11 @@ inline constexpr std::uint32_t first_special_qp = 64;
 inline constexpr std::uint32_t special_qp_block = 8;
 inline constexpr std::uint32_t xrc_qp_bit = 1U << 23;
 
-constexpr std::uint32_t index_of_qp(std::uint32_t identity) { return identity % qp_capacity; }
-
-/// Adapters that share the machine's IP addresses are told apart by the top of a QP's number,
-/// which providers ignore when they look a QP up.
-constexpr std::uint32_t qp_number_base(std::uint32_t adapter) {
-  return adapter * qp_capacity % xrc_qp_bit;
+/// Adapters that share an IP address or a LID are told apart by the top of a QPN, which providers
+/// ignore when they look a QP up. So beyond 64 adapters each has fewer QPs.
+constexpr std::uint8_t qp_index_bits_for(std::uint32_t adapters) {
+  const std::uint32_t room = xrc_qp_bit / std::bit_ceil(adapters);
+  return static_cast<std::uint8_t>(std::countr_zero(std::min(room, qp_capacity)));
 }
 
 constexpr memory::Claim claim_on_srq(std::uint32_t adapter, Srqn srq) {
@@ -45,6 +44,8 @@ struct AdapterState {
   std::uint8_t physical;
   /// How many the physical function has room for.
   std::uint8_t virtual_functions;
+  /// The low bits of a QPN, which are an index into `qps`. The same for a fabric's adapters.
+  std::uint32_t qp_index_mask;
   Guid guid;
   /// A bit for each index, so that a packet for no QP touches no record, which would take memory.
   alignas(64) std::array<std::atomic<std::uint64_t>, qp_capacity / 64> qp_records;
@@ -61,7 +62,7 @@ struct AdapterState {
 
   std::array<DestinationTable, max_ports> destinations;
   alignas(table_alignment) std::array<QpRecord, qp_capacity> qps;
-  alignas(table_alignment) std::array<transport::AtomicHistory, qp_capacity> atomic_histories;
+  alignas(table_alignment) std::array<transport::rc::AtomicHistory, qp_capacity> atomic_histories;
   alignas(table_alignment) std::array<CqRecord, cq_capacity> cqs;
   alignas(table_alignment) std::array<SrqRecord, srq_capacity> srqs;
   alignas(table_alignment) memory::KeyTable keys;
@@ -73,6 +74,10 @@ struct AdapterState {
     return number >= 1 && number <= port_count;
   }
   PortRecord& port(PortNumber number) { return ports[(number - 1U) % max_ports]; }
+  [[nodiscard]] std::uint32_t index_of_qp(std::uint32_t identity) const {
+    return identity & qp_index_mask;
+  }
+  [[nodiscard]] std::uint32_t qp_number_base() const { return index * (qp_index_mask + 1); }
   QpRecord& qp(std::uint32_t identity) { return qps[index_of_qp(identity)]; }
   [[nodiscard]] bool has_qp_record(std::uint32_t at) const {
     return (qp_records[at / 64].load() >> at % 64 & 1) != 0;
@@ -99,7 +104,7 @@ struct AdapterState {
   /// The identity of the QP that a packet for `number` reaches through `port`.
   [[nodiscard]] std::uint32_t identity_of(Qpn number, PortNumber through) const {
     if (raw(number) > raw(QpType::gsi)) return raw(number);
-    return qp_number_base(index) + special_qp_index(static_cast<QpType>(number), through);
+    return qp_number_base() + special_qp_index(static_cast<QpType>(number), through);
   }
 };
 
@@ -135,6 +140,12 @@ class SharedFabric {
   }
   [[nodiscard]] std::span<AdapterState> adapters() const {
     return {reinterpret_cast<AdapterState*>(mapping_.data() + sizeof(FabricState)), adapter_count_};
+  }
+  /// The adapter that gives out this QPN. Null if there is none, or all do, as with QP0 and QP1.
+  [[nodiscard]] AdapterState* adapter_of(Qpn number) const {
+    const std::uint32_t index =
+        raw(number) % xrc_qp_bit >> qp_index_bits_for(static_cast<std::uint32_t>(adapter_count_));
+    return raw(number) > raw(QpType::gsi) && index < adapter_count_ ? &adapters()[index] : nullptr;
   }
   [[nodiscard]] DestinationTable& destinations_of(PortAddress port) const {
     return adapters()[port.node].destinations[(port.port - 1U) % max_ports];

@@ -22,7 +22,7 @@ bool Aftermath::sweep() {
     for (const auto& [number, cq] : adapter.cqs) {
       // Taking the lock finishes a dead holder's step.
       if (cq->record().channel.load() != adapter::ChannelId::none &&
-          !adapter::CompletionRing(engine.site(), state, adapter.model(), cq->record())) {
+          !adapter::CompletionRing(engine.site(), state, adapter.model().codec(), cq->record())) {
         complete = false;
       }
     }

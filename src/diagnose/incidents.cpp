@@ -37,7 +37,7 @@ bool is_long(const Scene& scene, const Qp& qp, Instant since, Instant now) {
   }
   const std::uint8_t timeout = qp.record().path().timeout;
   if (timeout == 0) return now - since >= Incidents::patience;
-  const int tries_left = qp.parameters().retry_count + 1 - state.retries;
+  const int tries_left = qp.parameters().retry_count + 1 - qp.record().sending.rc.retries;
   return now - since >= 2 * Incidents::patience &&
          tries_left * transport::acknowledgement_timeout(timeout) >= 2 * Incidents::patience &&
          (qp.record().sending.route.foreign || !has_left(scene, qp.record().destination));

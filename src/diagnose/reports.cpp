@@ -61,7 +61,7 @@ Json qp_json(const Scene& scene, const Qp& qp) {
           {"srq", number_or_null(record.srq)},
           {"sent_bytes", totals.sent_bytes},
           {"received_bytes", totals.received_bytes},
-          {"retries", record.sending.state.resends},
+          {"retries", record.sending.rc.resends},
           {"errors", notes.errors},
           {"last_error", last_error}};
 }
@@ -202,7 +202,7 @@ std::vector<control::TrafficRow> Debugger::traffic() const {
                       .kind = field_of<8>(type.substr(0, type.find(' '))),
                       .state = field_of<8>(explain::name_of(qp.state())),
                       .errors = scene_.notes(qp.name()).errors,
-                      .retries = qp.record().sending.state.resends});
+                      .retries = qp.record().sending.rc.resends});
       set_totals(rows.back(), totals_of(qp));
     }
   }

@@ -20,10 +20,10 @@ class SendQueueReader {
   bool read(std::uint32_t index) {
     // A provider need not prepare its queue before INIT.
     return ring_ && qp_.state() != QpState::reset &&
-           qp_.adapter().model().fetch_send(ring_, index, qp_.type(), request);
+           qp_.adapter().model().codec().fetch_send(ring_, index, qp_.type(), request);
   }
 
-  transport::SendRequest request;
+  transport::SendWqe request;
 
  private:
   const Qp& qp_;
@@ -34,7 +34,7 @@ class SendQueueReader {
 Receives count_receives(adapter::Adapter& adapter, ProcessId owner, const adapter::Ring& ring,
                         std::uint32_t consumed) {
   const adapter::RingView view = adapter.site().view(owner, ring);
-  return {consumed, view ? adapter.model().receives_posted(view, consumed) : 0};
+  return {consumed, view ? adapter.model().codec().receives_posted(view, consumed) : 0};
 }
 
 void remember(std::deque<Scene::Departure>& departures, const Scene::Departure& departure) {
@@ -70,7 +70,7 @@ std::uint32_t Qp::sends_outstanding() const {
 std::optional<RequestFacts> Qp::oldest_request() const {
   SendQueueReader queue(*this);
   if (!queue.read(record().sending.state.oldest)) return std::nullopt;
-  return engine::facts_of(queue.request, type());
+  return queues::facts_of(queue.request, type());
 }
 
 std::uint32_t Qp::unsignaled_run(std::uint32_t most) const {
@@ -102,7 +102,8 @@ std::uint32_t completions_unread(adapter::Adapter& adapter, adapter::Cqn cq) {
   if (!adapter.cqs.contains(cq)) return 0;
   const adapter::CqRecord& record = adapter.state().cq(cq);
   const adapter::RingView view = adapter.site().view(record.owner, record.ring);
-  const std::uint32_t unread = view ? adapter.model().completions_unread(view, record.produced) : 0;
+  const std::uint32_t unread =
+      view ? adapter.model().codec().completions_unread(view, record.produced) : 0;
   // More means that the consumer has overtaken the count that was read.
   return unread <= record.capacity ? unread : 0;
 }
@@ -184,7 +185,7 @@ bool Scene::read(ProcessId process, std::uint64_t address, std::span<std::byte> 
 std::optional<Qp> Scene::find(QpName name) const {
   if (name.identity == 0 || name.adapter >= core_.adapters().size()) return std::nullopt;
   adapter::Adapter& adapter = core_.adapters()[name.adapter];
-  const auto found = adapter.qps.find(adapter::index_of_qp(name.identity));
+  const auto found = adapter.qps.find(adapter.state().index_of_qp(name.identity));
   if (found == adapter.qps.end() || found->second->identity() != name.identity) return std::nullopt;
   return Qp(adapter, *found->second);
 }

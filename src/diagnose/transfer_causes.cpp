@@ -2,6 +2,7 @@
 #include "diagnose/causes.hpp"
 #include "engine/tap/tap_keeper.hpp"
 #include "fabric/routing.hpp"
+#include "link/admission.hpp"
 #include "transport/verdict.hpp"
 
 namespace softhca::daemon {
@@ -9,7 +10,6 @@ namespace {
 
 using namespace reasons;
 
-constexpr std::uint8_t retry_for_ever = 7;
 /// Bounds a search of all QPs, since thousands may fail at once.
 constexpr std::size_t most_searched = 4096;
 
@@ -87,15 +87,15 @@ std::string unreachable_memory(const Scene& scene, const Qp& qp, std::uint64_t a
 
 Lines psn_cause(const Scene& scene, const Qp& qp, const Qp& peer) {
   const Psn sent = qp.record().sending.state.unacknowledged_psn;
-  const Psn expected = peer.record().receiving.state.expected_psn;
+  const Psn expected = peer.record().receiving.rc.expected_psn;
   return {say("{} sends from sq_psn {}, and {} expects rq_psn {}",
               {qp.number(), sent, scene.who(peer), expected}),
           say("the peer discards the packets as {}: each side's rq_psn must be the other's sq_psn",
               {sent < expected ? "duplicates" : "out of sequence"})};
 }
 
-/// The QP that takes this one for its peer, if this one does not return the favour.
-Lines suitor_of(const Scene& scene, const Qp& qp) {
+/// The QP that takes this one for its peer, if this one does not take it.
+Lines one_sided_peer_of(const Scene& scene, const Qp& qp) {
   for (adapter::Adapter& adapter : scene.core().adapters()) {
     std::size_t searched = 0;
     for (const auto& [index, core] : adapter.qps) {
@@ -118,9 +118,9 @@ Lines way_back_cause(const Scene& scene, const Qp& qp, const Qp& peer) {
   if (theirs.destination != qp.number()) {
     Lines lines{say("{} has dest_qp_num {}, so its answers miss {}",
                     {scene.who(peer), hex(raw(theirs.destination)), qp.number()})};
-    const Lines suitor = suitor_of(scene, qp);
+    const Lines other = one_sided_peer_of(scene, qp);
     append(lines,
-           suitor.empty() ? Lines{"each side's dest_qp_num must be the other's qp_num"} : suitor);
+           other.empty() ? Lines{"each side's dest_qp_num must be the other's qp_num"} : other);
     return lines;
   }
   Reason why;
@@ -167,9 +167,9 @@ Lines opcode_cause(const Qp& qp, Opcode opcode) {
 }  // namespace
 
 bool psns_differ(const Qp& sender, const Qp& receiver) {
-  const transport::ResponderState& state = receiver.record().receiving.state;
-  return state.message_count == 0 && state.received == 0 &&
-         state.expected_psn != sender.record().sending.state.unacknowledged_psn;
+  return !receiver.record().has_heard_peer() &&
+         receiver.record().receiving.rc.expected_psn !=
+             sender.record().sending.state.unacknowledged_psn;
 }
 
 bool has_left(const Scene& scene, Qpn number) {
@@ -281,6 +281,9 @@ Lines refusal_cause(const Scene& scene, const Qp& responder, const std::optional
     return {say("the address leads to port {}, and {} is on {}",
                 {ports->arrived, who, port_name(responder.adapter(), ports->expected)})};
   }
+  if (reason.is<WrongSender>() && sender) {
+    if (Lines lines = way_back_cause(scene, *sender, responder); !lines.empty()) return lines;
+  }
   if (const auto types = reason.as<ServiceMismatch>()) {
     return {say("the sender is a {} QP, and {} is {}", {types->sender, who, types->receiver})};
   }
@@ -305,22 +308,21 @@ Lines silence_cause(const Scene& scene, const Qp& qp) {
   const auto peer = scene.peer_of(qp);
   if (!peer || scene.core().fabric().processes().may_have_ended(peer->owner())) {
     Lines lines = absence_cause(scene, record.destination);
-    if (!has_left(scene, record.destination)) append(lines, suitor_of(scene, qp));
+    if (!has_left(scene, record.destination)) append(lines, one_sided_peer_of(scene, qp));
     return lines;
   }
   const Reason& dropped = record.sending.last_drop;
   if (dropped.is<Injected>()) return injected_cause(scene, dropped);
   if (peer->state() < QpState::rtr || peer->state() == QpState::error) {
     Lines lines = refusal_cause(scene, *peer, qp, PeerNotReady{peer->state()}, {});
-    if (!peer->has_received()) append(lines, suitor_of(scene, qp));
+    if (!peer->has_received()) append(lines, one_sided_peer_of(scene, qp));
     return lines;
   }
-  if (dropped.is<PeerOnOtherPort>() || dropped.is<ServiceMismatch>() ||
-      dropped.is<PkeyMismatch>()) {
+  if (link::is_not_admitted(dropped) && !dropped.is<WrongSender>()) {
     return refusal_cause(scene, *peer, qp, dropped, {});
   }
   if (peer->name() == qp.name()) {
-    if (Lines lines = suitor_of(scene, qp); !lines.empty()) return lines;
+    if (Lines lines = one_sided_peer_of(scene, qp); !lines.empty()) return lines;
   }
   if (Lines lines = way_back_cause(scene, qp, *peer); !lines.empty()) return lines;
   if (psns_differ(qp, *peer)) return psn_cause(scene, qp, *peer);
@@ -336,12 +338,12 @@ Lines not_ready_cause(const Scene& scene, const Qp& qp) {
   Lines lines = peer ? no_receive_cause(scene, *peer, request)
                      : Lines{say("its peer, {}, had no receive posted", {qp.record().destination})};
   const std::uint8_t timer =
-      peer ? peer->parameters().min_rnr_timer : qp.record().sending.state.rnr_timer;
+      peer ? peer->parameters().min_rnr_timer : qp.record().sending.rc.rnr_timer;
   const std::uint8_t retries = qp.parameters().rnr_retry_count;
   lines.insert(lines.begin() + 1,
                say("each retry waits {}, for the peer's min_rnr_timer {}; rnr_retry is {}{}",
                    {transport::rnr_delay(timer), timer, retries,
-                    retries == retry_for_ever ? ", which means for ever" : ""}));
+                    retries == transport::rc::retry_for_ever ? ", which means for ever" : ""}));
   return lines;
 }
 
@@ -375,8 +377,9 @@ Lines failure_cause(const Scene& scene, const Qp& qp, const Reason& reason,
   }
   if (reason.is<MalformedEntry>()) {
     const transport::OpcodeTraits& kind = transport::traits(request.opcode);
-    if (!is_connected(qp.type()) && !kind.sends) return opcode_cause(qp, request.opcode);
-    if (qp.type() == QpType::uc && !kind.on_uc) return opcode_cause(qp, request.opcode);
+    if (!is_reliable(qp.type()) && !transport::allowed_on(qp.type(), request.opcode)) {
+      return opcode_cause(qp, request.opcode);
+    }
     Lines lines{describe(reason), say("check its opcode and flags, and that num_sge is at most {}",
                                       {qp.core().query().capacity.send_segments})};
     if (kind.fetches) {

@@ -143,7 +143,7 @@ Result<QpNumberRange> Adapter::reserve_qp_numbers(std::uint32_t count,
 }
 
 Qpn QpNumberRange::first() const {
-  return Qpn{adapter::qp_number_base(state().device.adapter.state().index) | state().first};
+  return Qpn{state().device.adapter.state().qp_number_base() | state().first};
 }
 
 std::uint32_t QpNumberRange::size() const { return state().count; }

@@ -1,64 +1,83 @@
-// A doorbell's journey: lock, codec, transport, link, completion, timer.
+// A doorbell's general way: lock, requester, link, timer.
 #include "engine/engine.hpp"
 
-#include "engine/local_link.hpp"
-#include "engine/queues.hpp"
+#include "engine/send_side.hpp"
+#include "engine/tap/work_faults.hpp"
 #include "engine/wire.hpp"
-#include "engine/wire_express.hpp"
-#include "engine/wire_link.hpp"
-#include "model/catalog.hpp"
+#include "link/tap/tap_link.hpp"
+#include "link/udp/udp_link.hpp"
 
 namespace softhca::engine {
 namespace {
 
 /// When the owner comes back to a QP whose lock it could not get.
 constexpr Duration lock_retry_delay = std::chrono::milliseconds(1);
-/// Small requests count as this fraction of a burst.
-constexpr std::uint32_t requests_per_burst = 256;
+
+/// Returns the link's deadline.
+Instant send_all(const link::Sender& sender, link::Link& link) {
+  using Step = transport::Requester::Step;
+  const Tuning& tuning = sender.environment.tuning();
+  const bool tapped = is_tapped(sender.environment.fabric(), fabric::traffic_taps);
+  std::uint64_t work = 0;
+  std::uint32_t turns_left = tuning.bursts_per_turn;
+  transport::Burst burst;
+  while (const std::uint32_t room = link.room()) {
+    const Step step = sender.requester.next_step(burst, room);
+    if (step == Step::none) break;
+    if (step == Step::burst) {
+      if ((tapped && !may_leave(sender, burst)) || !link.send(burst)) break;
+      work += tuning.work_of(burst.payload.length != 0 ? burst.payload.length : burst.total_length);
+    }
+    sender.executor.renew_if_crowded();
+    if (work >= tuning.burst_bytes) {
+      work = 0;
+      sender.executor.lease.renew();
+      if (--turns_left == 0 || sender.qp.wanted.load()) sender.requester.postpone();
+    }
+  }
+  return link.finish();
+}
+
+Instant send_on_its_link(SendSide& side, Wire* wire) {
+  const link::Sender& sender = side.sender;
+  QpRecord& qp = sender.qp;
+  if (Reason unused;
+      wire != nullptr && side.rc && qp.port() != 0 &&
+      link::refresh(qp.sending.route, sender.environment, sender.adapter, qp, unused).foreign) {
+    link::UdpConnection link(sender, *side.rc, *wire);
+    return send_all(sender, link);
+  }
+  std::optional<link::UdpLink> udp;
+  link::Link* remote = wire != nullptr && side.ud ? &udp.emplace(sender, *wire) : nullptr;
+  if (is_tapped(sender.environment.fabric(), fabric::Tap::capture | fabric::Tap::packets)) {
+    link::TapLink link(sender, remote);
+    return send_all(sender, link);
+  }
+  link::LocalLink link(sender, remote);
+  return send_all(sender, link);
+}
 
 }  // namespace
 
 Engine::Engine(const adapter::Site& site, Surroundings& surroundings, const Tuning& tuning)
-    : site_(site),
-      surroundings_(surroundings),
-      tuning_(tuning),
-      topology_(site.fabric.state().topology),
-      commons_(site.fabric.state().commons),
-      leases_(commons_.leases[ProcessTable::slot_of(site.locker.self)]),
-      lanes_(site.fabric.adapters().size()) {
+    : Environment(site, surroundings, tuning),
+      known_connections_(Mapping::anonymous(site.fabric.adapters().size() * adapter::qp_capacity *
+                                            sizeof(KnownConnection))
+                             .value_or(Mapping())) {
+  auto* known = reinterpret_cast<KnownConnection*>(known_connections_.data());
   for (const AdapterState& adapter : site.fabric.adapters()) {
-    doorbells_[models_.size()] = lanes_ ? express_doorbell(adapter.model) : ring_transport;
-    models_.push_back(&model::get(adapter.model));
+    // Without address space for that table, every doorbell goes the general way.
+    doorbells_[adapter.index] =
+        known == nullptr ? Doorbell{ring_in_general}
+                         : Doorbell{ring_for(adapter.model),
+                                    known + std::size_t{adapter.index} * adapter::qp_capacity};
   }
 }
 
-[[gnu::cold, gnu::noinline]] void Engine::delegate(AdapterState& adapter,
-                                                   const QpRecord& qp) const {
-  site_.attend(adapter, qp);
-  surroundings_.wake_owner();
-}
-
-[[gnu::noinline]] void Engine::announce(AdapterState& adapter, adapter::CqRecord& cq,
-                                        adapter::CqNews news) const {
-  if (news == adapter::CqNews::event) {
-    surroundings_.signal(cq.channel.load());
-  } else if (news == adapter::CqNews::overrun) {
-    const auto number = static_cast<std::uint32_t>(&cq - adapter.cqs.data());
-    surroundings_.report({.kind = Incident::Kind::overrun, .qp = {adapter.index}, .cq = number});
-    adapter.cqs_to_attend.add(number);
-    site_.attend(adapter);
-    surroundings_.wake_owner();
-  }
-}
-
-/// The caller holds the sending lock. Returns the requester's deadline.
-[[gnu::flatten, gnu::noinline]] Instant Engine::run(memory::Executor& executor,
-                                                    AdapterState& adapter, QpRecord& qp,
-                                                    std::optional<Instant> timer_check) {
-  memory::Reach reach(executor, adapter.keys, adapter.index);
-  SendSide queue(*this, adapter, qp);
-  transport::Requester requester(qp.connection, qp.sending.state, queue, reach);
-  LocalLink link(*this, executor, adapter, qp, requester);
+/// The caller holds the sending lock. Returns the QP's deadline.
+Instant Engine::run(AdapterState& adapter, QpRecord& qp, std::optional<Instant> timer_check) {
+  SendSide side(*this, adapter, qp);
+  transport::Requester& requester = side.sender.requester;
   if (timer_check) {
     // A timeout belongs to the port that it happened on, even if it makes the QP migrate.
     adapter::PortRecord& port = adapter.port(qp.port());
@@ -66,58 +85,32 @@ Engine::Engine(const adapter::Site& site, Surroundings& surroundings, const Tuni
       port.count(adapter::Count::sq_timeout);
     }
   }
-
-  const std::uint32_t mtu = std::max(qp.connection.parameters.mtu, 1U);
-  std::uint32_t max_packets = std::max(tuning_.burst_bytes >> std::countr_zero(mtu), 1U);
-  std::uint64_t work = 0;
-  std::uint32_t turns_left = tuning_.bursts_per_turn;
-  std::optional<LinkTap> tap;
-  if (is_tapped(site_.fabric, fabric::traffic_taps)) tap.emplace(link);
-  transport::Burst burst;
-  const bool abroad = wire_ != nullptr && leads_abroad(*this, adapter, qp, qp.sending.route);
-  const Instant link_due = abroad ? WireLink(*this, executor, adapter, qp, requester).run() : never;
-  while (!abroad && requester.next_burst(burst, max_packets)) {
-    if (tap && !tap->prepare(burst, max_packets)) break;
-    link.carry(burst, max_packets);
-    if (executor.lease.slot()->count > 8) executor.lease.renew();
-    const std::uint32_t bytes =
-        burst.payload.length != 0 ? burst.payload.length : burst.total_length;
-    work +=
-        std::max(std::min(bytes, tuning_.burst_bytes), tuning_.burst_bytes / requests_per_burst);
-    if (work >= tuning_.burst_bytes) [[unlikely]] {
-      work = 0;
-      executor.lease.renew();
-      if (--turns_left == 0 || qp.wanted.load()) requester.postpone();
-    }
-  }
+  const Instant link_due = send_on_its_link(side, wire_);
   requester.settle();
-  queue.release(qp.sending.state.oldest);
-  if (qp.connection.events.load(std::memory_order_relaxed) != 0 && !timer_check) [[unlikely]] {
-    if (qp.connection.state.load() == QpState::error) flush_receives(adapter, qp, executor);
+  side.queue.release(qp.sending.state.oldest);
+  if (qp.send_cqe_owed.load() && qp.sending.owed_index != qp.sending.state.oldest) {
+    qp.send_cqe_owed.store(false);
+  }
+  if (qp.connection.events.load(std::memory_order_relaxed) != 0 && !timer_check) {
+    if (qp.connection.state.load() == QpState::error) flush_receives(side.executor, adapter, qp);
     delegate(adapter, qp);
   }
-  return std::min(link_due, requester.waiting() ? requester.deadline(surroundings_.now()) : never);
+  return std::min(link_due, requester.waiting() ? requester.deadline(surroundings().now()) : never);
 }
 
-/// The caller holds the sending lock.
-[[gnu::noinline]] void Engine::run_and_announce(memory::Lease& lease, AdapterState& adapter,
-                                                QpRecord& qp) {
-  if (wire_ != nullptr && qp.sending.route.foreign) express::send_abroad(*this, lease, adapter, qp);
-  memory::Executor executor{commons_, site_.spaces, site_.locker, lease};
-  const Instant deadline = run(executor, adapter, qp, std::nullopt);
+void Engine::announce_deadline(AdapterState& adapter, QpRecord& qp, Instant deadline) {
   Instant& announced = qp.sending.announced;
   if (deadline == never || (announced != Instant{} && announced <= deadline)) return;
   announced = deadline;
   delegate(adapter, qp);
 }
 
-[[gnu::noinline]] void Engine::ring_transport(Engine& engine, AdapterState& adapter, QpRecord& qp,
-                                              Lane& /*unused*/) {
+[[gnu::noinline]] void Engine::ring_in_general(Engine& engine, AdapterState& adapter, QpRecord& qp,
+                                               KnownConnection* known) {
   if (!qp.wanted.load(std::memory_order_relaxed)) {
-    const Locked locked(qp.sending.lock, engine.site_.locker);
-    if (locked) {
-      memory::Lease lease(engine.leases_);
-      engine.run_and_announce(lease, adapter, qp);
+    if (const Locked locked(qp.sending.lock, engine.site().locker); locked) {
+      engine.announce_deadline(adapter, qp, engine.run(adapter, qp, std::nullopt));
+      if (known != nullptr) known->learn(engine, adapter, qp);
       return;
     }
   }
@@ -126,38 +119,40 @@ Engine::Engine(const adapter::Site& site, Surroundings& surroundings, const Tuni
 
 Instant Engine::attend(AdapterState& adapter, QpRecord& qp, Instant now) {
   if (qp.identity.load() == 0) return never;
-  const Locked locked(qp.sending.lock, site_.locker);
+  const Locked locked(qp.sending.lock, site().locker);
   if (!locked) return now + lock_retry_delay;
   qp.connection.events.fetch_and(~transport::flush_owed);
-  memory::Lease lease(leases_);
-  memory::Executor executor{commons_, site_.spaces, site_.locker, lease};
-  Instant deadline = run(executor, adapter, qp, now);
-  if (qp.connection.state.load() == QpState::error) {
-    if (!flush_receives(adapter, qp, executor))
-      deadline = std::min(deadline, now + lock_retry_delay);
-    qp.connection.events.fetch_and(~transport::flush_owed);
-  } else if (qp.receiving.hold.load().parked) {
-    const Locked receiving(qp.receiving.lock, site_.locker);
-    if (!receiving || !ReceiveSide(*this, lease, adapter, qp).catch_up()) {
+  Instant deadline = run(adapter, qp, now);
+  const bool failed = qp.connection.state.load() == QpState::error;
+  if (failed || qp.receiving.hold.load().parked) {
+    queues::LeasedExecutor executor(*this);
+    if (!flush_receives(executor, adapter, qp)) {
       deadline = std::min(deadline, now + lock_retry_delay);
     }
+    if (failed) qp.connection.events.fetch_and(~transport::flush_owed);
   }
   qp.sending.announced = deadline == never ? Instant{} : deadline;
   return deadline;
 }
 
-[[gnu::cold, gnu::noinline]] bool Engine::flush_receives(AdapterState& adapter, QpRecord& qp,
-                                                         memory::Executor& executor) {
-  const Locked locked(qp.receiving.lock, site_.locker);
+/// Outside the error state it only writes a parked CQE. False if it must be called again.
+[[gnu::cold]] bool Engine::flush_receives(queues::LeasedExecutor& executor, AdapterState& adapter,
+                                          QpRecord& qp) {
+  const Locked locked(qp.receiving.lock, site().locker);
   if (!locked) return false;
-  return qp.connection.state.load() != QpState::error ||
-         Receiver(*this, executor, adapter, qp).responder.flush();
+  link::Receiver receiver(*this, executor, adapter, qp);
+  return qp.connection.state.load() == QpState::error ? receiver.flush() : receiver.catch_up();
 }
 
-void Engine::flush_receives_or_delegate(AdapterState& adapter, QpRecord& qp) {
-  memory::Lease lease(leases_);
-  memory::Executor executor{commons_, site_.spaces, site_.locker, lease};
-  if (!flush_receives(adapter, qp, executor) || qp.connection.events.load() != 0) {
+[[gnu::cold, gnu::noinline]] void Engine::attend_receives(AdapterState& adapter, QpRecord& qp) {
+  if (!qp.allowances.load().known) {
+    adapter.cq(qp.receive_cq).takes_receives.store(true);
+    const bool ud = qp.connection.parameters.type == QpType::ud;
+    qp.allowances.store(ud ? adapter::allowances_of_this_process() : adapter::Allowances{true});
+  }
+  if (qp.connection.state.load() != QpState::error) return;
+  queues::LeasedExecutor executor(*this);
+  if (!flush_receives(executor, adapter, qp) || qp.connection.events.load() != 0) {
     delegate(adapter, qp);
   }
 }
@@ -166,13 +161,13 @@ bool Engine::arm(AdapterState& adapter, adapter::CqRecord& cq, Notify notify) {
   if (wire_ != nullptr && notify != Notify::none) wire_->hand_back();
   adapter::CqNews news{};
   {
-    adapter::CompletionRing ring(site_, adapter, model_of(adapter), cq);
+    adapter::CompletionRing ring(site(), adapter, codec_of(adapter), cq);
     if (!ring) {
       // The owner's next look finds it.
       if (notify > cq.arm_owed.load()) cq.arm_owed.store(notify);
       return false;
     }
-    news = notify == Notify::none ? ring.arm_as_asked(site_) : ring.arm(notify);
+    news = notify == Notify::none ? ring.arm_as_asked(site()) : ring.arm(notify);
   }
   announce(adapter, cq, news);
   return true;
@@ -184,8 +179,8 @@ std::optional<std::uint32_t> Engine::unrung_request(AdapterState& adapter, QpRec
     return std::nullopt;
   }
   const std::uint32_t next = qp.sending.state.next;
-  transport::SendRequest request;
-  return SendSide(*this, adapter, qp).peek(next, request) ? std::optional(next) : std::nullopt;
+  transport::SendWqe wqe;
+  return queues::peek_wqe(*this, adapter, qp, next, wqe) ? std::optional(next) : std::nullopt;
 }
 
 }  // namespace softhca::engine

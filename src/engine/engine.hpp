@@ -1,71 +1,35 @@
-// The silicon: a library over the shared state, run by whichever thread has work for it.
+// From a doorbell to a completion: a library over the shared state, run by whichever thread has
+// work for it.
 #pragma once
 
-#include <vector>
-
-#include "adapter/completion_ring.hpp"
-#include "engine/incident.hpp"
-#include "engine/lane.hpp"
+#include "engine/fast_path.hpp"
+#include "queues/environment.hpp"
 
 namespace softhca::engine {
 
 using adapter::AdapterState;
 using adapter::QpRecord;
-
-inline QpName name_of(const AdapterState& adapter, const QpRecord& qp) {
-  return {adapter.index, qp.identity.load()};
-}
+using queues::name_of;
+using queues::Surroundings;
+using queues::Tuning;
 
 class Wire;
 
-/// What the engine needs from the process that runs it. None of it lies on the usual path.
-class Surroundings {
- public:
-  virtual Instant now() = 0;
-  /// Something has been flagged for the fabric's owner.
-  virtual void wake_owner() = 0;
-  /// A CQ of this channel has one more event.
-  virtual void signal(adapter::ChannelId channel) = 0;
-  /// Returns once the fabric's owner has seen the state as it is now. Locks may be held.
-  virtual void report(const Incident& incident) = 0;
-  /// Writes a headline and its details, one a line, to the reader's standard error and the fabric's
-  /// log. Messages that differ only in numbers collapse. Locks may be held.
-  virtual void tell(ProcessId reader, Tone tone, std::string_view text) = 0;
-
- protected:
-  ~Surroundings() = default;
-};
-
-struct Tuning {
-  /// Bounds the time for which a lock or a key is held.
-  std::uint32_t burst_bytes = 8U << 20;
-  /// After this many bursts' worth of work, a doorbell leaves the rest to a timer.
-  std::uint32_t bursts_per_turn = UINT32_MAX;
-  /// How long a packet is in flight, for a receive that is posted a moment late.
-  Duration flight_time{};
-};
-
 /// Thread-safe.
-class Engine {
+class Engine : public queues::Environment {
  public:
   Engine(const adapter::Site& site, Surroundings& surroundings, const Tuning& tuning);
 
   /// Carries out what has been posted to the QP's send queue, from start to completion.
   void ring(AdapterState& adapter, QpRecord& qp) {
-    doorbell_of(adapter)(*this, adapter, qp, lanes_.of(adapter, qp));
+    doorbells_[adapter.index].ring(*this, adapter, qp, doorbells_[adapter.index].known);
   }
-  /// `ring` for one model, with its codec melted in, for a caller that looks things up beforehand.
-  using Doorbell = void (*)(Engine&, AdapterState&, QpRecord&, Lane&);
-  [[nodiscard]] Doorbell doorbell_of(const AdapterState& adapter) const {
-    return doorbells_[adapter.index];
-  }
-  [[nodiscard]] const Lanes& lanes() const { return lanes_; }
   /// Call it after posting receives: in the error state they are flushed.
   void receives_posted(AdapterState& adapter, QpRecord& qp) {
     // Orders the consumer's record before the state, against a flush that does the opposite.
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    if (qp.connection.state.load() == QpState::error) [[unlikely]] {
-      flush_receives_or_delegate(adapter, qp);
+    if (qp.connection.state.load() == QpState::error || !qp.allowances.load().known) [[unlikely]] {
+      attend_receives(adapter, qp);
     }
   }
   /// `Notify::none` takes the request from the consumer's record. False: the CQ was busy.
@@ -80,51 +44,34 @@ class Engine {
   /// The position of a request that waits for a doorbell.
   std::optional<std::uint32_t> unrung_request(AdapterState& adapter, QpRecord& qp);
 
-  [[nodiscard]] const adapter::Site& site() const { return site_; }
-  [[nodiscard]] std::uint32_t topology() const { return topology_.load(); }
-  [[nodiscard]] Surroundings& surroundings() const { return surroundings_; }
   /// Null unless the fabric reaches other machines.
   [[nodiscard]] Wire* wire() const { return wire_; }
   void set_wire(Wire* wire) { wire_ = wire; }
-  [[nodiscard]] const Tuning& tuning() const { return tuning_; }
-  [[nodiscard]] const adapter::Model& model_of(const AdapterState& adapter) const {
-    return *models_[adapter.index];
-  }
-
-  /// Acts on what a CQ has said, once it is unlocked.
-  void announce(AdapterState& adapter, adapter::CqRecord& cq, adapter::CqNews news) const;
-  void delegate(AdapterState& adapter, const QpRecord& qp) const;
-  /// For what can happen once a packet: a few a second get through.
-  void report_sparingly(Incident incident) const;
-  /// The burst that `sender` has in hand will not arrive. The caller holds its sending lock.
-  void report_drop(AdapterState& adapter, QpRecord& sender, QpName recipient,
-                   const Reason& reason) const;
 
  private:
-  // express.cpp has the first two.
-  static Doorbell express_doorbell(adapter::ModelId model);
+  using Ring = void (*)(Engine&, AdapterState&, QpRecord&, KnownConnection*);
+  struct Doorbell {
+    Ring ring;
+    /// One for each QP that there could be. Only those of QPs that send take memory.
+    KnownConnection* known;
+  };
+
+  // fast_path.cpp has the first two.
+  static Ring ring_for(adapter::ModelId model);
   template <class Codec>
-  static void ring_express(Engine& engine, AdapterState& adapter, QpRecord& qp, Lane& lane);
-  static void ring_transport(Engine& engine, AdapterState& adapter, QpRecord& qp, Lane& unused);
+  static void ring_with(Engine& engine, AdapterState& adapter, QpRecord& qp, KnownConnection* all);
+  /// `known` is brought up to date, unless it is null.
+  static void ring_in_general(Engine& engine, AdapterState& adapter, QpRecord& qp,
+                              KnownConnection* known);
 
-  void run_and_open_lane(memory::Lease& lease, AdapterState& adapter, QpRecord& qp, Lane& lane);
-  void run_and_announce(memory::Lease& lease, AdapterState& adapter, QpRecord& qp);
-  Instant run(memory::Executor& executor, AdapterState& adapter, QpRecord& qp,
-              std::optional<Instant> timer_check);
-  bool flush_receives(AdapterState& adapter, QpRecord& qp, memory::Executor& executor);
-  void flush_receives_or_delegate(AdapterState& adapter, QpRecord& qp);
+  Instant run(AdapterState& adapter, QpRecord& qp, std::optional<Instant> timer_check);
+  bool flush_receives(queues::LeasedExecutor& executor, AdapterState& adapter, QpRecord& qp);
+  void attend_receives(AdapterState& adapter, QpRecord& qp);
+  /// Tells the fabric's owner of a deadline, unless it knows of an earlier one.
+  void announce_deadline(AdapterState& adapter, QpRecord& qp, Instant deadline);
 
-  adapter::Site site_;
-  Surroundings& surroundings_;
-  Tuning tuning_;
-  const std::atomic<std::uint32_t>& topology_;
-  memory::Commons& commons_;
-  memory::ProcessLeases& leases_;
-  std::vector<const adapter::Model*> models_;
+  Mapping known_connections_;
   std::array<Doorbell, adapter::max_adapters> doorbells_{};
-  Lanes lanes_;
-  mutable IncidentThrottle throttle_;
-
   Wire* wire_ = nullptr;
 };
 

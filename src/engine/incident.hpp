@@ -1,11 +1,9 @@
 // What an executor reports when work goes wrong. The fabric's owner puts it into words.
 #pragma once
 
-#include <array>
-#include <atomic>
+#include <cstdint>
 
-#include "transport/burst.hpp"
-#include "transport/work.hpp"
+#include "softhca/reason.hpp"
 
 namespace softhca::engine {
 
@@ -69,26 +67,6 @@ struct Incident {
   std::uint32_t cq = 0;
   /// How many of its kind it stands for.
   std::uint32_t count = 1;
-};
-
-RequestFacts facts_of(const transport::SendRequest& request, QpType type);
-RequestFacts facts_of(const transport::Burst& burst);
-
-/// Thins out the incidents that can happen once a packet. Thread-safe, and not exact.
-class IncidentThrottle {
- public:
-  /// How many such incidents there have been since the last that passed; 0 if this one is held
-  /// back.
-  std::uint32_t pass(const Incident& incident, Instant now);
-
- private:
-  struct Slot {
-    std::atomic<std::uint64_t> key;
-    std::atomic<Instant> closed_until;
-    std::atomic<std::uint32_t> held_back;
-  };
-
-  std::array<Slot, 251> slots_{};
 };
 
 }  // namespace softhca::engine

@@ -27,22 +27,18 @@ void end_long_silences(Core& core) {
 }  // namespace
 
 void Engine::resume(AdapterState& adapter, QpRecord& qp, Instant hold_until) {
-  const Locked locked(qp.sending.lock, site_.locker);
+  const Locked locked(qp.sending.lock, site().locker);
   transport::RequesterState& state = qp.sending.state;
   // Whoever has set the timer has also told the fabric's owner.
   if (!locked || state.timer != transport::Timer::resume) return;
-  memory::Lease lease(leases_);
-  memory::Executor executor{commons_, site_.spaces, site_.locker, lease};
   state.timer_started = true;
-  state.deadline = surroundings_.now();
-  Instant deadline = run(executor, adapter, qp, state.deadline);
+  state.deadline = surroundings().now();
+  Instant deadline = run(adapter, qp, state.deadline);
   if (state.timer == transport::Timer::resume && state.unkindness.holds_back()) {
     deadline = state.deadline = hold_until;
   }
-  Instant& announced = qp.sending.announced;
-  const bool is_news = deadline != never && (announced == Instant{} || deadline < announced);
-  if (is_news) announced = deadline;
-  if (is_news || qp.connection.events.load() != 0) delegate(adapter, qp);
+  announce_deadline(adapter, qp, deadline);
+  if (qp.connection.events.load() != 0) delegate(adapter, qp);
 }
 
 std::optional<Peer> peer_of(const Engine& engine, AdapterState& adapter, const QpRecord& qp) {
@@ -72,7 +68,7 @@ std::optional<std::uint32_t> receives_ready(const Engine& engine, AdapterState& 
   memory::Lease lease(site.fabric.state().commons.leases[ProcessTable::slot_of(site.locker.self)]);
   const auto count = [&](ProcessId owner, const adapter::Ring& ring, std::uint32_t consumed) {
     const adapter::RingView view = site.view(owner, ring);
-    return view ? std::optional(engine.model_of(adapter).receives_posted(view, consumed))
+    return view ? std::optional(engine.codec_of(adapter).receives_posted(view, consumed))
                 : std::nullopt;
   };
   if (!qp.connection.parameters.shared_receives) {
@@ -83,15 +79,8 @@ std::optional<std::uint32_t> receives_ready(const Engine& engine, AdapterState& 
   return srq.live.load() ? count(srq.owner, srq.ring, srq.cursor.load().consumed) : std::nullopt;
 }
 
-bool is_late_with_receives(AdapterState& adapter, const QpRecord& receiver) {
-  const transport::Parameters& parameters = receiver.connection.parameters;
-  if (parameters.type == QpType::xrc_target) return false;
-  return !(parameters.shared_receives ? adapter.srq(receiver.srq).kept_deep.load()
-                                      : receiver.receiving.kept_deep.load());
-}
-
 bool silence(const Engine& engine, AdapterState& adapter, adapter::CqRecord& cq) {
-  const adapter::CompletionRing ring(engine.site(), adapter, engine.model_of(adapter), cq);
+  const adapter::CompletionRing ring(engine.site(), adapter, engine.codec_of(adapter), cq);
   if (!ring || ring.unread() == 0 || cq.notified_until == cq.produced) return false;
   cq.notified_until = cq.produced;
   cq.silent_since.store(engine.surroundings().now());
@@ -101,7 +90,7 @@ bool silence(const Engine& engine, AdapterState& adapter, adapter::CqRecord& cq)
 bool end_silence(const Engine& engine, AdapterState& adapter, adapter::CqRecord& cq) {
   adapter::CqNews news{};
   {
-    adapter::CompletionRing ring(engine.site(), adapter, engine.model_of(adapter), cq);
+    adapter::CompletionRing ring(engine.site(), adapter, engine.codec_of(adapter), cq);
     if (!ring || cq.silent_since.exchange({}) == Instant{} || cq.armed == Notify::none) {
       return false;
     }

@@ -20,9 +20,6 @@ std::optional<Peer> peer_of(const Engine& engine, AdapterState& adapter, const Q
 std::optional<std::uint32_t> receives_ready(const Engine& engine, AdapterState& adapter,
                                             QpRecord& qp);
 
-/// Whether a receiver that has just run dry did not merely fall behind a stream.
-bool is_late_with_receives(AdapterState& adapter, const QpRecord& receiver);
-
 /// Has the next arming pass over the entries that are there already, as the specification allows.
 /// False if there are none.
 bool silence(const Engine& engine, AdapterState& adapter, adapter::CqRecord& cq);

@@ -2,15 +2,11 @@
 
 #include <sched.h>
 
-#include "engine/wire_outbox.hpp"
-
 namespace softhca::engine {
 namespace {
 
 using namespace std::chrono_literals;
-
-constexpr std::uint32_t least_window_bytes = 64U << 10;
-constexpr std::uint32_t most_window_bytes = 1U << 20;
+using link::Inbox;
 
 constexpr Duration reader_turn = 10ms;
 /// When the owner comes back to a link or a QP that somebody else was using.
@@ -19,8 +15,6 @@ constexpr Duration retry_delay = 50us;
 constexpr unsigned polls_that_show_spinning = 4;
 /// A program stops reading, which costs it a system call a poll, after this long without traffic.
 constexpr Duration idle_time = 100ms;
-constexpr Duration crowded_time = 1s;
-constexpr Duration longest_hold = 10us;
 
 /// While it stands aside, the owner looks whether the user has polled recently. A look can cost the
 /// user several round trips, so the period grows by an eighth of the time that it has kept polling.
@@ -35,77 +29,18 @@ constexpr auto relaxed = std::memory_order_relaxed;
 }  // namespace
 
 Wire::Wire(Engine& engine, fabric::Uplink& uplink)
-    : engine_(engine),
-      uplink_(uplink),
-      state_(engine.site().fabric.state().network),
-      // The peer's socket is taken to be like ours. The kernel charges a packet over twice its
-      // size.
-      window_bytes_(std::clamp(uplink.capacity() / 3, least_window_bytes, most_window_bytes)),
-      inbox_(*this) {
-  if (!uplink.can_segment()) state_.single_packets.store(true);
+    : UdpEndpoint(engine, uplink), engine_(engine), inbox_(*this) {
   engine.set_wire(this);
 }
 
-Wire::~Wire() {
-  engine_.set_wire(nullptr);
-  for (std::atomic<Buffers*>& spare : spare_buffers_) delete spare.load();
-}
+Wire::~Wire() { engine_.set_wire(nullptr); }
 
-std::uint32_t Wire::greatest_window(std::uint32_t mtu) const {
-  return window_bytes_ / std::max(mtu, 1024U);
-}
-
-std::unique_ptr<Wire::Buffers> Wire::borrow_buffers() {
-  for (std::atomic<Buffers*>& spare : spare_buffers_) {
-    if (Buffers* buffers = spare.exchange(nullptr)) return std::unique_ptr<Buffers>(buffers);
-  }
-  return std::make_unique_for_overwrite<Buffers>();
-}
-
-void Wire::return_buffers(std::unique_ptr<Buffers> buffers) {
-  for (std::atomic<Buffers*>& spare : spare_buffers_) {
-    if (buffers) buffers.reset(spare.exchange(buffers.release()));
-  }
-}
-
-/// A fabric's programs nearly always use one hop limit.
-adapter::IpPath Wire::for_uplink(adapter::IpPath path) {
-  // Those who ask for none get it too, and must not be cut short.
-  constexpr std::uint8_t least_adopted = 64;
-  if (path.hop_limit == state_.adopted_hop_limit.load(std::memory_order_acquire)) {
-    path.hop_limit = 0;
-  } else if (path.hop_limit >= least_adopted && !state_.hop_limit_offered.load(relaxed) &&
-             !state_.hop_limit_offered.exchange(true) && uplink_.adopt_hop_limit(path.hop_limit)) {
-    state_.adopted_hop_limit.store(path.hop_limit);
-  }
-  return path;
-}
-
-void Wire::note_use(const QpRecord& qp, Instant now) {
-  if (is_special(qp.connection.parameters.type)) return;
-  state_.used_at.store(now, relaxed);
-  if (state_.user.load(relaxed) == qp.owner) return;
-  const ProcessId before = state_.user.exchange(qp.owner);
-  if (before != ProcessId::none && engine_.site().fabric.processes().running(before)) {
-    state_.crowded_until.store(now + crowded_time);
-  }
-}
-
-void Wire::note_presence() {
-  if (state_.user.load(relaxed) == self() && state_.polled_at.load(relaxed) != Instant{} &&
-      state_.owner_aside.load(relaxed)) {
-    state_.polled_at.store(engine_.surroundings().now(), relaxed);
-  }
-}
-
-void Wire::send_held_acknowledgement() { Outbox(*this).add_held_acknowledgement(); }
-
-void Wire::send_untapped(const WireCrossing& crossing, ByteView packet) {
+void Wire::send_untapped(const link::UdpCrossing& crossing, ByteView packet) {
   static_cast<void>(
       uplink_.send(crossing.path, packet, static_cast<std::uint32_t>(packet.size()), {}));
 }
 
-bool Wire::arrive_untapped(const WireCrossing& crossing, ByteView packet, Instant now) {
+bool Wire::arrive_untapped(const link::UdpCrossing& crossing, ByteView packet, Instant now) {
   const auto size = static_cast<std::uint32_t>(packet.size());
   if (!inbox_.offer({crossing.path, crossing.source_port, size, size}, packet)) return false;
   read(now, Inbox::Reader::owner);
@@ -120,7 +55,7 @@ Inbox::Reading Wire::read(Instant now, Inbox::Reader reader) {
       state_.reader_until.compare_exchange_strong(until, now + reader_turn)) {
     until = turn_until_ = now + reader_turn;
     reading = inbox_.read(now, reader);
-    // A program may never come back, so it does not stop in mid-train.
+    // A program may never come back, so it does not stop in mid-batch.
     while (reading.blocked && reader == Inbox::Reader::program) {
       ::sched_yield();
       reading.blocked = inbox_.read(engine_.surroundings().now(), reader).blocked;
@@ -144,10 +79,8 @@ bool Wire::poll() {
     return false;
   }
   state_.polled_at.store(now, relaxed);
-  const Instant held_since = state_.held.since.load(relaxed);
-  if (held_since != Instant{} && now - held_since > longest_hold) send_held_acknowledgement();
-  const std::uint32_t trains = read(now, Inbox::Reader::program).trains;
-  if (trains == 0) return false;
+  const std::uint32_t batches = read(now, Inbox::Reader::program).batches;
+  if (batches == 0) return false;
 
   if (!state_.owner_aside.load(relaxed) && now >= state_.owner_stays_until.load(relaxed)) {
     // It may never notice by itself, if every packet is gone by the time that it is awake.
@@ -155,7 +88,7 @@ bool Wire::poll() {
     state_.owner_invited.store(true);
     engine_.surroundings().wake_owner();
   }
-  if (trains > 1) note_presence();
+  if (batches > 1) note_presence();
   return true;
 }
 
@@ -172,7 +105,7 @@ bool Wire::user_polls(Instant now) const {
 
 Instant Wire::step(Instant now) {
   const bool invited = state_.owner_invited.exchange(false);
-  const bool free = !inbox_.in_mid_train() && !inbox_.has_offer();
+  const bool free = !inbox_.in_mid_batch() && !inbox_.has_offer();
   if ((invited || state_.owner_aside.load()) && free && user_polls(now)) {
     if (now >= next_look_) {
       const bool again = state_.owner_aside.load();
@@ -189,10 +122,8 @@ Instant Wire::step(Instant now) {
 
   next_look_ = {};
   const bool abandoned = state_.owner_aside.exchange(false) && state_.polled_at.load() != Instant{};
-  const bool held = state_.held.since.load() != Instant{};
-  if (held) send_held_acknowledgement();
   const Inbox::Reading reading = read(now, Inbox::Reader::owner);
-  if (abandoned && (held || reading.trains != 0)) {
+  if (abandoned && reading.batches != 0) {
     // It computes, or spins on memory that a peer is to write.
     distrust_ = std::clamp(2 * distrust_, least_distrust, most_distrust);
     state_.owner_stays_until.store(now + distrust_);

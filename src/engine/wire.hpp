@@ -1,49 +1,22 @@
-// One process's end of the link to other machines, and whose turn it is to read from it.
+// Whose turn it is to read from the link to other machines.
 //
 // Whoever posts a request sends it. The fabric's owner receives, but waking it costs more than a
 // packet's whole journey. So a program that polls a CQ receives for itself, and the owner stands
 // aside for as long as it keeps that up.
 #pragma once
 
-#include "engine/wire_inbox.hpp"
-#include "engine/wire_tap.hpp"
+#include "engine/engine.hpp"
+#include "link/tap/udp_tap.hpp"
+#include "link/udp/inbox.hpp"
 
 namespace softhca::engine {
 
 /// Thread-safe.
-class Wire {
+class Wire final : public link::UdpEndpoint {
  public:
-  /// Room for a train, and for a payload on its way into one.
-  struct Buffers {
-    std::array<std::byte, fabric::train_buffer_size> train;
-    std::array<std::byte, fabric::train_buffer_size> staging;
-    /// Of the train, or of the latest one, which the next will probably follow.
-    adapter::Course course;
-    wire::Icrc icrc;
-  };
-
   /// Joins `engine`, which must not be at work yet, and not afterwards either.
   Wire(Engine& engine, fabric::Uplink& uplink);
-  Wire(const Wire&) = delete;
-  Wire& operator=(const Wire&) = delete;
-  ~Wire();
-
-  [[nodiscard]] Engine& engine() const { return engine_; }
-  [[nodiscard]] fabric::Uplink& uplink() const { return uplink_; }
-  [[nodiscard]] adapter::NetworkState& state() const { return state_; }
-  /// The most packets of that size that one QP sends ahead.
-  [[nodiscard]] std::uint32_t greatest_window(std::uint32_t mtu) const;
-
-  std::unique_ptr<Buffers> borrow_buffers();
-  void return_buffers(std::unique_ptr<Buffers> buffers);
-
-  /// `path` as the uplink takes it most cheaply.
-  adapter::IpPath for_uplink(adapter::IpPath path);
-
-  /// The QP has traffic with another machine.
-  void note_use(const QpRecord& qp, Instant now);
-  /// This process is busy with the link, and will poll again.
-  void note_presence();
+  ~Wire() override;
 
   /// For a program that has found a CQ empty. True if packets have come.
   bool poll();
@@ -54,31 +27,27 @@ class Wire {
   Instant step(Instant now);
   /// Whether the owner has to step when something arrives.
   [[nodiscard]] bool wants_arrivals() const { return wants_arrivals_; }
-  /// For the fabric's owner, before it ends.
-  void send_held_acknowledgement();
+  /// None is held: each reading sends the acknowledgements that it owes.
+  void send_held_acknowledgement() {}
   // For the fabric's owner: a packet that the tap has kept back goes on its way.
   /// It must be sealed for the IPv4 ID 0.
-  void send_untapped(const WireCrossing& crossing, ByteView packet);
+  void send_untapped(const link::UdpCrossing& crossing, ByteView packet);
   /// False if it has to be offered again later. A step must follow.
-  bool arrive_untapped(const WireCrossing& crossing, ByteView packet, Instant now);
+  bool arrive_untapped(const link::UdpCrossing& crossing, ByteView packet, Instant now);
 
  private:
-  [[nodiscard]] ProcessId self() const { return engine_.site().locker.self; }
-  Inbox::Reading read(Instant now, Inbox::Reader reader);
+  void run(AdapterState& adapter, QpRecord& qp) override { engine_.ring(adapter, qp); }
+  link::Inbox::Reading read(Instant now, link::Inbox::Reader reader);
   [[nodiscard]] bool user_polls(Instant now) const;
 
   Engine& engine_;
-  fabric::Uplink& uplink_;
-  adapter::NetworkState& state_;
-  std::uint32_t window_bytes_;
-  std::array<std::atomic<Buffers*>, 4> spare_buffers_{};
   std::atomic<unsigned> polls_since_arming_{0};
 
   /// Guards the next two.
   std::atomic_flag reading_;
-  /// The end of this process's turn as the reader, which it keeps while it is in mid-train.
+  /// The end of this process's turn as the reader, which it keeps while it is in mid-batch.
   Instant turn_until_{};
-  Inbox inbox_;
+  link::Inbox inbox_;
 
   // The owner's.
   bool wants_arrivals_ = true;

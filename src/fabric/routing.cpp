@@ -91,16 +91,13 @@ PortAddress arrival_of(const adapter::SharedFabric& fabric, PortAddress from, Li
 AdapterState* function_for(const adapter::SharedFabric& fabric, PortAddress to,
                            const Address& address, Qpn destination) {
   AdapterState& physical = fabric.adapters()[to.node];
-  const std::uint32_t base =
-      raw(destination) % adapter::xrc_qp_bit - adapter::index_of_qp(raw(destination));
   for (AdapterState& function :
        fabric.adapters().subspan(to.node, 1U + physical.virtual_functions)) {
     const PortRecord& port = function.port(to.port);
     if (address.global) {
       if (has_gid(port, address.global->destination, {.type = GidType::infiniband}))
         return &function;
-    } else if (raw(destination) > raw(QpType::gsi) &&
-               base == adapter::qp_number_base(function.index)) {
+    } else if (fabric.adapter_of(destination) == &function) {
       return port.up ? &function : nullptr;
     }
   }
@@ -130,8 +127,7 @@ Endpoint find_on_ethernet(const adapter::SharedFabric& fabric, Endpoint from, co
       if (!has_gid(adapter.port(number), gid, source)) continue;
       if (first.adapter == nullptr) first = {&adapter, number, false};
       const std::uint32_t identity = adapter.identity_of(destination, number);
-      const bool its_number = (identity & ~adapter::xrc_qp_bit) - adapter::index_of_qp(identity) ==
-                              adapter::qp_number_base(adapter.index);
+      const bool its_number = fabric.adapter_of(Qpn{identity}) == &adapter;
       if (!its_number || adapter.qp(identity).identity.load() != identity) {
         if (why.is<reasons::NoRoute>()) why = reasons::NoSuchQp{destination};
         continue;
@@ -157,6 +153,11 @@ Route depart(AdapterState& from, const Path& path, Reason& why, PortState least)
       .pkey = port.pkeys[path.pkey_index % port.pkeys.size()],
       .from_lid = static_cast<Lid>(raw(port.lid) | port.path_bits_of(address.source_path_bits)),
       .overhead = overhead_of(port, source)};
+  if (port.link_layer == LinkLayer::infiniband) {
+    route.service_level = address.service_level % 16;
+  } else if (source != nullptr && source->vlan != no_vlan) {
+    route.service_level = address.service_level % 8;
+  }
   if (address.lid == permissive_lid && port.link_layer == LinkLayer::infiniband)
     route.from_lid = permissive_lid;
   if (port.link.state < least) {

@@ -2,7 +2,7 @@
 
 namespace softhca::fabric {
 
-bool ParcelBox::post(ParcelLabel::Kind kind, Instant when, std::initializer_list<ByteView> parts) {
+bool NoticeBox::post(NoticeLabel label, std::initializer_list<ByteView> parts) {
   std::size_t size = 0;
   for (const ByteView part : parts) size += part.size();
   if (size > max_size) return false;
@@ -12,7 +12,9 @@ bool ParcelBox::post(ParcelLabel::Kind kind, Instant when, std::initializer_list
     const std::uint32_t index = (start + step) % capacity;
     Slot& slot = slots_[index];
     if (slot.taken.load() || slot.taken.exchange(true)) continue;
-    slot.label = {kind, when, static_cast<std::uint32_t>(size), ++tickets_};
+    label.size = static_cast<std::uint32_t>(size);
+    label.ticket = ++tickets_;
+    slot.label = label;
     std::byte* to = slot.bytes.data();
     for (const ByteView part : parts) to = std::ranges::copy(part, to).out;
     ++waiting_;

@@ -12,7 +12,7 @@ constexpr std::size_t function_mark_offset = 8;
 const adapter::QpRecord* Tunnel::real_qp() const {
   adapter::AdapterState& physical = functions_.front();
   const std::uint32_t identity = physical.identity_of(wire::gsi_qpn, port_);
-  const bool exists = physical.has_qp_record(adapter::index_of_qp(identity)) &&
+  const bool exists = physical.has_qp_record(physical.index_of_qp(identity)) &&
                       physical.qp(identity).identity.load() == identity;
   return exists ? &physical.qp(identity) : nullptr;
 }

@@ -89,23 +89,23 @@ class Controls {
   std::size_t size_ = 0;
 };
 
-void take_control(const cmsghdr& control, Train& train) {
+void take_control(const cmsghdr& control, Batch& batch) {
   const auto* data = reinterpret_cast<const std::byte*>(&control) + CMSG_LEN(0);
   const auto is = [&](int level, int type) {
     return control.cmsg_level == level && control.cmsg_type == type;
   };
   if (is(SOL_UDP, UDP_GRO)) {
-    train.packet_size = load<std::uint32_t>(data);
+    batch.packet_size = load<std::uint32_t>(data);
   } else if (is(SOL_IPV6, IPV6_PKTINFO)) {
-    train.path.destination = load<Gid>(data);
+    batch.path.destination = load<Gid>(data);
   } else if (is(SOL_IP, IP_PKTINFO)) {
-    train.path.destination = gid_of(load<in_pktinfo>(data).ipi_addr);
+    batch.path.destination = gid_of(load<in_pktinfo>(data).ipi_addr);
   } else if (is(SOL_IP, IP_TTL) || is(SOL_IPV6, IPV6_HOPLIMIT)) {
-    train.path.hop_limit = static_cast<std::uint8_t>(load<int>(data));
+    batch.path.hop_limit = static_cast<std::uint8_t>(load<int>(data));
   } else if (is(SOL_IP, IP_TOS)) {
-    train.path.traffic_class = load<std::uint8_t>(data);
+    batch.path.traffic_class = load<std::uint8_t>(data);
   } else if (is(SOL_IPV6, IPV6_TCLASS)) {
-    train.path.traffic_class = static_cast<std::uint8_t>(load<int>(data));
+    batch.path.traffic_class = static_cast<std::uint8_t>(load<int>(data));
   }
 }
 
@@ -149,7 +149,7 @@ Result<UniqueFd> UdpSocket::open(const Gid& address, std::uint32_t scope) {
   return socket;
 }
 
-/// An older kernel would ignore the request, and send a whole train as one packet.
+/// An older kernel would ignore the request, and send a whole batch as one packet.
 bool UdpSocket::can_segment() const { return set_option(socket_.get(), SOL_UDP, UDP_SEGMENT, 0); }
 
 UdpSocket::UdpSocket(UniqueFd socket) : socket_(std::move(socket)) {
@@ -206,7 +206,7 @@ bool UdpSocket::adopt_hop_limit(std::uint8_t limit) {
          set_option(socket_.get(), SOL_IP, IP_TTL, limit);
 }
 
-std::optional<Train> UdpSocket::receive(std::span<std::byte, train_buffer_size> buffer,
+std::optional<Batch> UdpSocket::receive(std::span<std::byte, batch_buffer_size> buffer,
                                         IpFields wanted) {
   const KeptErrno kept;
   // The kernel gives the segment size and the destination first, and drops what has no room.
@@ -220,15 +220,15 @@ std::optional<Train> UdpSocket::receive(std::span<std::byte, train_buffer_size> 
   msghdr message{&from, sizeof from, &bytes, 1, controls.data(), room};
   const long size = ::syscall(SYS_recvmsg, socket_.get(), &message, MSG_DONTWAIT);
   if (size < 0) return std::nullopt;
-  Train train{.path = {.source = from.gid(), .destination = address_},
+  Batch batch{.path = {.source = from.gid(), .destination = address_},
               .source_port = from.port(),
               .size = static_cast<std::uint32_t>(size)};
   for (cmsghdr* control = CMSG_FIRSTHDR(&message); control != nullptr;
        control = CMSG_NXTHDR(&message, control)) {
-    take_control(*control, train);
+    take_control(*control, batch);
   }
-  if (train.packet_size == 0) train.packet_size = train.size;
-  return train;
+  if (batch.packet_size == 0) batch.packet_size = batch.size;
+  return batch;
 }
 
 Result<Gid> UdpSocket::source_towards(const Gid& destination, std::uint32_t scope) const {

@@ -19,7 +19,7 @@ class UdpSocket final : public Uplink {
   Result<> send(const IpPath& path, ByteView packets, std::uint32_t packet_size,
                 Duration patience) override;
   bool adopt_hop_limit(std::uint8_t limit) override;
-  std::optional<Train> receive(std::span<std::byte, train_buffer_size> buffer,
+  std::optional<Batch> receive(std::span<std::byte, batch_buffer_size> buffer,
                                IpFields wanted) override;
   [[nodiscard]] bool can_segment() const override;
   [[nodiscard]] std::uint32_t capacity() const override { return capacity_; }

@@ -10,19 +10,19 @@ namespace softhca::fabric {
 using adapter::IpPath;
 
 /// Packets that cross the link in one call. All but the last are `packet_size` bytes long.
-struct Train {
+struct Batch {
   IpPath path;
   std::uint16_t source_port = 0;
   std::uint32_t size = 0;
   std::uint32_t packet_size = 0;
 };
 
-inline constexpr std::uint32_t train_buffer_size = 1U << 16;
+inline constexpr std::uint32_t batch_buffer_size = 1U << 16;
 /// With its IP and UDP headers it must stay below 64 KiB.
-inline constexpr std::uint32_t max_train_size = 65000;
-inline constexpr std::uint32_t max_train_packets = 64;
+inline constexpr std::uint32_t max_batch_size = 65000;
+inline constexpr std::uint32_t max_batch_packets = 64;
 
-/// How much of its IP header a train has to bring. Without `all`, the traffic class and the hop
+/// How much of its IP header a batch has to bring. Without `all`, the traffic class and the hop
 /// limit may be 0, which saves the kernel a tenth of a microsecond.
 enum class IpFields : std::uint8_t { addresses, all };
 
@@ -39,7 +39,7 @@ class Uplink {
   /// cheaper than to name it. False if that cannot be done.
   virtual bool adopt_hop_limit(std::uint8_t /*limit*/) { return false; }
   /// Never waits.
-  virtual std::optional<Train> receive(std::span<std::byte, train_buffer_size> buffer,
+  virtual std::optional<Batch> receive(std::span<std::byte, batch_buffer_size> buffer,
                                        IpFields wanted) = 0;
 
   /// False if it is known beforehand that packets have to go one by one.

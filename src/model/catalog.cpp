@@ -9,7 +9,7 @@ namespace {
 
 constexpr auto models = std::apply(
     [](const auto&... each) {
-      return std::array<const adapter::Model*, sizeof...(each)>{&each...};
+      return std::array<const adapter::Device*, sizeof...(each)>{&each...};
     },
     concrete);
 
@@ -18,7 +18,7 @@ constexpr auto models = std::apply(
 std::vector<std::string_view> names() {
   std::vector<std::string_view> all;
   all.reserve(models.size());
-  for (const adapter::Model* model : models) all.push_back(model->identity().name);
+  for (const adapter::Device* model : models) all.push_back(model->identity().name);
   return all;
 }
 
@@ -32,7 +32,7 @@ Result<adapter::ModelId> find(std::string_view name) {
   return refuse(reasons::InvalidValue{Quantity::model, 0});
 }
 
-const adapter::Model& get(adapter::ModelId id) { return *models[raw(id) % models.size()]; }
+const adapter::Device& get(adapter::ModelId id) { return *models[raw(id) % models.size()]; }
 
 std::vector<Function> functions_of(const std::vector<AdapterSpec>& adapters) {
   std::vector<Function> functions;

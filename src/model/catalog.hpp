@@ -8,7 +8,7 @@
 #include "softhca/reason.hpp"
 
 namespace softhca::adapter {
-class Model;
+class Device;
 enum class ModelId : std::uint8_t;
 }  // namespace softhca::adapter
 
@@ -35,6 +35,6 @@ struct Function {
 std::vector<Function> functions_of(const std::vector<AdapterSpec>& adapters);
 
 Result<adapter::ModelId> find(std::string_view name);
-const adapter::Model& get(adapter::ModelId id);
+const adapter::Device& get(adapter::ModelId id);
 
 }  // namespace softhca::model

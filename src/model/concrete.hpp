@@ -1,15 +1,15 @@
-// The models by their own types, for code that has a codec melt into it. The order is ModelId's.
+// The models by their own types, for code that is compiled for each codec. The order is ModelId's.
 #pragma once
 
 #include <tuple>
 
-#include "model/mlx4/model.hpp"
-#include "model/mthca/model.hpp"
-#include "model/qedr/model.hpp"
-#include "model/rxe/model.hpp"
+#include "model/mlx4/device.hpp"
+#include "model/mthca/device.hpp"
+#include "model/qedr/device.hpp"
+#include "model/rxe/device.hpp"
 
 namespace softhca::model {
 
-inline constexpr std::tuple<mlx4::Model, qedr::Model, mthca::Model, rxe::Model> concrete;
+inline constexpr std::tuple<mlx4::Device, qedr::Device, mthca::Device, rxe::Device> concrete;
 
 }  // namespace softhca::model

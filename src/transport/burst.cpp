@@ -27,7 +27,9 @@ Packets slice_of(const Packets& whole, std::uint32_t skipped, std::uint32_t coun
 }
 
 [[gnu::noinline]] Answer Answer::slice(std::uint32_t skipped, std::uint32_t count) const {
-  return slice_of(*this, skipped, count);
+  Answer part = slice_of(*this, skipped, count);
+  part.cut_short = cut_short && skipped + count == packets;
+  return part;
 }
 
 }  // namespace softhca::transport

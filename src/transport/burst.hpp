@@ -55,6 +55,13 @@ constexpr bool is_atomic(Opcode opcode) { return traits(opcode).needs == Access:
 /// These are answered by a read response without data.
 constexpr bool is_placement(Opcode opcode) { return opcode >= Opcode::atomic_write; }
 
+constexpr bool allowed_on(QpType type, Opcode opcode) {
+  if (is_reliable(type)) return opcode != Opcode::large_send;
+  if (type == QpType::uc) return traits(opcode).on_uc;
+  if (type == QpType::raw_packet) return opcode == Opcode::send || opcode == Opcode::no_op;
+  return traits(opcode).on_datagram && (type == QpType::ud || opcode != Opcode::large_send);
+}
+
 struct Burst {
   /// As on the wire, only the last packet tells of an immediate or an invalidation.
   Opcode opcode;
@@ -101,14 +108,23 @@ struct Answer {
   /// Whether read data begins and ends its response.
   bool first;
   bool last;
+  /// The link has taken no more of a long response, so the rest has to be asked for.
+  bool cut_short;
   std::uint8_t rnr_timer;
   Psn psn;
   std::uint32_t packets;
   std::uint32_t mtu;
-  std::uint32_t message_count;
+  std::uint32_t msn;
   std::uint64_t original;
   memory::Payload payload;
 
+  [[nodiscard]] std::uint32_t data_length() const {
+    return kind == Kind::atomic_data ? sizeof original : payload.length;
+  }
+  /// A NAK or an ACK in its place.
+  [[nodiscard]] Answer without_data(Kind other, Psn at) const {
+    return {other, migrated, true, true, false, rnr_timer, at, 1, mtu, msn};
+  }
   [[nodiscard]] Answer slice(std::uint32_t skipped, std::uint32_t count) const;
 };
 

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <cstdint>
 
-#include "memory/key_table.hpp"
+#include "memory/reach.hpp"
 #include "softhca/reason.hpp"
 
 namespace softhca::transport {
@@ -36,6 +36,20 @@ struct Parameters {
   std::uint32_t mtu;
   std::uint32_t max_message;
   Qkey qkey;
+
+  /// What its responder allows. A depth of 0 turns reads and atomics off.
+  [[nodiscard]] Access enabled() const {
+    return responder_depth != 0 ? access : access & Access::remote_write;
+  }
+  [[nodiscard]] memory::Bearer as_requester() const { return {KeyUse::request, domain, number}; }
+};
+
+/// What a caller knows of a QP. It is passed by value, so that constants get the rules compiled for
+/// their case.
+struct Mode {
+  QpType type;
+  /// False if it is certain that neither strict mode nor a fault takes part.
+  bool watched;
 };
 
 /// Like every struct in an atomic, it is aligned to its size, or clang would call libatomic.

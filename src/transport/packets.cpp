@@ -146,7 +146,7 @@ wire::Packet packet_of(const Answer& answer, const Addressing& addressing) {
   }
   if (packet.operation != Operation::read_response_middle) {
     packet.syndrome = syndrome_of(answer);
-    packet.message_count = answer.message_count & 0xffffff;
+    packet.message_count = answer.msn & 0xffffff;
   }
   return packet;
 }
@@ -187,13 +187,9 @@ Answer answer_of(const wire::Packet& packet, const memory::Extent& payload, std:
           .psn = packet.psn,
           .packets = 1,
           .mtu = !last || payload.length > mtu ? payload.length : mtu,
-          .message_count = packet.message_count,
+          .msn = packet.message_count,
           .original = packet.original,
           .payload = memory::payload_of(payload)};
-}
-
-bool is_plain_acknowledgement(const wire::Packet& packet) {
-  return packet.operation == Operation::acknowledge && (packet.syndrome & class_mask) == 0;
 }
 
 }  // namespace softhca::transport

@@ -30,7 +30,5 @@ wire::Packet packet_of(const Answer& answer, const Addressing& addressing);
 Burst burst_of(const wire::Packet& packet, const memory::Extent& payload, std::uint32_t mtu);
 /// The same for a response. Its kind is `none` if the syndrome is reserved or misplaced.
 Answer answer_of(const wire::Packet& packet, const memory::Extent& payload, std::uint32_t mtu);
-/// Neither data nor a refusal.
-bool is_plain_acknowledgement(const wire::Packet& packet);
 
 }  // namespace softhca::transport

@@ -1,224 +1,183 @@
-// Turning send requests into bursts.
 #include "transport/requester.hpp"
 
+#include <utility>
+
+#include "transport/verdict.hpp"
+
 namespace softhca::transport {
-namespace {
 
-/// Half the PSN circle: more than that outstanding would have no order.
-constexpr std::int64_t max_outstanding_packets = (1 << 23) - 1;
-constexpr std::uint32_t controlled_qkey = 1U << 31;
-
-bool allowed_on(QpType type, Opcode opcode) {
-  if (is_reliable(type)) return opcode != Opcode::large_send;
-  if (type == QpType::uc) return traits(opcode).on_uc;
-  if (type == QpType::raw_packet) return opcode == Opcode::send || opcode == Opcode::no_op;
-  return traits(opcode).on_datagram && (type == QpType::ud || opcode != Opcode::large_send);
-}
-
-}  // namespace
-
-bool Requester::fetch(std::uint32_t index) {
-  loaded_index_ = index;
-  loaded_ = queue_.fetch(index, request_);
-  if (!loaded_) return false;
-  const std::uint64_t length = request_.segments.length;
-  if (request_.malformed || traits(request_.opcode).local()) [[unlikely]] {
-    packets_ = 0;
-  } else if (request_.opcode == Opcode::large_send) [[unlikely]] {
-    const std::uint32_t size = std::max(request_.large_send_size, 1U);
-    packets_ = static_cast<std::uint32_t>(std::max<std::uint64_t>((length + size - 1) / size, 1));
-  } else {
-    packets_ = is_connected(parameters_.type) ? packets_for(length, parameters_.mtu) : 1;
-  }
+bool Requester::load(std::uint32_t index) {
+  if (loaded_ == index) return true;
+  loaded_.reset();
+  if (!queue_.fetch(index, wqe_)) return false;
+  loaded_ = index;
+  psns_ = wqe_.malformed || traits(wqe_.opcode).local() ? 0 : count_psns();
   return true;
 }
 
-/// A program may have scribbled on an entry since it was begun.
+/// A program may have scribbled on a WQE since it was begun.
 void Requester::load_begun(std::uint32_t index) {
   if (load(index)) return;
-  request_.opcode = Opcode::no_op;
-  request_.malformed = true;
-  request_.signaled = false;
-  request_.span = 1;
-  request_.id = 0;
-  request_.segments.clear();
-  packets_ = 0;
+  wqe_.opcode = Opcode::no_op;
+  wqe_.malformed = true;
+  wqe_.signaled = false;
+  wqe_.span = 1;
+  wqe_.id = 0;
+  wqe_.sges.clear();
+  psns_ = 0;
 }
 
-bool Requester::next_burst(Burst& burst, std::uint32_t max_packets) {
-  for (;;) {
-    if (state_.timer > Timer::acknowledgement) return false;
-    const bool fresh = !begun(state_.next);
-    const QpState qp_state = connection_.state.load(std::memory_order_acquire);
-    if (qp_state != QpState::rts && (qp_state != QpState::sqd || fresh)) return false;
-    if (!load(state_.next) || (fresh && must_wait())) return false;
-
-    if (const auto checked = check_request(); !checked) [[unlikely]] {
-      fail_unsent(checked.error());
-      return false;
-    }
-    const bool local = packets_ == 0;
-    if (const auto built = local ? execute_locally() : build(burst, max_packets); !built)
-        [[unlikely]] {
-      fail_unsent(built.error());
-      return false;
-    }
-    if (!local) return true;
-    advance(0);
-    retire();
-  }
-}
-
-bool Requester::must_wait() const {
-  if (state_.oldest == state_.next) [[likely]] {
-    return false;
-  }
+Requester::Step Requester::next_step(Burst& burst, std::uint32_t max_packets) {
+  if (state_.timer > Timer::acknowledgement) return Step::none;
+  const bool fresh = !begun(state_.next);
+  const QpState qp_state = connection_.state.load(std::memory_order_acquire);
+  if (qp_state != QpState::rts && (qp_state != QpState::sqd || fresh)) return Step::none;
+  if (!load(state_.next)) return Step::none;
   // A local operation waits for its turn, so that going back never repeats it.
-  if (packets_ == 0) return true;
-  if (request_.fenced && state_.fetches != 0) return true;
-  if (traits(request_.opcode).fetches &&
-      state_.fetches >=
-          std::clamp<std::uint32_t>(parameters_.initiator_depth, 1, max_responder_depth)) {
-    return true;
+  const bool local = psns_ == 0;
+  if (fresh && state_.oldest != state_.next && (local || must_wait())) return Step::none;
+
+  Result<> ready = check_next();
+  if (ready) ready = local ? execute_locally() : build(burst, max_packets);
+  if (!ready) {
+    fail_unsent(ready.error());
+    return Step::none;
   }
-  return std::int64_t{state_.unsent_psn - state_.oldest_psn} + packets_ > max_outstanding_packets;
+  if (!local) return Step::burst;
+  advance(0);
+  retire();
+  return Step::local_operation;
 }
 
-Result<> Requester::check_request() const {
-  if (request_.malformed || (state_.next_packet != 0 && state_.next_packet >= packets_)) {
+Result<> Requester::check_next() const {
+  if (state_.next_packet != 0 && state_.next_packet >= psns_) {
     return refuse(reasons::MalformedEntry{state_.next});
   }
-  if (state_.unkindness.condemned && state_.failed == state_.next) [[unlikely]] {
+  if (state_.unkindness.condemned && state_.failed == state_.next) {
     return refuse(state_.last_failure);
   }
-  if (!allowed_on(parameters_.type, request_.opcode)) {
-    return refuse(reasons::OpcodeNotAllowed{request_.opcode, parameters_.type});
-  }
-  const std::uint64_t length = request_.segments.length;
-  const bool one_packet = !is_connected(parameters_.type) && request_.opcode != Opcode::large_send;
-  const std::uint32_t limit = one_packet ? parameters_.mtu : parameters_.max_message;
-  if (length > limit) return refuse(reasons::BadMessageLength{length, limit});
-  if (is_atomic(request_.opcode) && length != sizeof(std::uint64_t)) {
-    return refuse(reasons::BadMessageLength{length, sizeof(std::uint64_t)});
+  return check_wqe(parameters_.type, parameters_, wqe_, state_.next);
+}
+
+[[gnu::cold]] Result<> Requester::execute_locally() {
+  const memory::Bearer bearer = parameters_.as_requester();
+  if (wqe_.opcode == Opcode::bind_window) return reach_.bind_window(bearer, wqe_.bind);
+  if (wqe_.opcode == Opcode::local_invalidate) {
+    return reach_.invalidate_window(bearer, Rkey{wqe_.immediate});
   }
   return {};
 }
 
-[[gnu::cold, gnu::noinline]] Result<> Requester::execute_locally() {
-  if (request_.opcode == Opcode::bind_window) return reach_.bind_window(bearer(), request_.bind);
-  if (request_.opcode == Opcode::local_invalidate) {
-    return reach_.invalidate_window(bearer(), Rkey{request_.immediate});
-  }
-  return {};
-}
-
-Result<> Requester::gather(std::uint32_t offset, std::uint32_t length, memory::Extent* extents) {
-  if (!request_.inlined) {
-    return reach_.resolve(bearer(), request_.segments.view(), Access::none, offset, length,
-                          extents);
-  }
-  for (const memory::Segment& segment : request_.segments.view()) {
-    const std::uint32_t skipped = std::min(offset, segment.length);
-    *extents++ = memory::extent_of(pointer_to(segment.address + skipped), segment.length - skipped);
-    offset -= skipped;
-  }
-  return {};
-}
-
-Result<> Requester::build(Burst& burst, std::uint32_t max_packets) {
-  const auto length = static_cast<std::uint32_t>(request_.segments.length);
-  const OpcodeTraits& kind = traits(request_.opcode);
-  burst.opcode = request_.opcode;
-  burst.first = burst.last = burst.wants_ack = true;
-  burst.solicited = request_.solicited;
-  burst.migrated = connection_.migrated();
-  burst.psn = state_.next_psn;
-  burst.packets = 1;
-  burst.mtu = parameters_.mtu;
-  burst.immediate = request_.immediate;
-  burst.srq = request_.srq;
-  burst.total_length = length;
-  if (!kind.sends) {
-    burst.address = request_.remote_address;
-    burst.rkey = request_.rkey;
-  }
-
-  if (kind.fetches) {
-    const std::uint32_t done = state_.next_packet * parameters_.mtu;
-    burst.address = RemoteAddress{raw(burst.address) + done};
-    burst.total_length = length - done;
-    if (request_.opcode == Opcode::flush) [[unlikely]] {
-      burst.flush = request_.flush;
-    } else if (request_.opcode != Opcode::read) {
-      burst.atomic = request_.atomic;
-    }
-    burst.payload = {};
-    return {};
-  }
-  if (is_datagram(parameters_.type)) {
-    const Qkey qkey = target().qkey;
-    burst.qkey = (raw(qkey) & controlled_qkey) != 0 ? parameters_.qkey : qkey;
-    if (request_.opcode == Opcode::large_send) return build_large_send(burst);
-  }
-
-  SOFTHCA_TRY(gather(0, length, extents_.data()));
-  burst.payload = {extents_.data(), 0, length};
-  burst.packets = packets_;
-  if (state_.next_packet != 0 || packets_ > max_packets) [[unlikely]] {
-    burst.psn = state_.next_psn - state_.next_packet;
-    burst = burst.slice(state_.next_packet, std::min(max_packets, packets_ - state_.next_packet));
-    burst.wants_ack = true;
-  }
-  return {};
-}
-
-[[gnu::cold, gnu::noinline]] Result<> Requester::build_large_send(Burst& burst) {
-  const std::uint32_t header = request_.large_send_header_size;
-  if (request_.large_send_size == 0 || header + request_.large_send_size > parameters_.mtu) {
-    return refuse(reasons::BadMessageLength{header + request_.large_send_size, parameters_.mtu});
-  }
-  if (packets_ > max_outstanding_packets) {
-    return refuse(reasons::BadMessageLength{
-        burst.total_length, std::uint64_t{request_.large_send_size} * max_outstanding_packets});
-  }
-  const std::uint32_t offset = state_.next_packet * request_.large_send_size;
-  const std::uint32_t length = std::min(request_.large_send_size, burst.total_length - offset);
-  extents_[0] = memory::extent_of(request_.large_send_header, header);
-  SOFTHCA_TRY(gather(offset, length, &extents_[1]));
-  burst.opcode = Opcode::send;
-  burst.payload = {extents_.data(), 0, header + length};
-  return {};
-}
-
-void Requester::advance(std::uint32_t packets) {
+void Requester::advance(std::uint32_t psns) {
   if (!begun(state_.next)) {
-    state_.unbegun = state_.next + request_.span;
-    if (traits(request_.opcode).fetches) ++state_.fetches;
+    if (psns == psns_) return state_.sent_whole(wqe_.span, psns);
+    state_.unbegun = state_.next + wqe_.span;
   }
-  state_.next_psn += packets;
+  state_.next_psn += psns;
   if (state_.next_psn > state_.unsent_psn) state_.unsent_psn = state_.next_psn;
-  state_.next_packet += packets;
-  if (state_.next_packet >= packets_) {
-    state_.next += request_.span;
+  state_.next_packet += psns;
+  if (state_.next_packet >= psns_) {
+    state_.next += wqe_.span;
     state_.next_packet = 0;
   }
 }
 
-void Requester::sent(const Burst& burst) {
-  // A link may have shortened a read.
-  advance(burst.opcode == Opcode::read ? packets_for(burst.total_length, burst.mtu)
-                                       : burst.packets);
-  if (!reliable()) progress_to(state_.next_psn);
-}
-
-void Requester::postpone() {
-  if (state_.timer <= Timer::acknowledgement) state_.set_timer(Timer::resume);
-}
-
-[[gnu::cold, gnu::noinline]] void Requester::fail_unsent(const Reason& reason) {
+[[gnu::cold]] void Requester::fail_unsent(const Reason& reason) {
   if (reason.is<reasons::Busy>()) return postpone();
   // Otherwise it is found again once those before it have completed.
   if (state_.oldest == state_.next) fail(state_.next, reason);
+}
+
+bool Requester::complete(Status status) {
+  if (state_.unkindness.withheld_turns != 0 && status == Status::success) [[unlikely]] {
+    // It goes on sending, as if the acknowledgement were on its way.
+    if (state_.timer == Timer::none) state_.set_timer(Timer::acknowledgement);
+    return false;
+  }
+  if (queue_.complete(cqe_of(wqe_, state_.oldest, status))) return true;
+  postpone();
+  return false;
+}
+
+bool Requester::retire() {
+  while (begun(state_.oldest)) {
+    load_begun(state_.oldest);
+    const Psn end = state_.oldest_psn + psns_;
+    if (end > state_.unacknowledged_psn) break;
+    if (wqe_.malformed) [[unlikely]] {
+      fail(state_.oldest, reasons::MalformedEntry{state_.oldest});
+      break;
+    }
+    if (signaled() && !complete(Status::success)) return false;
+    state_.retire_oldest(wqe_.span, end);
+  }
+  return true;
+}
+
+[[gnu::cold]] void Requester::fail(std::uint32_t index, const Reason& reason) {
+  // An unreliable QP goes on receiving.
+  QpState now = connection_.state.load();
+  const bool first = is_reliable(parameters_.type)
+                         ? connection_.fail()
+                         : (now == QpState::rts || now == QpState::sqd) &&
+                               connection_.state.compare_exchange_strong(now, QpState::sqe);
+  if (!first && state_.failure != Status::success) return;
+  state_.unkindness.condemned = false;
+  state_.failed = index;
+  state_.failure = requester_status(reason);
+  state_.last_failure = reason;
+}
+
+[[gnu::cold]] void Requester::flush() {
+  state_.set_timer(Timer::none);
+  if (!retire()) return;
+  state_.next = state_.unbegun = state_.oldest;
+  state_.next_packet = 0;
+  state_.draining = state_.unkindness.response_delayed = false;
+  while (load(state_.oldest)) {
+    const bool culprit = state_.failure != Status::success && state_.failed == state_.oldest;
+    if (!complete(culprit ? state_.failure : Status::flushed)) return;
+    state_.next = state_.unbegun = state_.oldest += wqe_.span;
+  }
+  // Not before: the culprit's explanation names the PSN that went unanswered.
+  state_.start_at(state_.unsent_psn);
+  state_.failure = Status::success;
+}
+
+void Requester::settle() {
+  const QpState qp_state = connection_.state.load();
+  if (qp_state == QpState::error || qp_state == QpState::sqe) {
+    flush();
+  } else if (qp_state == QpState::sqd && state_.draining && !begun(state_.oldest)) {
+    state_.draining = false;
+    if (parameters_.notify_when_drained) connection_.raise(EventType::send_queue_drained);
+  } else if (qp_state < QpState::rts && load(state_.next)) {
+    queue_.posted_early(wqe_);
+  }
+}
+
+std::optional<Duration> Requester::timeout() {
+  constexpr Duration resume_delay = std::chrono::microseconds(500);
+  return state_.timer == Timer::none ? std::nullopt : std::optional(resume_delay);
+}
+
+Instant Requester::deadline(Instant now) {
+  if (state_.unkindness.holds_back()) postpone();
+  const std::optional<Duration> length = timeout();
+  if (!length) return never;
+  if (!std::exchange(state_.timer_started, true)) state_.deadline = now + *length;
+  return state_.deadline;
+}
+
+Timer Requester::expire(Instant now) {
+  if (!state_.timer_started || now < state_.deadline) return Timer::none;
+  const Timer expired = state_.timer;
+  state_.set_timer(Timer::none);
+  if (state_.unkindness.withheld_turns != 0) --state_.unkindness.withheld_turns;
+  if (!may_send()) return Timer::none;
+  timed_out(expired);
+  retire();
+  return expired;
 }
 
 }  // namespace softhca::transport

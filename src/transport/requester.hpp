@@ -1,5 +1,5 @@
-// The sending half of a QP: requests become bursts (requester.cpp), and answers and timeouts
-// become completions (completer.cpp). It has no clock and does no I/O.
+// What the requesters of all transports share: walking the send queue, checking a WQE, completing
+// and flushing. It has no clock and does no I/O.
 #pragma once
 
 #include "transport/burst.hpp"
@@ -7,6 +7,9 @@
 #include "transport/work.hpp"
 
 namespace softhca::transport {
+
+/// Half the PSN circle: more than that outstanding would have no order.
+inline constexpr std::int64_t max_outstanding_packets = (1 << 23) - 1;
 
 enum class Timer : std::uint8_t {
   none,
@@ -23,7 +26,7 @@ struct Unkindness {
   /// The response to `delayed_read` is to be dropped, or has been. It is asked for again once the
   /// requests behind it have gone out.
   bool delays_response, response_delayed;
-  /// Request `failed` fails for `last_failure` when its turn comes.
+  /// WQE `failed` fails for `last_failure` when its turn comes.
   bool condemned;
   /// Of the last RNR: whether the link has seen that the receiver was not merely behind.
   bool receive_was_late;
@@ -33,103 +36,119 @@ struct Unkindness {
   [[nodiscard]] bool holds_back() const { return withheld_turns != 0 || response_delayed; }
 };
 
-/// Requests are read from the queue again when needed, so this is all that a QP keeps.
+/// WQEs are read from the queue again when needed, so this is all that a QP keeps of them.
 struct RequesterState {
   /// Queue positions: the first not completed, the one being sent, the first never begun.
   std::uint32_t oldest, next, unbegun;
   /// Packets of `next` that have been sent.
   std::uint32_t next_packet;
   /// Where `oldest` starts, and the first PSN not acknowledged, not sent this time, never sent.
+  /// An unreliable packet counts as acknowledged once it has left.
   Psn oldest_psn, unacknowledged_psn, next_psn, unsent_psn;
-  /// Reads and atomics that have begun and lack their answer.
-  std::uint8_t fetches;
-  std::uint8_t retries, rnr_retries;
-  /// The path on which `retries` were counted.
-  std::uint8_t path;
-  /// It went back once; more signs of the same loss cost nothing.
-  bool recovering;
   bool draining;
   Timer timer;
   bool timer_started;
-  std::uint8_t rnr_timer;
-  /// The link's own lower bound on the acknowledgement timeout.
-  std::uint8_t least_timeout;
-  /// The status that the flush gives request `failed`.
+  /// The status that the flush gives WQE `failed`.
   Status failure;
   std::uint32_t failed;
   Unkindness unkindness;
   Instant deadline;
   Reason last_failure;
-  /// How often it has gone back since RESET, for whatever cause.
-  std::uint32_t resends;
 
   void start_at(Psn psn) { oldest_psn = unacknowledged_psn = next_psn = unsent_psn = psn; }
   void set_timer(Timer kind) {
     timer = kind;
     timer_started = false;
   }
-
-  void progress_to(Psn psn) {
-    unacknowledged_psn = psn;
-    retries = rnr_retries = 0;
-    recovering = false;
-    if (timer == Timer::acknowledgement) set_timer(Timer::none);
+  void postpone() {
+    if (timer <= Timer::acknowledgement) set_timer(Timer::resume);
   }
-
-  // For a link that has carried a whole request and its acknowledgement by itself.
+  /// Nothing is under way.
   [[nodiscard]] bool idle() const { return oldest == unbegun && timer == Timer::none; }
-  void sent_whole(std::uint32_t span, std::uint32_t packets) {
+  /// A WQE that had not begun has left in one burst.
+  void sent_whole(std::uint32_t span, std::uint32_t psns) {
     next = unbegun += span;
-    next_psn = unsent_psn += packets;
+    next_psn = unsent_psn += psns;
   }
-  void sent_and_acknowledged(std::uint32_t span, std::uint32_t packets) {
-    sent_whole(span, packets);
-    unacknowledged_psn = unsent_psn;
-  }
-  /// Whether that packet is the oldest request's first, and nothing else is to be waited for.
-  [[nodiscard]] bool awaits_only(Psn psn) const {
-    return oldest_psn == psn && unacknowledged_psn == psn && next_psn == psn + 1 &&
-           unsent_psn == next_psn && next == unbegun && fetches == 0 &&
-           timer <= Timer::acknowledgement;
-  }
-  void retire_all() {
-    oldest = unbegun;
-    oldest_psn = unsent_psn;
+  void retire_oldest(std::uint32_t span, Psn end) {
+    oldest += span;
+    oldest_psn = end;
   }
 };
 
+// The steps for one WQE. Those that return a Result change nothing.
+
+inline Result<> check_wqe(QpType type, const Parameters& parameters, const SendWqe& wqe,
+                          std::uint32_t index) {
+  if (wqe.malformed) return refuse(reasons::MalformedEntry{index});
+  if (!allowed_on(type, wqe.opcode)) return refuse(reasons::OpcodeNotAllowed{wqe.opcode, type});
+  const std::uint64_t length = wqe.sges.length;
+  const bool one_packet = !is_connected(type) && wqe.opcode != Opcode::large_send;
+  const std::uint32_t limit = one_packet ? parameters.mtu : parameters.max_message;
+  if (length > limit) return refuse(reasons::BadMessageLength{length, limit});
+  if (is_atomic(wqe.opcode) && length != sizeof(std::uint64_t)) {
+    return refuse(reasons::BadMessageLength{length, sizeof(std::uint64_t)});
+  }
+  return {};
+}
+
+/// Finds `length` bytes of the WQE's payload, from `offset` on.
+inline Result<> gather(const Parameters& parameters, const SendWqe& wqe, memory::Reach& reach,
+                       std::uint32_t offset, std::uint32_t length, memory::Extent* extents) {
+  if (!wqe.inlined) {
+    return wqe.sges.resolve(reach, parameters.as_requester(), Access::none, offset, length,
+                            extents);
+  }
+  for (const memory::Segment& piece : wqe.sges.view()) {
+    const std::uint32_t skipped = std::min(offset, piece.length);
+    *extents++ = memory::extent_of(pointer_to(piece.address + skipped), piece.length - skipped);
+    offset -= skipped;
+  }
+  return {};
+}
+
+/// What every transport's packets say of a WQE, as one packet without payload.
+inline void fill_headers(const Connection& connection, const SendWqe& wqe, Psn psn, Burst& burst) {
+  burst.opcode = wqe.opcode;
+  burst.first = burst.last = burst.wants_ack = true;
+  burst.solicited = wqe.solicited;
+  burst.migrated = connection.migrated();
+  burst.psn = psn;
+  burst.packets = 1;
+  burst.mtu = connection.parameters.mtu;
+  burst.immediate = wqe.immediate;
+  burst.srq = wqe.srq;
+  burst.total_length = static_cast<std::uint32_t>(wqe.sges.length);
+  burst.payload = {};
+}
+
+inline bool is_signaled(const Parameters& parameters, const SendWqe& wqe) {
+  return wqe.signaled || parameters.signal_all;
+}
+
 class Requester {
  public:
-  Requester(Connection& connection, RequesterState& state, SendQueue& queue, memory::Reach& reach)
-      : connection_(connection),
-        parameters_(connection.parameters),
-        state_(state),
-        queue_(queue),
-        reach_(reach) {}
+  Requester(const Requester&) = delete;
+  Requester& operator=(const Requester&) = delete;
 
-  /// What to send now, in at most `max_packets`. Follow it at once with `sent`, `postpone` or
-  /// `fail_unsent`; the payload is good until the next call.
-  bool next_burst(Burst& burst, std::uint32_t max_packets);
-  /// Of the burst in hand, on a datagram QP.
-  [[nodiscard]] const DatagramTarget& target() const { return request_.target.datagram; }
-  void sent(const Burst& burst);
+  enum class Step : std::uint8_t { none, burst, local_operation };
+  /// Gives a burst of at most `max_packets`, or carries out a WQE that sends nothing. Follow a
+  /// burst at once with `sent`, `postpone` or `fail_unsent`; its payload is good until the next
+  /// call.
+  Step next_step(Burst& burst, std::uint32_t max_packets);
+  // Of the burst in hand. Only a datagram has a target.
+  [[nodiscard]] const DatagramTarget& target() const { return wqe_.target.datagram; }
+  [[nodiscard]] bool signaled() const { return is_signaled(parameters_, wqe_); }
+
+  virtual void sent(const Burst& burst) = 0;
   /// Stops sending until the timer has run out.
-  void postpone();
-  /// The burst in hand could not be read from its buffers.
+  void postpone() { state_.postpone(); }
+  /// Nothing more is sent now. Unless `reason` is Busy, the WQE in hand fails in its turn.
   void fail_unsent(const Reason& reason);
-
-  void receive(const Answer& answer);
-  /// The link took only the beginning of a read's response: asks for the rest.
-  void resume_read();
-  /// The link suspects a loss: sends again what is unacknowledged, which uses up no retry.
-  void probe();
+  virtual void receive(const Answer& /*answer*/) {}
 
   /// Flushes, if the QP's state says so, and notices a drained queue. Call it after all input.
-  void settle() {
-    if (connection_.state.load() != QpState::rts) [[unlikely]] {
-      settle_outside_rts();
-    }
-  }
+  void settle();
   /// Whether `deadline` has anything to say, so that the usual case reads no clock.
   [[nodiscard]] bool waiting() const {
     return state_.timer != Timer::none || state_.unacknowledged_psn != state_.unsent_psn;
@@ -139,61 +158,56 @@ class Requester {
   /// The timer that has run out, if any.
   Timer expire(Instant now);
 
- private:
-  struct Position {
-    std::uint32_t index;
-    Psn psn;
-  };
+ protected:
+  Requester(Connection& connection, RequesterState& state, SendQueue& queue, memory::Reach& reach)
+      : connection_(connection),
+        parameters_(connection.parameters),
+        state_(state),
+        queue_(queue),
+        reach_(reach) {}
+  ~Requester() = default;
 
-  [[nodiscard]] bool reliable() const { return is_reliable(parameters_.type); }
+  // What a transport decides. The first three are about `wqe_`, which is not a local operation.
+  [[nodiscard]] virtual std::uint32_t count_psns() const = 0;
+  /// Whether it has to wait for earlier WQEs, of which there are some.
+  [[nodiscard]] virtual bool must_wait() const { return false; }
+  virtual Result<> build(Burst& burst, std::uint32_t max_packets) = 0;
+  /// How long the timer that is set runs; it may set one. Empty if there is none.
+  virtual std::optional<Duration> timeout();
+  virtual void timed_out(Timer /*timer*/) {}
+
   [[nodiscard]] bool begun(std::uint32_t index) const {
     return static_cast<std::int32_t>(state_.unbegun - index) > 0;
   }
-  [[nodiscard]] memory::Bearer bearer() const {
-    return {KeyUse::request, parameters_.domain, parameters_.number};
+  [[nodiscard]] bool may_send() const {
+    const QpState state = connection_.state.load();
+    return state == QpState::rts || state == QpState::sqd;
   }
-
-  bool load(std::uint32_t index) { return (loaded_ && loaded_index_ == index) || fetch(index); }
-  bool fetch(std::uint32_t index);
   void load_begun(std::uint32_t index);
-  [[nodiscard]] Result<> check_request() const;
-  [[nodiscard]] bool must_wait() const;
-  Result<> execute_locally();
-  Result<> build(Burst& burst, std::uint32_t max_packets);
-  Result<> build_large_send(Burst& burst);
-  Result<> gather(std::uint32_t offset, std::uint32_t length, memory::Extent* extents);
-  void advance(std::uint32_t packets);
-
-  Position locate(Psn psn);
-  bool acknowledge_before(Psn psn);
-  void progress_to(Psn psn);
-  void receive_data(const Answer& answer);
-  void receive_early(const Answer& answer);
-  Result<> place(const Answer& answer, std::uint32_t offset);
-  void receive_not_ready(const Answer& answer);
-  void ask_again();
-  void go_back();
-  bool notice_migration();
-  void retry();
-  void retry_once();
+  /// That many PSNs of `wqe_` have been used.
+  void advance(std::uint32_t psns);
+  /// Completes what has been acknowledged. False if the CQ made it stop.
   bool retire();
-  bool complete(Status status);
   void fail(std::uint32_t index, const Reason& reason);
-  void flush();
-  void settle_outside_rts();
 
   Connection& connection_;
   const Parameters& parameters_;
   RequesterState& state_;
   SendQueue& queue_;
   memory::Reach& reach_;
+  /// The PSNs that `wqe_` takes.
+  std::uint32_t psns_ = 0;
+  SendWqe wqe_;
+  Extents extents_;
 
-  bool loaded_ = false;
-  std::uint32_t loaded_index_ = 0;
-  /// The PSNs that `request_` takes.
-  std::uint32_t packets_ = 0;
-  SendRequest request_;
-  std::array<memory::Extent, max_segments + 1> extents_;
+ private:
+  bool load(std::uint32_t index);
+  [[nodiscard]] Result<> check_next() const;
+  Result<> execute_locally();
+  bool complete(Status status);
+  void flush();
+
+  std::optional<std::uint32_t> loaded_;
 };
 
 }  // namespace softhca::transport

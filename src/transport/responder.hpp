@@ -1,53 +1,24 @@
-// The receiving half of a QP: bursts become memory accesses, completions and answers.
-// It has no clock and does no I/O.
+// What the responders of all transports share. Each first checks a burst, which gives a plan, and
+// then commits that. It has no clock and does no I/O.
 #pragma once
 
 #include "transport/burst.hpp"
 #include "transport/connection.hpp"
 #include "transport/work.hpp"
-#include "wire/headers.hpp"
 
 namespace softhca::transport {
 
 struct ResponderState {
-  enum class Message : std::uint8_t { none, send, write };
-
-  Psn expected_psn;
+  /// The MSN: how many messages it has taken on a connection.
   std::uint32_t message_count;
-  /// The message that has begun and not ended, and how much of it has arrived.
-  Message message;
-  /// After a NAK, later packets are dropped in silence until the expected one comes.
-  bool nak_sent;
-  bool established;
   bool last_wqe_reported;
-  std::uint32_t received;
-  RemoteAddress write_address;
-  Rkey write_key;
-  std::uint32_t write_length;
-
-  // For a link that has placed a whole message by itself.
-  [[nodiscard]] bool awaits_message_at(Psn psn) const {
-    return expected_psn == psn && message == Message::none && !nak_sent;
-  }
-  void received_whole(std::uint32_t packets) {
-    expected_psn += packets;
-    ++message_count;
-  }
 };
-
-struct AnsweredAtomic {
-  Psn psn;
-  std::uint64_t original;
-};
-/// A ring of the latest, for duplicates. It needs no clearing, so most QPs never touch theirs.
-using AtomicHistory = std::array<AnsweredAtomic, max_responder_depth>;
 
 /// The part that ordinary traffic leaves alone.
 struct ResponderRecords {
   Reason last_refusal;
   /// The refusal that put the QP into the error state.
   Reason failure;
-  std::uint64_t atomics_answered;
 };
 
 enum class Outcome : std::uint8_t {
@@ -55,69 +26,91 @@ enum class Outcome : std::uint8_t {
   duplicate,
   /// `last_refusal` says why.
   refused,
-  /// Nothing has happened: present the burst again later.
+  /// The same, and the QP has entered the error state for it.
+  failed,
+  /// The QP's state has not changed: present the burst again later.
   busy,
   /// The burst's own payload could not be read.
   bad_source,
 };
 
-class Responder {
- public:
-  Responder(Connection& connection, ResponderState& state, ResponderRecords& records,
-            AtomicHistory& atomics, ReceiveQueue& queue, memory::Reach& reach)
-      : connection_(connection),
-        parameters_(connection.parameters),
-        state_(state),
-        records_(records),
-        atomics_(atomics),
-        queue_(queue),
-        reach_(reach) {}
-
-  /// On a connected QP. Read data in the answer is good while this object and the lease last.
-  Outcome receive(const Burst& burst, const Origin& origin, Answer& answer);
-  /// On a datagram or raw packet QP. `grh` is null if the packet had none.
-  Outcome receive_datagram(const Burst& burst, const Origin& origin, const wire::Grh* grh);
-  /// In the error state: ends the receives that are posted. False if it must be called again.
-  bool flush();
-
- private:
-  using Message = ResponderState::Message;
-
-  [[nodiscard]] bool reliable() const { return is_reliable(parameters_.type); }
-  [[nodiscard]] Result<> check_state() const;
-  Outcome drop(const Reason& reason);
-  void respond(Answer& answer, Answer::Kind kind, Psn psn) const;
-
-  Outcome receive_unexpected(const Burst& burst, const Origin& origin, Answer& answer);
-  Outcome replay(const Burst& burst, Answer& answer);
-  Outcome receive_expected(const Burst& burst, const Origin& origin, Answer& answer);
-  Outcome reject(const Burst& burst, const Reason& reason, Answer& answer);
-
-  [[nodiscard]] Result<> check_packets(const Burst& burst) const;
-  Result<> execute(const Burst& burst, const Origin& origin, Answer& answer);
-  Result<> take_receive(const Burst& burst);
-  Result<> scatter(std::uint64_t offset, const memory::Payload& payload);
-  Result<> resolve_remote(const Burst& burst, Rkey key, RemoteAddress address,
-                          std::uint32_t length);
-  Result<> execute_send(const Burst& burst, const Origin& origin);
-  Result<> execute_write(const Burst& burst, const Origin& origin);
-  Result<> execute_read(const Burst& burst, Answer& answer);
-  Result<> execute_atomic(const Burst& burst, Answer& answer);
-  Result<> execute_placement(const Burst& burst, Answer& answer);
-  void complete(const Burst& burst, const Origin& origin, std::uint32_t length);
-  void advance(const Burst& burst, Message message, std::uint32_t packets);
-
-  Connection& connection_;
-  const Parameters& parameters_;
-  ResponderState& state_;
-  ResponderRecords& records_;
-  AtomicHistory& atomics_;
-  ReceiveQueue& queue_;
-  memory::Reach& reach_;
-
-  bool holds_receive_ = false;
-  ReceiveRequest request_;
-  std::array<memory::Extent, max_segments> extents_;
+/// What checking a burst has found. It is good until the lease is renewed.
+struct Plan {
+  /// Whether `receive` is the burst's. One from an SRQ stays reserved for the QP until it
+  /// completes.
+  bool has_receive;
+  ReceiveWqe receive;
+  /// The memory that the burst writes or reads.
+  Extents memory;
 };
+
+// Checks that every transport makes. `Queue` is a ReceiveQueue, or one whose type is known.
+
+inline Result<> check_state(const Connection& connection) {
+  const QpState state = connection.state.load(std::memory_order_acquire);
+  if (state < QpState::rtr || state == QpState::error) [[unlikely]] {
+    return refuse(reasons::PeerNotReady{state});
+  }
+  return {};
+}
+
+template <class Queue>
+Result<> find_receive(Queue& queue, const Burst& burst, Plan& plan) {
+  const ReceiveQueue::Found found = queue.take(burst.srq, plan.receive);
+  if (found == ReceiveQueue::Found::yes) [[likely]] {
+    plan.has_receive = true;
+    return burst.last ? queue.check_taken() : Result<>{};
+  }
+  if (found == ReceiveQueue::Found::empty) return refuse(reasons::NoReceive{});
+  if (found == ReceiveQueue::Found::busy) return refuse(reasons::Busy{});
+  return refuse(reasons::BadXrcSrq{burst.srq});
+}
+
+/// Finds room for `length` bytes at `offset` of a receive.
+inline Result<> check_scatter(const Parameters& parameters, const ReceiveWqe& receive,
+                              memory::Reach& reach, std::uint32_t offset, std::uint32_t length,
+                              Extents& extents) {
+  if (const std::uint64_t end = std::uint64_t{offset} + length; end > receive.sges.length) {
+    return refuse(reasons::ReceiveTooSmall{end, receive.sges.length});
+  }
+  return receive.sges.resolve(reach, {KeyUse::receive, receive.domain, parameters.number},
+                              Access::local_write, offset, length, extents.data());
+}
+
+// Committing.
+
+/// `address` is the target's.
+inline Result<> check_copy(memory::Copied copied, KeyUse use, std::uint64_t address) {
+  switch (copied) {
+    [[likely]] case memory::Copied::yes : return {};
+    case memory::Copied::busy: return refuse(reasons::Busy{});
+    case memory::Copied::bad_target: return refuse(reasons::MemoryUnreachable{use, address});
+    case memory::Copied::target_gone: return refuse(reasons::PeerNotReady{QpState::reset});
+    default: return refuse(reasons::MemoryUnreachable{KeyUse::request, 0});
+  }
+}
+
+inline Result<> scatter(const Extents& extents, memory::Payload payload) {
+  const memory::Copied copied = memory::copy({extents.data(), 0, payload.length}, payload);
+  return copied == memory::Copied::yes ? Result<>{}
+                                       : check_copy(copied, KeyUse::receive, extents[0].address);
+}
+
+inline Cqe cqe_of(const Burst& burst, const Plan& plan, const Origin& origin,
+                  std::uint32_t length) {
+  return {.opcode = burst.opcode,
+          .solicited = burst.solicited,
+          .id = plan.receive.id,
+          .length = length,
+          .immediate = burst.immediate,
+          .origin = origin};
+}
+
+/// Acts on a refusal: notes it, and fails the QP and the plan's receive if it calls for that.
+Outcome refuse_burst(Connection& connection, ResponderRecords& records, ReceiveQueue& queue,
+                     const Burst& burst, const Plan& plan, const Reason& reason);
+
+/// In the error state: ends the receives that are posted. False if it must be called again.
+bool flush_receives(Connection& connection, ResponderState& state, ReceiveQueue& queue);
 
 }  // namespace softhca::transport

@@ -1,4 +1,4 @@
-// Requests and completions in no adapter's format, and the queues that the transport sees.
+// WQEs and CQEs in no adapter's format, and the queues that the transport sees.
 #pragma once
 
 #include <array>
@@ -16,7 +16,7 @@ struct Burst;
 inline constexpr std::uint32_t max_segments = 64;
 
 /// Only the first `count` entries are ever initialised.
-struct SegmentList {
+struct SgeList {
   std::uint32_t count;
   std::uint64_t length;
   std::array<memory::Segment, max_segments> entries;
@@ -30,13 +30,26 @@ struct SegmentList {
     length += segment.length;
   }
   [[nodiscard]] std::span<const memory::Segment> view() const { return {entries.data(), count}; }
+
+  /// Checks the keys of `size` bytes from `offset` on, which the list holds.
+  Result<> resolve(memory::Reach& reach, const memory::Bearer& bearer, Access wanted,
+                   std::uint32_t offset, std::uint32_t size, memory::Extent* extents) const {
+    if (count == 1 && size != 0) [[likely]] {
+      return reach.resolve(bearer, raw(entries[0].key), wanted, entries[0].address + offset, size,
+                           *extents);
+    }
+    return reach.resolve(bearer, view(), wanted, offset, size, extents);
+  }
 };
+
+/// Room for a resolved list, and for a header before it.
+using Extents = std::array<memory::Extent, max_segments + 1>;
 
 struct DatagramTarget {
   Address address;
   Qpn qp;
   Qkey qkey;
-  /// QP1 takes its P_Key from each request.
+  /// QP1 takes its P_Key from each WQE.
   std::optional<Pkey> pkey;
   /// All of this is still to be read from the request's `headers`.
   bool in_headers = false;
@@ -46,7 +59,7 @@ struct DatagramTarget {
 enum class AddressNumber : std::uint32_t { none };
 
 /// A checked copy of a send queue entry. A codec sets the fields that its opcode uses.
-struct SendRequest {
+struct SendWqe {
   Opcode opcode;
   bool malformed;
   bool signaled;
@@ -80,37 +93,14 @@ struct SendRequest {
     /// Or until a connected QP's inline data does, which its queue holds in another order.
     std::array<std::byte, 256> inline_copy;
   } target;
-  SegmentList segments;
+  SgeList sges;
   wire::PackedHeaders headers;
 };
 
-/// The commonest requests in brief: an RC read, or a send or write with or without an immediate,
-/// of one piece of data. The fields are as in SendRequest.
-struct PlainRequest {
-  Opcode opcode;
-  bool inlined;
-  bool signaled;
-  bool solicited;
-  std::uint32_t span;
-  std::uint64_t id;
-  std::uint32_t immediate;
-  Rkey rkey;
-  RemoteAddress remote_address;
-  memory::Segment data;
-};
-
-constexpr bool is_plain(Opcode opcode) {
-  return opcode == Opcode::write || opcode == Opcode::write_with_immediate ||
-         opcode == Opcode::send || opcode == Opcode::send_with_immediate || opcode == Opcode::read;
-}
-
-/// For a plain request's inline data, if its queue holds that in pieces or in another order.
-using InlineRoom = std::array<std::byte, 1024>;
-
-struct ReceiveRequest {
+struct ReceiveWqe {
   std::uint64_t id;
   memory::Domain domain;
-  SegmentList segments;
+  SgeList sges;
 };
 
 /// What the link knows about an arrival, and a receive completion reports.
@@ -124,7 +114,7 @@ struct Origin {
   bool ethernet = false;
 };
 
-struct Completion {
+struct Cqe {
   Status status = Status::success;
   /// For a receive: the sender's.
   Opcode opcode = Opcode::send;
@@ -137,22 +127,22 @@ struct Completion {
   Origin origin;
 };
 
-inline Completion completion_of(const SendRequest& request, std::uint32_t index, Status status) {
+inline Cqe cqe_of(const SendWqe& wqe, std::uint32_t index, Status status) {
   return {.status = status,
-          .opcode = request.opcode,
+          .opcode = wqe.opcode,
           .index = index,
-          .id = request.id,
-          .length = static_cast<std::uint32_t>(request.segments.length)};
+          .id = wqe.id,
+          .length = static_cast<std::uint32_t>(wqe.sges.length)};
 }
 
 class SendQueue {
  public:
   /// False if nothing has been posted there.
-  virtual bool fetch(std::uint32_t index, SendRequest& request) = 0;
+  virtual bool fetch(std::uint32_t index, SendWqe& wqe) = 0;
   /// False if the completion queue is busy, and has not taken it.
-  virtual bool complete(const Completion& completion) = 0;
+  virtual bool complete(const Cqe& cqe) = 0;
   /// The request stays where it is, since the QP has not reached RTS.
-  virtual void posted_early(const SendRequest& /*request*/) {}
+  virtual void posted_early(const SendWqe& /*wqe*/) {}
 
  protected:
   ~SendQueue() = default;
@@ -165,13 +155,13 @@ class ReceiveQueue {
   /// The protection domain of an XRC SRQ that this QP may use.
   virtual std::optional<memory::Domain> domain_of(Srqn srq) = 0;
   /// The receive that an earlier call took, or else the next one. `srq` matters for XRC only.
-  virtual Found take(Srqn srq, ReceiveRequest& request) = 0;
+  virtual Found take(Srqn srq, ReceiveWqe& wqe) = 0;
   /// The same for a flush, which leaves a shared queue's other receives alone.
-  virtual Found take_own(ReceiveRequest& request) = 0;
+  virtual Found take_own(ReceiveWqe& wqe) = 0;
   /// Refuses if the receive that was taken has to fail, whatever arrives.
   virtual Result<> check_taken() { return {}; }
   /// Ends the receive that was taken.
-  virtual void complete(const Completion& completion) = 0;
+  virtual void complete(const Cqe& cqe) = 0;
   /// The burst is about to put the QP into the error state. A receive will end with `status`,
   /// unless that is success.
   virtual void failed(const Burst& /*burst*/, const Reason& /*reason*/, Status /*status*/) {}

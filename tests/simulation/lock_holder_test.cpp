@@ -64,7 +64,7 @@ TEST_F(LockHolder, ACompletionThatADeadHolderHandedOverCountsOnce) {
   send(1);
   // As it was when the entry's last byte had just been written.
   adapter::QpRecord& receiver = record_of(qps.b);
-  receive_cq().intent.qp = adapter::index_of_qp(raw(qps.b.number()));
+  receive_cq().intent.qp = raw(qps.b.number());
   receive_cq().produced = 0;
   receiver.receiving.hold = adapter::Hold{};
   take(receive_cq().lock);
@@ -78,7 +78,7 @@ TEST_F(LockHolder, ACompletionThatADeadHolderHandedOverCountsOnce) {
 TEST_F(LockHolder, ACompletionThatADeadHolderOnlyIntendedDoesNotCount) {
   b.receive(qps.b, 1, 2);
   receive_cq().intent.hold = {.position = 1};
-  receive_cq().intent.qp = adapter::index_of_qp(raw(qps.b.number()));
+  receive_cq().intent.qp = raw(qps.b.number());
   take(receive_cq().lock);
   const Locked responder(record_of(qps.b).receiving.lock, {&processes, other});
   die();
@@ -101,6 +101,7 @@ TEST_F(LockHolder, ADeregistrationWaitsOnlyForLiveLeasesOnItsOwnKey) {
   lease.renew();
   EXPECT_TRUE(until_renewed.over());
 
+  lease.claim(memory::Claim{5});
   const memory::Grace until_dead = grace(5);
   EXPECT_FALSE(until_dead.over());
   die();

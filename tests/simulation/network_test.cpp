@@ -201,22 +201,6 @@ TEST_F(Network, AQpThatHasJustGoneRepeatsItsLastAcknowledgementAndGivesNoOther) 
   EXPECT_EQ(await(a).at(0).status, Status::retries_exceeded);
 }
 
-TEST_F(Network, AnAcknowledgementThatTravelsBehindTheReplyCompletesFirst) {
-  const Pair both = pair();
-  b.receive(both.b, 2);
-  loss = 1;
-  must(both.b.post_send({.id = 1, .segments = b.at(0, 8)}));
-  wire::Packet packet{
-      .operation = Operation::send_only, .pkey = default_pkey, .destination_qp = both.b.number()};
-  Bytes bytes = forge(packet, "an answer");
-  const auto reply_size = static_cast<std::uint32_t>(bytes.size());
-  packet.operation = Operation::acknowledge;
-  std::ranges::copy(forge(packet, ""), std::back_inserter(bytes));
-  const fabric::Train train{{ipv4_host(1), ipv4_host(2)}, 4791, reply_size + 20, reply_size};
-  plug_b.coming.emplace(now(), std::pair(train, bytes));
-  EXPECT_THAT(b.ids(), ElementsAre(1, 2));
-}
-
 TEST_F(Network, AnAcknowledgementWaitsForASenderThatHasLostItsCoreButNotForAStoppedOne) {
   const Locker& locker = fabric_a.state().core().engine().site().locker;
   const Pair held = pair(), other = pair();
@@ -296,8 +280,8 @@ TEST_F(Network, AMegabyteInOneReadIsAnsweredInPartsAndWhatFollowsIsAskedForAgain
                     .address = place_in(b, 0).address,
                     .rkey = place_in(b, 0).key,
                     .length = 1U << 20};
-  const fabric::Train train{{ipv4_host(1), ipv4_host(2)}, 4791, 32, 32};
-  plug_b.coming.emplace(now(), std::pair(train, forge(read, "")));
+  const fabric::Batch batch{{ipv4_host(1), ipv4_host(2)}, 4791, 32, 32};
+  plug_b.coming.emplace(now(), std::pair(batch, forge(read, "")));
   read.psn = Psn(1024);
   inject(forge(read, ""));
   ASSERT_EQ(sent.size(), 1025);
@@ -352,7 +336,7 @@ TEST_F(Network, PacketsGoInTrainsUnlessTheKernelRefusesThem) {
   EXPECT_THAT(await(a), all_succeed());
   EXPECT_LT(calls, sent.size() / 10);
 
-  refuses_trains = true;
+  refuses_batches = true;
   sent.clear();
   calls = 0;
   move(both, Opcode::write, 100'000);
@@ -466,8 +450,8 @@ TEST_F(HostilePackets, EachFailedCheckIsCountedAndChangesNothing) {
 }
 
 TEST_F(HostilePackets, ATrainOfTinyPacketsIsCountedOneByOne) {
-  const fabric::Train train{{ipv4_host(1), ipv4_host(2)}, 4791, 301, 3};
-  plug_b.coming.emplace(now(), std::pair(train, Bytes(train.size, std::byte{0x11})));
+  const fabric::Batch batch{{ipv4_host(1), ipv4_host(2)}, 4791, 301, 3};
+  plug_b.coming.emplace(now(), std::pair(batch, Bytes(batch.size, std::byte{0x11})));
   run_until_idle();
   EXPECT_EQ(counter(b, "net_rx_malformed"), 101);
 }

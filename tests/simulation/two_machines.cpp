@@ -28,19 +28,19 @@ Gid ipv6_host(std::uint8_t number) {
 
 Result<> TwoMachines::Plug::send(const fabric::IpPath& path, ByteView packets,
                                  std::uint32_t packet_size, Duration /*patience*/) {
-  if (network_.refuses_trains && packets.size() > packet_size) {
+  if (network_.refuses_batches && packets.size() > packet_size) {
     return refuse(reasons::Unsupported{});
   }
   network_.carry(path, packets, packet_size);
   return {};
 }
 
-std::optional<fabric::Train> TwoMachines::Plug::receive(
-    std::span<std::byte, fabric::train_buffer_size> buffer, fabric::IpFields /*wanted*/) {
+std::optional<fabric::Batch> TwoMachines::Plug::receive(
+    std::span<std::byte, fabric::batch_buffer_size> buffer, fabric::IpFields /*wanted*/) {
   if (coming.empty() || coming.begin()->first > network_.now()) return std::nullopt;
-  const auto [train, bytes] = coming.extract(coming.begin()).mapped();
+  const auto [batch, bytes] = coming.extract(coming.begin()).mapped();
   std::ranges::copy(bytes, buffer.begin());
-  return train;
+  return batch;
 }
 
 /// Packets that nothing happens to stay together, as receive offload keeps them.
@@ -54,9 +54,9 @@ void TwoMachines::carry(const fabric::IpPath& path, ByteView packets, std::uint3
     const Instant link_free = coming.empty() || packet_time == Duration{}
                                   ? now()
                                   : coming.rbegin()->first - latency + packet_time;
-    const fabric::Train train{path, roce_port, static_cast<std::uint32_t>(bytes.size()),
+    const fabric::Batch batch{path, roce_port, static_cast<std::uint32_t>(bytes.size()),
                               packet_size};
-    coming.emplace(std::max(now(), link_free) + delay, std::pair(train, std::move(bytes)));
+    coming.emplace(std::max(now(), link_free) + delay, std::pair(batch, std::move(bytes)));
   };
   for (std::uint16_t id = 0; !packets.empty(); ++id) {
     const ByteView bytes = packets.first(std::min<std::size_t>(packet_size, packets.size()));
@@ -142,7 +142,7 @@ Bytes TwoMachines::forge(wire::Packet packet, std::string_view payload,
 
 void TwoMachines::inject(const Bytes& bytes, const fabric::IpPath& path) {
   const auto size = static_cast<std::uint32_t>(bytes.size());
-  plug_b.coming.emplace(now(), std::pair(fabric::Train{path, roce_port, size, size}, bytes));
+  plug_b.coming.emplace(now(), std::pair(fabric::Batch{path, roce_port, size, size}, bytes));
   run_until_idle();
 }
 

@@ -31,7 +31,7 @@ class TwoMachines {
 
     Result<> send(const fabric::IpPath& path, ByteView packets, std::uint32_t packet_size,
                   Duration patience) override;
-    std::optional<fabric::Train> receive(std::span<std::byte, fabric::train_buffer_size> buffer,
+    std::optional<fabric::Batch> receive(std::span<std::byte, fabric::batch_buffer_size> buffer,
                                          fabric::IpFields wanted) override;
     [[nodiscard]] bool can_segment() const override { return true; }
     [[nodiscard]] std::uint32_t capacity() const override { return 8U << 20; }
@@ -41,7 +41,7 @@ class TwoMachines {
       return refuse(reasons::SendFailed{destination, ENETUNREACH});
     }
 
-    std::multimap<Instant, std::pair<fabric::Train, Bytes>> coming;
+    std::multimap<Instant, std::pair<fabric::Batch, Bytes>> coming;
 
    private:
     TwoMachines& network_;
@@ -78,7 +78,7 @@ class TwoMachines {
   std::size_t room = SIZE_MAX;
   /// How long a packet takes to leave.
   Duration packet_time{};
-  bool refuses_trains = false;
+  bool refuses_batches = false;
   std::mt19937 random{1};  // NOLINT(cert-msc32-c,cert-msc51-cpp)
   /// Lost ones too.
   std::vector<Crossing> sent;

@@ -52,10 +52,11 @@ TEST_F(VirtualFunctions, TheyTalkToEachOtherAndToThePhysicalOne) {
 }
 
 TEST_F(VirtualFunctions, ProxyAndTunnelNumbersAreReservedAndTheRestAreDividedUp) {
-  EXPECT_EQ(adapter::index_of_qp(raw(a.qp().number())), 64U + 8 + 2 * 8 * (count + 1));
+  EXPECT_EQ(raw(a.qp().number()) % adapter::qp_capacity, 64U + 8 + 2 * 8 * (count + 1));
   const QueuePair proxy = b.ready_qp({.type = QpType::gsi, .port = infiniband});
-  EXPECT_EQ(adapter::index_of_qp(record_of(proxy).identity), 64U + 8 + 8 + 2);
-  EXPECT_NE(adapter::index_of_qp(raw(b.qp().number())), adapter::index_of_qp(raw(c.qp().number())));
+  EXPECT_EQ(record_of(proxy).identity % adapter::qp_capacity, 64U + 8 + 8 + 2);
+  EXPECT_NE(raw(b.qp().number()) % adapter::qp_capacity,
+            raw(c.qp().number()) % adapter::qp_capacity);
 }
 
 TEST_F(VirtualFunctions, OneThatExhaustsItsQuotaLeavesTheOthersTheirs) {

@@ -31,7 +31,7 @@ std::optional<std::uint64_t> sole_doorbell_page(const adapter::Object& object) {
   if (context.doorbell_pages == 0) return std::nullopt;
   if (const auto* qp = dynamic_cast<const adapter::QueuePair*>(&object)) {
     return sole_page(
-        context, adapter::RingKind::send, adapter::index_of_qp(qp->core().identity()),
+        context, adapter::RingKind::send, adapter.state().index_of_qp(qp->core().identity()),
         [&](std::uint32_t index) {
           return adapter.qps.contains(index) ? adapter.state().qp(index).send_ring.record : 0;
         });

@@ -2,22 +2,18 @@
 
 #include <set>
 
-#include "engine/local_link.hpp"
+#include "engine/send_side.hpp"
 #include "engine/wire.hpp"
 
 namespace softhca::engine {
 namespace {
 
-constexpr Duration lock_retry_delay = std::chrono::microseconds(200);
+constexpr Duration release_retry_delay = std::chrono::microseconds(200);
 
-/// Packets that must keep their order.
-using Stream = std::pair<ParcelKind, QpName>;
-
-Stream stream_of(ParcelKind kind, ByteView bytes) {
-  static_assert(offsetof(HeldRequest, sender) == 0 && offsetof(HeldAnswer, requester) == 0);
-  const bool local = kind == ParcelKind::request || kind == ParcelKind::answer;
-  return {kind, local ? load_prefix<QpName>(bytes) : QpName{}};
-}
+using link::HeldAnswer;
+using link::HeldRequest;
+using link::NoticeKind;
+using link::TapLink;
 
 bool is_still_sender(const QpRecord& qp, const HeldRequest& held) {
   return qp.identity.load() == held.sender.identity && qp.destination == held.destination &&
@@ -27,19 +23,21 @@ bool is_still_sender(const QpRecord& qp, const HeldRequest& held) {
 
 }  // namespace
 
-void DelayLine::add(const fabric::ParcelLabel& label, ByteView bytes) {
+void DelayLine::add(const fabric::NoticeLabel& label, ByteView bytes) {
   if (packets_.size() >= fabric::TapState::max_held) return;
   packets_.emplace(std::pair(label.when, label.ticket),
-                   Packet{label.kind, {bytes.begin(), bytes.end()}});
+                   Packet{label.kind, label.stream, {bytes.begin(), bytes.end()}});
 }
 
 Instant DelayLine::release(Instant now) {
   fabric::TapState& state = fabric::tap_state_of(engine_.site().fabric);
-  std::set<Stream> blocked;
+  std::set<fabric::Stream> blocked;
   auto at = packets_.begin();
-  while (at != packets_.end() && at->first.first <= now && !state.parcels.crowded()) {
-    const Stream stream = stream_of(at->second.kind, at->second.bytes);
+  while (at != packets_.end() && at->first.first <= now && !state.notices.crowded()) {
+    const fabric::Stream stream = at->second.stream;
     if (!blocked.contains(stream) && release(at->second, now)) {
+      Instant due = at->first.first;
+      state.last_answer_of(stream).compare_exchange_strong(due, {});
       at = packets_.erase(at);
     } else {
       blocked.insert(stream);
@@ -48,20 +46,20 @@ Instant DelayLine::release(Instant now) {
   }
   state.held.store(static_cast<std::uint32_t>(packets_.size()));
   return std::min(at == packets_.end() ? never : std::max(at->first.first, now),
-                  blocked.empty() ? never : now + lock_retry_delay);
+                  blocked.empty() ? never : now + release_retry_delay);
 }
 
 bool DelayLine::release(const Packet& packet, Instant now) {
   const ByteView bytes = packet.bytes;
-  if (packet.kind == ParcelKind::request) {
+  if (packet.kind == NoticeKind::request) {
     return release(load<HeldRequest>(bytes.data()), bytes.subspan(sizeof(HeldRequest)));
   }
-  if (packet.kind == ParcelKind::answer) {
+  if (packet.kind == NoticeKind::answer) {
     return release(load<HeldAnswer>(bytes.data()), bytes.subspan(sizeof(HeldAnswer)));
   }
-  const auto crossing = load<WireCrossing>(bytes.data());
+  const auto crossing = load<link::UdpCrossing>(bytes.data());
   const ByteView rest = bytes.subspan(sizeof crossing);
-  if (packet.kind == ParcelKind::arrival) {
+  if (packet.kind == NoticeKind::arrival) {
     engine_.surroundings().wake_owner();
     return engine_.wire()->arrive_untapped(crossing, rest, now);
   }
@@ -74,21 +72,15 @@ bool DelayLine::with_tap(AdapterState& adapter, QpRecord& qp, Action action) {
   const adapter::Site& site = engine_.site();
   const Locked locked(qp.sending.lock, site.locker);
   if (!locked) return false;
-  memory::Commons& commons = site.fabric.state().commons;
-  memory::Lease lease(commons.leases[ProcessTable::slot_of(site.locker.self)]);
-  memory::Executor executor{commons, site.spaces, site.locker, lease};
-  memory::Reach reach(executor, adapter.keys, adapter.index);
-  SendSide queue(engine_, adapter, qp);
-  transport::Requester requester(qp.connection, qp.sending.state, queue, reach);
-  LocalLink link(engine_, executor, adapter, qp, requester);
-  LinkTap tap(link);
+  SendSide side(engine_, adapter, qp);
+  TapLink tap(side.sender, nullptr);
   return action(tap);
 }
 
 bool DelayLine::release(const HeldRequest& held, ByteView payload) {
   AdapterState& adapter = engine_.site().fabric.adapters()[held.sender.adapter];
   QpRecord& qp = adapter.qp(held.sender.identity);
-  const auto send = [&](LinkTap& tap) { return tap.release(held, payload); };
+  const auto send = [&](TapLink& tap) { return tap.release(held, payload); };
   if (is_still_sender(qp, held)) {
     // The answer may leave it something to do.
     if (is_reliable(held.parameters.type)) engine_.delegate(adapter, qp);
@@ -106,11 +98,11 @@ bool DelayLine::release(const HeldRequest& held, ByteView payload) {
 bool DelayLine::release(const HeldAnswer& held, ByteView payload) {
   AdapterState& adapter = engine_.site().fabric.adapters()[held.requester.adapter];
   QpRecord& qp = adapter.qp(held.requester.identity);
-  if (qp.identity.load() != held.requester.identity || !adapter.port(held.back.to_port).up) {
+  if (qp.identity.load() != held.requester.identity || !adapter.port(held.back.route.to_port).up) {
     return true;
   }
   engine_.delegate(adapter, qp);
-  return with_tap(adapter, qp, [&](LinkTap& tap) {
+  return with_tap(adapter, qp, [&](TapLink& tap) {
     tap.release(held, payload);
     return true;
   });

@@ -3,7 +3,8 @@
 
 #include <map>
 
-#include "engine/tap/parcels.hpp"
+#include "engine/engine.hpp"
+#include "link/tap/tap_link.hpp"
 
 namespace softhca::engine {
 
@@ -12,21 +13,22 @@ class DelayLine {
   explicit DelayLine(Engine& engine) : engine_(engine) {}
 
   /// Beyond TapState::max_held it is lost.
-  void add(const fabric::ParcelLabel& label, ByteView bytes);
-  /// Sends on what is due, until the parcels that this causes need collecting. Returns when to call
+  void add(const fabric::NoticeLabel& label, ByteView bytes);
+  /// Sends on what is due, until the notices that this causes need collecting. Returns when to call
   /// it again.
   Instant release(Instant now);
 
  private:
   struct Packet {
-    ParcelKind kind;
+    link::NoticeKind kind;
+    fabric::Stream stream;
     Bytes bytes;
   };
 
   /// False if a lock was busy.
   bool release(const Packet& packet, Instant now);
-  bool release(const HeldRequest& held, ByteView payload);
-  bool release(const HeldAnswer& held, ByteView payload);
+  bool release(const link::HeldRequest& held, ByteView payload);
+  bool release(const link::HeldAnswer& held, ByteView payload);
   template <class Action>
   bool with_tap(AdapterState& adapter, QpRecord& qp, Action action);
 

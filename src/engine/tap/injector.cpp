@@ -3,6 +3,7 @@
 #include <charconv>
 
 #include "adapter/qp_core.hpp"
+#include "queues/faults.hpp"
 
 namespace softhca::engine {
 namespace {
@@ -101,7 +102,7 @@ std::string_view Injector::text_of(FaultId id) const {
 std::vector<Adapter*> Injector::adapters_in(fabric::Place place) const {
   std::vector<Adapter*> adapters;
   for (Adapter& adapter : core_.adapters()) {
-    if (place.includes(place_of(adapter.state(), place.port)) &&
+    if (place.includes(queues::place_of(adapter.state(), place.port)) &&
         place.port <= adapter.state().port_count) {
       adapters.push_back(&adapter);
     }
@@ -115,7 +116,7 @@ Injector::Qps Injector::qps_of(const FaultSpec& spec) const {
     // In the order of their numbers, so that the events have an order too.
     for (const auto& [index, qp] : std::map(adapter->qps.begin(), adapter->qps.end())) {
       if (!is_special(qp->type()) && qp->record().connection.state.load() != QpState::reset &&
-          spec.place.includes(place_of(adapter->state(), qp->record().port())) &&
+          spec.place.includes(queues::place_of(adapter->state(), qp->record().port())) &&
           spec.selects(raw(qp->number()), fabric::class_of(qp->type()))) {
         qps.emplace_back(adapter, qp);
       }
@@ -155,14 +156,14 @@ void Injector::act_on_time(Active& fault, Instant now) {
   }
 }
 
-void Injector::act_on(const Strike& strike, Instant now) {
+void Injector::act_on(const link::Strike& strike, Instant now) {
   const auto fault = active_.find(strike.fault);
   if (fault == active_.end()) return;
   Adapter& adapter = core_.adapters()[strike.qp.adapter];
   Qps qps;
-  const auto qp = adapter.qps.find(adapter::index_of_qp(strike.qp.identity));
+  const auto qp = adapter.qps.find(adapter.state().index_of_qp(strike.qp.identity));
   if (qp != adapter.qps.end()) qps.emplace_back(&adapter, qp->second);
-  act(fault->second, place_of(adapter.state(), strike.port), qps, now);
+  act(fault->second, queues::place_of(adapter.state(), strike.port), qps, now);
 }
 
 void Injector::act(Active& fault, fabric::Place place, const Qps& qps, Instant now) {
@@ -209,7 +210,7 @@ void Injector::overrun(const Rule& rule, Adapter& adapter, adapter::Cqn cq) {
   adapter::CqRecord& record = adapter.state().cq(cq);
   if (record.overrun.exchange(true)) return;
   // If a writer has the lock, a few more entries get in.
-  if (const adapter::CompletionRing locked{adapter.site(), adapter.state(), adapter.model(),
+  if (const adapter::CompletionRing locked{adapter.site(), adapter.state(), adapter.model().codec(),
                                            record}) {
     record.room = 0;
   }
@@ -221,7 +222,7 @@ void Injector::overrun(const Rule& rule, Adapter& adapter, adapter::Cqn cq) {
 void Injector::take_down(Active& fault, fabric::Place place) {
   for (Adapter* adapter : adapters_in(place)) {
     for (adapter::Port& port : adapter->ports()) {
-      if (!place.includes(place_of(adapter->state(), port.number()))) continue;
+      if (!place.includes(queues::place_of(adapter->state(), port.number()))) continue;
       fault.ports_held.push_back(&port);
       if (++holds_[&port] > 1) continue;
       tell_users(*adapter, *fault.rule,

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "engine/core.hpp"
-#include "engine/tap/parcels.hpp"
+#include "link/tap/notices.hpp"
 
 namespace softhca::engine {
 
@@ -24,7 +24,7 @@ class Injector {
   /// The last line of an explanation: which fault, and under which seed.
   [[nodiscard]] std::string blame(const reasons::Injected& reason) const;
 
-  void act_on(const Strike& strike, Instant now);
+  void act_on(const link::Strike& strike, Instant now);
   /// Returns when to call it again.
   Instant step(Instant now);
 

@@ -23,11 +23,11 @@ void TapKeeper::collect(Instant now) {
   std::vector<Seen> records = std::exchange(early_, {});
   const std::uint64_t complete_until =
       fabric::tap_state_of(core_.fabric())
-          .parcels.take_all([&](const fabric::ParcelLabel& label, ByteView bytes) {
-            if (label.kind == ParcelKind::record) {
+          .notices.take_all([&](const fabric::NoticeLabel& label, ByteView bytes) {
+            if (label.kind == link::NoticeKind::record) {
               records.push_back({label, {bytes.begin(), bytes.end()}});
-            } else if (label.kind == ParcelKind::strike) {
-              injector_.act_on(load_prefix<Strike>(bytes), now);
+            } else if (label.kind == link::NoticeKind::strike) {
+              injector_.act_on(load_prefix<link::Strike>(bytes), now);
             } else {
               delay_line_.add(label, bytes);
             }
@@ -54,7 +54,7 @@ Result<> TapKeeper::write(std::vector<Seen>& records) {
              " packets\nthey came faster than the file could be written");
   }
   for (const Seen& seen : records) {
-    const auto record = load<Record>(seen.bytes.data());
+    const auto record = load<link::Record>(seen.bytes.data());
     const adapter::Adapter& adapter = core_.adapters()[record.place.adapter];
     SOFTHCA_TRY(
         capture_->add({.interface = adapter.name() + ":" + std::to_string(record.place.port),
@@ -68,7 +68,7 @@ Result<> TapKeeper::write(std::vector<Seen>& records) {
   return capture_->flush();
 }
 
-std::string TapKeeper::comment_on(const Record& record) const {
+std::string TapKeeper::comment_on(const link::Record& record) const {
   std::string comment;
   const auto add = [&](FaultId fault, const std::string& what) {
     if (fault == FaultId::none) return;

@@ -24,13 +24,13 @@ class TapKeeper {
 
  private:
   struct Seen {
-    fabric::ParcelLabel label;
+    fabric::NoticeLabel label;
     Bytes bytes;
   };
 
   void collect(Instant now);
   Result<> write(std::vector<Seen>& records);
-  [[nodiscard]] std::string comment_on(const Record& record) const;
+  [[nodiscard]] std::string comment_on(const link::Record& record) const;
   void tell_all(const std::string& text);
 
   Core& core_;

@@ -20,7 +20,7 @@ enum class Tap : std::uint32_t {
 };
 constexpr Tap operator|(Tap a, Tap b) { return static_cast<Tap>(raw(a) | raw(b)); }
 
-/// Those that the express path would pass by.
+/// Those that the fast path would pass by.
 inline constexpr Tap traffic_taps = Tap::capture | Tap::packets | Tap::requests | Tap::receives;
 
 inline bool is_tapped(const adapter::SharedFabric& fabric, Tap any_of) {
@@ -77,6 +77,10 @@ struct Fate {
   Duration hold{};
   /// Picks the bit that corruption flips.
   Chance chance;
+  /// It would pass an answer that is held up for the same QP.
+  bool behind_answer = false;
+
+  [[nodiscard]] bool waits() const { return held != nullptr || behind_answer; }
 };
 
 /// All zero is empty.

@@ -5,8 +5,8 @@
 #include <unordered_map>
 
 #include "adapter/driver.hpp"
+#include "model/mlx4/device.hpp"
 #include "model/mlx4/formats.hpp"
-#include "model/mlx4/model.hpp"
 
 namespace softhca::model::mlx4 {
 
@@ -14,7 +14,7 @@ class DriverQp;
 class DriverSrq;
 
 struct Driver final : adapter::Driver {
-  Driver(const Model& of, adapter::PageSource& source) : model(of), pages(source) {}
+  Driver(const Device& of, adapter::PageSource& source) : model(of), pages(source) {}
 
   Result<std::unique_ptr<adapter::DriverCq>> make_cq(std::uint32_t entries,
                                                      bool timestamps) override;
@@ -24,7 +24,7 @@ struct Driver final : adapter::Driver {
   Result<std::unique_ptr<adapter::DriverQp>> make_qp(
       const adapter::DriverQpOptions& options) override;
 
-  const Model& model;
+  const Device& model;
   adapter::PageSource& pages;
   /// By the numbers that completions carry.
   std::unordered_map<std::uint32_t, DriverQp*> qps;

@@ -35,9 +35,12 @@ void put(const RingView& ring, std::uint32_t index, CompletionEntry entry) {
 void read_receive(const CompletionEntry& entry, Completion& completion) {
   const std::uint32_t source = entry.grh_path_bits_source.get();
   const std::uint32_t word = entry.immediate.get();
+  // Without a LID it is Ethernet, whose priority has three bits.
+  const std::uint32_t level_and_lid = entry.level_and_lid.get();
+  const unsigned level_shift = static_cast<Lid>(level_and_lid) == Lid{} ? 29 : 28;
   completion.sender = {.qp = Qpn{xrc_srq_in(entry) ? 0 : source & low_24_bits},
-                       .lid = static_cast<Lid>(entry.level_and_lid.get()),
-                       .service_level = static_cast<std::uint8_t>(entry.level_and_lid.get() >> 28),
+                       .lid = static_cast<Lid>(level_and_lid),
+                       .service_level = static_cast<std::uint8_t>(level_and_lid >> level_shift),
                        .path_bits = static_cast<std::uint8_t>(source >> 24 & 0x7f),
                        .global = (source & CompletionEntry::has_grh) != 0};
   switch (static_cast<ReceiveOpcode>(opcode_of(entry))) {
@@ -75,7 +78,7 @@ Completion completion_in(const CompletionEntry& entry) {
 
 }  // namespace
 
-std::unique_ptr<adapter::Driver> Model::open_driver(adapter::PageSource& pages) const {
+std::unique_ptr<adapter::Driver> Device::open_driver(adapter::PageSource& pages) const {
   return std::make_unique<Driver>(*this, pages);
 }
 
@@ -121,7 +124,7 @@ Result<> DriverCq::create(std::uint32_t entries) {
 
 std::optional<CompletionEntry> DriverCq::entry_at(std::uint32_t index) const {
   const RingView ring = own_view(ring_.layout.ring);
-  if (!driver_.model.completion_written(ring, index)) return std::nullopt;
+  if (!driver_.model.codec().completion_written(ring, index)) return std::nullopt;
   return load<CompletionEntry>(ring.entry(index) + CompletionEntry::offset);
 }
 
@@ -254,7 +257,7 @@ Result<> DriverSrq::post_receive(const ReceiveRequest& request) {
   std::byte* entry = ring.entry(head_);
   write_scatter_list(entry + sizeof(SrqLink), entry + (1U << ring.log_stride), request.segments);
   ids_[head_] = request.id;
-  head_ = driver_.model.next_shared_slot(ring, head_);
+  head_ = driver_.model.codec().next_shared_slot(ring, head_);
   publish(ring.record, ++posted_ & receive_count_mask);
   return {};
 }

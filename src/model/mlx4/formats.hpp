@@ -225,4 +225,10 @@ static_assert(sizeof(AtomicSegment) == 16 && sizeof(DatagramSegment) == 48);
 static_assert(sizeof(BindSegment) == 32 && sizeof(InvalidateSegment) == 32);
 static_assert(sizeof(DataSegment) == 16 && sizeof(SrqLink) == 16 && sizeof(CompletionEntry) == 32);
 
+/// A word that its owner may be writing.
+inline std::uint32_t read_word(const std::byte* word) {
+  return to_big_endian(
+      __atomic_load_n(reinterpret_cast<const std::uint32_t*>(word), __ATOMIC_ACQUIRE));
+}
+
 }  // namespace softhca::model::mlx4

@@ -4,15 +4,15 @@
 #include <unordered_map>
 
 #include "adapter/driver.hpp"
+#include "model/mthca/device.hpp"
 #include "model/mthca/formats.hpp"
-#include "model/mthca/model.hpp"
 
 namespace softhca::model::mthca {
 
 class DriverQp;
 
 struct Driver final : adapter::Driver {
-  Driver(const Model& of, adapter::PageSource& source) : model(of), pages(source) {}
+  Driver(const Device& of, adapter::PageSource& source) : model(of), pages(source) {}
 
   Result<std::unique_ptr<adapter::DriverCq>> make_cq(std::uint32_t entries,
                                                      bool timestamps) override;
@@ -25,7 +25,7 @@ struct Driver final : adapter::Driver {
   /// One buffer for rings whose entries are offsets so far, with their records behind them.
   Result<adapter::Pages> place(std::initializer_list<adapter::Ring*> rings);
 
-  const Model& model;
+  const Device& model;
   adapter::PageSource& pages;
   /// By the numbers that completions carry.
   std::unordered_map<std::uint32_t, DriverQp*> qps;

@@ -52,7 +52,7 @@ Completion completion_in(const CompletionEntry& entry, std::uint64_t id) {
 
 }  // namespace
 
-std::unique_ptr<adapter::Driver> Model::open_driver(adapter::PageSource& pages) const {
+std::unique_ptr<adapter::Driver> Device::open_driver(adapter::PageSource& pages) const {
   return std::make_unique<Driver>(*this, pages);
 }
 

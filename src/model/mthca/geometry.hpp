@@ -1,7 +1,7 @@
 // The sizes of queues. Provider and driver each work them out, and must agree.
 #pragma once
 
-#include "adapter/model.hpp"
+#include "adapter/device.hpp"
 
 namespace softhca::model::mthca {
 

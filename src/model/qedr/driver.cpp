@@ -6,8 +6,8 @@
 #include <unordered_map>
 
 #include "base/result.hpp"
+#include "model/qedr/device.hpp"
 #include "model/qedr/formats.hpp"
-#include "model/qedr/model.hpp"
 #include "transport/burst.hpp"
 
 namespace softhca::model::qedr {
@@ -372,7 +372,7 @@ Result<std::unique_ptr<adapter::DriverQp>> Driver::make_qp(
 
 }  // namespace
 
-std::unique_ptr<adapter::Driver> Model::open_driver(adapter::PageSource& pages) const {
+std::unique_ptr<adapter::Driver> Device::open_driver(adapter::PageSource& pages) const {
   return std::make_unique<Driver>(pages);
 }
 

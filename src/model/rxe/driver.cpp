@@ -3,8 +3,8 @@
 
 #include "base/big_endian.hpp"
 #include "base/result.hpp"
+#include "model/rxe/device.hpp"
 #include "model/rxe/formats.hpp"
-#include "model/rxe/model.hpp"
 
 namespace softhca::model::rxe {
 namespace {
@@ -112,7 +112,7 @@ Completion completion_in(const CompletionEntry& entry) {
 
 class DriverCq final : public adapter::DriverCq {
  public:
-  DriverCq(const Model& model, adapter::PageSource& pages) : model_(model), pages_(pages) {}
+  DriverCq(const Device& model, adapter::PageSource& pages) : model_(model), pages_(pages) {}
 
   [[nodiscard]] const adapter::CqLayout& layout() const override { return ring_.layout; }
 
@@ -159,7 +159,7 @@ class DriverCq final : public adapter::DriverCq {
   }
 
  private:
-  const Model& model_;
+  const Device& model_;
   adapter::PageSource& pages_;
   Placed<adapter::CqLayout> ring_, next_ring_;
 };
@@ -231,7 +231,7 @@ class DriverQp final : public adapter::DriverQp {
 
 class Driver final : public adapter::Driver {
  public:
-  Driver(const Model& model, adapter::PageSource& pages) : model_(model), pages_(pages) {}
+  Driver(const Device& model, adapter::PageSource& pages) : model_(model), pages_(pages) {}
 
   Result<std::unique_ptr<adapter::DriverCq>> make_cq(std::uint32_t entries,
                                                      bool /*timestamps*/) override {
@@ -265,13 +265,13 @@ class Driver final : public adapter::Driver {
   }
 
  private:
-  const Model& model_;
+  const Device& model_;
   adapter::PageSource& pages_;
 };
 
 }  // namespace
 
-std::unique_ptr<adapter::Driver> Model::open_driver(adapter::PageSource& pages) const {
+std::unique_ptr<adapter::Driver> Device::open_driver(adapter::PageSource& pages) const {
   return std::make_unique<Driver>(*this, pages);
 }
 

@@ -180,4 +180,15 @@ static_assert(sizeof(CompletionEntry) == 48);
 inline constexpr std::uint32_t completes_receive = 128, receives_write = 129;
 inline constexpr std::uint32_t with_grh = 1, with_immediate = 2, with_invalidate = 8;
 
+/// Entries keep their indices.
+inline void move_entries(const adapter::RingView& from, const adapter::RingView& to,
+                         std::uint32_t first, std::uint32_t count) {
+  count = std::min(count, to.count - 1);
+  Queue(to).start_at(first);
+  for (std::uint32_t index = first; index != first + count; ++index) {
+    std::memcpy(to.entry(index), from.entry(index), std::size_t{1} << to.log_stride);
+  }
+  Queue(to).set_producer(first + count);
+}
+
 }  // namespace softhca::model::rxe

@@ -1,7 +1,7 @@
 // What a request may do wrong. Each finding is something that fails on some adapter.
-#include "engine/queues.hpp"
 #include "preload/strict/sanitizer.hpp"
 #include "preload/strict/words.hpp"
+#include "queues/send_queue.hpp"
 
 namespace softhca::preload::strict {
 namespace {
@@ -225,9 +225,9 @@ void Sanitizer::check_datagram_address(ShadowQp& qp, const Request& request) {
       record.port() == 0 || qp.adapter.port(record.port()).link_layer != LinkLayer::infiniband) {
     return;
   }
-  transport::SendRequest entry;
-  if (!engine::SendSide(engine_, qp.adapter, record).peek(request.index, entry) ||
-      entry.malformed || !transport::traits(entry.opcode).sends) {
+  transport::SendWqe entry;
+  if (!queues::peek_wqe(engine_, qp.adapter, record, request.index, entry) || entry.malformed ||
+      !transport::traits(entry.opcode).sends) {
     return;
   }
   const Address& address = entry.target.datagram.address;

@@ -1,5 +1,7 @@
 #include "unit/transport/pair.hpp"
 
+#include <gtest/gtest.h>
+
 namespace softhca::transport::test {
 namespace {
 
@@ -14,7 +16,7 @@ class Sends final : public SendQueue {
  public:
   explicit Sends(Endpoint& endpoint) : endpoint_(endpoint) {}
 
-  bool fetch(std::uint32_t index, SendRequest& request) override {
+  bool fetch(std::uint32_t index, SendWqe& request) override {
     if (index >= endpoint_.sends.size()) return false;
     const Work& work = endpoint_.sends[index];
     request = {.opcode = work.opcode,
@@ -25,11 +27,11 @@ class Sends final : public SendQueue {
                .remote_address = RemoteAddress{work.remote},
                .rkey = Rkey{work.rkey != 0 ? work.rkey : endpoint_.peer_key},
                .atomic = {.swap_or_add = work.operand}};
-    request.segments.add(segment_of(endpoint_, work));
+    request.sges.add(segment_of(endpoint_, work));
     return true;
   }
 
-  bool complete(const Completion& completion) override {
+  bool complete(const Cqe& completion) override {
     if (!endpoint_.cq_busy) endpoint_.sent.push_back(completion);
     return !endpoint_.cq_busy;
   }
@@ -43,16 +45,16 @@ class Receives final : public ReceiveQueue {
   explicit Receives(Endpoint& endpoint) : endpoint_(endpoint) {}
 
   std::optional<memory::Domain> domain_of(Srqn /*srq*/) override { return std::nullopt; }
-  Found take(Srqn /*srq*/, ReceiveRequest& request) override { return take_own(request); }
+  Found take(Srqn /*srq*/, ReceiveWqe& request) override { return take_own(request); }
 
-  Found take_own(ReceiveRequest& request) override {
+  Found take_own(ReceiveWqe& request) override {
     if (endpoint_.receives.empty()) return Found::empty;
     request = {};
-    request.segments.add(segment_of(endpoint_, endpoint_.receives.front()));
+    request.sges.add(segment_of(endpoint_, endpoint_.receives.front()));
     return Found::yes;
   }
 
-  void complete(const Completion& completion) override {
+  void complete(const Cqe& completion) override {
     endpoint_.receives.pop_front();
     endpoint_.received.push_back(completion);
   }
@@ -106,7 +108,7 @@ Endpoint::Endpoint(Machine& machine, QpType type, Psn first_psn)
                            .mtu = mtu,
                            .max_message = memory_size};
   requester_state.start_at(first_psn);
-  responder_state.expected_psn = first_psn;
+  sequence.expected_psn = first_psn;
 }
 
 std::uint64_t Endpoint::word_at(std::uint64_t offset) const {
@@ -132,19 +134,18 @@ void Pair::launch(Endpoint& to, const Packets& packets) {
 
 Instant Pair::drive(Endpoint& from, Endpoint& to, const Answer* answer) {
   Sends queue(from);
-  Requester requester(from.connection, from.requester_state, queue, from.reach);
+  rc::Requester requester(from.connection, from.requester_state, from.recovery, queue, from.reach);
   if (answer != nullptr) requester.receive(*answer);
   requester.expire(now);
-  for (Burst burst{}; requester.next_burst(burst, burst_packets_); requester.sent(burst)) {
+  for (Burst burst{}; requester.next_step(burst, burst_packets_) == Requester::Step::burst;
+       requester.sent(burst)) {
     ++requests_sent;
     launch(to, burst);
   }
   requester.settle();
   if (from.connection.state == QpState::error) {
     Receives receives(from);
-    Responder(from.connection, from.responder_state, from.records, from.atomics, receives,
-              from.reach)
-        .flush();
+    flush_receives(from.connection, from.responder_state, receives);
   }
   return requester.deadline(now);
 }
@@ -159,10 +160,11 @@ void Pair::land(InFlight& flight) {
     return;
   }
   Receives queue(here);
-  Responder responder(here.connection, here.responder_state, here.records, here.atomics, queue,
-                      here.reach);
+  rc::Responder responder({here.parameters().type, true}, here.connection, here.responder_state,
+                          here.sequence, here.atomics, here.reach);
+  Plan plan;
   Answer answer{};
-  responder.receive(std::get<Burst>(flight.packets), {}, answer);
+  responder.receive(here.records, queue, std::get<Burst>(flight.packets), {}, plan, answer);
   for (std::uint32_t done = 0; answer.kind != Answer::Kind::none && done < answer.packets;
        done += std::min(burst_packets_, answer.packets - done)) {
     launch(there, answer.slice(done, std::min(burst_packets_, answer.packets - done)));

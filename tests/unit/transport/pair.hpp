@@ -8,8 +8,8 @@
 #include <variant>
 #include <vector>
 
-#include "transport/requester.hpp"
-#include "transport/responder.hpp"
+#include "transport/rc/requester.hpp"
+#include "transport/rc/responder.hpp"
 
 namespace softhca::transport::test {
 
@@ -57,14 +57,16 @@ class Endpoint {
   std::uint32_t key, peer_key = 0;
   std::vector<Work> sends;
   std::deque<Work> receives;
-  std::vector<Completion> sent, received;
+  std::vector<Cqe> sent, received;
   bool cq_busy = false;
 
   Connection connection{};
   RequesterState requester_state{};
+  rc::Recovery recovery{};
   ResponderState responder_state{};
+  rc::Sequence sequence{};
   ResponderRecords records{};
-  AtomicHistory atomics{};
+  rc::AtomicHistory atomics{};
   memory::Reach& reach;
 };
 

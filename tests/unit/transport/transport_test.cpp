@@ -14,10 +14,10 @@ using testing::ElementsAre;
 constexpr std::uint32_t whole_messages = 1U << 20;
 constexpr Duration timeout = 4096ns * 1024;
 
-std::vector<Status> statuses(const std::vector<Completion>& completions) {
+std::vector<Status> statuses(const std::vector<Cqe>& completions) {
   std::vector<Status> all;
   all.reserve(completions.size());
-  for (const Completion& completion : completions) all.push_back(completion.status);
+  for (const Cqe& completion : completions) all.push_back(completion.status);
   return all;
 }
 
@@ -86,13 +86,13 @@ class Workload {
       }
       EXPECT_TRUE(same(from_, work.local, to_, work.remote, work.length)) << i;
       if (!traits(work.opcode).consumes_receive) continue;
-      const Completion& arrival = to_.received.at(arrivals++);
+      const Cqe& arrival = to_.received.at(arrivals++);
       EXPECT_EQ(std::tuple(arrival.status, arrival.opcode, arrival.length, arrival.immediate),
                 std::tuple(Status::success, work.opcode, work.length, i));
     }
     EXPECT_EQ(to_.received.size(), arrivals);
     EXPECT_EQ(to_.word_at(counter), sum);
-    EXPECT_EQ(to_.responder_state.expected_psn, from_.requester_state.unsent_psn);
+    EXPECT_EQ(to_.sequence.expected_psn, from_.requester_state.unsent_psn);
     EXPECT_EQ(to_.responder_state.message_count, requests);
   }
 
@@ -135,7 +135,7 @@ TEST_P(Transport, AMessageTakesOnePsnForEachMtu) {
   a.sends = {{Opcode::write, 0, 0}, {Opcode::write, 0, mtu}, {Opcode::read, 0, 10 * mtu + 1}};
   pair.run();
   EXPECT_EQ(a.requester_state.unsent_psn, Psn(0x100 + 1 + 1 + 11));
-  EXPECT_EQ(b.responder_state.expected_psn, Psn(0x100 + 1 + 1 + 11));
+  EXPECT_EQ(b.sequence.expected_psn, Psn(0x100 + 1 + 1 + 11));
 }
 
 TEST_P(Transport, ALostRequestIsSentAgainAtTheNakWithoutATimeout) {

@@ -1,0 +1,44 @@
+#include "adapter/allowances.hpp"
+
+#include <link.h>
+
+#include <array>
+#include <string_view>
+
+namespace softhca::adapter {
+namespace {
+
+struct Grant {
+  /// The start of a library's file name.
+  std::string_view library;
+  Allowance allowance;
+};
+
+constexpr std::array grants{
+    // From ConnectX-4 on, that field names a RoCE datagram's network header. UCX 1.13 expects this
+    // of every adapter, and otherwise drops IPv4 datagrams for a wrong destination GID.
+    Grant{"libuct_ib.so", Allowance::header_type_in_sl},
+    // UCX posts receives that reach into their neighbour's header, further than any message does.
+    Grant{"libuct_ib.so", Allowance::overlapping_receives},
+};
+
+int add_grants_of(dl_phdr_info* library, std::size_t /*size*/, void* found) {
+  std::string_view name = library->dlpi_name;
+  name.remove_prefix(name.rfind('/') + 1);
+  for (const Grant& grant : grants) {
+    if (name.starts_with(grant.library)) {
+      static_cast<Allowances*>(found)->bits |= static_cast<std::uint8_t>(grant.allowance);
+    }
+  }
+  return 0;
+}
+
+}  // namespace
+
+Allowances allowances_of_this_process() {
+  Allowances found{.known = true};
+  ::dl_iterate_phdr(add_grants_of, &found);
+  return found;
+}
+
+}  // namespace softhca::adapter

@@ -1,0 +1,71 @@
+// The half of an adapter model that the data path sees: the formats of its WQEs and CQEs.
+#pragma once
+
+#include <optional>
+
+#include "adapter/ring.hpp"
+#include "transport/work.hpp"
+
+namespace softhca::adapter {
+
+/// What a completion entry says besides the transport's part.
+struct CompletionContext {
+  Qpn qp{};
+  bool is_send = false;
+  /// For a receive on an XRC target.
+  std::optional<Srqn> srq;
+  std::optional<std::uint64_t> timestamp;
+  /// The QP's `completion_handle`.
+  std::uint64_t handle = 0;
+  bool from_srq = false;
+};
+
+/// Stateless. Every ring is hostile: read each field once, and stay inside the ring.
+class Codec {
+ public:
+  // WQEs.
+
+  [[nodiscard]] virtual bool is_posted(const RingView& ring, std::uint32_t index) const = 0;
+  /// False unless it is posted.
+  virtual bool fetch_send(const RingView& ring, std::uint32_t index, QpType type,
+                          transport::SendWqe& wqe) const = 0;
+  /// How many receives lie posted beyond the first `consumed`.
+  [[nodiscard]] virtual std::uint32_t receives_posted(const RingView& ring,
+                                                      std::uint32_t consumed) const = 0;
+  virtual void fetch_receive(const RingView& ring, std::uint32_t position, bool shared,
+                             transport::ReceiveWqe& wqe) const = 0;
+  /// Called once as a QP takes the entry, which a codec may now copy into the notes.
+  [[nodiscard]] virtual std::uint32_t next_shared_slot(const RingView& ring,
+                                                       std::uint32_t slot) const = 0;
+  /// The consumer may reuse the WQEs before `index`. Most consumers learn that from CQEs alone.
+  virtual void report_progress(const RingView& /*ring*/, std::uint32_t /*index*/) const {}
+
+  // CQEs.
+
+  /// Makes a CQ look empty to a consumer that reads from `index` on.
+  virtual void clear_completions(const RingView& ring, std::uint32_t index) const = 0;
+  /// How many of the `produced` entries the consumer has not taken.
+  [[nodiscard]] virtual std::uint32_t completions_unread(const RingView& ring,
+                                                         std::uint32_t produced) const = 0;
+  /// The last store hands the entry over.
+  virtual void write_completion(const RingView& ring, std::uint32_t index,
+                                const transport::Cqe& cqe,
+                                const CompletionContext& context) const = 0;
+  [[nodiscard]] virtual bool completion_written(const RingView& ring,
+                                                std::uint32_t index) const = 0;
+  /// For a provider that does not remove a QP's unread entries before it resets or frees the QP.
+  /// Only for QPs with a completion handle.
+  virtual void void_completions(const RingView& /*ring*/, std::uint32_t /*produced*/,
+                                std::uint64_t /*handle*/) const {}
+  /// Ends `from` and prepares `to`. Returns the index of the next completion.
+  [[nodiscard]] virtual std::uint32_t switch_completions(const RingView& from, const RingView& to,
+                                                         std::uint32_t produced) const = 0;
+  /// The notification that the consumer has asked for since its CQ's last event. The view's
+  /// record is the layout's `arm_record`, if it has one.
+  [[nodiscard]] virtual Notify armed_for(const RingView& cq, std::uint32_t events) const = 0;
+
+ protected:
+  ~Codec() = default;
+};
+
+}  // namespace softhca::adapter

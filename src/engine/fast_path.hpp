@@ -1,0 +1,30 @@
+// The fast path: the transport's own checks and commits, compiled for a model's codec and for two
+// RC QPs that have admitted each other. It states no rule and refuses nothing. A check changes
+// nothing, so a WQE that fails one is simply left to the general way, which meets the same refusal.
+#pragma once
+
+#include "queues/queue_view.hpp"
+
+namespace softhca::engine {
+
+/// What the general way would look up for each WQE. It has pointers, so it lies in the sender's own
+/// memory. The QP's sending lock guards it, and all zero is unknown.
+struct alignas(64) KnownConnection {
+  /// It holds while both QPs' routes have this pairing, and the fabric this topology.
+  std::uint32_t pairing;
+  std::uint32_t topology;
+  const ProcessTable::Life* peer_life;
+  adapter::Traffic* own_traffic;
+  adapter::Traffic* peer_traffic;
+  queues::QueueView sends;
+  /// The peer's.
+  queues::QueueView receives;
+  transport::Origin origin;
+  bool peer_has_same_codec;
+
+  /// After the general way, which may have paired the QP with its peer.
+  void learn(const queues::Environment& environment, adapter::AdapterState& adapter,
+             adapter::QpRecord& qp);
+};
+
+}  // namespace softhca::engine

@@ -1,0 +1,61 @@
+#include "link/receiver.hpp"
+
+#include "transport/ud/responder.hpp"
+
+namespace softhca::link {
+
+bool is_alive(const Environment& environment, const QpRecord& qp, std::uint32_t identity) {
+  if (qp.identity.load() != identity) return false;
+  if (qp.owner == ProcessId::none || !environment.fabric().processes().may_have_ended(qp.owner)) {
+    return true;
+  }
+  const memory::Space* space = environment.site().spaces.find(qp.owner);
+  return space != nullptr && !space->process_gone();
+}
+
+bool Receiver::admit(const Source& source) {
+  const Result<std::uint16_t> admitted =
+      link::admit(view_.environment->fabric(), adapter, qp, source);
+  if (admitted) {
+    pkey_index_ = *admitted;
+  } else {
+    qp.receiving.records.last_refusal = admitted.error();
+  }
+  return admitted.has_value();
+}
+
+Outcome Receiver::receive(const Burst& burst, transport::Origin origin, const wire::Grh* grh,
+                          Answer& answer) {
+  origin.pkey_index = pkey_index_;
+  if (grh != nullptr && origin.ethernet &&
+      qp.allowances.load().has(adapter::Allowance::header_type_in_sl)) {
+    const bool ipv4 = std::to_integer<unsigned>(grh->front()) >> 4 != 6;
+    origin.service_level = ipv4 ? 2 : 0;
+  }
+  // For a program whose posts of receives no hook has heard.
+  if (std::atomic<bool>& flag = view_.cq.record->takes_receives;
+      transport::traits(burst.opcode).consumes_receive && qp.receive_cq != adapter::Cqn{} &&
+      !flag.load(std::memory_order_relaxed)) {
+    flag.store(true);
+  }
+  transport::ResponderRecords& records = qp.receiving.records;
+  const Outcome outcome =
+      is_connected(qp.connection.parameters.type)
+          ? responder().receive(records, queue_, burst, origin, plan_, answer)
+          : transport::ud::receive(qp.connection, records, queue_, reach_, burst, origin, grh);
+  return outcome == Outcome::failed ? Outcome::refused : outcome;
+}
+
+void Receiver::conclude(Outcome outcome, Answer::Kind nak) {
+  if (outcome == Outcome::refused) {
+    queues::count_refusal(adapter.port(qp.port()), qp.connection.parameters.type, refusal(), nak);
+  } else if (outcome == Outcome::duplicate) {
+    adapter.port(qp.port()).count(adapter::Count::rq_duplicate);
+  }
+  if (const transport::EventSet events = qp.connection.events.load(); events != 0) {
+    if ((events & transport::flush_owed) != 0) flush();
+    view_.environment->delegate(adapter, qp);
+  }
+}
+
+}  // namespace softhca::link

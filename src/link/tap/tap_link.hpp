@@ -1,0 +1,64 @@
+// The local link under capture or packet faults. Messages fall to single packets, and each is
+// recorded and judged as it leaves its port. One that passes takes the ordinary way at once. One
+// that is held up goes to the fabric's owner, which takes it that same way later.
+#pragma once
+
+#include "link/local/local_link.hpp"
+#include "link/tap/notices.hpp"
+
+namespace softhca::link {
+
+/// Then the payload. An unreliable QP may be gone when its packet arrives, so all that the link
+/// needs of it comes along.
+struct HeldRequest {
+  QpName sender;
+  transport::Parameters parameters;
+  Path path;
+  Qpn destination;
+  Burst burst;
+  transport::DatagramTarget target;
+};
+
+/// Then the payload.
+struct HeldAnswer {
+  QpName requester;
+  Return back;
+};
+
+class TapLink final : public LocalLink {
+ public:
+  TapLink(const Sender& sender, Link* remote);
+
+  std::uint32_t room() override;
+  bool send(Burst& burst) override;
+
+  // For the fabric's owner. False if the receiver was busy.
+  bool release(const HeldRequest& held, ByteView payload);
+  void release(const HeldAnswer& held, ByteView payload);
+
+ private:
+  struct Packet;
+
+  [[nodiscard]] const transport::DatagramTarget& target() const override {
+    return held_ != nullptr ? held_->target : requester_.target();
+  }
+  [[nodiscard]] bool signaled() const override { return held_ != nullptr || requester_.signaled(); }
+  bool lets_pass(const Burst& burst, const Route& route, Volume volume) override;
+  bool reaches(const fabric::Recipient& recipient) override;
+  void postpone() override;
+  bool report(const Burst& burst, Outcome outcome, const Route& route, Volume volume) override;
+  void carry_back(const Return& back, QpRecord& responder) override;
+
+  memory::Copied stage(Packet& packet, const memory::Payload& payload) const;
+  void record(Packet& packet, AdapterState& from, const Address& address, const Route& route) const;
+  bool is_lost(const Packet& packet);
+  void carry_back_one(const Return& back, const QpRecord& responder);
+
+  const adapter::SharedFabric& fabric_;
+  fabric::TapState& state_;
+  /// The packet in hand, if it is one that was held up and none of the requester's.
+  const HeldRequest* held_ = nullptr;
+  bool busy_ = false;
+};
+
+}  // namespace softhca::link

@@ -1,0 +1,283 @@
+// Reading send and receive WQEs.
+#include <algorithm>
+
+#include "model/mlx4/codec.hpp"
+#include "model/mlx4/formats.hpp"
+#include "transport/burst.hpp"
+
+namespace softhca::model::mlx4 {
+namespace {
+
+using transport::SendWqe;
+
+/// Walks one entry, and never past its end.
+class Reader {
+ public:
+  Reader(const std::byte* at, const std::byte* end) : at_(at), end_(end) {}
+
+  [[nodiscard]] const std::byte* position() const { return at_; }
+  [[nodiscard]] std::size_t left() const { return end_ - at_; }
+
+  bool skip(std::size_t size) {
+    if (size > left()) return false;
+    at_ += size;
+    return true;
+  }
+
+  template <class Segment>
+  bool read(Segment& segment) {
+    if (sizeof segment > left()) return false;
+    segment = load<Segment>(at_);
+    at_ += sizeof segment;
+    return true;
+  }
+
+ private:
+  const std::byte* at_;
+  const std::byte* end_;
+};
+
+[[gnu::noinline]] bool read_datagram(Reader& reader, SendWqe& wqe) {
+  DatagramSegment segment;
+  if (!reader.read(segment)) return false;
+  const std::uint32_t level_class_flow = segment.level_class_flow.get();
+  Address address{.port = static_cast<PortNumber>(segment.port_and_domain.get() >> 24 & 0x1f),
+                  .lid = Lid{segment.lid.get()},
+                  .service_level = static_cast<std::uint8_t>(level_class_flow >> 28),
+                  .source_path_bits = static_cast<std::uint8_t>(segment.grh_and_path_bits & 0x7f)};
+  if ((segment.grh_and_path_bits & DatagramSegment::has_grh) != 0) {
+    address.global = {.destination = segment.gid,
+                      .flow_label = level_class_flow & 0xfffff,
+                      .source_gid_index = segment.gid_index,
+                      .hop_limit = segment.hop_limit,
+                      .traffic_class = static_cast<std::uint8_t>(level_class_flow >> 20)};
+  }
+  std::construct_at(&wqe.target.datagram,
+                    transport::DatagramTarget{address, Qpn{segment.qp.get() & raw(multicast_qpn)},
+                                              Qkey{segment.qkey.get()}});
+  return true;
+}
+
+bool read_remote(Reader& reader, SendWqe& wqe) {
+  RemoteSegment segment;
+  if (!reader.read(segment)) return false;
+  wqe.remote_address = RemoteAddress{segment.address.get()};
+  wqe.rkey = Rkey{segment.rkey.get()};
+  return true;
+}
+
+bool read_atomic(Reader& reader, SendWqe& wqe) {
+  AtomicSegment segment;
+  if (!read_remote(reader, wqe) || !reader.read(segment)) return false;
+  wqe.atomic = {wqe.opcode == Opcode::compare_and_swap, segment.compare.get(),
+                segment.swap_or_add.get()};
+  return true;
+}
+
+[[gnu::noinline]] bool read_bind(Reader& reader, SendWqe& wqe) {
+  BindSegment segment;
+  if (!reader.read(segment)) return false;
+  const auto flag = [](Be32 word, std::uint32_t bit, Access access) {
+    return (word.get() & bit) != 0 ? access : Access::none;
+  };
+  wqe.bind = {.type = (segment.flags.get() & BindSegment::type_two) != 0 ? WindowType::two
+                                                                         : WindowType::one,
+              .window = Rkey{segment.rkey.get()},
+              .region = Lkey{segment.lkey.get()},
+              .access = flag(segment.access, BindSegment::remote_read, Access::remote_read) |
+                        flag(segment.access, BindSegment::remote_write, Access::remote_write) |
+                        flag(segment.access, BindSegment::remote_atomic, Access::remote_atomic) |
+                        flag(segment.flags, BindSegment::zero_based, Access::zero_based),
+              .address = segment.address.get(),
+              .length = segment.length.get()};
+  return true;
+}
+
+bool read_invalidate(Reader& reader, SendWqe& wqe) {
+  InvalidateSegment segment;
+  if (!reader.read(segment)) return false;
+  wqe.immediate = segment.key.get();
+  return true;
+}
+
+[[gnu::noinline]] bool read_large_send(Reader& reader, SendWqe& wqe) {
+  LargeSendSegment segment;
+  if (!reader.read(segment)) return false;
+  wqe.large_send_header = reader.position();
+  wqe.large_send_header_size = segment.header_size.get();
+  wqe.large_send_size = segment.segment_size.get();
+  return reader.skip(in_whole_units(sizeof segment + segment.header_size.get()) - sizeof segment);
+}
+
+/// Each piece is its length and its bytes; the next starts at the next unit.
+bool read_inline_data(Reader& reader, SendWqe& wqe) {
+  wqe.inlined = true;
+  for (Be32 word; reader.read(word);) {
+    const std::uint32_t length = word.get() & ~DataSegment::inlined;
+    const std::uint64_t address = address_of(reader.position());
+    if ((word.get() & DataSegment::inlined) == 0 || address % cache_line + length > cache_line ||
+        !reader.skip(in_whole_units(sizeof word + length) - sizeof word)) {
+      return false;
+    }
+    wqe.sges.add({address, length, Lkey{}});
+  }
+  return true;
+}
+
+bool read_data(Reader& reader, SendWqe& wqe) {
+  const bool scatters = transport::traits(wqe.opcode).fetches;
+  for (DataSegment segment; reader.left() != 0;) {
+    Reader from_here = reader;
+    if (!reader.read(segment)) return false;
+    const std::uint32_t length = segment.length.get();
+    if ((length & DataSegment::inlined) == 0) {
+      wqe.sges.add({segment.address.get(), length, Lkey{segment.lkey.get()}});
+      continue;
+    }
+    // The provider writes an empty gather entry as empty inline data, which cannot be a target.
+    if (scatters) return false;
+    if (length != DataSegment::inlined) {
+      return wqe.sges.count == 0 && read_inline_data(from_here, wqe);
+    }
+  }
+  return true;
+}
+
+/// A special QP's entry has its headers inline, then its data, then room for the ICRC.
+[[gnu::noinline]] bool read_special(Reader reader, SendWqe& wqe) {
+  if (reader.left() < unit) return false;
+  const std::byte* icrc = reader.position() + reader.left() - unit;
+  if (load<Be32>(icrc).get() != (DataSegment::inlined | wire::icrc_size)) return false;
+  reader = {reader.position(), icrc};
+  std::construct_at(&wqe.target.datagram, transport::DatagramTarget{.in_headers = true});
+  wqe.headers.size = 0;
+  for (Be32 word; reader.left() != 0;) {
+    Reader piece = reader;
+    if (!piece.read(word) || (word.get() & DataSegment::inlined) == 0) break;
+    const std::uint32_t length = word.get() & ~DataSegment::inlined;
+    if (address_of(piece.position()) % cache_line + length > cache_line ||
+        !reader.skip(in_whole_units(sizeof word + length)) ||
+        !wqe.headers.append({piece.position(), length})) {
+      return false;
+    }
+  }
+  return read_data(reader, wqe);
+}
+
+bool read_segments(Reader reader, QpType type, SendWqe& wqe) {
+  if (wqe.opcode == Opcode::no_op) return true;
+  if (is_datagram(type)) {
+    if (is_special(type)) return read_special(reader, wqe);
+    return read_datagram(reader, wqe) &&
+           (wqe.opcode != Opcode::large_send || read_large_send(reader, wqe)) &&
+           read_data(reader, wqe);
+  }
+  // The transport refuses the opcodes that have no segments for this type.
+  if (type == QpType::raw_packet) return read_data(reader, wqe);
+  switch (wqe.opcode) {
+    case Opcode::write:
+    case Opcode::write_with_immediate:
+    case Opcode::read: return read_remote(reader, wqe) && read_data(reader, wqe);
+    case Opcode::compare_and_swap:
+    case Opcode::fetch_and_add: return read_atomic(reader, wqe) && read_data(reader, wqe);
+    case Opcode::bind_window: return read_bind(reader, wqe);
+    case Opcode::local_invalidate: return read_invalidate(reader, wqe);
+    case Opcode::large_send: return true;
+    default: return read_data(reader, wqe);
+  }
+}
+
+void read_entry(const RingView& ring, std::uint32_t index, std::uint32_t owner_and_opcode,
+                QpType type, SendWqe& wqe) {
+  const std::byte* entry = ring.entry(index);
+  const auto control = load<ControlSegment>(entry);
+  const std::optional<Opcode> opcode =
+      opcodes_by_code[owner_and_opcode & ControlSegment::opcode_mask];
+  const std::uint32_t flags = control.flags.get();
+  // The provider grants all of the widest entry, whose size then runs over into the fence bit.
+  const bool widest =
+      ring.log_stride == max_log_send_stride && control.fence_and_size == ControlSegment::fence;
+  const std::uint32_t size = widest ? 1U << max_log_send_stride
+                                    : (control.fence_and_size & ControlSegment::size_mask) * unit;
+  const std::uint32_t span = ((size - 1) >> ring.log_stride) + 1;
+  const bool fits = size != 0 && (index & (ring.count - 1)) + span <= ring.count;
+
+  wqe.opcode = opcode.value_or(Opcode::no_op);
+  wqe.signaled = (flags & ControlSegment::signaled) != 0;
+  // On a raw packet QP the bit means that the frame takes no ICRC.
+  wqe.solicited = (flags & ControlSegment::solicited) != 0 && type != QpType::raw_packet;
+  wqe.fenced = (control.fence_and_size & ControlSegment::fence) != 0;
+  wqe.inlined = false;
+  wqe.span = fits ? span : 1;
+  wqe.id = 0;
+  wqe.immediate = control.immediate.get();
+  wqe.srq = Srqn{flags >> 8};
+  wqe.sges.clear();
+  wqe.malformed =
+      !opcode || !fits || !read_segments({entry + sizeof control, entry + size}, type, wqe);
+}
+
+bool is_handed_over(const RingView& ring, std::uint32_t index, std::uint32_t owner_and_opcode) {
+  // The top bit of a negated power of two is set.
+  return ((owner_and_opcode ^ -(index & ring.count)) & ControlSegment::owner) == 0;
+}
+
+/// A consumer that refills a full ring writes to the very line that is being consumed. So, as the
+/// hardware does, read a line once all of its entries are posted, and take them from the copy.
+const std::byte* own_receive_entry(const RingView& ring, std::uint32_t position) {
+  static_assert(adapter::receive_note_words * sizeof *ring.notes > cache_line);
+  const std::uint32_t per_line = cache_line >> ring.log_stride;
+  if (per_line <= 1 || ring.count < per_line) return ring.entry(position);
+  const std::uint32_t within = position & (per_line - 1);
+  // The line's first position, made unlike the zero that the notes start with.
+  const std::uint64_t name = ~std::uint64_t{position - within};
+  auto* copy = reinterpret_cast<std::byte*>(ring.notes + 1);
+  if (ring.notes[0] != name) {
+    ring.notes[0] = 0;
+    if (within + ring.posted < per_line) return ring.entry(position);
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    // A compiler that takes this for a rare path makes a slow `rep movs` of one memcpy.
+    const std::byte* line = ring.entry(position - within);
+#pragma GCC unroll 4
+    for (std::size_t at = 0; at < cache_line; at += unit) std::memcpy(copy + at, line + at, unit);
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    ring.notes[0] = name;
+  }
+  return copy + (within << ring.log_stride);
+}
+
+}  // namespace
+
+bool Codec::is_posted(const RingView& ring, std::uint32_t index) const {
+  return is_handed_over(ring, index, read_word(ring.entry(index)));
+}
+
+bool Codec::fetch_send(const RingView& ring, std::uint32_t index, QpType type, SendWqe& wqe) const {
+  const std::uint32_t owner_and_opcode = read_word(ring.entry(index));
+  if (!is_handed_over(ring, index, owner_and_opcode)) return false;
+  read_entry(ring, index, owner_and_opcode, type, wqe);
+  return true;
+}
+
+std::uint32_t Codec::receives_posted(const RingView& ring, std::uint32_t consumed) const {
+  return std::min((read_word(ring.record) - consumed) & receive_count_mask, ring.count);
+}
+
+void Codec::fetch_receive(const RingView& ring, std::uint32_t position, bool shared,
+                          transport::ReceiveWqe& wqe) const {
+  const std::byte* entry = shared ? ring.entry(position) : own_receive_entry(ring, position);
+  const std::byte* end = entry + (1U << ring.log_stride);
+  wqe.id = 0;
+  wqe.sges.clear();
+  for (const std::byte* at = entry + (shared ? sizeof(SrqLink) : 0); at < end; at += unit) {
+    const auto segment = load<DataSegment>(at);
+    if (segment.lkey.get() == invalid_lkey) break;
+    wqe.sges.add({segment.address.get(), segment.length.get(), Lkey{segment.lkey.get()}});
+  }
+}
+
+std::uint32_t Codec::next_shared_slot(const RingView& ring, std::uint32_t slot) const {
+  return load<SrqLink>(ring.entry(slot)).next.get() & (ring.count - 1);
+}
+
+}  // namespace softhca::model::mlx4

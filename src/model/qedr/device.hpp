@@ -1,0 +1,54 @@
+// The FastLinQ 45000 in RoCE mode: its identity, limits and commands.
+#pragma once
+
+#include "adapter/device.hpp"
+#include "model/qedr/codec.hpp"
+
+namespace softhca::model::qedr {
+
+class Device final : public adapter::Device {
+ public:
+  using OwnCodec = Codec;
+
+  [[nodiscard]] const adapter::Identity& identity() const override;
+  [[nodiscard]] const adapter::Limits& limits() const override;
+  [[nodiscard]] std::unique_ptr<adapter::Driver> open_driver(
+      adapter::PageSource& pages) const override;
+  [[nodiscard]] const adapter::Codec& codec() const override { return codec_; }
+
+  [[nodiscard]] Bytes context_data() const override;
+  [[nodiscard]] Bytes device_data() const override;
+  [[nodiscard]] Bytes object_data(ObjectKind kind, std::uint32_t number) const override;
+  [[nodiscard]] Result<adapter::CqLayout> cq_layout(std::uint32_t entries,
+                                                    ByteView data) const override;
+  [[nodiscard]] Result<adapter::CqLayout> resized_cq_layout(std::uint32_t entries,
+                                                            ByteView data) const override;
+  [[nodiscard]] Result<adapter::SrqLayout> srq_layout(std::uint32_t requests,
+                                                      std::uint32_t segments,
+                                                      ByteView data) const override;
+  [[nodiscard]] Result<adapter::QpLayout> qp_layout(const adapter::QpShape& shape,
+                                                    ByteView data) const override;
+  void adjust(QpChange& change) const override;
+  void report(QpAttributes& attributes) const override;
+
+  [[nodiscard]] std::size_t doorbell_bytes() const override;
+  adapter::Doorbells take_doorbells(std::byte* pages) const override;
+  [[nodiscard]] std::uint32_t doorbell_offset(adapter::RingKind kind,
+                                              std::uint32_t number) const override;
+
+ private:
+  static constexpr Codec codec_{};
+};
+
+// The checks and the least sizes, for programs and privileged consumers alike. The rings lack
+// their addresses.
+
+Result<adapter::CqLayout> size_cq(std::uint32_t entries);
+Result<adapter::SrqLayout> size_srq(std::uint32_t requests, std::uint32_t segments);
+Result<adapter::QpLayout> size_qp(const adapter::QpShape& shape);
+
+inline tl::unexpected<Reason> refuse_resize(std::uint32_t entries) {
+  return refuse(reasons::Unsupported{Quantity::cq_entries, entries});
+}
+
+}  // namespace softhca::model::qedr

@@ -1,0 +1,54 @@
+#include "transport/ud/responder.hpp"
+
+namespace softhca::transport::ud {
+namespace {
+
+std::uint32_t payload_offset(const Parameters& parameters) {
+  return parameters.type == QpType::raw_packet ? 0 : wire::grh_size;
+}
+
+/// In order: state, Q_Key, packet length, receive, its length and its keys.
+Result<> check(const Connection& connection, ReceiveQueue& queue, memory::Reach& reach,
+               const Burst& burst, Plan& plan) {
+  const Parameters& parameters = connection.parameters;
+  const std::uint32_t offset = payload_offset(parameters);
+  const std::uint32_t length = burst.payload.length;
+  SOFTHCA_TRY(check_state(connection));
+  if (parameters.type != QpType::raw_packet && parameters.type != QpType::smi &&
+      burst.qkey != parameters.qkey) {
+    return refuse(reasons::QkeyMismatch{burst.qkey, parameters.qkey});
+  }
+  if (length > parameters.mtu) return refuse(reasons::MtuMismatch{burst.mtu, parameters.mtu});
+  SOFTHCA_TRY(find_receive(queue, burst, plan));
+  // Anybody can send to a management QP, so nothing that they send may break it.
+  if (is_special(parameters.type) && offset + length > plan.receive.sges.length) {
+    return refuse(reasons::BadMessageLength{length, plan.receive.sges.length});
+  }
+  return check_scatter(parameters, plan.receive, reach, offset, length, plan.memory);
+}
+
+}  // namespace
+
+[[gnu::flatten]] Outcome receive(Connection& connection, ResponderRecords& records,
+                                 ReceiveQueue& queue, memory::Reach& reach, const Burst& burst,
+                                 const Origin& origin, const wire::Grh* grh) {
+  const Parameters& parameters = connection.parameters;
+  Plan plan;
+  plan.has_receive = false;
+  const auto place = [&]() -> Result<> {
+    SOFTHCA_TRY(check(connection, queue, reach, burst, plan));
+    if (grh == nullptr) return scatter(plan.memory, burst.payload);
+    Extents room;
+    SOFTHCA_TRY(check_scatter(parameters, plan.receive, reach, 0, wire::grh_size, room));
+    SOFTHCA_TRY(scatter(plan.memory, burst.payload));
+    const memory::Extent header = memory::extent_of(grh->data(), grh->size());
+    return scatter(room, memory::payload_of(header));
+  };
+  if (const Result<> placed = place(); !placed) {
+    return refuse_burst(connection, records, queue, burst, plan, placed.error());
+  }
+  queue.complete(cqe_of(burst, plan, origin, payload_offset(parameters) + burst.payload.length));
+  return Outcome::accepted;
+}
+
+}  // namespace softhca::transport::ud
