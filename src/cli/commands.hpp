@@ -26,8 +26,11 @@ struct RunOptions {
   bool is_private = false;
   config::Wanted wanted;
   std::optional<std::string> devices;
+  std::optional<std::string> no_access;
   std::optional<std::string> memory;
   bool quiet = false;
+  bool sticky = false;
+  bool mount_sysfs = false;
   std::vector<std::string> command;
 };
 

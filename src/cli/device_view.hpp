@@ -1,13 +1,19 @@
-// `run --devices`: a copy of the fabric's part of /sys and /dev that lacks the other devices.
+// The options that name some of a fabric's devices: `--devices` and `--no-access`.
 #pragma once
 
 #include "abi/control/fabric_directory.hpp"
 #include "base/complaint.hpp"
+#include "base/device_set.hpp"
+#include "config/description.hpp"
 
 namespace softhca::cli {
 
-/// Makes the view of the devices in `list`, unless the fabric in `directory` has it already, and
-/// returns its name: the text of a DeviceSet.
-Outcome<std::string> make_view(const control::FabricDirectory& fabric, std::string_view list);
+/// Those in a list with commas. `option` is for the complaint.
+Outcome<DeviceSet> find_devices(const config::Description& description, const std::string& option,
+                                std::string_view list);
+
+/// Has the running fabric make the view of these devices, and returns the text that names it.
+Outcome<std::string> make_view(const control::FabricDirectory& fabric,
+                               const config::Description& description, std::string_view list);
 
 }  // namespace softhca::cli

@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <map>
 
+#include "abi/control/launching.hpp"
 #include "abi/control/tree_layout.hpp"
 #include "cli/client.hpp"
 #include "cli/inspection.hpp"
@@ -56,12 +57,16 @@ Variables environment() {
 /// What has changed since `before`, and what another shell needs even if this one has it.
 Variables needed_since(const Variables& before) {
   Variables now = environment();
-  if (before.contains(control::view_variable)) now.emplace(control::view_variable, "");
+  for (const char* name : {control::view_variable, control::no_access_variable}) {
+    if (before.contains(name)) now.emplace(name, "");
+  }
   std::erase_if(now, [&](const auto& variable) {
     const auto& [name, value] = variable;
     const auto old = before.find(name);
     return old != before.end() && old->second == value && name != "LD_PRELOAD" &&
-           name != control::directory_variable && name != control::view_variable;
+           name != control::directory_variable && name != control::view_variable &&
+           name != control::no_access_variable && name != control::owner_variable &&
+           name != control::sticky_variable;
   });
   return now;
 }

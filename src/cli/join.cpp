@@ -7,6 +7,7 @@
 
 #include "abi/control/lifetime.hpp"
 #include "abi/control/version.hpp"
+#include "cli/allowed_users.hpp"
 #include "cli/client.hpp"
 #include "config/files.hpp"
 #include "daemon/daemon.hpp"
@@ -33,7 +34,8 @@ void close_from(int first) {
   ::open(log.c_str(), O_WRONLY | O_CREAT | O_APPEND, 0600);
   ::dup(STDOUT_FILENO);
   for (const char* name : {"LD_PRELOAD", "LD_AUDIT", control::directory_variable}) ::unsetenv(name);
-  ::execv(command.front().c_str(), exec_arguments(command).data());
+  // Not through libc: under `--sticky` the preload library would put those back.
+  ::syscall(SYS_execve, command.front().c_str(), exec_arguments(command).data(), environ);
   ::_exit(exit_not_found);
 }
 
@@ -42,6 +44,7 @@ Outcome<> spawn_daemon(const Wish& wish, const std::string& executable, int list
   if (wish.is_private) command.emplace_back("--private");
   SOFTHCA_TRY(config::save(wish.wanted.description, wish.fabric.path()));
   SOFTHCA_TRY(config::write_file(wish.fabric.path() + control::version_file, control::own_version));
+  SOFTHCA_TRY(open_to_users(wish.fabric, wish.wanted.description.allowed_users));
   // Twice, so that the program never finds the daemon among its children.
   const pid_t child = ::fork();
   if (child == 0) {

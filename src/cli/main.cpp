@@ -62,6 +62,11 @@ void add_joining_options(CLI::App& command, RunOptions& options) {
   list_fabric_options(command);
   add_text(command, "--devices", options.devices, "Show the program only these devices")
       ->type_name("DEVICE,...");
+  add_text(command, "--no-access", options.no_access,
+           "List these devices, but refuse to open them, as a container may")
+      ->type_name("DEVICE,...");
+  command.add_flag("--sticky", options.sticky,
+                   "Keep the adapters for children that get another environment");
   command.add_flag("--quiet", options.quiet, "Do not explain failures on standard error");
   add_text(command, "--memory", options.memory,
            "copy: reach registered memory by system calls only, at a cost in speed")
@@ -120,6 +125,8 @@ int parse_and_execute(Words words) {
       .add_flag("--private", run_options.is_private,
                 "Start a fabric for this program and its children alone")
       ->excludes(named);
+  run_command.add_flag("--mount-sysfs", run_options.mount_sysfs,
+                       "Mount the adapters' sysfs, for programs that bypass libc");
   add_joining_options(run_command, run_options);
 
   std::string format = "sh";

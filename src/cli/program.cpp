@@ -1,6 +1,5 @@
 #include "cli/program.hpp"
 
-#include <elf.h>
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <sys/xattr.h>
@@ -13,9 +12,7 @@
 namespace softhca::cli {
 namespace {
 
-/// Linux's limits for scripts.
-constexpr std::size_t max_first_line = 256;
-constexpr int max_interpreters = 4;
+using control::ProgramFile;
 
 /// 0, or the errno that `exec` would give.
 int obstacle_to_executing(const std::string& path) {
@@ -26,38 +23,14 @@ int obstacle_to_executing(const std::string& path) {
   return allowed && S_ISREG(status.st_mode) ? 0 : EACCES;
 }
 
-UniqueFd open_for_reading(const std::string& path) {
-  return open_file(path.c_str(), O_RDONLY | O_NONBLOCK | O_NOCTTY);
-}
-
-template <class Plain>
-std::optional<Plain> read_at(const UniqueFd& file, std::uint64_t offset) {
-  Plain value{};
-  const ssize_t size = ::pread(file.get(), &value, sizeof value, static_cast<off_t>(offset));
-  return size == sizeof value ? std::optional(value) : std::nullopt;
-}
-
-/// The dynamic loader names no loader either, but unlike a static program it has a soname.
-bool has_soname(const UniqueFd& file, const Elf64_Phdr& dynamic) {
-  for (std::uint64_t at = 0; at < dynamic.p_filesz; at += sizeof(Elf64_Dyn)) {
-    const auto entry = read_at<Elf64_Dyn>(file, dynamic.p_offset + at);
-    if (!entry || entry->d_tag == DT_NULL) break;
-    if (entry->d_tag == DT_SONAME) return true;
+/// Null if the preload library can be loaded.
+const char* obstacle_in(ProgramFile::Format format) {
+  switch (format) {
+    case ProgramFile::Format::of_32_bits: return "is a 32-bit program";
+    case ProgramFile::Format::statically_linked: return "is statically linked";
+    case ProgramFile::Format::musl: return "is built on musl";
+    default: return nullptr;
   }
-  return false;
-}
-
-const char* obstacle_in_format(const std::string& path) {
-  const UniqueFd file = open_for_reading(path);
-  const auto header = read_at<Elf64_Ehdr>(file, 0);
-  if (!header || std::memcmp(header->e_ident, ELFMAG, SELFMAG) != 0) return nullptr;
-  if (header->e_ident[EI_CLASS] != ELFCLASS64) return "is a 32-bit program";
-  for (std::uint64_t i = 0; i < header->e_phnum; ++i) {
-    const auto segment = read_at<Elf64_Phdr>(file, header->e_phoff + i * header->e_phentsize);
-    if (!segment || segment->p_type == PT_INTERP) return nullptr;
-    if (segment->p_type == PT_DYNAMIC && has_soname(file, *segment)) return nullptr;
-  }
-  return "is statically linked";
 }
 
 const char* obstacle_in_privileges(const std::string& path) {
@@ -90,31 +63,29 @@ Result<std::string> find_program(const std::string& name) {
   return refuse(reasons::SystemError{error});
 }
 
-std::optional<std::string> interpreter_of(const std::string& path) {
-  std::string line(max_first_line, '\0');
-  if (::read(open_for_reading(path).get(), line.data(), line.size()) < 2 ||
-      !line.starts_with("#!")) {
-    return std::nullopt;
-  }
-  line.erase(0, line.find_first_not_of(" \t", 2));
-  line.resize(std::min(line.size(), line.find_first_of(std::string_view(" \t\n\0", 4))));
-  return line.empty() ? std::nullopt : std::optional(line);
-}
-
-std::optional<std::string> obstacle_to_preloading(const std::string& path) {
-  std::string executed = path;
-  for (int depth = 0; depth < max_interpreters; ++depth) {
-    executed = interpreter_of(executed).value_or(executed);
-  }
-  const char* format = obstacle_in_format(executed);
-  const char* obstacle = format != nullptr ? format : obstacle_in_privileges(executed);
-  if (obstacle == nullptr) return std::nullopt;
+std::optional<std::string> obstacle_to_serving(const std::string& path,
+                                               const control::ProgramFile& file,
+                                               const std::optional<std::string>& unmounted_sysfs) {
+  const std::string executed = file.interpreter() ? file.interpreter()->data() : path;
   const std::string subject =
-      executed == path ? in_quotes(path)
-                       : "the interpreter " + in_quotes(executed) + " of " + in_quotes(path);
-  return subject + " " + obstacle +
-         (format != nullptr ? ", so it will not see the adapters (programs that it starts can)"
-                            : ", so it will not see the adapters if it gains privileges");
+      (file.interpreter() ? "the interpreter " + in_quotes(executed) + " of " : "") +
+      in_quotes(path) + " ";
+  const std::string advice = unmounted_sysfs
+                                 ? "; --mount-sysfs shows them in /sys, or point it at " +
+                                       in_quotes(*unmounted_sysfs) + " in place of /sys"
+                                 : "";
+  const auto format = file.format();
+  if (const char* obstacle = obstacle_in(format)) {
+    return subject + obstacle + ", so it cannot use the adapters" +
+           (format == ProgramFile::Format::musl ? ", nor can programs that it starts"
+                                                : " (programs that it starts can)") +
+           advice;
+  }
+  if (const char* obstacle = obstacle_in_privileges(executed)) {
+    return subject + obstacle + ", so it will not see the adapters if it gains privileges";
+  }
+  if (!unmounted_sysfs || !file.is_go()) return std::nullopt;
+  return subject + "is written in Go, so only its C libraries will see the adapters" + advice;
 }
 
 }  // namespace softhca::cli

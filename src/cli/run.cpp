@@ -6,12 +6,15 @@
 #include <filesystem>
 
 #include "abi/control/explaining.hpp"
+#include "abi/control/launching.hpp"
 #include "abi/control/lifetime.hpp"
 #include "abi/control/tree_layout.hpp"
+#include "base/text.hpp"
 #include "cli/client.hpp"
 #include "cli/commands.hpp"
 #include "cli/device_view.hpp"
 #include "cli/join.hpp"
+#include "cli/mount_sysfs.hpp"
 #include "cli/program.hpp"
 #include "cli/supervise.hpp"
 #include "config/files.hpp"
@@ -21,10 +24,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* library_name = "libsofthca-preload.so";
-/// It lies beside the other.
-constexpr const char* strict_library_name = "libsofthca-strict.so";
-
+using control::library_name;
+using control::strict_library_name;
 using control::variable;
 
 /// The loader splits LD_PRELOAD at spaces and colons, expands `$`, and knows no escape.
@@ -43,22 +44,16 @@ Outcome<std::string> loadable_path(const std::string& library, const std::string
   return "/proc/" + std::to_string(daemon_pid) + "/cwd/" + name;
 }
 
-/// Ours goes last: a library that hooks the same calls then reaches ours as if it were libc.
-std::string preload_list(const std::string& library) {
-  const std::string existing = variable("LD_PRELOAD");
+/// Ours go last: a library that hooks the same calls then reaches ours as if it were libc.
+void set_preloads(const std::string& ours) {
   std::string list;
-  for (std::size_t start = 0, end = 0; end != std::string::npos; start = end + 1) {
-    end = existing.find_first_of(" :", start);
-    const std::string entry = existing.substr(start, end - start);
-    const fs::path name = fs::path(entry).filename();
-    if (!entry.empty() && name != library_name && name != strict_library_name) list += entry + ":";
-  }
-  return list + library;
+  control::for_each_other_preload(variable("LD_PRELOAD"),
+                                  [&](std::string_view entry) { list.append(entry).append(":"); });
+  ::setenv("LD_PRELOAD", (list + ours).c_str(), 1);
 }
 
-/// AddressSanitizer otherwise insists on being the first library.
 std::string sanitizer_options() {
-  std::string ours = "verify_asan_link_order=0";
+  std::string ours(control::sanitizer_option);
   std::string existing = variable("ASAN_OPTIONS");
   if (existing.empty()) return ours;
   return existing.find(ours) != std::string::npos ? existing : existing + ":" + ours;
@@ -68,6 +63,43 @@ std::string sanitizer_options() {
 Outcome<std::string> strict_seed(const control::FabricDirectory& fabric) {
   constexpr std::size_t longest_seed = 20;
   return config::read_file(fabric.path() + control::strict_file, longest_seed);
+}
+
+/// What holds in one fabric alone.
+Outcome<> set_view(const control::FabricDirectory& fabric, const RunOptions& options) {
+  if (variable(control::directory_variable) != fabric.path()) {
+    for (const char* name :
+         {control::view_variable, control::no_access_variable, control::owner_variable}) {
+      ::unsetenv(name);
+    }
+  }
+  SOFTHCA_LET(description, config::load(fabric.path()));
+  if (options.devices) {
+    SOFTHCA_LET(view, make_view(fabric, description, *options.devices));
+    ::setenv(control::view_variable, view.c_str(), 1);
+  }
+  if (options.no_access) {
+    SOFTHCA_TRY(find_devices(description, "--no-access", *options.no_access));
+    ::setenv(control::no_access_variable, lowercase(*options.no_access).c_str(), 1);
+  }
+  if (!description.allowed_users.empty()) {
+    ::setenv(control::owner_variable, std::to_string(::geteuid()).c_str(), 1);
+  }
+  return {};
+}
+
+Outcome<> prepare_for(const std::string& program, const control::FabricDirectory& fabric,
+                      const RunOptions& options) {
+  const std::string root =
+      fabric.path() + std::string(control::tree_root) + variable(control::view_variable);
+  if (options.mount_sysfs) SOFTHCA_TRY(mount_sysfs(root));
+  const control::ProgramFile file(program.c_str());
+  const auto unmounted = options.mount_sysfs ? std::nullopt : std::optional(root + "/sys");
+  const auto obstacle = obstacle_to_serving(program, file, unmounted);
+  if (obstacle && variable(control::quiet_variable).empty()) warn(*obstacle);
+  // Its loader would not start it otherwise.
+  if (file.format() == control::ProgramFile::Format::musl) set_preloads("");
+  return {};
 }
 
 int fail_to_execute(const std::string& name, int error) {
@@ -105,13 +137,11 @@ Outcome<> enter_fabric(const Wish& wish, const RunOptions& options) {
     SOFTHCA_LET(strict_library, loadable_path(path, wish.fabric.path(), *daemon_pid));
     library = strict_library + ":" + library;
   }
-  if (options.devices) {
-    SOFTHCA_LET(view, make_view(wish.fabric, *options.devices));
-    ::setenv(control::view_variable, view.c_str(), 1);
-  } else if (variable(control::directory_variable) != wish.fabric.path()) {
-    ::unsetenv(control::view_variable);
+  SOFTHCA_TRY(set_view(wish.fabric, options));
+  set_preloads(library);
+  if (options.sticky || !variable(control::sticky_variable).empty()) {
+    ::setenv(control::sticky_variable, library.c_str(), 1);
   }
-  ::setenv("LD_PRELOAD", preload_list(library).c_str(), 1);
   ::setenv("ASAN_OPTIONS", sanitizer_options().c_str(), 1);
   ::setenv(control::directory_variable, wish.fabric.path().c_str(), 1);
   if (options.quiet) ::setenv(control::quiet_variable, "1", 1);
@@ -129,7 +159,9 @@ int run(const RunOptions& options) {
 
   const Wish wish{*fabric, options.wanted, options.is_private};
   if (const Outcome<> entered = enter_fabric(wish, options); !entered) return fail(entered.error());
-  if (const auto obstacle = obstacle_to_preloading(*program)) warn(*obstacle);
+  if (const Outcome<> ready = prepare_for(*program, *fabric, options); !ready) {
+    return fail(ready.error());
+  }
   if (const auto seed = strict_seed(*fabric)) {
     if (const Outcome<> forked = supervise(fabric->path(), *seed); !forked)
       return fail(forked.error());
@@ -138,9 +170,9 @@ int run(const RunOptions& options) {
   // Unlike execv, this gives a script without "#!" to the shell.
   ::execvp(program->c_str(), exec_arguments(options.command).data());
   if (errno != ENOENT) return fail_to_execute(name, errno);
-  const auto interpreter = interpreter_of(*program);
+  const auto interpreter = control::interpreter_of(program->c_str());
   return fail({"cannot run " + in_quotes(name) + ": its " +
-               (interpreter ? "interpreter " + in_quotes(*interpreter) : "dynamic loader") +
+               (interpreter ? "interpreter " + in_quotes(interpreter->data()) : "dynamic loader") +
                " was not found"},
               exit_not_found);
 }

@@ -25,6 +25,8 @@ struct Description {
   std::optional<std::uint64_t> seed;
   /// What follows `--strict=`, if anything does.
   std::optional<std::string> strict;
+  /// The uids that may join, beside the owner's.
+  std::vector<std::uint32_t> allowed_users;
 
   bool operator==(const Description&) const = default;
 };

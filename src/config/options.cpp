@@ -1,6 +1,7 @@
 #include "config/options.hpp"
 
 #include <arpa/inet.h>
+#include <pwd.h>
 
 #include <algorithm>
 #include <climits>
@@ -138,6 +139,23 @@ Outcome<> set_strict(Description& description, std::string_view text) {
   return {};
 }
 
+Outcome<> allow_user(Description& description, std::string_view text) {
+  auto uid = parse_number("a uid", text, 0, UINT32_MAX - 1);
+  if (!uid) {
+    const passwd* user = ::getpwnam(std::string(text).c_str());
+    if (user == nullptr) return complain("there is no user " + in_quotes(text));
+    uid = user->pw_uid;
+  }
+  description.allowed_users.push_back(static_cast<std::uint32_t>(*uid));
+  return {};
+}
+
+Values show_allowed_users(const Description& description) {
+  Values values;
+  for (const std::uint32_t uid : description.allowed_users) values.push_back(std::to_string(uid));
+  return values;
+}
+
 constexpr std::array table{
     Option{"adapter", Form::repeatable, "MODEL[,KEY=VALUE...]",
            "Add an adapter; repeatable. Keys: ports=ib+eth, vfs=N, totalvfs=N, netdev=INTERFACE",
@@ -158,6 +176,9 @@ constexpr std::array table{
     Option{"strict", Form::optional_value, "[no-CHECK,...]",
            "Find the mistakes that a kind adapter hides", set_strict,
            show_text<&Description::strict>},
+    Option{"allow-user", Form::repeatable, "USER",
+           "Let in programs that change to this user, who can then reach every member's memory",
+           allow_user, show_allowed_users},
 };
 
 std::string in_words(const Option& option, const Values& values) {

@@ -105,6 +105,7 @@ Result<> run_fabric(const Settings& settings, const UniqueFd& signals) {
   SOFTHCA_LET(service, start_service(directory, settings.description, gids));
 
   EventLoop loop(*service, std::move(poller), IdleWatch(directory, settings.linger));
+  for (const uid_t user : settings.description.allowed_users) loop.allow_user(user);
   SOFTHCA_TRY(loop.start(listener_descriptor));
   SOFTHCA_TRY(loop.add_source(signals.get(), [&] { loop.stop(); }));
   if (const int packets = service->network_descriptor(); packets >= 0) {

@@ -152,7 +152,8 @@ bool EventLoop::accept_connections() {
     socklen_t size = sizeof peer;
     const ConnectionId id{++last_connection_};
     if (::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
-        peer.uid == ::geteuid() && poller_.watch(socket.get(), token(Source::socket, raw(id)))) {
+        (peer.uid == ::geteuid() || allowed_users_.contains(peer.uid)) &&
+        poller_.watch(socket.get(), token(Source::socket, raw(id)))) {
       connections_[id] = {.socket = std::move(socket), .pid = peer.pid};
       any = true;
     }

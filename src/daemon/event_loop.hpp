@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -31,6 +32,9 @@ class EventLoop {
   Result<> start(int listener);
   /// Calls `on_ready` whenever `fd` is readable.
   Result<> add_source(int fd, std::function<void()> on_ready);
+
+  /// Beside the daemon's own.
+  void allow_user(uid_t user) { allowed_users_.insert(user); }
 
   Ending run();
   void stop() { stopping_ = true; }
@@ -108,6 +112,7 @@ class EventLoop {
   std::size_t users_ = 0;
   bool kept_ = false;
   bool ever_joined_ = false;
+  std::set<uid_t> allowed_users_;
   bool stopping_ = false;
 };
 

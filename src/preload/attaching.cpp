@@ -32,15 +32,26 @@ std::string words_for(int error) {
 }  // namespace
 
 Result<UniqueFd> open_own_memory() {
-  UniqueFd memory = open_file("/proc/self/mem", O_RDWR);
+  // Unlike /proc/self, this is there after the main thread has exited.
+  constexpr const char* path = "/proc/thread-self/mem";
+  UniqueFd memory = open_file(path, O_RDWR);
   // The file is root's then, but only opening it is checked.
   if (!memory && errno == EACCES && ::prctl(PR_GET_DUMPABLE) != 1) {
     ::prctl(PR_SET_DUMPABLE, 1L);
-    memory = open_file("/proc/self/mem", O_RDWR);
+    memory = open_file(path, O_RDWR);
     ::prctl(PR_SET_DUMPABLE, 0L);
   }
   if (!memory) return refuse_with_errno();
   return memory;
+}
+
+UniqueFd open_own_maps() {
+  // A thread's own file ends with the thread, so it is only the second choice.
+  UniqueFd maps = open_file("/proc/self/maps", O_RDONLY);
+  char first = 0;
+  if (::syscall(SYS_pread64, maps.get(), &first, 1L, 0L) == 1) return maps;
+  maps = {};
+  return open_file("/proc/thread-self/maps", O_RDONLY);
 }
 
 UniqueFd open_own_pidfd() {
@@ -61,6 +72,16 @@ void explain_failure_to_attach(const Reason& reason) {
   if (std::exchange(explained, true)) return;
   explanations::say("this process cannot attach to its fabric: " +
                     words_for(reason.error_number()));
+}
+
+void explain_other_user() {
+  static constinit bool explained = false;
+  if (std::exchange(explained, true)) return;
+  const std::string user = std::to_string(::geteuid());
+  explanations::say("this process sees no adapter: it runs as uid " + user +
+                    ", and its fabric belongs to another user\n  start the fabric with "
+                    "--allow-user " +
+                    user + " to let it in");
 }
 
 }  // namespace softhca::preload

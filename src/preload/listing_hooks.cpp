@@ -1,14 +1,17 @@
-// Hooks for reading directories. Listings of /dev and /sys/class gain the fabric's entries.
+// Hooks for reading directories. Listings of the junctions gain the fabric's entries.
 #include <dirent.h>
 #include <glob.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <atomic>
 #include <bit>
+#include <cstddef>
 #include <cstdlib>
 #include <cstring>
 
 #include "abi/control/device_nodes.hpp"
+#include "abi/control/tree_layout.hpp"
 #include "base/system.hpp"
 #include "preload/environment.hpp"
 #include "preload/next.hpp"
@@ -19,6 +22,8 @@ static_assert(sizeof(dirent) == sizeof(dirent64) && sizeof(glob_t) == sizeof(glo
 
 namespace softhca::preload {
 namespace {
+
+using control::Junction;
 
 /// An open stream of a junction, in which the fabric's entries follow the machine's. Or without a
 /// junction one of the devices, which come by name: libibumad's tools use the first that they find,
@@ -53,10 +58,14 @@ std::uint64_t identity_of(int directory, const char* path) {
 
 /// The junction that is this directory, however its path was spelled.
 const Junction* junction_with(std::uint64_t asked) {
-  static constinit std::array<std::atomic<std::uint64_t>, listed_junction_count> identities{};
+  constexpr std::uint64_t missing = 1;
+  static constinit std::array<std::atomic<std::uint64_t>, control::junctions.size()> identities{};
   for (std::size_t i = 0; asked != 0 && i < identities.size(); ++i) {
-    const Junction& junction = listed_junctions()[i];
-    if (identities[i] == 0) identities[i] = identity_of(AT_FDCWD, junction.directory);
+    const Junction& junction = control::junctions[i];
+    if (junction.prefix.empty()) continue;
+    if (identities[i] == 0) {
+      identities[i] = std::max<std::uint64_t>(identity_of(AT_FDCWD, junction.directory), missing);
+    }
     if (identities[i] == asked) return &junction;
   }
   return nullptr;
@@ -156,6 +165,18 @@ Entry* read_entry(DIR* stream, Read read) {
     entry->d_type = DT_CHR;
   }
   return entry;
+}
+
+template <class Entry, class Read>
+int read_into(DIR* stream, Entry* entry, Entry** result, Read read) {
+  MergedListing* listing = merged_listing_of(stream);
+  if (listing == nullptr) return read(stream, entry, result);
+  const dirent* next = read_merged(*listing);
+  if (next != nullptr) {
+    std::memcpy(entry, next, offsetof(dirent, d_name) + std::strlen(next->d_name) + 1);
+  }
+  *result = next != nullptr ? entry : nullptr;
+  return 0;
 }
 
 /// `position` is 0, or what `telldir` has given.
@@ -294,6 +315,15 @@ SOFTHCA_HOOK void seekdir(DIR* stream, long position) noexcept {
     });                                                                                    \
   }
 // NOLINTEND(bugprone-macro-parentheses)
+
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+SOFTHCA_HOOK int readdir_r(DIR* stream, dirent* entry, dirent** result) {
+  return read_into(stream, entry, result, SOFTHCA_NEXT(readdir_r));
+}
+
+SOFTHCA_HOOK int readdir64_r(DIR* stream, dirent64* entry, dirent64** result) {
+  return read_into(stream, entry, result, SOFTHCA_NEXT(readdir64_r));
+}
 
 SOFTHCA_LISTING_HOOKS(readdir, scandir, scandirat, glob, dirent, glob_t)
 SOFTHCA_LISTING_HOOKS(readdir64, scandir64, scandirat64, glob64, dirent64, glob64_t)

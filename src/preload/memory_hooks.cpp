@@ -11,6 +11,7 @@
 #include "preload/mapping_changes.hpp"
 #include "preload/memory_locking.hpp"
 #include "preload/next.hpp"
+#include "preload/path_calls.hpp"
 #include "preload/session.hpp"
 
 using namespace softhca;
@@ -162,6 +163,11 @@ SOFTHCA_HOOK long softhca_syscall(long number, long a, long b, long c, long d, l
     case SYS_mlockall:
     case SYS_close:
     case SYS_close_range: return watched_syscall(number, a, b, c, d, e, f);
+    case SYS_openat:
+    case SYS_openat2:
+    case SYS_statx:
+      return path_syscall(number, static_cast<int>(a), reinterpret_cast<const char*>(pointer_to(b)),
+                          c, d, e);
     default: return next_syscall(number, a, b, c, d, e, f);
   }
 }

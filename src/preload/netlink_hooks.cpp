@@ -8,6 +8,7 @@
 
 #include "abi/control/netlink_opening.hpp"
 #include "abi/control/socket.hpp"
+#include "preload/attaching.hpp"
 #include "preload/environment.hpp"
 #include "preload/next.hpp"
 
@@ -44,6 +45,8 @@ bool is_netlink(int fd) {
   auto reply = control::connect_to(fabric_directory()).and_then([&](const UniqueFd& daemon) {
     return control::call(daemon.get(), request);
   });
+  // rdma-core begins with this socket, and would then find no device without a word.
+  if (!reply && reply.error().error_number() == EACCES) explain_other_user();
   if (!reply || reply->header.error != 0 || reply->descriptors.size() != 1) {
     errno = !reply && reply.error().error_number() == EMFILE ? EMFILE : EPROTONOSUPPORT;
     return -1;
@@ -90,8 +93,9 @@ ssize_t receiving(int fd, void* address, socklen_t* length, Receive receive) {
 using namespace softhca::preload;
 
 SOFTHCA_HOOK int socket(int domain, int type, int protocol) noexcept {
-  if (domain == AF_NETLINK && protocol == NETLINK_RDMA && fabric_directory() != nullptr) {
-    return open_netlink(type);
+  if (domain == AF_NETLINK && protocol == NETLINK_RDMA) {
+    if (fabric_directory() != nullptr) return open_netlink(type);
+    if (is_locked_out()) explain_other_user();
   }
   return SOFTHCA_NEXT(socket)(domain, type, protocol);
 }

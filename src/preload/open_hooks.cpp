@@ -1,15 +1,24 @@
 // Hooks for every spelling of open.
 #include <fcntl.h>
+#include <linux/openat2.h>
+#include <spawn.h>
+#include <sys/stat.h>
 
+#include <array>
 #include <cstdarg>
 #include <cstdio>
 #include <cstring>
 
-#include "abi/control/socket.hpp"
+#include "abi/control/device_nodes.hpp"
+#include "abi/control/launching.hpp"
+#include "base/bytes.hpp"
+#include "base/system.hpp"
+#include "preload/counter_files.hpp"
 #include "preload/device_files.hpp"
 #include "preload/environment.hpp"
 #include "preload/function_count.hpp"
 #include "preload/next.hpp"
+#include "preload/path_calls.hpp"
 #include "preload/paths.hpp"
 
 namespace softhca::preload {
@@ -27,17 +36,37 @@ bool exists(const Place& place) {
   return found;
 }
 
-/// If the daemon cannot be asked, the reader gets the last values.
-[[gnu::noinline]] void refresh_counters() {
+bool is_device(const Place& place) { return !place.device_node().empty() && exists(place); }
+
+/// Whether `--no-access` names the node's device.
+[[gnu::noinline]] bool is_denied(std::string_view node) {
+  std::string_view list = kept_variable(control::no_access_variable);
+  if (list.empty()) return false;
+  PathBuffer path;
+  path.append("/sys/class/infiniband_");
+  path.append(control::uverbs_index_of(node) ? "verbs/" : "mad/");
+  path.append(node);
+  path.append("/ibdev");
+  path.move_into_tree();
+  std::array<char, 80> text{};
   const int saved = errno;
-  if (const auto daemon = control::connect_to(fabric_directory())) {
-    static_cast<void>(
-        control::call(daemon->get(), {.header = {.request = control::Request::refresh_counters}}));
-  }
+  ::syscall(SYS_read, open_file(path.c_str(), O_RDONLY).get(), text.data(), text.size() - 1);
   errno = saved;
+  const std::string_view device(text.data(), std::strcspn(text.data(), "\n"));
+  while (!list.empty()) {
+    const std::string_view name = list.substr(0, list.find(','));
+    if (name == device) return true;
+    list.remove_prefix(std::min(name.size() + 1, list.size()));
+  }
+  return false;
 }
 
-bool is_device(const Place& place) { return !place.device_node().empty() && exists(place); }
+/// EPERM is what a container's device cgroup gives.
+int open_node(std::string_view node, int flags) {
+  return is_denied(node) ? fail_with(EPERM) : open_device(node, flags);
+}
+
+bool is_for_writing(int flags) { return (flags & (O_WRONLY | O_RDWR | O_CREAT | O_TRUNC)) != 0; }
 
 /// Returns whether the file may be opened; sets errno if not.
 bool prepare(const Place& place, bool for_writing) {
@@ -56,16 +85,18 @@ int open_path(int directory, const char* path, int flags, Open open) {
   return with_place(directory, path, [=](const Place& place) {
     if ((flags & (O_PATH | O_DIRECTORY)) == 0 && is_device(place)) {
       if ((flags & O_CREAT) != 0 && (flags & O_EXCL) != 0) return fail_with(EEXIST);
-      return open_device(place.device_node(), flags);
+      return open_node(place.device_node(), flags);
     }
-    const bool for_writing = (flags & (O_WRONLY | O_RDWR | O_CREAT | O_TRUNC)) != 0;
+    const bool for_writing = is_for_writing(flags);
     if (for_writing && (flags & O_CREAT) == 0 && place.in_fabric() && !exists(place)) {
       return fail_with(ENOENT);
     }
     if (for_writing && place.is_function_count() && exists(place)) {
       return open_function_count(place.path(), flags);
     }
-    return prepare(place, for_writing) ? open(place.path()) : -1;
+    const int fd = prepare(place, for_writing) ? open(place.path()) : -1;
+    if (place.is_counter()) note_counter_file(fd);
+    return fd;
   });
 }
 
@@ -87,19 +118,39 @@ FILE* open_stream(const char* path, const char* mode, Stream stream, Open open) 
   if (!may_lead_to_fabric(path) && !may_name_counter(path)) return open(path);
   return with_place(AT_FDCWD, path, [=](const Place& place) -> FILE* {
     if (stream == Stream::fresh && is_device(place)) {
-      return stream_on(open_device(place.device_node(), flags_for(mode)), mode);
+      return stream_on(open_node(place.device_node(), flags_for(mode)), mode);
     }
     const bool for_writing = mode[0] != 'r' || std::strchr(mode, '+') != nullptr;
     if (stream == Stream::fresh && for_writing && place.is_function_count() && exists(place)) {
       return stream_on(open_function_count(place.path(), flags_for(mode)), mode);
     }
-    return prepare(place, for_writing) ? open(place.path()) : nullptr;
+    FILE* opened = prepare(place, for_writing) ? open(place.path()) : nullptr;
+    if (opened != nullptr && place.is_counter()) note_counter_file(::fileno(opened));
+    return opened;
   });
 }
 
 bool takes_mode(int flags) { return (flags & O_CREAT) != 0 || (flags & O_TMPFILE) == O_TMPFILE; }
 
 }  // namespace
+
+long path_syscall(long number, int directory, const char* path, long c, long d, long e) {
+  const auto call = [=](const char* real) {
+    return static_cast<int>(::syscall(number, directory, real, c, d, e));
+  };
+  if (!may_lead_to_fabric(path)) return call(path);
+  if (number == SYS_statx) {
+    return ::statx(directory, path, static_cast<int>(c), static_cast<unsigned>(d),
+                   reinterpret_cast<struct statx*>(pointer_to(e)));
+  }
+  if (number == SYS_openat) return open_path(directory, path, static_cast<int>(c), call);
+  if (c == 0 || static_cast<std::size_t>(d) < sizeof(open_how)) return call(path);
+  const auto how = load<open_how>(pointer_to(c));
+  // A path that must stay below its directory cannot lead into the tree.
+  if ((how.resolve & (RESOLVE_BENEATH | RESOLVE_IN_ROOT)) != 0) return call(path);
+  return open_path(directory, path, static_cast<int>(how.flags), call);
+}
+
 }  // namespace softhca::preload
 
 using namespace softhca::preload;
@@ -142,6 +193,21 @@ using namespace softhca::preload;
       return SOFTHCA_NEXT(freopen)(real, mode, stream);                                        \
     });                                                                                        \
   }
+
+/// libc opens the file in the child, where no hook sees it. A device does not outlive `exec`.
+SOFTHCA_HOOK int posix_spawn_file_actions_addopen(posix_spawn_file_actions_t* actions, int fd,
+                                                  const char* path, int flags,
+                                                  mode_t mode) noexcept {
+  const auto add = [=](const char* real) {
+    return SOFTHCA_NEXT(posix_spawn_file_actions_addopen)(actions, fd, real, flags, mode);
+  };
+  // The child may be in another directory by then.
+  if (!may_lead_to_fabric(path) || path[0] != '/') return add(path);
+  return with_place(AT_FDCWD, path, [=](const Place& place) {
+    const bool readable = !is_device(place) && !is_for_writing(flags) && prepare(place, false);
+    return add(readable ? place.path() : path);
+  });
+}
 
 SOFTHCA_OPEN_HOOKS(open, openat, __open_2, __openat_2, fopen, freopen)
 SOFTHCA_OPEN_HOOKS(open64, openat64, __open64_2, __openat64_2, fopen64, freopen64)

@@ -14,25 +14,19 @@
 namespace softhca::preload {
 namespace {
 
-constexpr std::string_view pci_links = "/sys/bus/pci/devices";
-constexpr std::array<Junction, 6> junctions{{
-    {"/sys/class", "infiniband"},
-    {"/sys/class/misc", control::rdma_cm_node},
-    {"/dev", "infiniband"},
-    {"/sys/devices", control::pci_host_bridge},
-    {pci_links.data(), control::pci_domain_prefix},
-    {"/sys/bus/pci/drivers", ""},
-}};
+using control::Junction;
+using control::junctions;
 
 /// Every path that needs our attention has a part that starts with one of these.
-constexpr std::array<std::string_view, 8> telltales{"infiniband",
+constexpr std::array<std::string_view, 9> telltales{"infiniband",
                                                     control::uverbs_node_prefix,
                                                     control::umad_node_prefix,
                                                     control::issm_node_prefix,
                                                     control::rdma_cm_node,
                                                     control::pci_domain_prefix,
                                                     control::pci_host_bridge,
-                                                    "pci/drivers/"};
+                                                    "pci/drivers/",
+                                                    "net/"};
 
 /// The directories that lie on the way to a junction. A path that starts with none of them, and
 /// with no telltale, stays where it is.
@@ -80,7 +74,16 @@ std::size_t tree_prefix_of(std::string_view path) {
   return is_within(path.substr(size), "") ? size : 0;
 }
 
-/// The length of the start of `path` that names an entry of the fabric in a junction, or 0.
+/// The length of the start of `path` that is an interface's link to its device, or 0.
+std::size_t interface_link_in(std::string_view path) {
+  constexpr std::string_view interfaces = "/net/", link = "/device";
+  const std::size_t start = path.find(interfaces);
+  if (!path.starts_with("/sys/") || start == path.npos) return 0;
+  const std::size_t end = std::min(path.find('/', start + interfaces.size()), path.size());
+  return is_within(path.substr(end), link) ? end + link.size() : 0;
+}
+
+/// The length of the start of `path` that names an entry of the fabric, or 0.
 std::size_t fabric_entry_in(std::string_view path) {
   for (const Junction& junction : junctions) {
     const std::string_view directory = junction.directory;
@@ -89,19 +92,21 @@ std::size_t fabric_entry_in(std::string_view path) {
       return std::min(path.find('/', directory.size() + 1), path.size());
     }
   }
-  return 0;
+  return interface_link_in(path);
 }
 
 /// Whether `path` is known to be no symbolic link, so that ".." after it can be taken literally.
 bool is_plain_directory(std::string_view path) {
   if (const std::size_t entry = fabric_entry_in(path); entry != 0) {
-    return entry == path.size() && !is_within(path, pci_links);
+    return entry == path.size() && !is_within(path, control::pci_links) &&
+           interface_link_in(path) == 0;
   }
   return std::any_of(junctions.begin(), junctions.end(),
                      [&](const Junction& junction) { return is_within(junction.directory, path); });
 }
 
 bool is_claimed_only_if_present(std::string_view path) {
+  if (interface_link_in(path) != 0) return true;
   return std::any_of(junctions.begin(), junctions.end(), [&](const Junction& junction) {
     return junction.prefix.empty() && is_within(path, junction.directory);
   });
@@ -110,10 +115,6 @@ bool is_claimed_only_if_present(std::string_view path) {
 std::string_view parent_of(std::string_view path) { return path.substr(0, path.rfind('/')); }
 
 }  // namespace
-
-std::span<const Junction> listed_junctions() {
-  return std::span(junctions).first(listed_junction_count);
-}
 
 void PathBuffer::append(std::string_view part) {
   valid_ = valid_ && size_ + part.size() < text_.size();

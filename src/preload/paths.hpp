@@ -5,21 +5,9 @@
 
 #include <array>
 #include <climits>
-#include <span>
 #include <string_view>
 
 namespace softhca::preload {
-
-/// A directory of the machine in which the fabric's entries appear.
-struct Junction {
-  const char* directory;
-  /// Entries that start so are the fabric's, and hide the machine's. Empty: those that it has.
-  std::string_view prefix;
-};
-
-/// Those whose listings show the fabric's entries too.
-std::span<const Junction> listed_junctions();
-inline constexpr std::size_t listed_junction_count = 3;
 
 /// A path of bounded length that needs no heap. What does not fit makes it invalid.
 class PathBuffer {

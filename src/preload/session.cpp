@@ -98,7 +98,7 @@ Result<> Session::attach() {
   SOFTHCA_TRY(connect_for_commands());
   SOFTHCA_LET(shared_file, make_shared_file("softhca-memory", memory::shared_file_size));
   SOFTHCA_LET(memory_file, open_own_memory());
-  UniqueFd maps = open_file("/proc/self/maps", O_RDONLY);
+  UniqueFd maps = open_own_maps();
   if (!maps) return refuse_with_errno();
   memory::SpaceHandles own{hide(std::move(shared_file)), hide(std::move(memory_file)),
                            static_cast<int>(::syscall(SYS_getpid)), place_canary()};
@@ -193,7 +193,7 @@ void Session::restore_descriptors() {
     });
   }
   if (lost(map_->descriptor())) {
-    descriptors::restore(map_->descriptor(), open_file("/proc/self/maps", O_RDONLY));
+    descriptors::restore(map_->descriptor(), open_own_maps());
   }
   errno = saved;
 }

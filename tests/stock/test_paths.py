@@ -61,6 +61,8 @@ def test_a_file_is_found_however_its_path_is_spelled(inside, command):
 @pytest.mark.parametrize("directory, added", [
     ("/sys/class", {"infiniband", "infiniband_mad", "infiniband_verbs"}),
     ("/dev", {"infiniband"}),
+    ("/sys/devices", {"pci50f7:00"}),
+    ("/sys/bus/pci/devices", {"50f7:00:00.0"}),
 ])
 def test_listings_show_the_machines_entries_and_the_fabrics(inside, directory, added):
     machine = {name for name in os.listdir(directory) if not name.startswith("infiniband")}
@@ -154,6 +156,59 @@ for function in libc.glob, libc.glob64:
     assert function(b"/sys/class/infini*/mlx4_*/ports/?", 0, None, byref(matches)) == 0
     assert matches.paths[:matches.count] == [DEVICE + b"/ports/1", DEVICE + b"/ports/2"]
 """,
+    "readdir_r": """
+libc.opendir.restype = c_void_p
+for function in libc.readdir_r, libc.readdir64_r:
+    stream, entry, found = c_void_p(libc.opendir(b"/dev")), create_string_buffer(280), c_void_p()
+    names = []
+    while function(stream, entry, byref(found)) == 0 and found:
+        names.append(ctypes.string_at(found.value + 19))
+    assert sorted(names) == sorted(os.listdir(b"/dev") + [b".", b".."]) and b"infiniband" in names
+""",
+    "nftw": """
+@ctypes.CFUNCTYPE(ctypes.c_int, c_char_p, c_void_p, ctypes.c_int, POINTER(ctypes.c_int))
+def visit(path, status, kind, base):
+    seen[path] = path[base[0]:]
+    return 0
+os.chdir("/sys/class")
+for function, start in (libc.nftw, b"/sys/class/infiniband"), (libc.nftw64, b"infiniband/"):
+    seen, top = {}, start.rstrip(b"/")
+    assert function(start, visit, 4, 1) == 0
+    assert seen == {top: b"infiniband", top + b"/mlx4_0": b"mlx4_0"}
+""",
+    "syscall": """
+from platform import machine
+OPENAT2, how = 437, create_string_buffer(24)
+libc.dlvsym.restype = c_void_p
+STATX, version = {"x86_64": (332, b"GLIBC_2.2.5"), "aarch64": (291, b"GLIBC_2.17")}[machine()]
+# As the loader would bind a program's call.
+syscall = libc._FuncPtr(libc.dlvsym(None, b"syscall", version))
+fd = syscall(OPENAT2, AT_FDCWD, DEVICE + b"/node_type", how, c_size_t(24))
+assert os.read(fd, 99) == b"1: CA\\n"
+status = create_string_buffer(256)
+assert syscall(STATX, AT_FDCWD, NODE, 0, 1, status) == 0
+assert stat.S_ISCHR(int.from_bytes(status[28:30], "little"))
+""",
+    "spawn's addopen": """
+opening = (os.POSIX_SPAWN_OPEN, 0, DEVICE + b"/node_type", os.O_RDONLY, 0)
+child = os.posix_spawnp("grep", ["grep", "-qx", "1: CA"], {}, file_actions=[opening])
+assert os.waitpid(child, 0)[1] == 0
+""",
+    "an empty GID row": """
+for table in b"types", b"ndevs":
+    fd = os.open(DEVICE + b"/ports/2/gid_attrs/" + table + b"/127", os.O_RDONLY)
+    assert libc.read(fd, create_string_buffer(9), 9) == -1 and ctypes.get_errno() == errno.EINVAL
+""",
+    "an interface's device": """
+[interface] = os.listdir(DEVICE + b"/device/net")
+link = b"/sys/class/net/" + interface + b"/device"
+assert os.path.realpath(link) == os.path.realpath(DEVICE + b"/device")
+assert os.listdir(link + b"/infiniband") == [b"mlx4_0"]
+""",
+    "the configuration space": """
+space = open(DEVICE + b"/device/config", "rb").read()
+assert len(space) == 256 and space[:4].hex() == "b3150710" and space[9:12].hex() == "008002"
+""",
     "a write to sysfs": """
 assert libc.open(DEVICE + b"/ports/1/gids/9", os.O_WRONLY) == -1
 assert ctypes.get_errno() == errno.EACCES
@@ -188,6 +243,24 @@ assert socket.socket(fileno=route).type == socket.SOCK_RAW
 @pytest.mark.parametrize("name", CALLS)
 def test_libc_calls_behave_as_with_a_real_adapter(inside, name):
     assert inside(sys.executable, "-c", PRELUDE + CALLS[name] + "print('done')") == ["done"]
+
+
+def test_a_file_that_is_held_open_gives_fresh_values(fabric, compile_c):
+    probe = compile_c("gcc", "late_user.c", "-libverbs")
+    assert fabric.run(sys.executable, "-c", f"""if True:
+        import os, subprocess
+        os.chdir("{DEVICE}/ports/1")
+        state = os.open("state", os.O_RDONLY)
+        sent, received = (os.open(f"counters/port_{{way}}_packets", 0) for way in ("xmit", "rcv"))
+        for read in (lambda: os.pread(sent, 99, 0),
+                     lambda: os.lseek(received, 0, 0) or os.read(received, 99)):
+            before = int(read())
+            subprocess.run("{probe}", check=True, capture_output=True)
+            print(int(read()) - before >= 98)
+        for change in "down", "up":
+            subprocess.run(["{fabric.softhca}", "port", "mlx4_0:1", change], check=True)
+            print(os.pread(state, 99, 0).decode(), end="")
+        """) == "True\nTrue\n1: DOWN\n4: ACTIVE\n"
 
 
 CANCELLED_OPEN = r"""

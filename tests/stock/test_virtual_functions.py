@@ -121,7 +121,7 @@ def test_devices_hides_the_others_everywhere_and_from_children_too(make_fabric):
     words = fabric.run(*on(fabric, "MLX4_1", "sh", "-c", script)).split()
     assert words == [
         "rdma_cm", "umad2", "uverbs1", "mlx4_1", "abi_version", "uverbs1", "mlx4_1",
-        "mlx4_1", "mlx4_1:", "mlx4_1", "mlx4_0", "/sys/class/infiniband",
+        "mlx4_1", "mlx4_1:", "mlx4_1", "mlx4_0", "mlx4_1", "/sys/class/infiniband",
         "/sys/devices/pci50f7:00/50f7:01:00.0/infiniband/mlx4_1", "hidden"]
     assert fabric.run(*on(fabric, "mthca0,qedr0", "ls", "/sys/class/infiniband")) == (
         "mthca0\nqedr0\n")

@@ -77,7 +77,7 @@ TEST_F(SysfsTree, AChangedRowLeavesTheRowsThatWereEqualAlone) {
   device_.ports[0].gids[1] = {};
   ASSERT_TRUE(tree_->update(device_));
   EXPECT_EQ(read("ports/1/gids/1"), read("ports/1/gids/0"));
-  EXPECT_TRUE(std::filesystem::is_empty(path("ports/1/gid_attrs/ndevs")));
+  EXPECT_EQ(read("ports/1/gid_attrs/ndevs/1"), "unreadable");
   EXPECT_FALSE(std::filesystem::exists(path("device/net")));
 }
 

@@ -23,6 +23,8 @@ using namespace std::chrono_literals;
 constexpr std::size_t max_name_length = 64;
 /// Leaves room for the longest path in the sysfs tree.
 constexpr std::size_t max_runtime_length = 3500;
+/// The group's search bit is also the mask of the ACL that `--allow-user` sets.
+constexpr mode_t closed_to_others = S_IRGRP | S_IWGRP | S_IRWXO;
 constexpr const char* advice = "; set SOFTHCA_RUNTIME_DIR to a directory of your own";
 
 std::string name_in_shared_directory() { return "softhca-" + std::to_string(::geteuid()); }
@@ -215,7 +217,7 @@ Outcome<UniqueFd> connect_if_mounted(const FabricDirectory& fabric) {
       (status.stx_attributes & STATX_ATTR_MOUNT_ROOT) == 0) {
     return UniqueFd();
   }
-  SOFTHCA_TRY(check_trusted("fabric directory", path, S_IRWXG | S_IRWXO));
+  SOFTHCA_TRY(check_trusted("fabric directory", path, closed_to_others));
   auto connection = connect_to(path.c_str());
   if (connection) return std::move(*connection);
   return cannot("reach the fabric that is mounted at", path, connection.error().error_number());
@@ -251,7 +253,7 @@ RuntimeLock::~RuntimeLock() {
 
 Outcome<UniqueFd> RuntimeLock::connect() const {
   const std::string path = fabric_.path();
-  SOFTHCA_LET(present, check_trusted("fabric directory", path, S_IRWXG | S_IRWXO));
+  SOFTHCA_LET(present, check_trusted("fabric directory", path, closed_to_others));
   if (!present) return UniqueFd();
   auto connection = connect_to(path.c_str());
   if (connection) return std::move(*connection);

@@ -103,7 +103,7 @@ Result<UniqueFd> connect_to(const char* directory) {
   ucred peer{};
   socklen_t size = sizeof peer;
   if (::syscall(SYS_getsockopt, socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 ||
-      peer.uid != ::geteuid()) {
+      !is_trusted(peer.uid)) {
     return refuse(reasons::SystemError{EPERM});
   }
   return std::move(socket);

@@ -2,10 +2,18 @@
 // cancellation point or raises a signal.
 #pragma once
 
+#include <unistd.h>
+
+#include <optional>
+
 #include "abi/control/protocol.hpp"
 #include "softhca/reason.hpp"
 
 namespace softhca::control {
+
+/// Whose fabric `run` has said this is, if that may be another user.
+inline constinit std::optional<uid_t> named_owner;
+inline bool is_trusted(uid_t owner) { return owner == ::geteuid() || named_owner == owner; }
 
 /// A blocking, close-on-exec connection to the daemon of the fabric in `directory`, whose path may
 /// have any length.

@@ -1,6 +1,8 @@
 #include "abi/sysfs/attributes.hpp"
 
+#include <fcntl.h>
 #include <fmt/format.h>
+#include <linux/pci_regs.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -8,6 +10,7 @@
 
 #include "abi/control/device_nodes.hpp"
 #include "abi/control/tree_layout.hpp"
+#include "base/system.hpp"
 
 namespace softhca::sysfs {
 namespace {
@@ -77,6 +80,36 @@ std::string cpu_mask(long count) {
   return mask + "\n";
 }
 
+/// The configuration space of a PCI Express endpoint with 8 lanes of 8 GT/s, and no BARs.
+std::string pci_configuration(const Device& device) {
+  constexpr std::uint32_t express = 0x60, version_2 = 2;
+  constexpr std::uint32_t link = PCI_EXP_LNKSTA_CLS_8_0GB | PCI_EXP_LNKSTA_NLW_X8;
+  std::string space(PCI_CFG_SPACE_SIZE, '\0');
+  const auto put = [&](std::size_t at, std::uint32_t value) {
+    for (; value != 0; value >>= 8) space[at++] = static_cast<char>(value);
+  };
+  for (const std::size_t at : {PCI_VENDOR_ID, PCI_SUBSYSTEM_VENDOR_ID}) put(at, device.pci_vendor);
+  for (const std::size_t at : {PCI_DEVICE_ID, PCI_SUBSYSTEM_ID}) put(at, device.pci_device);
+  put(PCI_COMMAND, PCI_COMMAND_MEMORY | PCI_COMMAND_MASTER);
+  put(PCI_STATUS, PCI_STATUS_CAP_LIST);
+  put(PCI_CLASS_REVISION, network_controller_class << 8 | (device.hardware_revision & 0xff));
+  put(PCI_CAPABILITY_LIST, express);
+  put(express + PCI_CAP_LIST_ID, PCI_CAP_ID_EXP);
+  put(express + PCI_EXP_FLAGS, version_2);
+  put(express + PCI_EXP_LNKCAP, link);
+  put(express + PCI_EXP_LNKSTA, link);
+  return space;
+}
+
+/// Six BARs and the ROM, all unused.
+std::string pci_resources() {
+  std::string text;
+  for (int row = 0; row <= PCI_STD_NUM_BARS; ++row) {
+    text += fmt::format("0x{0:016x} 0x{0:016x} 0x{0:016x}\n", 0);
+  }
+  return text;
+}
+
 Attributes device_node_attributes(std::string_view node, dev_t number) {
   return {{"dev", fmt::format("{}:{}\n", major(number), minor(number))},
           {"uevent", fmt::format("MAJOR={}\nMINOR={}\nDEVNAME=infiniband/{}\nDEVMODE=0666\n",
@@ -84,6 +117,15 @@ Attributes device_node_attributes(std::string_view node, dev_t number) {
 }
 
 }  // namespace
+
+const char* unreadable_file() {
+  static constexpr const char* path = "/sys/class/net/lo/speed";
+  static const bool refuses = [] {
+    char first = 0;
+    return ::read(open_file(path, O_RDONLY).get(), &first, 1) < 0 && errno == EINVAL;
+  }();
+  return refuses ? path : nullptr;
+}
 
 std::string pci_address(const Device& device) {
   return fmt::format("{}{:02x}:{:02x}.0", control::pci_domain_prefix, device.index % 256,
@@ -109,6 +151,9 @@ Attributes pci_attributes(const Device& device) {
       {"class", fmt::format("0x{:06x}\n", network_controller_class)},
       {"revision", fmt::format("0x{:02x}\n", device.hardware_revision & 0xff)},
       {"modalias", modalias},
+      {"config", pci_configuration(device)},
+      {"resource", pci_resources()},
+      {"irq", "0\n"},
       {"numa_node", "-1\n"},
       {"local_cpus", cpu_mask(cpus)},
       {"local_cpulist", cpus == 1 ? "0\n" : fmt::format("0-{}\n", cpus - 1)},
@@ -187,10 +232,10 @@ std::vector<Table> port_tables(const Port& port) {
   Table pkeys{"pkeys"};
   for (const GidEntry& entry : port.gids) {
     gids.rows.push_back(gid_text(entry.gid));
-    // Linux fails a read of an empty row's attributes with EINVAL, which a real file cannot do.
-    // libibverbs takes this type, and a missing interface, to mean the same.
-    const bool routable = !entry.gid.empty() && entry.type == GidType::roce_v2;
-    types.rows.emplace_back(routable ? "RoCE v2\n" : "IB/RoCE v1\n");
+    // libibverbs takes EINVAL to mean the first type, and a missing file for an error.
+    const char* type = entry.gid.empty() && unreadable_file() != nullptr ? "" : "IB/RoCE v1\n";
+    if (!entry.gid.empty() && entry.type == GidType::roce_v2) type = "RoCE v2\n";
+    types.rows.emplace_back(type);
     const std::string interface = interface_of(entry);
     interfaces.rows.push_back(interface.empty() ? "" : interface + "\n");
   }

@@ -14,11 +14,16 @@ struct Attribute {
 };
 using Attributes = std::vector<Attribute>;
 
-/// A directory whose files are named by their row's number. A row without text has no file.
+/// A directory whose files are named by their row's number. Reading a row without text fails with
+/// EINVAL, as on Linux.
 struct Table {
   const char* name;
   std::vector<std::string> rows;
 };
+
+/// A file of the machine's that cannot be read, for a row without text to link to. Null if it has
+/// none: such a row then has no file.
+const char* unreadable_file();
 
 std::string pci_address(const Device& device);
 std::string uverbs_name(const Device& device);

@@ -30,13 +30,15 @@ class Folder {
   /// Keeps the file's identity, for readers that hold it open.
   [[nodiscard]] Result<> overwrite(const std::string& name, std::string_view text) const;
 
-  /// Writes what differs from `before`, which is empty at first. Readers see whole texts only.
+  /// Writes what differs from `before`, which is empty at first.
   [[nodiscard]] Result<> write(const Attributes& before, const Attributes& now) const;
   [[nodiscard]] Result<> write(const Table& before, const Table& now) const;
 
  private:
   explicit Folder(UniqueFd directory) : directory_(std::move(directory)) {}
-  [[nodiscard]] Result<> replace(const std::string& name, std::string_view text) const;
+  [[nodiscard]] UniqueFd open_for_writing(const std::string& name) const;
+  [[nodiscard]] Result<> add_row(const std::string& name, std::string_view text) const;
+  [[nodiscard]] Result<> change_row(const std::string& name, std::string_view text) const;
 
   UniqueFd directory_;
 };

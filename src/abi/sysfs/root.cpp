@@ -1,5 +1,7 @@
 #include "abi/sysfs/root.hpp"
 
+#include <filesystem>
+
 #include "abi/control/device_nodes.hpp"
 #include "abi/control/tree_layout.hpp"
 #include "base/result.hpp"
@@ -40,6 +42,30 @@ Result<> Root::add_rdma_cm(std::uint32_t abi_version) const {
   SOFTHCA_LET(folder, sys_.enter("class/misc/" + name));
   SOFTHCA_TRY(folder.write({}, rdma_cm_attributes(abi_version)));
   return nodes_.add_file(name, "", 0666);
+}
+
+Result<> Root::link_interfaces(const std::vector<InterfaceLink>& links) {
+  std::map<std::string, std::string> wanted;
+  for (const auto& [interface, device_index, path] : links) {
+    if (!shown_.has(device_index)) continue;
+    wanted.emplace("class/net/" + interface, path);
+    // For programs that follow links one by one. The views share this part with the whole tree.
+    std::error_code error;
+    const std::string real = std::filesystem::canonical("/sys/class/net/" + interface, error);
+    if (shown_.text().empty() && real.starts_with("/sys/devices/")) {
+      wanted.emplace(real.substr(real.find("devices/")), path);
+    }
+  }
+  if (wanted == linked_) return {};
+  for (const auto& [place, path] : linked_) sys_.remove(place + "/device");
+  for (const auto& [place, path] : wanted) {
+    std::string up = "../";
+    for (const char letter : place) up += letter == '/' ? "../" : "";
+    SOFTHCA_LET(folder, sys_.enter(place));
+    SOFTHCA_TRY(folder.add_link("device", up + path));
+  }
+  linked_ = std::move(wanted);
+  return {};
 }
 
 }  // namespace softhca::sysfs

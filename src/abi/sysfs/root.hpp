@@ -2,6 +2,10 @@
 // and so has each view, whose entries link into the whole tree so that attributes stay live.
 #pragma once
 
+#include <map>
+#include <string>
+#include <vector>
+
 #include "abi/sysfs/folder.hpp"
 #include "base/device_set.hpp"
 
@@ -18,6 +22,13 @@ struct ClassEntry {
   [[nodiscard]] std::string name() const { return path.substr(path.rfind('/') + 1); }
 };
 
+struct InterfaceLink {
+  std::string interface;
+  std::uint32_t device_index = 0;
+  /// Of the device's PCI function, below sys/.
+  std::string path;
+};
+
 class Root {
  public:
   /// In a fabric's directory, without devices.
@@ -28,6 +39,8 @@ class Root {
   [[nodiscard]] Result<> add(std::uint32_t device_index, const ClassEntry& entry) const;
   void remove(std::uint32_t device_index, const ClassEntry& entry) const;
   [[nodiscard]] Result<> add_rdma_cm(std::uint32_t abi_version) const;
+  /// Makes /sys/class/net/IF/device of each interface lead to the first function that it shows.
+  [[nodiscard]] Result<> link_interfaces(const std::vector<InterfaceLink>& links);
 
  private:
   Root(Folder sys, Folder nodes, const DeviceSet& shown)
@@ -36,6 +49,8 @@ class Root {
   Folder sys_;
   Folder nodes_;
   DeviceSet shown_;
+  /// Where the link in each interface's directory leads; both below sys/.
+  std::map<std::string, std::string> linked_;
 };
 
 }  // namespace softhca::sysfs

@@ -39,6 +39,9 @@ std::string port_path(const Device& device, std::size_t number) {
   return node_path(device) + "/ports/" + std::to_string(number);
 }
 
+/// Soft-RoCE is not.
+bool is_on_pci_bus(const Device& device) { return device.pci_vendor != 0; }
+
 std::string function_count_path(const Device& device) {
   return pci_path(device) + "/" + std::string(control::function_count_file);
 }
@@ -121,6 +124,7 @@ Result<> add_pci_function(const Folder& sys, const Device& device) {
   SOFTHCA_TRY(pci.add_link("driver", "../../../" + driver));
   SOFTHCA_TRY(pci.add_link("subsystem", "../../../bus/pci"));
   SOFTHCA_TRY(add_link(sys, driver, pci_address(device), "../../../../" + pci_path(device)));
+  if (!is_on_pci_bus(device)) return {};
   return add_link(sys, "bus/pci/devices", pci_address(device), "../../../" + pci_path(device));
 }
 
@@ -159,6 +163,18 @@ struct Tree::State {
     return {};
   }
 
+  Result<> link_interfaces() {
+    std::vector<InterfaceLink> links;
+    for (const auto& [index, written] : devices) {
+      if (!is_on_pci_bus(written.device)) continue;
+      for (const std::string& interface : network_interfaces(written.device)) {
+        links.push_back({interface, index, pci_path(written.device)});
+      }
+    }
+    for (auto& [name, root] : roots) SOFTHCA_TRY(root.link_interfaces(links));
+    return {};
+  }
+
   Folder fabric;
   /// By the text of what they show, which puts the whole tree's first.
   std::map<std::string, Root> roots;
@@ -192,7 +208,7 @@ Result<> Tree::add_view(const DeviceSet& shown) {
   };
   const Result<> made = make();
   if (!made) state_->fabric.remove_all(std::string(control::tree_root.substr(1)) + shown.text());
-  return made;
+  return made.and_then([&] { return state_->link_interfaces(); });
 }
 
 Result<> Tree::update(const Device& device) {
@@ -208,8 +224,9 @@ Result<> Tree::update(const Device& device) {
       SOFTHCA_TRY(sys.overwrite(function_count_path(device),
                                 std::to_string(device.virtual_functions) + "\n"));
     }
+    const bool moved = network_interfaces(written) != network_interfaces(device);
     written = device;
-    return {};
+    return moved ? state_->link_interfaces() : Result<>{};
   }
 
   SOFTHCA_TRY(add_pci_function(sys, device));
@@ -218,6 +235,7 @@ Result<> Tree::update(const Device& device) {
   SOFTHCA_TRY(uverbs.write({}, uverbs_attributes(device)));
   WrittenDevice& written =
       state_->devices[device.index] = {device, std::vector<WrittenCounters>(device.ports.size())};
+  if (!network_interfaces(device).empty()) SOFTHCA_TRY(state_->link_interfaces());
   SOFTHCA_TRY(state_->add_to_class(written, {"infiniband", node_path(device)}));
   return state_->add_to_class(written, {"infiniband_verbs", uverbs_path(device), true});
 }
@@ -236,6 +254,7 @@ void Tree::remove(std::uint32_t device_index) {
   sys.remove("bus/pci/drivers/" + device.driver + "/" + pci_address(device));
   sys.remove("bus/pci/devices/" + pci_address(device));
   sys.remove_all(pci_path(device));
+  static_cast<void>(state_->link_interfaces());
 }
 
 std::optional<std::uint32_t> Tree::owner_of_function_count(std::uint64_t inode) const {

@@ -88,7 +88,7 @@ void for_each_line(int file, Visitor visit) {
 void look_up_touched(AddressRange range, const std::function<void(AddressRange)>& visit) {
   constexpr std::uint64_t present_or_swapped = 3ULL << 62;
   const std::uint64_t page = page_size();
-  const UniqueFd pagemap = open_file("/proc/self/pagemap", O_RDONLY);
+  const UniqueFd pagemap = open_file("/proc/thread-self/pagemap", O_RDONLY);
   std::vector<std::uint64_t> entries(1000);
   AddressRange run{range.begin, range.begin};
   while (pagemap && run.end < range.end) {
