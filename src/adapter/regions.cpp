@@ -54,7 +54,8 @@ Result<> Region::check(const Translation& translation) {
   if ((address ^ iova) % page_size() != 0) {
     return refuse(reasons::InvalidValue{Quantity::region_address, iova});
   }
-  if (length == 0 || address + length < address || page_ceil(address + length) < address) {
+  // Linux counts pages, so an empty region inside a page has one.
+  if (address + length < address || page_ceil(address + length) <= page_floor(address)) {
     return refuse(reasons::InvalidValue{Quantity::region_length, length});
   }
   return {};

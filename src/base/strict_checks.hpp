@@ -26,13 +26,15 @@ enum class Check : std::uint8_t {
   default_memlock,
   lid,
   keys,
+  privilege,
+  machine,
   leaks,
 };
 
 inline constexpr std::array<std::string_view, raw(Check::leaks) + 1> check_names{
-    "send-buffer", "delay",       "shuffle",         "rnr",        "write-order", "fence",
-    "poison",      "lost-memory", "dereg",           "read-depth", "notify",      "error-fields",
-    "cq-size",     "memlock",     "default-memlock", "lid",        "keys",        "leaks"};
+    "send-buffer",     "delay", "shuffle",    "rnr",       "write-order",  "fence",   "poison",
+    "lost-memory",     "dereg", "read-depth", "notify",    "error-fields", "cq-size", "memlock",
+    "default-memlock", "lid",   "keys",       "privilege", "machine",      "leaks"};
 
 /// All zero is a fabric that is not strict.
 class Checks {

@@ -24,6 +24,7 @@ PortInfo describe(const adapter::Adapter& adapter, const adapter::Port& port) {
           .mtu = port.mtu(),
           .rate = wire::rate_code(port.lanes(), port.speed()),
           .ack_delay = adapter.limits().ack_delay,
+          .flushes = adapter.limits().placement,
           .gids = {gids.begin(), gids.end()},
           .pkeys = {port.pkeys().begin(), port.pkeys().end()}};
 }

@@ -42,6 +42,8 @@ struct PortInfo {
   std::uint8_t rate = 0;
   /// The adapter acknowledges within 4.096 µs × 2^ack_delay.
   std::uint8_t ack_delay = 0;
+  /// Its QPs can serve the FLUSH operation.
+  bool flushes = false;
   /// By index. An unused row has an empty GID.
   std::vector<GidEntry> gids;
   std::vector<Pkey> pkeys;

@@ -5,6 +5,19 @@
 #include "preload/session.hpp"
 
 namespace softhca::preload {
+namespace {
+
+constinit std::atomic<Instant> death_noticed{never};
+
+}  // namespace
+
+bool polling_is_in_vain() {
+  constexpr Duration grace = std::chrono::seconds(1);
+  const Instant noticed = death_noticed.load();
+  if (noticed == never || monotonic_now() - noticed < grace) return false;
+  errno = EIO;
+  return true;
+}
 
 bool face_daemons_death() {
   Session* session = Session::current();
@@ -17,10 +30,10 @@ bool face_daemons_death() {
   if (std::exchange(flushing, true)) return true;
   // The child of a fork gets no session of a dead daemon, so it never comes this far.
   static constinit std::mutex mutex;
-  static constinit bool failed = false;
   const int saved = errno;
   const std::lock_guard lock(mutex);
-  if (!std::exchange(failed, true)) {
+  if (death_noticed.load() == never) {
+    death_noticed = monotonic_now();
     explanations::say("the fabric's daemon has ended, so its adapters have failed");
     engine::fail_orphaned_qps(engine);
   }

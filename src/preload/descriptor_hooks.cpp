@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <linux/close_range.h>
 #include <sys/ioctl.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <climits>
@@ -32,6 +33,21 @@ bool may_be_file(int fd) { return descriptors::mark_of(fd) == Mark::file; }
 [[gnu::noinline]] ssize_t write_marked(int fd, const void* bytes, size_t size) {
   const std::optional<ssize_t> written = write_file(fd, bytes, size);
   return written ? *written : write_unmarked(fd, bytes, size);
+}
+
+/// As Linux does for a device without vectored calls: one call for each buffer, up to a short one.
+template <class Transfer>
+[[gnu::noinline]] ssize_t for_each_buffer(int fd, const iovec* buffers, int count,
+                                          Transfer transfer) {
+  ssize_t total = 0;
+  for (const iovec& buffer : std::span(buffers, count)) {
+    if (buffer.iov_len == 0) continue;
+    const ssize_t size = transfer(fd, buffer.iov_base, buffer.iov_len);
+    if (size < 0) return total != 0 ? total : size;
+    total += size;
+    if (static_cast<size_t>(size) != buffer.iov_len) break;
+  }
+  return total;
 }
 
 /// To the program, the library's own descriptors are not open.
@@ -130,6 +146,20 @@ SOFTHCA_HOOK ssize_t write(int fd, const void* bytes, size_t size) {
                                         : write_marked(fd, bytes, size);
   }
   return write_unmarked(fd, bytes, size);
+}
+
+SOFTHCA_HOOK ssize_t readv(int fd, const iovec* buffers, int count) {
+  if (may_be_file(fd) && count > 0 && descriptors::find(fd)) {
+    return for_each_buffer(fd, buffers, count, read);
+  }
+  return SOFTHCA_NEXT(readv)(fd, buffers, count);
+}
+
+SOFTHCA_HOOK ssize_t writev(int fd, const iovec* buffers, int count) {
+  if (may_be_file(fd) && count > 0 && descriptors::find(fd)) {
+    return for_each_buffer(fd, buffers, count, write);
+  }
+  return SOFTHCA_NEXT(writev)(fd, buffers, count);
 }
 
 SOFTHCA_HOOK int ioctl(int fd, unsigned long request, ...) noexcept {

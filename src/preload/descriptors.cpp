@@ -97,6 +97,13 @@ bool same_file(const OpenFile& a, const OpenFile& b) {
   return a.device == b.device && a.inode == b.inode && a.position == b.position;
 }
 
+/// Where our own descriptors start. Programs choose round numbers for `dup2`, and those that use
+/// `select` need the ones below 1024. A still higher floor would only make the kernel's table
+/// larger.
+long floor_under(rlim_t allowed) {
+  return static_cast<long>(std::min<rlim_t>(allowed, 2048) * 5 / 8 + 3);
+}
+
 }  // namespace
 
 std::optional<OpenFile> find(int fd) {
@@ -128,6 +135,22 @@ bool remember(int fd, OpenFile file) {
   return true;
 }
 
+bool is_open(control::FileId id) {
+  const std::lock_guard lock(table_mutex);
+  bool open = false;
+  for_each_file(0, limit, [&](int /*fd*/, const OpenFile& file) { open = open || file.id == id; });
+  return open;
+}
+
+std::vector<OpenFile> channels_of(control::FileId context) {
+  const std::lock_guard lock(table_mutex);
+  std::vector<OpenFile> channels;
+  for_each_file(0, limit, [&](int /*fd*/, const OpenFile& file) {
+    if (file.context == context && file.id != control::FileId::none) channels.push_back(file);
+  });
+  return channels;
+}
+
 void set_id(const OpenFile& file, control::FileId id) {
   const std::lock_guard lock(table_mutex);
   for_each_file(0, limit, [&](int /*fd*/, OpenFile& other) {
@@ -149,7 +172,7 @@ UniqueFd hide(UniqueFd fd) {
   if (!fd) return fd;
   rlimit allowed{};
   ::getrlimit(RLIMIT_NOFILE, &allowed);
-  const long floor = static_cast<long>(std::min<rlim_t>(allowed.rlim_cur, 1024) / 2);
+  const long floor = floor_under(allowed.rlim_cur);
   if (UniqueFd moved(::syscall(SYS_fcntl, fd.get(), F_DUPFD_CLOEXEC, floor)); moved)
     fd = std::move(moved);
   if (fd.get() < limit) guard(fd.get());

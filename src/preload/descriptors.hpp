@@ -32,6 +32,10 @@ struct OpenFile {
   /// The N of the device's name.
   std::uint32_t adapter = 0;
   std::uint32_t channel = 0;
+  /// Of a completion channel: the uverbs file that made it.
+  control::FileId context{};
+  /// Of an rdma_cm channel: who opened it.
+  uid_t user = 0;
   /// Filled in by `remember`.
   dev_t device = 0;
   ino_t inode = 0;
@@ -60,6 +64,9 @@ std::optional<OpenFile> find(int fd);
 std::optional<OpenFile> find_recent(int fd);
 /// False if the number is too high.
 bool remember(int fd, OpenFile file);
+bool is_open(control::FileId id);
+/// The completion channels that a uverbs file has made.
+std::vector<OpenFile> channels_of(control::FileId context);
 /// For every descriptor of that file.
 void set_id(const OpenFile& file, control::FileId id);
 

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <rdma/ib_user_verbs.h>
+#include <sys/ioctl.h>
 
 #include <string>
 
@@ -59,13 +60,20 @@ OpenFile file_named(std::string_view node_name) {
   if (const auto node = control::mad_node_of(node_name)) {
     return {.kind = node->is_issm ? FileKind::issm : FileKind::umad, .adapter = node->index};
   }
-  return {.kind = FileKind::rdma_cm};
+  return {.kind = FileKind::rdma_cm, .user = ::geteuid()};
+}
+
+void add_token(Session& session, const OpenFile& channel) {
+  session.engine().surroundings().signal(adapter::ChannelId{channel.channel});
 }
 
 void close_file(Session& session, const OpenFile& file) {
   if (file.id == FileId::none) return;
   static_cast<void>(session.call({.header = {.request = Request::close_file, .file = file.id}}));
-  if (file.kind == FileKind::uverbs) release_uverbs(session, file.id);
+  if (file.kind == FileKind::uverbs) {
+    release_uverbs(session, file.id);
+    for (const OpenFile& channel : descriptors::channels_of(file.id)) add_token(session, channel);
+  }
   if (file.kind == FileKind::completion_channel)
     session.forget_channel(adapter::ChannelId{file.channel});
 }
@@ -93,21 +101,14 @@ Result<OpenFile> make_own(Session& session, int fd, OpenFile file) {
   return file;
 }
 
-/// An event channel that came by fork starts afresh, with a pipe that is not the parent's.
-Result<> renew_cm_channel(int fd) {
-  const std::lock_guard lock(Session::mutex());
-  // Another thread may have been first.
-  const auto known = descriptors::find(fd);
-  if (known && known->id != FileId::none) return {};
-  SOFTHCA_LET(session, Session::join());
-  SOFTHCA_LET(reply, open_node(*session, control::rdma_cm_node));
-  const OpenFile file{.kind = FileKind::rdma_cm, .id = reply.header.other_file};
-  const int fresh = reply.descriptors.empty() ? -1 : reply.descriptors[0].get();
-  ::syscall(SYS_fcntl, fresh, F_SETFL, ::syscall(SYS_fcntl, fd, F_GETFL));
-  const int flags = ::syscall(SYS_fcntl, fd, F_GETFD) == FD_CLOEXEC ? O_CLOEXEC : 0;
-  if (::syscall(SYS_dup3, fresh, fd, flags) >= 0 && descriptors::remember(fd, file)) return {};
-  close_file(*session, file);
-  return refuse(reasons::SystemError{EMFILE});
+/// Of a thread whose descriptor another has closed. Linux goes on waiting, but ends the wait for a
+/// completion event with the context.
+ssize_t wait_without_descriptor(const OpenFile& file) {
+  if (file.kind != FileKind::completion_channel) return ::pause();
+  while (descriptors::is_open(file.context)) {
+    if (::poll(nullptr, 0, 50) < 0) return -1;
+  }
+  return 0;
 }
 
 /// As `read` of one byte. A cancellation point.
@@ -119,9 +120,9 @@ ssize_t wait_for_token(int fd, const OpenFile& file) {
   explanations::end_wait();
   if (face_daemons_death()) return 0;
   if (tokens != 0) return tokens;
-  // The pipe also hangs up when another thread closes the descriptor. Linux would go on waiting.
+  // The pipe also hangs up when another thread closes the descriptor.
   const auto now = descriptors::find(fd);
-  return now && now->inode == file.inode ? 0 : ::pause();
+  return now && now->inode == file.inode ? 0 : wait_without_descriptor(file);
 }
 
 /// Empty if the event has been purged.
@@ -139,14 +140,32 @@ Result<Bytes> take_async_event(Session& session, const OpenFile& file) {
 
 /// For a completion channel that has had a token and no event.
 bool has_lost_device(Session& session, const OpenFile& file) {
+  if (!descriptors::is_open(file.context)) {
+    // For the next reader.
+    add_token(session, file);
+    return true;
+  }
   if (!session.adapter(file.adapter).is_virtual()) return false;
   const std::lock_guard lock(Session::mutex());
   const auto reply = session.call({.header = {.request = Request::read_file, .file = file.id}});
   return !reply && reply.error().error_number() == EIO;
 }
 
+/// A full pipe loses tokens. So the reader of a long backlog fills it up again, and by the time
+/// that all events fit, each has its token.
+void replace_lost_tokens(Session& session, int fd, const OpenFile& file) {
+  const auto page = static_cast<long>(page_size());
+  const long waiting = session.cq_events_waiting(file.adapter, adapter::ChannelId{file.channel});
+  if (waiting < page / 4) return;
+  // The page that is being read takes no more.
+  const long room = std::max(::syscall(SYS_fcntl, fd, F_GETPIPE_SZ) - page, page / 2);
+  int tokens = 0;
+  if (waiting < room - page || ::syscall(SYS_ioctl, fd, FIONREAD, &tokens) != 0) return;
+  for (; tokens < std::min(waiting, room); ++tokens) add_token(session, file);
+}
+
 /// After a token has been read, or the pipe has hung up. 0: wait again.
-Result<std::size_t> take_event(const OpenFile& file, bool hung_up, void* to) {
+Result<std::size_t> take_event(int fd, const OpenFile& file, bool hung_up, void* to) {
   Session* session = Session::current();
   Bytes event;
   if (file.kind == FileKind::async_events) {
@@ -155,6 +174,7 @@ Result<std::size_t> take_event(const OpenFile& file, bool hung_up, void* to) {
   } else if (const auto cq =
                  session->take_cq_event(file.adapter, adapter::ChannelId{file.channel})) {
     event = to_bytes(ib_uverbs_comp_event_desc{*cq});
+    replace_lost_tokens(*session, fd, file);
   } else if (!hung_up && has_lost_device(*session, file)) {
     return refuse(reasons::DeviceFailed{});
   }
@@ -194,11 +214,21 @@ ssize_t give_cm_command(const OpenFile& file, ByteView written) {
   return send_cm_command(file, written, UnreadEvents::purge);
 }
 
-ssize_t write_cm_command(int fd, OpenFile file, ByteView written) {
-  if (file.id == FileId::none) {
-    if (as_system_call([&] { return renew_cm_channel(fd).map([] { return 0; }); }) < 0) return -1;
-    file = descriptors::find(fd).value_or(file);
+/// Linux serves the descriptor only under the credentials that opened it, and a child has its own.
+[[gnu::noinline]] ssize_t refuse_other_credentials(const OpenFile& file, ByteView written) {
+  // A child that tidies up what it has inherited does no harm.
+  if (!destroys_cm_id(written)) {
+    explanations::say(
+        std::string(
+            "an rdma_cm call failed with EACCES, as on Linux: its event channel was made before ") +
+        (file.inherited ? "fork" : "the process changed its user") +
+        "\n  call rdma_create_event_channel afterwards");
   }
+  return fail_with(EACCES);
+}
+
+ssize_t write_cm_command(int fd, const OpenFile& file, ByteView written) {
+  if (file.inherited || file.user != ::geteuid()) return refuse_other_credentials(file, written);
   return asks_for_cm_event(written) ? take_cm_event(fd, file, written)
                                     : give_cm_command(file, written);
 }
@@ -296,7 +326,7 @@ ssize_t read_file(int fd, const OpenFile& file, void* bytes, std::size_t size) {
   for (;;) {
     const ssize_t tokens = wait_for_token(fd, file);
     if (tokens < 0) return -1;
-    const ssize_t taken = as_system_call([&] { return take_event(file, tokens == 0, bytes); });
+    const ssize_t taken = as_system_call([&] { return take_event(fd, file, tokens == 0, bytes); });
     if (taken != 0) return taken;
   }
 }

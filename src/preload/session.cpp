@@ -335,6 +335,15 @@ std::optional<std::uint64_t> Session::take_cq_event(std::uint32_t adapter_index,
   return cq != nullptr ? std::optional(cq->user_handle) : std::nullopt;
 }
 
+long Session::cq_events_waiting(std::uint32_t adapter_index, adapter::ChannelId channel) {
+  const std::lock_guard lock(channels_mutex_);
+  long waiting = 0;
+  for (const adapter::Cqn cq : channel_cqs_[channel]) {
+    waiting += adapter(adapter_index).cq(cq).events.load().waiting;
+  }
+  return waiting;
+}
+
 void Session::after_fork_in_child() {
   command_mutex.reset();
   if (Session* session = current_.exchange(nullptr)) {

@@ -31,6 +31,8 @@ struct Holding {
   /// The provider has still to read the ring that a resize has replaced.
   bool replaced = false;
   memory::KeyEntry* region = nullptr;
+  /// Linux would have pinned the region's pages for reading only.
+  bool read_only = false;
   std::vector<memory::FileId> files;
   inheritance::Entry* object = nullptr;
 };
@@ -91,6 +93,7 @@ class Session final : private engine::Surroundings, private memory::Directory {
   void forget_channel(adapter::ChannelId channel);
   /// The user handle of the CQ whose event is next.
   std::optional<std::uint64_t> take_cq_event(std::uint32_t adapter, adapter::ChannelId channel);
+  long cq_events_waiting(std::uint32_t adapter, adapter::ChannelId channel);
 
  private:
   Result<> attach();

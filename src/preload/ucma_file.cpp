@@ -1,6 +1,8 @@
 // Adds to a command what only the program can reach: an option's value, and another descriptor.
 #include "preload/ucma_file.hpp"
 
+#include <fcntl.h>
+
 #include "abi/ucma/prefetched_answers.hpp"
 #include "preload/explanations.hpp"
 #include "preload/session.hpp"
@@ -74,7 +76,11 @@ Result<> write_ucma(Session& session, const OpenFile& file, ByteView written, Un
     append_option(request.body, load_prefix<rdma_ucm_set_option>(command));
   } else if (header.cmd == RDMA_USER_CM_CMD_MIGRATE_ID) {
     const auto fd = static_cast<int>(load_prefix<rdma_ucm_migrate_id>(command).fd);
-    if (const auto named = descriptors::find(fd)) request.header.other_file = named->id;
+    const auto named = descriptors::find(fd);
+    if (!named && (::syscall(SYS_fcntl, fd, F_GETFD) < 0 || descriptors::is_internal(fd))) {
+      return refuse(reasons::UnknownHandle{ObjectKind::cm_channel, static_cast<std::uint32_t>(fd)});
+    }
+    if (named) request.header.other_file = named->id;
   } else if (unread == UnreadEvents::refuse) {
     request.body.push_back(ucma::spare_unread_events);
   }

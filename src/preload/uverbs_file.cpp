@@ -1,5 +1,7 @@
 #include "preload/uverbs_file.hpp"
 
+#include <sys/mman.h>
+
 #include "abi/uverbs/requests.hpp"
 #include "adapter/named_rings.hpp"
 #include "model/catalog.hpp"
@@ -7,6 +9,7 @@
 #include "preload/doorbell_pages.hpp"
 #include "preload/inheritance.hpp"
 #include "preload/interposer/interposer.hpp"
+#include "preload/obstacles.hpp"
 #include "preload/verb_faults.hpp"
 
 namespace softhca::preload {
@@ -53,6 +56,7 @@ class Preparation {
     const memory::KeyEntry& region = *held->second.region;
     const Access access = request.access.value_or(region.access);
     const bool gains = adapter::Region::writes(access) && !adapter::Region::writes(region.access);
+    if (gains && held->second.read_only) return refuse(reasons::SystemError{EPERM});
     if (!request.translation && !gains) return {};
     const auto translation = request.translation.value_or(
         adapter::Translation{region.address, region.length, region.iova});
@@ -186,6 +190,8 @@ class Preparation {
                            {translation.address, translation.address + translation.length},
                            adapter::Region::writes(access), session_.own().memory_file.get()));
     region_areas = std::move(areas);
+    // The mlx4 driver pins for writing whatever can be written, so that access can be added later.
+    holding.read_only = (region_areas.front().protection & PROT_WRITE) == 0;
     return {};
   }
 
@@ -287,6 +293,10 @@ Result<> write_uverbs(Session& session, const OpenFile& file, const uverbs::Comm
   Message request{.header = {.request = control::Request::write_file, .file = file.id}};
   Preparation preparation(session, file, command, request);
   SOFTHCA_TRY(std::visit(preparation, command.request));
+  if (const auto obstacle =
+          obstacle_to(command.request, session.adapter(file.adapter), preparation.region_areas)) {
+    note_once(session, *obstacle);
+  }
   request.body = to_bytes(preparation.prefix);
   request.body.insert(request.body.end(), command.encoded.begin(), command.encoded.end());
   auto reply_or_refusal = session.call(request, file.adapter, command);
@@ -306,7 +316,8 @@ Result<> write_uverbs(Session& session, const OpenFile& file, const uverbs::Comm
         fd, adopt_file(session, reply,
                        {.kind = is_channel ? FileKind::completion_channel : FileKind::async_events,
                         .adapter = file.adapter,
-                        .channel = number}));
+                        .channel = number,
+                        .context = is_channel ? file.id : control::FileId::none}));
     // Both responses start with it.
     store(response.data(), fd);
   }

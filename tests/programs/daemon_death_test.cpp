@@ -1,4 +1,6 @@
 // The daemon is killed under programs that poll, sleep and go on posting.
+#include <rdma/rsocket.h>
+
 #include <csignal>
 #include <future>
 
@@ -81,6 +83,28 @@ TEST(ADaemonThatIsKilled, WakesThoseWhoSleepOnAChannelThatAnIdlePeerHasSentTo) {
     EXPECT_TRUE(readable(channel->fd));
     EXPECT_EQ(take_event(), EIO);
     peer.process().kill();
+  });
+}
+
+TEST(ADaemonThatIsKilled, FailsAnRsocketThatSpins) {
+  if (!in_own_fabric()) return;
+  in_child([] {
+    cm::Address address("127.0.0.1", 7471);
+    const int listener = rsocket(AF_INET, SOCK_STREAM, 0);
+    must(rbind(listener, address.get(), sizeof(sockaddr_in)));
+    must(rlisten(listener, 1));
+    auto accepted = std::async(std::launch::async, raccept, listener, nullptr, nullptr);
+    const int socket = rsocket(AF_INET, SOCK_STREAM, 0);
+    must(rconnect(socket, address.get(), sizeof(sockaddr_in)));
+    ASSERT_GE(accepted.get(), 0);
+    kill_daemon();
+    char byte = 0;
+    const auto give_up = std::chrono::steady_clock::now() + patience;
+    ssize_t received = 0;
+    while ((received = rrecv(socket, &byte, 1, MSG_DONTWAIT)) < 0 && errno == EAGAIN) {
+      ASSERT_LT(std::chrono::steady_clock::now(), give_up);
+    }
+    EXPECT_LE(received, 0);
   });
 }
 

@@ -168,6 +168,9 @@ TEST_F(Umad, BadWritesAreRefused) {
   const int agent = add_agent(client, 0);
   Message request = vendor_get();
   EXPECT_LT(umad_send(client, agent + 1, request.umad(), 256, 0, 0), 0);
+  EXPECT_EQ(errno, EIO);
+  EXPECT_LT(umad_send(client, 32, request.umad(), 256, 0, 0), 0);
+  EXPECT_EQ(errno, EINVAL);
   EXPECT_LT(umad_send(client, agent, request.umad(), 35, 0, 0), 0);
   Message long_without_rmpp = vendor_get(257);
   long_without_rmpp.as().rmpp_hdr = {};

@@ -299,24 +299,26 @@ Outcome set_option(const Call& call, const rdma_ucm_set_option& command) {
   return silently(call.cm().set_path(*id, path));
 }
 
-Outcome join(const Call& call, const auto& command, const Result<Endpoint>& group) {
+Outcome join(const Call& call, const auto& command, const Result<Endpoint>& group,
+             cm::Membership kind) {
   SOFTHCA_TRY(group);
   SOFTHCA_TRY(call.need_room(sizeof(rdma_ucm_create_id_resp)));
   SOFTHCA_LET(context, call.context(command.id));
-  SOFTHCA_LET(handle, call.device.join(*context, command.uid, *group));
+  SOFTHCA_LET(handle, call.device.join(*context, command.uid, *group, kind));
   return call.respond(command.response, bytes_in(handle));
 }
 
 Outcome join_ip(const Call& call, const rdma_ucm_join_ip_mcast& command) {
-  return join(call, command, read_endpoint(bytes_in(command.addr)));
+  return join(call, command, read_endpoint(bytes_in(command.addr)), cm::Membership::full);
 }
 
 Outcome join_any(const Call& call, const rdma_ucm_join_mcast& command) {
-  // A member that only sends differs in that the library does not attach its QP.
   if (command.join_flags >= RDMA_MC_JOIN_FLAG_RESERVED) {
     return refuse(InvalidValue{Quantity::flags, command.join_flags});
   }
-  return join(call, command, read_endpoint(bytes_in(command.addr), command.addr_size));
+  return join(call, command, read_endpoint(bytes_in(command.addr), command.addr_size),
+              command.join_flags == RDMA_MC_JOIN_FLAG_FULLMEMBER ? cm::Membership::full
+                                                                 : cm::Membership::send_only);
 }
 
 Outcome leave(const Call& call, const rdma_ucm_destroy_id& command) {

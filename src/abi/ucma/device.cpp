@@ -78,8 +78,9 @@ void Device::close(Channel& channel) {
   while (!channel.contexts_.empty()) destroy(**channel.contexts_.begin());
 }
 
-Result<JoinHandle> Device::join(Context& context, std::uint64_t uid, const cm::Endpoint& group) {
-  SOFTHCA_LET(joined, cm_.join(*context.id, group));
+Result<JoinHandle> Device::join(Context& context, std::uint64_t uid, const cm::Endpoint& group,
+                                cm::Membership kind) {
+  SOFTHCA_LET(joined, cm_.join(*context.id, group, kind));
   memberships_[joined.handle] = {.context = &context, .uid = uid};
   if (joined.event) announce(joined.handle, *joined.event);
   return joined.handle;

@@ -86,7 +86,8 @@ class Device : private cm::IdObserver {
   /// Destroys the channel's ids.
   void close(Channel& channel);
 
-  Result<cm::JoinHandle> join(Context& context, std::uint64_t uid, const cm::Endpoint& group);
+  Result<cm::JoinHandle> join(Context& context, std::uint64_t uid, const cm::Endpoint& group,
+                              cm::Membership kind);
   /// Returns how many of the membership's events were read.
   Result<std::uint32_t> leave(const Channel& channel, cm::JoinHandle join);
 

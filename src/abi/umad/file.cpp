@@ -90,6 +90,7 @@ Result<> File::send(ByteView written) {
     return refuse(reasons::InvalidValue{Quantity::message_size, written.size()});
   }
   const auto header = load_prefix<ib_user_mad_hdr>(written.first(header_size()));
+  if (header.id < max_agents && !agents_[header.id]) return refuse(reasons::SystemError{EIO});
   SOFTHCA_LET(client, agent(header.id));
   const subnet::MadAddress mad_address = mad_address_of(header, port_);
   adapter::Adapter& adapter = services_.core().adapters()[port_.node];

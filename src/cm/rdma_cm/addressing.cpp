@@ -198,7 +198,7 @@ Result<> RdmaCm::set_path(Id& id, const wire::PathRecord& path) {
   return {};
 }
 
-Result<RdmaCm::Join> RdmaCm::join(Id& id, const Endpoint& group) {
+Result<RdmaCm::Join> RdmaCm::join(Id& id, const Endpoint& group, Membership kind) {
   if (!id.attachment || (id.state != IdState::bound && id.state != IdState::address_resolved)) {
     return refuse(OutOfTurn{CmCall::join_multicast});
   }
@@ -206,7 +206,7 @@ Result<RdmaCm::Join> RdmaCm::join(Id& id, const Endpoint& group) {
   const auto number = join_numbers_.take();
   if (!number) return refuse(reasons::Exhausted{ObjectKind::multicast_member, max_joins});
   const JoinHandle handle{*number};
-  const auto outcome = groups_.join(handle, id.space, *id.attachment, qkey_of(id), group,
+  const auto outcome = groups_.join(handle, id.space, *id.attachment, qkey_of(id), group, kind,
                                     [this, &id, handle](IdEvent event) {
                                       event.join = handle;
                                       observer_.on_event(id, event);
@@ -234,6 +234,9 @@ Result<QpChange> RdmaCm::qp_change(Id& id, QpState state) {
   if (id.connection != nullptr && id.type != QpType::ud) {
     SOFTHCA_LET(change, qp_change_for(*id.connection, state));
     if (change.timeout && id.ack_timeout) change.timeout = id.ack_timeout;
+    if (change.access == remote_access && network_.port(id.attachment->port).flushes) {
+      change.access = remote_access | Access::flush_global | Access::flush_persistent;
+    }
     return change;
   }
   const PortInfo& port = network_.port(id.attachment->port);

@@ -56,7 +56,8 @@ IdEvent outcome_of(const Result<wire::MemberRecord>& record, PortNumber port) {
 
 Result<std::optional<IdEvent>> MulticastGroups::join(JoinHandle join, PortSpace space,
                                                      const Attachment& attachment, Qkey qkey,
-                                                     const Endpoint& group, Report report) {
+                                                     const Endpoint& group, Membership kind,
+                                                     Report report) {
   const PortInfo& port = network_.port(attachment.port);
   const auto source = port.find_gid(attachment.source);
   if (!source) return refuse(reasons::NoPortForAddress{attachment.source});
@@ -74,14 +75,14 @@ Result<std::optional<IdEvent>> MulticastGroups::join(JoinHandle join, PortSpace 
   }
   if (network_.memberships == nullptr) return refuse(reasons::NoRoute{.gid = gid});
 
-  const Member member = members_[join] = {port.id, attachment.source, gid, ++last_serial_};
+  const Member member = members_[join] = {port.id, attachment.source, gid, kind, ++last_serial_};
   hold(member);
   const auto hear = [this, join, member,
                      report = std::move(report)](const Result<wire::MemberRecord>& record) {
     const auto found = members_.find(join);
     const bool stayed = found != members_.end() && found->second.serial == member.serial;
     if (record && member.group.empty()) {
-      const Member named{member.port, member.source, record->group, member.serial};
+      const Member named{member.port, member.source, record->group, member.kind, member.serial};
       hold(named);
       if (!stayed) return release(named);
       found->second = named;
@@ -93,7 +94,7 @@ Result<std::optional<IdEvent>> MulticastGroups::join(JoinHandle join, PortSpace 
                               .port = attachment.source,
                               .qkey = qkey,
                               .pkey = attachment.pkey,
-                              .join_state = wire::MemberRecord::full_member},
+                              .join_state = raw(kind)},
                              hear);
   return std::nullopt;
 }
@@ -103,16 +104,15 @@ void MulticastGroups::leave(JoinHandle join) {
 }
 
 void MulticastGroups::hold(const Member& member) {
-  if (!member.group.empty()) ++holds_[{member.source, member.group}];
+  if (!member.group.empty()) ++holds_[{member.source, member.group, member.kind}];
 }
 
 void MulticastGroups::release(const Member& member) {
-  const auto held = holds_.find({member.source, member.group});
+  const auto held = holds_.find({member.source, member.group, member.kind});
   if (held == holds_.end() || --held->second != 0) return;
   holds_.erase(held);
-  network_.memberships->leave(member.port, {.group = member.group,
-                                            .port = member.source,
-                                            .join_state = wire::MemberRecord::full_member});
+  network_.memberships->leave(
+      member.port, {.group = member.group, .port = member.source, .join_state = raw(member.kind)});
 }
 
 }  // namespace softhca::cm

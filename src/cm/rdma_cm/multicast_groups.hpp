@@ -2,9 +2,14 @@
 // and leaves after the last of them.
 #pragma once
 
+#include <tuple>
+
 #include "cm/rdma_cm/id.hpp"
 
 namespace softhca::cm {
+
+/// As a member record's JoinState has it. The switches bring nothing to a port that only sends.
+enum class Membership : std::uint8_t { full = 1, send_only = 8 };
 
 class MulticastGroups {
  public:
@@ -16,7 +21,7 @@ class MulticastGroups {
   /// member has left by then.
   Result<std::optional<IdEvent>> join(JoinHandle join, PortSpace space,
                                       const Attachment& attachment, Qkey qkey,
-                                      const Endpoint& group, Report report);
+                                      const Endpoint& group, Membership kind, Report report);
   void leave(JoinHandle join);
 
  private:
@@ -25,6 +30,7 @@ class MulticastGroups {
     Gid source;
     /// Empty until the administrator has chosen one, if that was left to it.
     Gid group;
+    Membership kind;
     /// Tells it from a later one with the same handle.
     std::uint64_t serial = 0;
   };
@@ -34,8 +40,8 @@ class MulticastGroups {
 
   Network& network_;
   std::map<JoinHandle, Member> members_;
-  /// By the port's GID and the group's.
-  std::map<std::pair<Gid, Gid>, std::uint32_t> holds_;
+  /// By the port's GID and the group's, and the kind.
+  std::map<std::tuple<Gid, Gid, Membership>, std::uint32_t> holds_;
   std::uint64_t last_serial_ = 0;
 };
 

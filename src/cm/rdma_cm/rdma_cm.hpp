@@ -56,7 +56,7 @@ class RdmaCm : private CmConsumer {
   Result<> resolve_route(Id& id);
   /// In place of `resolve_route`.
   Result<> set_path(Id& id, const wire::PathRecord& path);
-  Result<Join> join(Id& id, const Endpoint& group);
+  Result<Join> join(Id& id, const Endpoint& group, Membership kind);
   void leave(Id& id, JoinHandle join);
 
   /// A backlog of 0 means the largest.

@@ -2,6 +2,7 @@
 #include "preload/interposer/interposer.hpp"
 
 #include "engine/wire.hpp"
+#include "preload/daemon_death.hpp"
 #include "preload/interposer/context.hpp"
 #include "preload/interposer/doorbells.hpp"
 #include "preload/interposer/poll_pacer.hpp"
@@ -97,6 +98,7 @@ int poll_cq(ibv_cq* cq, int most, ibv_wc* completions) {
   int polled = context->provider.poll_cq(cq, most, completions);
   if (polled == 0 && pacer.note_empty_poll()) [[unlikely]] {
     polled = context->provider.poll_cq(cq, most, completions);
+    if (polled == 0 && polling_is_in_vain()) return -EIO;
   }
   if (polled <= 0) return polled;
   // Only here does a failed request have its wr_id.

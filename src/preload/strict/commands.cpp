@@ -1,6 +1,7 @@
 // What a command may do wrong.
 #include <sys/resource.h>
 
+#include "preload/obstacles.hpp"
 #include "preload/strict/sanitizer.hpp"
 #include "preload/strict/words.hpp"
 
@@ -36,6 +37,7 @@ Result<> Sanitizer::before(const Call& call) {
     check_rnr(*qp);
   };
 
+  SOFTHCA_TRY(check_obstacles(call));
   if (const auto* region = std::get_if<RegisterRegion>(&request)) {
     if (allows(region->access, Access::on_demand)) return {};
     return check_locked_memory(call, region->translation, {});
@@ -88,6 +90,22 @@ Result<> Sanitizer::check_locked_memory(const Call& call, const adapter::Transla
   });
   if (enforced) return refuse(reasons::SystemError{ENOMEM});
   return {};
+}
+
+Result<> Sanitizer::check_obstacles(const Call& call) {
+  std::vector<memory::Area> areas;
+  const auto* region = std::get_if<uverbs::RegisterRegion>(&call.command.request);
+  if (region != nullptr && !allows(region->access, Access::on_demand)) {
+    const adapter::Translation& bytes = region->translation;
+    areas = session_.map().areas_in({bytes.address, bytes.address + bytes.length});
+  }
+  const auto obstacle = obstacle_to(call.command.request, call.adapter, areas);
+  if (!obstacle || !checks(obstacle->check)) return {};
+  reporter_.finding(obstacle->check, call.site, [&] {
+    return std::string(obstacle->text) + "\ncalled at:" + call.site.backtrace();
+  });
+  if (obstacle->error == 0) return {};
+  return refuse(reasons::SystemError{obstacle->error});
 }
 
 Result<> Sanitizer::check_path(const Call& call, const uverbs::ModifyQp& request) {

@@ -117,6 +117,7 @@ class Sanitizer final : public heapwatch::Listener {
   // commands.cpp
   Result<> check_locked_memory(const Call& call, const adapter::Translation& translation,
                                AddressRange replaced);
+  Result<> check_obstacles(const Call& call);
   Result<> check_path(const Call& call, const uverbs::ModifyQp& request);
   void check_deregistration(const Call& call, const Object& region);
   void check_cq_size(const Call& call, const ShadowCq& cq, const ShadowQp& qp);

@@ -1,0 +1,162 @@
+// Corners in which the right answer is whatever Linux gives.
+#include <sys/uio.h>
+
+#include <future>
+
+#include "programs/support/features.hpp"
+#include "programs/support/rdma_cm.hpp"
+#include "programs/support/transcript.hpp"
+
+namespace programs::like_linux_test {
+namespace {
+
+TEST(AnEmptyRegion, RegistersInsideAPageAndServesEmptyRequests) {
+  const Pair pair;
+  const Mapping memory(page);
+  const auto own = pair.a.device.register_memory(memory.bytes(8, 0));
+  const auto peers = pair.b.device.register_memory(memory.bytes(16, 0));
+  EXPECT_EQ(error_of(ibv_reg_mr(pair.a.device.pd(), memory.data(), 0, full_access)), EINVAL);
+  EXPECT_EQ(pair.a.qp.execute({IBV_WR_RDMA_WRITE, {segment_of(*own, 0, 0)}, remote_of(*peers)}),
+            IBV_WC_SUCCESS);
+  EXPECT_EQ(pair.a.qp.execute({IBV_WR_RDMA_READ, {}, remote_of(*peers)}), IBV_WC_SUCCESS);
+  EXPECT_EQ(
+      pair.a.qp.execute({IBV_WR_RDMA_WRITE, {pair.a.buffer.segment(0, 1)}, remote_of(*peers)}),
+      IBV_WC_REM_ACCESS_ERR);
+}
+
+TEST(ARegion, GainsWriteAccessOnlyIfItsPagesWereWritableWhenItWasRegistered) {
+  const Device device;
+  if (!is_model(device, "mlx4")) GTEST_SKIP() << "only libmlx4 has the verb";
+  const Mapping memory(page);
+  const auto writable = device.register_memory(memory.bytes(), 0);
+  must(::mprotect(memory.data(), page, PROT_READ));
+  const auto read_only = device.register_memory(memory.bytes(), 0);
+  must(::mprotect(memory.data(), page, PROT_READ | PROT_WRITE));
+  const auto widen = [](const Owned<ibv_mr>& region) {
+    return cm::error_of(
+        ibv_rereg_mr(region.get(), IBV_REREG_MR_CHANGE_ACCESS, nullptr, nullptr, 0, full_access));
+  };
+  EXPECT_EQ(widen(writable), 0);
+  EXPECT_EQ(widen(read_only), EPERM);
+}
+
+TEST(ClosingADevice, EndsTheWaitsOnItsCompletionChannelsWithEio) {
+  for (const bool destroys_channel : {false, true}) {
+    auto context = open_device(any_port().device);
+    ibv_comp_channel* channel = ibv_create_comp_channel(context.get());
+    const auto wait = [fd = channel->fd] {
+      std::uint64_t event = 0;
+      return ::read(fd, &event, sizeof event) < 0 ? errno : 0;
+    };
+    auto first = std::async(std::launch::async, wait);
+    auto second = std::async(std::launch::async, wait);
+    EXPECT_EQ(first.wait_for(20 * moment), std::future_status::timeout);
+    if (destroys_channel) must(ibv_destroy_comp_channel(channel));
+    EXPECT_EQ(second.wait_for(moment), std::future_status::timeout);
+    context.reset();
+    EXPECT_EQ(first.get(), EIO);
+    EXPECT_EQ(second.get(), EIO);
+  }
+}
+
+struct Notified {
+  void cause_event() const {
+    must(ibv_req_notify_cq(qp->send_cq, 0));
+    must(qp.execute({IBV_WR_RDMA_WRITE}));
+  }
+
+  Notified() { qp.connect(qp.address()); }
+
+  Device device;
+  Owned<ibv_comp_channel> channel = own(ibv_create_comp_channel(device.context()));
+  QueuePair qp{device, {.channel = channel.get()}};
+};
+
+TEST(ACompletionChannel, KeepsMoreUnreadEventsThanAPipeHoldsBytes) {
+  constexpr unsigned count = 100'000;
+  const Notified program;
+  for (unsigned i = 0; i < count; ++i) program.cause_event();
+  set_non_blocking(program.channel->fd);
+  unsigned events = 0;
+  ibv_cq* cq = nullptr;
+  void* context = nullptr;
+  while (events < count && ibv_get_cq_event(program.channel.get(), &cq, &context) == 0) ++events;
+  EXPECT_EQ(events, count);
+  EXPECT_FALSE(readable(program.channel->fd, 0ms));
+  ibv_ack_cq_events(cq, events);
+}
+
+TEST(ACompletionChannel, GivesReadvAnEventForEachBuffer) {
+  const Notified program;
+  std::array<ibv_cq*, 2> cqs{};
+  const std::array buffers{iovec{cqs.data(), 8}, iovec{&cqs[1], 8}};
+  for (int i = 0; i < 2; ++i) program.cause_event();
+  ASSERT_EQ(::readv(program.channel->fd, buffers.data(), 2), 16);
+  EXPECT_EQ(cqs, (std::array{program.qp->send_cq, program.qp->send_cq}));
+  ibv_ack_cq_events(cqs[0], 2);
+}
+
+TEST_IN_CHILD(AProgram, MayDuplicateOntoRoundNumbers) {
+  Pair pair;
+  for (const int number : {255, 256, 500, 512, 1000, 1023}) {
+    EXPECT_EQ(::dup2(STDERR_FILENO, number), number);
+  }
+  expect_delivery(pair.a, pair.b, 1);
+}
+
+int error_of_new_id(const cm::Channel& channel) {
+  rdma_cm_id* id = nullptr;
+  const int error = cm::error_of(rdma_create_id(channel.get(), &id, nullptr, RDMA_PS_TCP));
+  if (error == 0) rdma_destroy_id(id);
+  return error;
+}
+
+TEST(AnEventChannel, RefusesTheChildOfAFork) {
+  const cm::Channel channel;
+  in_child([&] {
+    start_transcript();
+    EXPECT_EQ(error_of_new_id(channel), EACCES);
+    expect_told({"EACCES", "made before fork"});
+    EXPECT_EQ(error_of_new_id(cm::Channel()), 0);
+  });
+  EXPECT_EQ(error_of_new_id(channel), 0);
+}
+
+TEST(AnEventChannel, RefusesAProcessThatHasChangedItsUser) {
+  if (::geteuid() != 0) GTEST_SKIP() << "it needs root";
+  in_child([] {
+    start_transcript();
+    const cm::Channel channel;
+    if (::seteuid(65534) != 0) return;
+    EXPECT_EQ(error_of_new_id(channel), EACCES);
+    expect_told({"EACCES", "changed its user"});
+  });
+}
+
+TEST(AnId, CannotMigrateFromADescriptorThatIsClosedOrNoChannel) {
+  const cm::Channel from;
+  const cm::Channel to;
+  const cm::Id id = from.create();
+  for (const auto& [fd, error] : {std::pair{999, ENOENT}, {STDERR_FILENO, EINVAL}}) {
+    const int own = std::exchange(from.get()->fd, fd);
+    EXPECT_EQ(cm::error_of(rdma_migrate_id(id.get(), to.get())), error);
+    from.get()->fd = own;
+  }
+}
+
+using AConnection = cm::TwoChannels;
+
+TEST_F(AConnection, MayBeFlushedOnlyOnAnAdapterThatHasTheOperation) {
+  constexpr unsigned flushes = 3U << 8;
+  const cm::Id listener = server.listen();
+  const cm::Id id = client.dial(cm::loopback(listener));
+  const cm::Id accepted = establish();
+  ibv_qp_attr attributes{};
+  ibv_qp_init_attr created{};
+  must(ibv_query_qp(accepted->qp, &attributes, IBV_QP_ACCESS_FLAGS, &created));
+  const bool rxe = std::string(ibv_get_device_name(accepted->verbs->device)).starts_with("rxe");
+  EXPECT_EQ(attributes.qp_access_flags & flushes, rxe ? flushes : 0U);
+}
+
+}  // namespace
+}  // namespace programs::like_linux_test
