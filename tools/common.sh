@@ -25,9 +25,11 @@ install_packages() {
     apt-get install -qq --yes --no-install-recommends "${missing[@]}"
 }
 
+# install_project_packages [LIST]
+# shellcheck disable=SC2120
 install_project_packages() {
   local packages
-  mapfile -t packages < <(grep -Ev '^(#|$)' tools/packages.txt)
+  mapfile -t packages < <(grep -Ev '^(#|$)' "${1:-tools/packages.txt}")
   install_packages "${packages[@]}"
 }
 
