@@ -20,15 +20,28 @@ struct CompletionContext {
   bool from_srq = false;
 };
 
+inline constexpr Opcode unknown_opcode{0xff};
+
 /// Stateless. Every ring is hostile: read each field once, and stay inside the ring.
 class Codec {
  public:
   // WQEs.
 
-  [[nodiscard]] virtual bool is_posted(const RingView& ring, std::uint32_t index) const = 0;
-  /// False unless it is posted.
-  virtual bool fetch_send(const RingView& ring, std::uint32_t index, QpType type,
-                          transport::SendWqe& wqe) const = 0;
+  /// The opcode of the send WQE at `index`, which may be `unknown_opcode`. Empty if none is posted.
+  [[nodiscard]] virtual std::optional<Opcode> posted_opcode(const RingView& ring,
+                                                            std::uint32_t index) const = 0;
+  /// Reads the rest of that WQE. A caller that passes constants gets it compiled for their case.
+  virtual void read_send(const RingView& ring, std::uint32_t index, Opcode opcode, QpType type,
+                         transport::SendWqe& wqe) const = 0;
+  /// Both steps. False if nothing is posted.
+  bool fetch_send(const RingView& ring, std::uint32_t index, QpType type,
+                  transport::SendWqe& wqe) const {
+    const std::optional<Opcode> opcode = posted_opcode(ring, index);
+    if (!opcode) return false;
+    read_send(ring, index, *opcode == unknown_opcode ? Opcode::no_op : *opcode, type, wqe);
+    if (*opcode == unknown_opcode) wqe.malformed = true;
+    return true;
+  }
   /// How many receives lie posted beyond the first `consumed`.
   [[nodiscard]] virtual std::uint32_t receives_posted(const RingView& ring,
                                                       std::uint32_t consumed) const = 0;

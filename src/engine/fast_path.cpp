@@ -12,6 +12,9 @@ namespace {
 
 constexpr transport::Mode plain_rc{QpType::rc, false};
 
+template <class Codec>
+constexpr Codec codec_of_type{};
+
 bool still_holds(const Engine& engine, const QpRecord& qp, const KnownConnection& known) {
   return known.pairing != 0 && known.pairing == qp.sending.route.pairing &&
          known.topology == engine.topology() && qp.sending.state.idle() &&
@@ -25,36 +28,60 @@ bool has_same_peer(const KnownConnection& known) {
          !known.peer_life->may_have_ended();
 }
 
-/// One WQE, from its checks to its CQE. False if the general way has to go on: nothing has then
-/// changed that it would not do again.
-template <class Codec, class PeerCodec>
-bool carry(queues::SendQueue<Codec>& sends, const PeerCodec& peer_codec,
-           queues::LeasedExecutor& executor, KnownConnection& known,
-           const transport::SendWqe& wqe) {
+/// What is known of a WQE when its way is compiled.
+struct AnyWqe {
+  static constexpr bool one_packet = false;
+  Opcode opcode;
+};
+/// Of one SGE or one piece of inline data, too.
+template <Opcode code>
+struct OnePacket {
+  static constexpr bool one_packet = true;
+  static constexpr Opcode opcode = code;
+};
+
+/// The next WQE, from its checks to its CQE. False if a more general way has to go on: nothing has
+/// then changed that it would not do again. `work` grows by the WQE's share of a turn.
+template <class Codec, class PeerCodec, class Shape>
+[[gnu::noinline, gnu::flatten, gnu::hot]] bool carry(const PeerCodec& peer_codec, Shape shape,
+                                                     queues::LeasedExecutor& executor,
+                                                     KnownConnection& known, std::uint64_t& work) {
   namespace rc = transport::rc;
   QpRecord& qp = *known.sends.qp;
   QpRecord& peer = *known.receives.qp;
   const transport::Parameters& parameters = qp.connection.parameters;
   transport::RequesterState& state = qp.sending.state;
-  const transport::OpcodeTraits& kind = transport::traits(wqe.opcode);
+  const transport::OpcodeTraits& kind = transport::traits(shape.opcode);
   const Locker& locker = executor.executor.locker;
-  const bool signaled = is_signaled(parameters, wqe);
-  const bool marks = link::needs_mark(*known.sends.cq.record, wqe.opcode, signaled);
+  const queues::Tuning& tuning = known.sends.environment->tuning();
+
+  transport::SendWqe wqe;
+  codec_of_type<Codec>.read_send(known.sends.ring, state.next, shape.opcode, QpType::rc, wqe);
+  const std::uint64_t length = wqe.sges.length;
+  if (Shape::one_packet && (wqe.malformed || wqe.sges.count != 1 || length - 1 >= parameters.mtu))
+      [[unlikely]] {
+    return false;
+  }
+  if (!Shape::one_packet && (kind.local() || length > tuning.burst_bytes)) return false;
+  // The compiler loses sight of this in the codec's loops, and again at each atomic access.
+  wqe.opcode = shape.opcode;
 
   // The requester's checks.
   memory::Reach own_keys = executor.reach(*known.sends.adapter);
   transport::Extents extents;
   transport::Burst burst;
-  if (kind.local() || !check_wqe(QpType::rc, parameters, wqe, state.next) ||
-      wqe.sges.length > (marks ? link::longest_marked_burst : UINT32_MAX) ||
-      wqe.sges.length > known.sends.environment->tuning().burst_bytes ||
+  if (!check_wqe(QpType::rc, parameters, wqe, state.next) ||
       !rc::build_message(qp.connection, wqe, state.next_psn, own_keys, extents, burst) ||
       (kind.fetches && !rc::check_scatter(parameters, wqe, 0, burst.total_length, own_keys,
                                           extents))) [[unlikely]] {
     return false;
   }
+  if (Shape::one_packet) burst.packets = 1;
 
   // The link's part. Without its lock, the peer and its CQ may be going.
+  const bool signaled = is_signaled(parameters, wqe);
+  const bool marks = link::needs_mark(*known.sends.cq.record, shape.opcode, signaled);
+  if (!Shape::one_packet && marks && length > link::longest_marked_burst) return false;
   if (peer.identity.load() == 0 || peer.wanted.load(std::memory_order_relaxed) ||
       (kind.consumes_receive && !link::await_send_cqes(locker, peer, *known.receives.cq.record)))
       [[unlikely]] {
@@ -83,12 +110,16 @@ bool carry(queues::SendQueue<Codec>& sends, const PeerCodec& peer_codec,
   }
   const queues::Volume out = queues::volume_of(burst, QpType::rc, qp.sending.route);
   const queues::Volume back = queues::volume_of(answer, peer.receiving.route);
-  count_sent(*known.own_traffic, out);
-  count_received(*known.peer_traffic, out);
-  count_sent(*known.peer_traffic, back);
-  count_received(*known.own_traffic, back);
+  adapter::Traffic& near = *known.own_traffic;
+  adapter::Traffic& far = *known.peer_traffic;
+  count_sent(near, out);
+  count_received(far, out);
+  count_sent(far, back);
+  count_received(near, back);
+  work += Shape::one_packet ? tuning.least_work() : tuning.work_of(length);
 
   // The requester's commit, and the completer's.
+  queues::SendQueue<Codec> sends(codec_of_type<Codec>, known.sends, QpType::rc);
   state.sent_whole(wqe.span, kind.fetches ? answer.packets : burst.packets);
   const Psn end = state.unacknowledged_psn = state.unsent_psn;
   if (signaled && !sends.push(cqe_of(wqe, state.oldest, Status::success))) [[unlikely]] {
@@ -101,43 +132,38 @@ bool carry(queues::SendQueue<Codec>& sends, const PeerCodec& peer_codec,
   return true;
 }
 
-/// Any opcodes, to any model. True once the send queue is empty. The general way takes over after
-/// one burst's worth, since it knows when to pause.
+/// True once the send queue is empty. The general way takes over after one burst's worth, since it
+/// knows when to pause.
 template <class Codec>
-[[gnu::noinline, gnu::flatten]] bool carry_all(const Codec& codec, queues::LeasedExecutor& executor,
-                                               KnownConnection& known) {
-  const queues::Environment& environment = *known.sends.environment;
-  queues::SendQueue<Codec> sends(codec, known.sends, QpType::rc);
-  for (std::uint64_t work = 0; work < environment.tuning().burst_bytes;) {
-    transport::SendWqe wqe;
-    if (!sends.fetch(known.sends.qp->sending.state.next, wqe)) return true;
-    executor.renew_if_crowded();
-    if (wqe.malformed ||
-        !carry(sends, environment.codec_of(*known.receives.adapter), executor, known, wqe)) {
+bool carry_posted(const Engine& engine, KnownConnection& known) {
+  constexpr const Codec& codec = codec_of_type<Codec>;
+  const transport::RequesterState& state = known.sends.qp->sending.state;
+  queues::LeasedExecutor executor(engine);
+  std::uint64_t work = 0;
+  std::optional<Opcode> opcode = codec.posted_opcode(known.sends.ring, state.next);
+  while (opcode) {
+    const std::uint32_t index = state.next;
+    bool done = false;
+    if (*opcode == Opcode::write) {
+      done = carry<Codec>(codec, OnePacket<Opcode::write>{}, executor, known, work);
+    } else if (*opcode == Opcode::send && known.peer_has_same_codec) {
+      done = carry<Codec>(codec, OnePacket<Opcode::send>{}, executor, known, work);
+    } else if (*opcode == Opcode::read) {
+      done = carry<Codec>(codec, OnePacket<Opcode::read>{}, executor, known, work);
+    }
+    if (!done && (state.next != index || *opcode == adapter::unknown_opcode ||
+                  !carry<Codec>(engine.codec_of(*known.receives.adapter), AnyWqe{*opcode}, executor,
+                                known, work))) {
       return false;
     }
-    work += environment.tuning().work_of(wqe.sges.length);
-  }
-  return false;
-}
-
-/// The same for the first WQE, compiled once for each of the two commonest opcodes.
-template <class Codec>
-bool carry_posted(const Codec& codec, queues::LeasedExecutor& executor, KnownConnection& known) {
-  const transport::RequesterState& state = known.sends.qp->sending.state;
-  queues::SendQueue<Codec> sends(codec, known.sends, QpType::rc);
-  transport::SendWqe wqe;
-  if (!sends.fetch(state.next, wqe)) return true;
-  if (!wqe.malformed && wqe.sges.count == 1) [[likely]] {
-    // NOLINTBEGIN(bugprone-branch-clone)
-    if (wqe.opcode == Opcode::write) {
-      if (!carry(sends, codec, executor, known, wqe)) return false;
-    } else if (wqe.opcode == Opcode::send && known.peer_has_same_codec) {
-      if (!carry(sends, codec, executor, known, wqe)) return false;
+    opcode = codec.posted_opcode(known.sends.ring, state.next);
+    if (!opcode) [[likely]] {
+      break;
     }
-    // NOLINTEND(bugprone-branch-clone)
+    if (work >= engine.tuning().burst_bytes) return false;
+    executor.renew_if_crowded();
   }
-  return !codec.is_posted(known.sends.ring, state.next) || carry_all(codec, executor, known);
+  return true;
 }
 
 }  // namespace
@@ -145,15 +171,11 @@ bool carry_posted(const Codec& codec, queues::LeasedExecutor& executor, KnownCon
 template <class Codec>
 [[gnu::flatten]] void Engine::ring_with(Engine& engine, AdapterState& adapter, QpRecord& qp,
                                         KnownConnection* all) {
-  static constexpr Codec codec{};
   KnownConnection& known = all[raw(qp.connection.parameters.number) % adapter::qp_capacity];
   if (!qp.wanted.load(std::memory_order_relaxed)) [[likely]] {
     const Locked locked(qp.sending.lock, engine.site().locker.self, Locked::IfFree{});
-    if (locked && still_holds(engine, qp, known)) [[likely]] {
-      queues::LeasedExecutor executor(engine);
-      if (carry_posted(codec, executor, known)) [[likely]] {
-        return;
-      }
+    if (locked && still_holds(engine, qp, known) && carry_posted<Codec>(engine, known)) [[likely]] {
+      return;
     }
   }
   ring_in_general(engine, adapter, qp, &known);

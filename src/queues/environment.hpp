@@ -50,9 +50,9 @@ struct Tuning {
 
   /// What a request counts for against `burst_bytes`.
   [[nodiscard]] std::uint64_t work_of(std::uint64_t bytes) const {
-    constexpr std::uint32_t most_requests_per_burst = 256;
-    return std::clamp<std::uint64_t>(bytes, burst_bytes / most_requests_per_burst, burst_bytes);
+    return std::clamp<std::uint64_t>(bytes, least_work(), burst_bytes);
   }
+  [[nodiscard]] std::uint32_t least_work() const { return burst_bytes / 256; }
 };
 
 /// Thins out the incidents that can happen once a packet. Thread-safe, and not exact.

@@ -114,9 +114,8 @@ SrqRecord* find_srq(const QueueView& view, memory::Lease& lease, Srqn number) {
   return Found::yes;
 }
 
-[[gnu::cold, gnu::noinline]] void park(const QueueView& view, transport::Cqe cqe) {
+[[gnu::cold, gnu::noinline]] void park(const QueueView& view) {
   QpRecord::Receiving& receiving = view.qp->receiving;
-  receiving.parked = cqe;
   Hold held = receiving.hold.load();
   held.parked = true;
   receiving.hold.store(held);

@@ -19,7 +19,8 @@ std::uint32_t await_receive(const QueueView& view, const adapter::RingView& ring
 /// Null if this QP may not use it. `number` matters for XRC only.
 adapter::SrqRecord* find_srq(const QueueView& view, memory::Lease& lease, Srqn number);
 Found take_from_srq(QueueView& view, memory::Lease& lease, Srqn number, transport::ReceiveWqe& wqe);
-void park(const QueueView& view, transport::Cqe cqe);
+/// The QP's `parked` CQE has to wait for its CQ.
+void park(const QueueView& view);
 
 /// `Codec` is a model's own type, or adapter::Codec. A CQ's event is announced when this object
 /// ends, so that it wakes nobody while the sender still has its own CQE to write.
@@ -37,7 +38,7 @@ class ReceiveQueue final : public transport::ReceiveQueue {
     return record != nullptr ? std::optional(record->domain) : std::nullopt;
   }
 
-  Found take(Srqn srq, transport::ReceiveWqe& wqe) override {
+  [[gnu::flatten]] Found take(Srqn srq, transport::ReceiveWqe& wqe) override {
     if (hold().parked && !catch_up(view_, lease_)) [[unlikely]] {
       return Found::busy;
     }
@@ -56,14 +57,15 @@ class ReceiveQueue final : public transport::ReceiveQueue {
     return check_receive(*view_.environment, *view_.adapter, qp_);
   }
 
-  void complete(const transport::Cqe& cqe) override {
+  [[gnu::flatten]] void complete(const transport::Cqe& cqe) override {
     if (!push(cqe)) [[unlikely]] {
-      park(view_, cqe);
+      qp_.receiving.parked = cqe;
+      park(view_);
     }
   }
 
   /// False if the CQ is busy.
-  bool push(transport::Cqe cqe) {
+  bool push(const transport::Cqe& unplaced) {
     announce();
     const adapter::Hold held = hold();
     const bool xrc = mode_.type == QpType::xrc_target;
@@ -79,6 +81,7 @@ class ReceiveQueue final : public transport::ReceiveQueue {
       adapter::CompletionContext context = view_.context(false);
       context.from_srq = held.from_srq;
       if (xrc) context.srq = Srqn{held.srq};
+      transport::Cqe cqe = unplaced;
       cqe.index = held.position;
       news_ = append_cqe(codec_, *view_.adapter, *view_.cq.record, view_.cq.ring, cqe, context,
                          &qp_, held.after_completion());

@@ -31,7 +31,7 @@ class SendQueue final : public transport::SendQueue {
     return true;
   }
 
-  bool complete(const transport::Cqe& cqe) override {
+  [[gnu::flatten]] bool complete(const transport::Cqe& cqe) override {
     return cqe.status == Status::success ? push(cqe) : complete_with_error(view_, cqe);
   }
 

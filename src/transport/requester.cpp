@@ -27,7 +27,7 @@ void Requester::load_begun(std::uint32_t index) {
   psns_ = 0;
 }
 
-Requester::Step Requester::next_step(Burst& burst, std::uint32_t max_packets) {
+[[gnu::flatten]] Requester::Step Requester::next_step(Burst& burst, std::uint32_t max_packets) {
   if (state_.timer > Timer::acknowledgement) return Step::none;
   const bool fresh = !begun(state_.next);
   const QpState qp_state = connection_.state.load(std::memory_order_acquire);
@@ -59,7 +59,7 @@ Result<> Requester::check_next() const {
   return check_wqe(parameters_.type, parameters_, wqe_, state_.next);
 }
 
-[[gnu::cold]] Result<> Requester::execute_locally() {
+[[gnu::cold, gnu::noinline]] Result<> Requester::execute_locally() {
   const memory::Bearer bearer = parameters_.as_requester();
   if (wqe_.opcode == Opcode::bind_window) return reach_.bind_window(bearer, wqe_.bind);
   if (wqe_.opcode == Opcode::local_invalidate) {
@@ -82,7 +82,7 @@ void Requester::advance(std::uint32_t psns) {
   }
 }
 
-[[gnu::cold]] void Requester::fail_unsent(const Reason& reason) {
+[[gnu::cold, gnu::noinline]] void Requester::fail_unsent(const Reason& reason) {
   if (reason.is<reasons::Busy>()) return postpone();
   // Otherwise it is found again once those before it have completed.
   if (state_.oldest == state_.next) fail(state_.next, reason);
@@ -114,7 +114,7 @@ bool Requester::retire() {
   return true;
 }
 
-[[gnu::cold]] void Requester::fail(std::uint32_t index, const Reason& reason) {
+[[gnu::cold, gnu::noinline]] void Requester::fail(std::uint32_t index, const Reason& reason) {
   // An unreliable QP goes on receiving.
   QpState now = connection_.state.load();
   const bool first = is_reliable(parameters_.type)
@@ -128,7 +128,7 @@ bool Requester::retire() {
   state_.last_failure = reason;
 }
 
-[[gnu::cold]] void Requester::flush() {
+[[gnu::cold, gnu::noinline]] void Requester::flush() {
   state_.set_timer(Timer::none);
   if (!retire()) return;
   state_.next = state_.unbegun = state_.oldest;

@@ -80,12 +80,16 @@ struct RequesterState {
 
 inline Result<> check_wqe(QpType type, const Parameters& parameters, const SendWqe& wqe,
                           std::uint32_t index) {
-  if (wqe.malformed) return refuse(reasons::MalformedEntry{index});
+  if (wqe.malformed) [[unlikely]] {
+    return refuse(reasons::MalformedEntry{index});
+  }
   if (!allowed_on(type, wqe.opcode)) return refuse(reasons::OpcodeNotAllowed{wqe.opcode, type});
   const std::uint64_t length = wqe.sges.length;
   const bool one_packet = !is_connected(type) && wqe.opcode != Opcode::large_send;
   const std::uint32_t limit = one_packet ? parameters.mtu : parameters.max_message;
-  if (length > limit) return refuse(reasons::BadMessageLength{length, limit});
+  if (length > limit) [[unlikely]] {
+    return refuse(reasons::BadMessageLength{length, limit});
+  }
   if (is_atomic(wqe.opcode) && length != sizeof(std::uint64_t)) {
     return refuse(reasons::BadMessageLength{length, sizeof(std::uint64_t)});
   }
@@ -99,7 +103,8 @@ inline Result<> gather(const Parameters& parameters, const SendWqe& wqe, memory:
     return wqe.sges.resolve(reach, parameters.as_requester(), Access::none, offset, length,
                             extents);
   }
-  for (const memory::Segment& piece : wqe.sges.view()) {
+  for (std::uint32_t i = 0; i < wqe.sges.count; ++i) {
+    const memory::Segment& piece = wqe.sges.entries[i];
     const std::uint32_t skipped = std::min(offset, piece.length);
     *extents++ = memory::extent_of(pointer_to(piece.address + skipped), piece.length - skipped);
     offset -= skipped;

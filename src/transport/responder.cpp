@@ -6,9 +6,9 @@
 
 namespace softhca::transport {
 
-[[gnu::cold]] Outcome refuse_burst(Connection& connection, ResponderRecords& records,
-                                   ReceiveQueue& queue, const Burst& burst, const Plan& plan,
-                                   const Reason& reason) {
+[[gnu::cold, gnu::noinline]] Outcome refuse_burst(Connection& connection, ResponderRecords& records,
+                                                  ReceiveQueue& queue, const Burst& burst,
+                                                  const Plan& plan, const Reason& reason) {
   using namespace reasons;
   if (reason.is<Busy>()) return Outcome::busy;
   // A failed QP keeps the reason that it failed for.

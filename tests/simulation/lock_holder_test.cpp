@@ -33,6 +33,51 @@ TEST_F(LockHolder, AStoppedHolderOfTheResponderCostsTimeAndNoRetry) {
   EXPECT_EQ(a.port().counters().at("sq_num_to"), 0U);
 }
 
+TEST_F(LockHolder, AMulticastWaitsForAStoppedMemberAndReachesEachOnce) {
+  const Gid group{{0xff, 0x12, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1}};
+  const QueuePair sender = a.ready_qp({QpType::ud});
+  std::vector<QueuePair> members;
+  for (const std::uint64_t id : {10, 20, 30}) {
+    members.push_back(b.ready_qp({QpType::ud}));
+    must(members.back().attach(group, first_multicast_lid));
+    b.receive(members.back(), id, 2);
+  }
+  take(record_of(members[1]).receiving.lock);
+  const Address address{.port = 1, .lid = first_multicast_lid, .global = GlobalRoute{group}};
+  must(sender.post_send({.to = {address, multicast_qpn, test_qkey}}));
+  fabric.advance(10ms);
+  EXPECT_EQ(a.ids(), Ids{});
+  resume();
+  fabric.run_until_idle();
+  EXPECT_EQ(a.statuses(), Statuses{Status::success});
+  EXPECT_EQ(b.ids(), (Ids{10, 20, 30}));
+}
+
+TEST_F(LockHolder, AnInvalidationWaitsForAnAccessThatIsUnderWayAndUsesUpNoRetry) {
+  for (const Opcode opcode : {Opcode::local_invalidate, Opcode::send_with_invalidate}) {
+    const Window window = must(b.domain.create_window(WindowType::two));
+    const Region region = must(b.domain.allocate(4096, Access::local_write | Access::bind_window));
+    const WindowBinding binding = window.binding(region, 0, 8, Access::remote_write);
+    const Rkey key = binding.key;
+    must(qps.b.post_send({.opcode = Opcode::bind_window, .bind = binding}));
+    ASSERT_EQ(b.statuses(), Statuses{Status::success});
+    const bool local = opcode == Opcode::local_invalidate;
+    if (!local) b.receive(qps.b);
+    {
+      memory::Commons& commons = fabric.state().core().fabric().state().commons;
+      memory::Lease writer(commons.leases[ProcessTable::slot_of(other)]);
+      writer.claim(memory::claim_on_key(1, raw(key)));
+      must((local ? qps.b : qps.a).post_send({.opcode = opcode, .invalidate = key}));
+      fabric.advance(1s);
+      EXPECT_EQ(a.ids(), Ids{});
+      EXPECT_EQ(b.ids(), Ids{});
+    }
+    fabric.run_until_idle();
+    EXPECT_EQ(a.statuses(), Statuses(local ? 0 : 1, Status::success));
+    EXPECT_EQ(b.statuses(), Statuses{Status::success});
+  }
+}
+
 TEST_F(LockHolder, ReceiveCompletionsWaitInOrderForAStoppedHolderOfTheirCq) {
   b.receive(qps.b, 1, 3);
   take(receive_cq().lock);

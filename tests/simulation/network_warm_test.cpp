@@ -89,6 +89,18 @@ TEST_F(WarmNetwork, LeavesASendWithoutAReceiveToWait) {
   EXPECT_TRUE(landed());
 }
 
+TEST_F(WarmNetwork, AnUnreliableMessageWaitsForRoomInItsOwnSocket) {
+  const Pair unreliable = pair(QpType::uc);
+  b.receive(unreliable.b, 0, 2);
+  full_sockets = 2;
+  must(unreliable.a.post_send({.segments = a.at(0, 8)}));
+  EXPECT_EQ(a.ids(), Ids{});
+  run_until_idle();
+  EXPECT_EQ(a.statuses(), Statuses{Status::success});
+  EXPECT_EQ(b.ids(), Ids{0});
+  EXPECT_TRUE(landed());
+}
+
 TEST_F(WarmNetwork, ALinkThatHasLostNothingIsProbedLaterUntilItDoes) {
   const auto time_to_recover = [&] {
     lose = [first = true](const Crossing&) mutable { return std::exchange(first, false); };

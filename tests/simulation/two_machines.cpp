@@ -31,6 +31,10 @@ Result<> TwoMachines::Plug::send(const fabric::IpPath& path, ByteView packets,
   if (network_.refuses_batches && packets.size() > packet_size) {
     return refuse(reasons::Unsupported{});
   }
+  if (network_.full_sockets != 0) {
+    --network_.full_sockets;
+    return refuse(reasons::SendFailed{path.destination, EAGAIN});
+  }
   network_.carry(path, packets, packet_size);
   return {};
 }

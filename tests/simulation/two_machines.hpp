@@ -79,6 +79,8 @@ class TwoMachines {
   /// How long a packet takes to leave.
   Duration packet_time{};
   bool refuses_batches = false;
+  /// How many of the next calls find the sender's own socket full.
+  unsigned full_sockets = 0;
   std::mt19937 random{1};  // NOLINT(cert-msc32-c,cert-msc51-cpp)
   /// Lost ones too.
   std::vector<Crossing> sent;

@@ -57,7 +57,7 @@ class Host:
 
     def lose(self, percent, management=False, acknowledgements=True):
         """Drops that share of the RoCE packets that arrive. Those that leave go one by one, so
-        that the other host drops single packets too, and not whole trains."""
+        that the other host drops single packets too, and not whole batches."""
         spared = "" if management else f"{DESTINATION_QP} != 1"
         spared += "" if acknowledgements else f" {OPCODE} != {RC_ACKNOWLEDGE}"
         self.shell(f"""

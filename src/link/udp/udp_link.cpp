@@ -42,19 +42,22 @@ bool UdpLink::emit(const adapter::UdpRoute& to, const Route& route, const Burst&
   if (const memory::Copied copied = outbox_.add(to, burst); copied != memory::Copied::yes) {
     return give_back(burst, copied != memory::Copied::busy), false;
   }
+  // Its program may end as soon as it sees the completion.
+  if (unreliable && !flush()) return requester_.postpone(), false;
   count_sent(qp_.sending.traffic, route.from_port, volume_of(burst, type(), route));
   endpoint_.note_use(qp_, now);
-  // Its program may end as soon as it sees the completion.
-  if (unreliable) flush();
   requester_.sent(burst);
   return true;
 }
 
-void UdpLink::flush() {
-  if (const Result<> sent = outbox_.flush(); !sent) {
-    qp_.sending.last_drop = sent.error();
-    queues::report_drop(environment_, adapter_, qp_, {}, sent.error());
-  }
+bool UdpLink::flush() {
+  const Result<> sent = outbox_.flush();
+  if (sent) return true;
+  qp_.sending.last_drop = sent.error();
+  const auto failure = sent.error().as<reasons::SendFailed>();
+  if (failure && failure->number == EAGAIN) return false;
+  queues::report_drop(environment_, adapter_, qp_, {}, sent.error());
+  return true;
 }
 
 UdpConnection::UdpConnection(const Sender& sender, transport::rc::Requester& requester,

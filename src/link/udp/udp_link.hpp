@@ -19,8 +19,8 @@ class UdpLink : public Link {
  protected:
   /// False if it has not left, and the requester knows.
   bool emit(const adapter::UdpRoute& to, const Route& route, const Burst& burst, Instant now);
-  /// What cannot be sent is reported as the QP's.
-  void flush();
+  /// What cannot be sent is reported as the QP's. False if the socket was only full.
+  bool flush();
 
   UdpEndpoint& endpoint_;
   Outbox outbox_;

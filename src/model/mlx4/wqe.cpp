@@ -37,7 +37,7 @@ class Reader {
   const std::byte* end_;
 };
 
-[[gnu::noinline]] bool read_datagram(Reader& reader, SendWqe& wqe) {
+bool read_datagram(Reader& reader, SendWqe& wqe) {
   DatagramSegment segment;
   if (!reader.read(segment)) return false;
   const std::uint32_t level_class_flow = segment.level_class_flow.get();
@@ -74,7 +74,7 @@ bool read_atomic(Reader& reader, SendWqe& wqe) {
   return true;
 }
 
-[[gnu::noinline]] bool read_bind(Reader& reader, SendWqe& wqe) {
+bool read_bind(Reader& reader, SendWqe& wqe) {
   BindSegment segment;
   if (!reader.read(segment)) return false;
   const auto flag = [](Be32 word, std::uint32_t bit, Access access) {
@@ -100,7 +100,7 @@ bool read_invalidate(Reader& reader, SendWqe& wqe) {
   return true;
 }
 
-[[gnu::noinline]] bool read_large_send(Reader& reader, SendWqe& wqe) {
+bool read_large_send(Reader& reader, SendWqe& wqe) {
   LargeSendSegment segment;
   if (!reader.read(segment)) return false;
   wqe.large_send_header = reader.position();
@@ -125,6 +125,12 @@ bool read_inline_data(Reader& reader, SendWqe& wqe) {
 }
 
 bool read_data(Reader& reader, SendWqe& wqe) {
+  // The commonest list, without the loop.
+  if (DataSegment only; reader.left() == unit && Reader(reader).read(only) &&
+                        (only.length.get() & DataSegment::inlined) == 0) [[likely]] {
+    wqe.sges.add({only.address.get(), only.length.get(), Lkey{only.lkey.get()}});
+    return true;
+  }
   const bool scatters = transport::traits(wqe.opcode).fetches;
   for (DataSegment segment; reader.left() != 0;) {
     Reader from_here = reader;
@@ -144,7 +150,7 @@ bool read_data(Reader& reader, SendWqe& wqe) {
 }
 
 /// A special QP's entry has its headers inline, then its data, then room for the ICRC.
-[[gnu::noinline]] bool read_special(Reader reader, SendWqe& wqe) {
+bool read_special(Reader reader, SendWqe& wqe) {
   if (reader.left() < unit) return false;
   const std::byte* icrc = reader.position() + reader.left() - unit;
   if (load<Be32>(icrc).get() != (DataSegment::inlined | wire::icrc_size)) return false;
@@ -187,41 +193,6 @@ bool read_segments(Reader reader, QpType type, SendWqe& wqe) {
   }
 }
 
-void read_entry(const RingView& ring, std::uint32_t index, std::uint32_t owner_and_opcode,
-                QpType type, SendWqe& wqe) {
-  const std::byte* entry = ring.entry(index);
-  const auto control = load<ControlSegment>(entry);
-  const std::optional<Opcode> opcode =
-      opcodes_by_code[owner_and_opcode & ControlSegment::opcode_mask];
-  const std::uint32_t flags = control.flags.get();
-  // The provider grants all of the widest entry, whose size then runs over into the fence bit.
-  const bool widest =
-      ring.log_stride == max_log_send_stride && control.fence_and_size == ControlSegment::fence;
-  const std::uint32_t size = widest ? 1U << max_log_send_stride
-                                    : (control.fence_and_size & ControlSegment::size_mask) * unit;
-  const std::uint32_t span = ((size - 1) >> ring.log_stride) + 1;
-  const bool fits = size != 0 && (index & (ring.count - 1)) + span <= ring.count;
-
-  wqe.opcode = opcode.value_or(Opcode::no_op);
-  wqe.signaled = (flags & ControlSegment::signaled) != 0;
-  // On a raw packet QP the bit means that the frame takes no ICRC.
-  wqe.solicited = (flags & ControlSegment::solicited) != 0 && type != QpType::raw_packet;
-  wqe.fenced = (control.fence_and_size & ControlSegment::fence) != 0;
-  wqe.inlined = false;
-  wqe.span = fits ? span : 1;
-  wqe.id = 0;
-  wqe.immediate = control.immediate.get();
-  wqe.srq = Srqn{flags >> 8};
-  wqe.sges.clear();
-  wqe.malformed =
-      !opcode || !fits || !read_segments({entry + sizeof control, entry + size}, type, wqe);
-}
-
-bool is_handed_over(const RingView& ring, std::uint32_t index, std::uint32_t owner_and_opcode) {
-  // The top bit of a negated power of two is set.
-  return ((owner_and_opcode ^ -(index & ring.count)) & ControlSegment::owner) == 0;
-}
-
 /// A consumer that refills a full ring writes to the very line that is being consumed. So, as the
 /// hardware does, read a line once all of its entries are posted, and take them from the copy.
 const std::byte* own_receive_entry(const RingView& ring, std::uint32_t position) {
@@ -248,15 +219,40 @@ const std::byte* own_receive_entry(const RingView& ring, std::uint32_t position)
 
 }  // namespace
 
-bool Codec::is_posted(const RingView& ring, std::uint32_t index) const {
-  return is_handed_over(ring, index, read_word(ring.entry(index)));
+std::optional<Opcode> Codec::posted_opcode(const RingView& ring, std::uint32_t index) const {
+  const std::uint32_t owner_and_opcode = read_word(ring.entry(index));
+  // The top bit of a negated power of two is set.
+  if (((owner_and_opcode ^ -(index & ring.count)) & ControlSegment::owner) != 0)
+    return std::nullopt;
+  return opcodes_by_code[owner_and_opcode & ControlSegment::opcode_mask].value_or(
+      adapter::unknown_opcode);
 }
 
-bool Codec::fetch_send(const RingView& ring, std::uint32_t index, QpType type, SendWqe& wqe) const {
-  const std::uint32_t owner_and_opcode = read_word(ring.entry(index));
-  if (!is_handed_over(ring, index, owner_and_opcode)) return false;
-  read_entry(ring, index, owner_and_opcode, type, wqe);
-  return true;
+[[gnu::flatten]] void Codec::read_send(const RingView& ring, std::uint32_t index, Opcode opcode,
+                                       QpType type, transport::SendWqe& wqe) const {
+  const std::byte* entry = ring.entry(index);
+  const auto control = load<ControlSegment>(entry);
+  const std::uint32_t flags = control.flags.get();
+  // The provider grants all of the widest entry, whose size then runs over into the fence bit.
+  const bool widest =
+      ring.log_stride == max_log_send_stride && control.fence_and_size == ControlSegment::fence;
+  const std::uint32_t size = widest ? 1U << max_log_send_stride
+                                    : (control.fence_and_size & ControlSegment::size_mask) * unit;
+  const std::uint32_t more = (size - 1) >> ring.log_stride;
+  const bool fits = more == 0 || (size != 0 && (index & (ring.count - 1)) + more < ring.count);
+
+  wqe.opcode = opcode;
+  wqe.signaled = (flags & ControlSegment::signaled) != 0;
+  // On a raw packet QP the bit means that the frame takes no ICRC.
+  wqe.solicited = (flags & ControlSegment::solicited) != 0 && type != QpType::raw_packet;
+  wqe.fenced = (control.fence_and_size & ControlSegment::fence) != 0;
+  wqe.inlined = false;
+  wqe.span = fits ? 1 + more : 1;
+  wqe.id = 0;
+  wqe.immediate = control.immediate.get();
+  wqe.srq = Srqn{flags >> 8};
+  wqe.sges.clear();
+  wqe.malformed = !fits || !read_segments({entry + sizeof control, entry + size}, type, wqe);
 }
 
 std::uint32_t Codec::receives_posted(const RingView& ring, std::uint32_t consumed) const {

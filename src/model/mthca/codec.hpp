@@ -11,9 +11,10 @@ class Codec final : public adapter::Codec {
  public:
   [[nodiscard]] Notify armed_for(const RingView& cq, std::uint32_t events) const override;
 
-  [[nodiscard]] bool is_posted(const RingView& ring, std::uint32_t index) const override;
-  bool fetch_send(const RingView& ring, std::uint32_t index, QpType type,
-                  transport::SendWqe& wqe) const override;
+  [[nodiscard]] std::optional<Opcode> posted_opcode(const RingView& ring,
+                                                    std::uint32_t index) const override;
+  void read_send(const RingView& ring, std::uint32_t index, Opcode opcode, QpType type,
+                 transport::SendWqe& wqe) const override;
   [[nodiscard]] std::uint32_t receives_posted(const RingView& ring,
                                               std::uint32_t consumed) const override;
   void fetch_receive(const RingView& ring, std::uint32_t position, bool shared,

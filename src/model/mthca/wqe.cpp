@@ -30,7 +30,7 @@ std::optional<ByteView> take_inline(ByteView& rest) {
   return bytes;
 }
 
-[[gnu::noinline]] bool take_datagram(ByteView& rest, SendWqe& wqe) {
+bool take_datagram(ByteView& rest, SendWqe& wqe) {
   DatagramSegment segment;
   if (!take(rest, segment)) return false;
   const std::uint32_t level_class_flow = segment.level_class_flow.get();
@@ -53,7 +53,7 @@ std::optional<ByteView> take_inline(ByteView& rest) {
 }
 
 /// A special QP's entry starts with the packet's headers, inline.
-[[gnu::noinline]] bool take_headers(ByteView& rest, SendWqe& wqe) {
+bool take_headers(ByteView& rest, SendWqe& wqe) {
   const std::optional<ByteView> headers = take_inline(rest);
   std::construct_at(&wqe.target.datagram, transport::DatagramTarget{.in_headers = true});
   wqe.headers.size = 0;
@@ -116,21 +116,20 @@ Link link_to(const RingView& ring, std::uint32_t index) {
 
 }  // namespace
 
-bool Codec::is_posted(const RingView& ring, std::uint32_t index) const {
-  return ((read_record(ring.record) - index - 1) & posted_mask) < ring.count;
+std::optional<Opcode> Codec::posted_opcode(const RingView& ring, std::uint32_t index) const {
+  if (((read_record(ring.record) - index - 1) & posted_mask) >= ring.count) return std::nullopt;
+  return opcodes_by_code[link_to(ring, index).offset_and_opcode.get() & Link::opcode_mask].value_or(
+      adapter::unknown_opcode);
 }
 
-bool Codec::fetch_send(const RingView& ring, std::uint32_t index, QpType type, SendWqe& wqe) const {
-  if (!is_posted(ring, index)) return false;
-
+[[gnu::flatten]] void Codec::read_send(const RingView& ring, std::uint32_t index, Opcode opcode,
+                                       QpType type, transport::SendWqe& wqe) const {
   const Link link = link_to(ring, index);
-  const std::optional<Opcode> opcode =
-      opcodes_by_code[link.offset_and_opcode.get() & Link::opcode_mask];
   const std::uint32_t size = (link.fence_and_size.get() & Link::size_mask) * unit;
   const std::byte* entry = ring.entry(index);
   const auto header = load<Header>(entry);
 
-  wqe.opcode = opcode.value_or(Opcode::no_op);
+  wqe.opcode = opcode;
   wqe.signaled = (header.flags.get() & Header::signaled) != 0;
   wqe.solicited = (header.flags.get() & Header::solicited) != 0;
   wqe.fenced = (link.fence_and_size.get() & Link::fence) != 0;
@@ -140,9 +139,8 @@ bool Codec::fetch_send(const RingView& ring, std::uint32_t index, QpType type, S
   wqe.immediate = header.immediate.get();
   wqe.srq = {};
   wqe.sges.clear();
-  wqe.malformed = !opcode || size == 0 || size > 1U << ring.log_stride ||
+  wqe.malformed = size == 0 || size > 1U << ring.log_stride ||
                   !read_segments({entry + sizeof header, entry + size}, type, wqe);
-  return true;
 }
 
 /// A reader that finds the entry's own link gone must find the other one in place.

@@ -145,20 +145,21 @@ static_assert(sizeof(TakenReceive) <= adapter::receive_note_words * sizeof(std::
 
 }  // namespace
 
-bool Codec::is_posted(const RingView& ring, std::uint32_t index) const {
+std::optional<Opcode> Codec::posted_opcode(const RingView& ring, std::uint32_t index) const {
   const std::uint32_t posted = rung_beyond(ring, index);
-  return posted != 0 && posted <= max_requests;
+  if (posted == 0 || posted > max_requests) return std::nullopt;
+  const auto code = raw(load<SendHead>(element_at(ring, find_send(ring, index))).type);
+  return code < request_opcodes.size() ? request_opcodes[code] : adapter::unknown_opcode;
 }
 
-bool Codec::fetch_send(const RingView& ring, std::uint32_t index, QpType type, SendWqe& wqe) const {
-  if (!is_posted(ring, index)) return false;
+[[gnu::flatten]] void Codec::read_send(const RingView& ring, std::uint32_t index, Opcode opcode,
+                                       QpType type, transport::SendWqe& wqe) const {
   const std::uint32_t position = find_send(ring, index);
   Walker walker(ring, position);
   const auto head = walker.read<SendHead>();
   keep(ring, index, position, head.size);
 
-  const bool known = raw(head.type) < request_opcodes.size();
-  wqe.opcode = known ? request_opcodes[raw(head.type)] : Opcode::no_op;
+  wqe.opcode = opcode;
   wqe.signaled = (head.flags & SendHead::signaled) != 0;
   wqe.solicited = (head.flags & SendHead::solicited) != 0;
   wqe.fenced = (head.flags & SendHead::fence) != 0;
@@ -168,8 +169,7 @@ bool Codec::fetch_send(const RingView& ring, std::uint32_t index, QpType type, S
   wqe.immediate = head.immediate_or_key;
   wqe.srq = Srqn{head.xrc_srq};
   wqe.sges.clear();
-  wqe.malformed = !known || !read_body(walker, head, type, wqe);
-  return true;
+  wqe.malformed = !read_body(walker, head, type, wqe);
 }
 
 std::uint32_t Codec::receives_posted(const RingView& ring, std::uint32_t consumed) const {

@@ -124,17 +124,17 @@ void Codec::report_progress(const RingView& ring, std::uint32_t index) const {
   Queue(ring).set_consumer(index);
 }
 
-bool Codec::is_posted(const RingView& ring, std::uint32_t index) const {
-  return Queue(ring).produced_from(index) != 0;
+std::optional<Opcode> Codec::posted_opcode(const RingView& ring, std::uint32_t index) const {
+  if (Queue(ring).produced_from(index) == 0) return std::nullopt;
+  const auto code = load<SendHeader>(ring.entry(index)).opcode;
+  return code < opcodes_by_code.size() ? opcodes_by_code[code] : adapter::unknown_opcode;
 }
 
-bool Codec::fetch_send(const RingView& ring, std::uint32_t index, QpType type,
-                       transport::SendWqe& wqe) const {
-  if (!is_posted(ring, index)) return false;
+[[gnu::flatten]] void Codec::read_send(const RingView& ring, std::uint32_t index, Opcode opcode,
+                                       QpType type, transport::SendWqe& wqe) const {
   const std::byte* entry = ring.entry(index);
   const auto header = load<SendHeader>(entry);
-  wqe.opcode =
-      header.opcode < opcodes_by_code.size() ? opcodes_by_code[header.opcode] : Opcode::no_op;
+  wqe.opcode = opcode;
   wqe.signaled = (header.flags & SendHeader::signaled) != 0;
   wqe.solicited = (header.flags & SendHeader::solicited) != 0;
   wqe.fenced = (header.flags & SendHeader::fence) != 0;
@@ -147,7 +147,6 @@ bool Codec::fetch_send(const RingView& ring, std::uint32_t index, QpType type,
   wqe.sges.clear();
   wqe.malformed = !read_operation(
       entry + sizeof header, data_in(ring, entry, SendHeader::entry_size), header.flags, type, wqe);
-  return true;
 }
 
 std::uint32_t Codec::receives_posted(const RingView& ring, std::uint32_t consumed) const {

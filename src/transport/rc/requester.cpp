@@ -15,7 +15,7 @@ bool Requester::must_wait() const {
   return std::int64_t{state_.unsent_psn - state_.oldest_psn} + psns_ > max_outstanding_packets;
 }
 
-Result<> Requester::build(Burst& burst, std::uint32_t max_packets) {
+[[gnu::flatten]] Result<> Requester::build(Burst& burst, std::uint32_t max_packets) {
   const std::uint32_t done = state_.next_packet;
   SOFTHCA_TRY(build_message(connection_, wqe_, state_.next_psn - done, reach_, extents_, burst));
   if (traits(wqe_.opcode).fetches) {

@@ -39,9 +39,9 @@ inline Result<> build_message(const Connection& connection, const SendWqe& wqe, 
     burst.address = wqe.remote_address;
     burst.rkey = wqe.rkey;
   }
-  if (wqe.opcode == Opcode::flush) {
+  if (burst.opcode == Opcode::flush) {
     burst.flush = wqe.flush;
-  } else if (kind.fetches && wqe.opcode != Opcode::read) {
+  } else if (kind.fetches && burst.opcode != Opcode::read) {
     burst.atomic = wqe.atomic;
   }
   if (kind.fetches) return {};

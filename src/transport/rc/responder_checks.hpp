@@ -69,7 +69,7 @@ Result<> Responder::check_request(Queue& queue, const Burst& burst, Plan& plan) 
   }
   if (burst.opcode == Opcode::flush) {
     return reach_.check_flush({KeyUse::remote, parameters_.domain, parameters_.number}, burst.rkey,
-                              raw(burst.address), burst.flush);
+                              raw(burst.address), memory::Flush{burst.flush});
   }
   constexpr std::uint32_t word = sizeof(std::uint64_t);
   if (raw(burst.address) % word != 0) return refuse(reasons::MisalignedAtomic{raw(burst.address)});

@@ -13,7 +13,7 @@ std::uint32_t Requester::count_psns() const {
       std::max<std::uint64_t>((wqe_.sges.length + size - 1) / size, 1));
 }
 
-Result<> Requester::build(Burst& burst, std::uint32_t /*max_packets*/) {
+[[gnu::flatten]] Result<> Requester::build(Burst& burst, std::uint32_t /*max_packets*/) {
   constexpr std::uint32_t controlled_qkey = 1U << 31;
   fill_headers(connection_, wqe_, state_.next_psn, burst);
   if (parameters_.type != QpType::raw_packet) {
@@ -26,7 +26,7 @@ Result<> Requester::build(Burst& burst, std::uint32_t /*max_packets*/) {
   return gather(parameters_, wqe_, reach_, 0, burst.total_length, extents_.data());
 }
 
-[[gnu::cold]] Result<> Requester::build_large_send(Burst& burst) {
+[[gnu::cold, gnu::noinline]] Result<> Requester::build_large_send(Burst& burst) {
   const std::uint32_t header = wqe_.large_send_header_size;
   const std::uint32_t size = wqe_.large_send_size;
   if (size == 0 || header + size > parameters_.mtu) {
@@ -44,7 +44,7 @@ Result<> Requester::build(Burst& burst, std::uint32_t /*max_packets*/) {
   return gather(parameters_, wqe_, reach_, offset, length, &extents_[1]);
 }
 
-void Requester::sent(const Burst& /*burst*/) {
+[[gnu::flatten]] void Requester::sent(const Burst& /*burst*/) {
   advance(1);
   state_.unacknowledged_psn = state_.next_psn;
   retire();

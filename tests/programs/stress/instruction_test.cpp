@@ -78,7 +78,7 @@ long run_sender(Inbox& inbox, unsigned earlier_messages, long most) {
 void strike_at_each_instruction(int signal) {
   expect_all_given_back([signal] {
     last_signal = signal;
-    // By the third message the QPs go express.
+    // By the third message the QPs are on the fast path.
     constexpr unsigned earlier_messages = 2;
     Inbox inbox;
     const auto standing = inbox.open();
