@@ -76,7 +76,7 @@ class Crossing {
 
   /// Only a diagnosis, so it does without the QP's lock.
   void blame(const fabric::Rule& cause) const {
-    QpRecord& qp = fabric_.adapters()[crossing_.adapter].qp(*occasion_.qp);
+    adapter::QpRecord& qp = fabric_.adapters()[crossing_.adapter].qp(*occasion_.qp);
     if (*occasion_.qp != 0 && qp.identity.load() == *occasion_.qp) {
       qp.sending.last_drop = cause.reason();
     }
