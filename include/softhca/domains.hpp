@@ -37,7 +37,7 @@ struct QpOptions {
   CompletionQueue send_cq;
   /// Empty: the same as `send_cq`.
   CompletionQueue receive_cq;
-  /// With one, the receive sizes are ignored.
+  /// With one, a `capacity` other than the default must ask mlx4 for no receives.
   SharedReceiveQueue srq;
   QpCapacity capacity{
       .send_requests = 64, .receive_requests = 64, .send_segments = 1, .receive_segments = 1};

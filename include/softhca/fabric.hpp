@@ -24,7 +24,7 @@ class Port {
   /// Plugs the cable in, or pulls it.
   void set_up(bool up) const;
 
-  /// The active MTU, to which a path's is clamped.
+  /// The active MTU. A FastLinQ clamps a path's to it.
   [[nodiscard]] Mtu mtu() const;
   /// The largest IP packet of an Ethernet port's network interface. At first there is no limit.
   void set_interface_mtu(std::uint32_t bytes) const;
@@ -35,6 +35,9 @@ class Port {
   Result<> set_gids(std::span<const GidEntry> gids) const;
   [[nodiscard]] std::vector<Pkey> pkeys() const;
   Result<> set_pkey(std::uint16_t index, Pkey pkey) const;
+  /// On a virtual function: its row `index` shows the physical port's row `physical`, or nothing.
+  /// At first each row shows the one of the same index.
+  Result<> map_pkey(std::uint16_t index, std::optional<std::uint16_t> physical) const;
 
   /// The way from here to `peer`. Ethernet needs a GID, and unless told takes the first row that
   /// the peer can answer; InfiniBand uses one only if told. The peer's GID is its first of the same

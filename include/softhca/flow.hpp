@@ -1,4 +1,4 @@
-// Rules that steer Ethernet frames to raw packet QPs.
+// Rules that steer Ethernet frames to raw packet QPs, and IP over InfiniBand to UD QPs.
 #pragma once
 
 #include <cstdint>

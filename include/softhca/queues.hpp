@@ -117,7 +117,7 @@ class QueuePair : public embedded::Handle<embedded::PairState> {
   /// `lid` matters on InfiniBand only.
   Result<> attach(const Gid& group, Lid lid = first_multicast_lid) const;
   Result<> detach(const Gid& group) const;
-  /// On a raw packet QP.
+  /// On a raw packet QP; or on a UD QP, for the IP packets of a network interface's QP.
   Result<Flow> steer(const FlowRule& rule) const;
 };
 

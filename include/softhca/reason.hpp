@@ -27,6 +27,8 @@ enum class ObjectKind : std::uint8_t {
   multicast_member,
   flow,
   address_handle,
+  work_queue,
+  indirection_table,
   mac_entry,
   vlan_entry,
   process,
@@ -155,6 +157,11 @@ struct Exhausted {
   std::uint64_t limit;
 };
 struct NoSuchObject {
+  ObjectKind what;
+  std::uint32_t number;
+};
+struct UnknownHandle {
+  static constexpr int error = ENOENT;
   ObjectKind what;
   std::uint32_t number;
 };
@@ -400,11 +407,6 @@ struct WrongSender {
 };
 
 // rdma_cm.
-struct UnknownHandle {
-  static constexpr int error = ENOENT;
-  ObjectKind what;
-  std::uint32_t number;
-};
 struct UnknownOption {
   static constexpr int error = ENOSYS;
   std::uint32_t level, name;

@@ -8,6 +8,8 @@
 
 namespace softhca::adapter {
 
+enum class QpEnd : std::uint8_t { reset, destroyed };
+
 /// What a completion entry says besides the transport's part.
 struct CompletionContext {
   Qpn qp{};
@@ -69,7 +71,11 @@ class Codec {
   /// For a provider that does not remove a QP's unread entries before it resets or frees the QP.
   /// Only for QPs with a completion handle.
   virtual void void_completions(const RingView& /*ring*/, std::uint32_t /*produced*/,
-                                std::uint64_t /*handle*/) const {}
+                                std::uint64_t /*handle*/, QpEnd /*end*/) const {}
+  /// For a doorbell that has no sequence number, and so is cleared when it is read.
+  [[nodiscard]] virtual Notify take_arm_request(const RingView& /*cq*/) const {
+    return Notify::none;
+  }
   /// Ends `from` and prepares `to`. Returns the index of the next completion.
   [[nodiscard]] virtual std::uint32_t switch_completions(const RingView& from, const RingView& to,
                                                          std::uint32_t produced) const = 0;

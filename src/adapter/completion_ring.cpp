@@ -27,12 +27,30 @@ namespace softhca::adapter {
     }
   }
   ++cq.events_fired;
+  cq.held_back = 0;
   cq.armed = Notify::none;
   cq.notified_until = cq.produced;
   return heard ? CqNews::event : CqNews::none;
 }
 
+[[gnu::noinline]] CqNews moderate_cq_event(AdapterState& adapter, CqRecord& cq) {
+  const Moderation moderation = cq.moderation.load();
+  if (moderation.microseconds == 0 || ++cq.held_back >= moderation.count) {
+    return fire_cq_event(adapter, cq);
+  }
+  return cq.held_back == 1 ? CqNews::held_back : CqNews::none;
+}
+
+CqNews CompletionRing::release_event() {
+  return cq_.held_back != 0 ? fire_cq_event(adapter_, cq_) : CqNews::none;
+}
+
 CqNews CompletionRing::arm(Notify notify) {
+  cq_.arming_is_heard = true;
+  return raise_arming(notify);
+}
+
+CqNews CompletionRing::raise_arming(Notify notify) {
   if (!ring_ || notify == Notify::none) return CqNews::none;
   cq_.armed = std::max(cq_.armed, notify);
   const std::uint32_t unannounced =
@@ -46,11 +64,13 @@ CqNews CompletionRing::arm_as_asked(const Site& site) {
   if (cq_.arm_record != 0) asking.record = cq_.arm_record;
   const RingView view = site.view(cq_.owner, asking);
   const Notify owed = cq_.arm_owed.exchange(Notify::none);
-  return view ? arm(std::max(owed, codec_.armed_for(view, cq_.events_fired))) : CqNews::none;
+  if (!view) return CqNews::none;
+  const Notify taken = cq_.arming_is_heard ? Notify::none : codec_.take_arm_request(view);
+  return raise_arming(std::max({owed, taken, codec_.armed_for(view, cq_.events_fired)}));
 }
 
-void CompletionRing::void_entries_of(const QpRecord& qp) {
-  if (ring_) codec_.void_completions(ring_, cq_.produced, qp.completion_handle);
+void CompletionRing::void_entries_of(const QpRecord& qp, QpEnd end) {
+  if (ring_) codec_.void_completions(ring_, cq_.produced, qp.completion_handle, end);
 }
 
 Result<> CompletionRing::resize(const CqLayout& layout, const RingView& to) {

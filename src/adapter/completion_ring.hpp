@@ -6,14 +6,16 @@
 namespace softhca::adapter {
 
 /// What is left to do once the CQ is unlocked.
-enum class CqNews : std::uint8_t { none, event, overrun };
+enum class CqNews : std::uint8_t { none, event, held_back, overrun };
 
-// These three are for the holder of the CQ's lock.
+// These four are for the holder of the CQ's lock.
 
 /// Finishes the step of a holder that has died.
 void recover_cq(const Codec& codec, AdapterState& adapter, CqRecord& cq, const RingView& ring);
 /// Disarms the CQ, and counts an event.
 CqNews fire_cq_event(AdapterState& adapter, CqRecord& cq);
+/// A CQE calls for an event. The fabric's owner times one that is held back.
+CqNews moderate_cq_event(AdapterState& adapter, CqRecord& cq);
 
 /// With the CQE, and even if this process dies, `receiver`'s hold becomes `hold`.
 template <class AnyCodec>
@@ -54,7 +56,7 @@ CqNews append_cqe(const AnyCodec& codec, AdapterState& adapter, CqRecord& cq, co
   if (cq.armed == Notify::none) [[likely]] {
     return CqNews::none;
   }
-  return cq.armed == Notify::any || solicits ? fire_cq_event(adapter, cq) : CqNews::none;
+  return cq.armed == Notify::any || solicits ? moderate_cq_event(adapter, cq) : CqNews::none;
 }
 
 /// Holds the CQ's lock.
@@ -80,11 +82,15 @@ class CompletionRing {
   }
   /// As on hardware, entries that are unread and have caused no event yet cause one now.
   CqNews arm(Notify notify);
+  /// Fires the event that moderation is holding back, if there is one.
+  CqNews release_event();
   CqNews arm_as_asked(const Site& site);
-  void void_entries_of(const QpRecord& qp);
+  void void_entries_of(const QpRecord& qp, QpEnd end);
   Result<> resize(const CqLayout& layout, const RingView& to);
 
  private:
+  CqNews raise_arming(Notify notify);
+
   AdapterState& adapter_;
   const Codec& codec_;
   CqRecord& cq_;

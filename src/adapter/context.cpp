@@ -7,9 +7,10 @@ namespace {
 
 /// Users before what they use.
 constexpr std::array closing_order{
-    ObjectKind::flow,           ObjectKind::queue_pair, ObjectKind::shared_receive_queue,
-    ObjectKind::window,         ObjectKind::region,     ObjectKind::completion_queue,
-    ObjectKind::address_handle, ObjectKind::xrc_domain, ObjectKind::protection_domain};
+    ObjectKind::flow,       ObjectKind::queue_pair,           ObjectKind::indirection_table,
+    ObjectKind::work_queue, ObjectKind::shared_receive_queue, ObjectKind::window,
+    ObjectKind::region,     ObjectKind::completion_queue,     ObjectKind::address_handle,
+    ObjectKind::xrc_domain, ObjectKind::protection_domain};
 
 /// Beyond this, a consumer that never reads its events loses the newest.
 constexpr std::size_t max_queued_events = 1U << 18;
@@ -50,7 +51,7 @@ Object* Context::adopt(std::unique_ptr<Object> object) {
 Result<Object*> Context::find(Handle handle, ObjectKind kind) const {
   const auto& objects = objects_[raw(kind)];
   const auto found = objects.find(handle);
-  if (found == objects.end()) return refuse(reasons::NoSuchObject{kind, raw(handle)});
+  if (found == objects.end()) return refuse(reasons::UnknownHandle{kind, raw(handle)});
   return found->second.get();
 }
 

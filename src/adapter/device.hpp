@@ -84,8 +84,10 @@ struct Limits {
   std::uint32_t qp_numbers = UINT32_MAX;
   std::uint32_t srq_numbers = UINT32_MAX;
   std::uint32_t key_numbers = UINT32_MAX;
-  /// Ethernet ports, and paths through them, carry no more than the machine's interface does.
-  bool follows_interface_mtu = false;
+  /// The driver lowers a path MTU to the port's.
+  bool clamps_path_mtu = false;
+  /// The limit counts that is given when an SRQ is made.
+  bool srq_starts_armed = false;
   /// The driver moves a QP to ERR before it destroys it.
   bool destroys_through_error = false;
   /// 0 if the provider keeps addresses to itself.
@@ -95,6 +97,9 @@ struct Limits {
   bool placement = false;
   /// Each of its provider's CQs has the room of an ibv_cq_ex.
   bool extended_cqs = false;
+  bool cq_moderation = false;
+  /// The most work queues in an indirection table; 0 if it has neither.
+  std::uint32_t indirection_entries = 0;
 
   [[nodiscard]] constexpr bool has(QpType type) const {
     return raw(type) < 32 && (qp_types >> raw(type) & 1) != 0;
@@ -111,6 +116,19 @@ struct QpShape {
   [[nodiscard]] bool has_receive_queue() const {
     return !shared_receives && type != QpType::xrc_initiator && type != QpType::xrc_target;
   }
+};
+
+struct WqLayout {
+  QpLayout queues;
+  /// It starts a range of this many numbers, which the next work queues take.
+  std::uint32_t range = 1;
+};
+
+/// What receive-side scaling hashes, with the Toeplitz function.
+struct ReceiveHash {
+  std::array<std::uint8_t, 40> key;
+  /// The addresses of these; and then the ports of these.
+  bool ipv4, ipv6, tcp, udp;
 };
 
 struct Doorbells {
@@ -144,6 +162,16 @@ class Device {
   [[nodiscard]] virtual bool registers_ring(std::uint64_t /*iova*/, Access /*access*/,
                                             ByteView /*data*/) const {
     return false;
+  }
+
+  // Only for a device with indirection tables.
+
+  [[nodiscard]] virtual Result<WqLayout> wq_layout(const QpCapacity& /*asked*/,
+                                                   ByteView /*data*/) const {
+    return refuse(reasons::Unsupported{Quantity::qp_type, raw(QpType::raw_packet)});
+  }
+  [[nodiscard]] virtual Result<ReceiveHash> receive_hash(ByteView /*data*/) const {
+    return refuse(reasons::Unsupported{Quantity::qp_type, raw(QpType::raw_packet)});
   }
 
   // Only for a device that allocates its queues.

@@ -24,6 +24,7 @@ Result<> AddressHandle::create(ProtectionDomain& domain, const Address& address)
   SOFTHCA_LET(number, Number::take(adapter().address_numbers, &adapter().address_memory));
   number_ = std::move(number);
   domain_ = Use(&domain);
+  source_ = adapter().ports()[address.port - 1].hold_source_of(address);
   AddressRecord& record = adapter().state().addresses[number_.value()];
   record.domain = domain.number();
   record.address = address;

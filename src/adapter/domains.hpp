@@ -31,6 +31,7 @@ class AddressHandle : public Object {
 
  private:
   Use<ProtectionDomain> domain_;
+  GidHold source_;
   Number number_;
 };
 

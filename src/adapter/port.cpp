@@ -95,6 +95,7 @@ Port::Port(Adapter& adapter, PortNumber number, LinkLayer link_layer)
       .speed = identity.ethernet_speed,
       .capabilities = wire::capability::communication_management | wire::capability::ip_based_gids};
   record_.link.state = link_.state;
+  record_.mtu = mtu();
   record_.up = true;
 }
 
@@ -177,6 +178,7 @@ void Port::remove() {
   std::erase_if(held, [](const GidEntry& row) { return row.gid.empty(); });
   set_gids({});
   gids_in_store_ = std::move(held);
+  gid_holds_.clear();
 }
 
 void Port::restore() {
@@ -215,6 +217,7 @@ void Port::set_up(bool up) {
 void Port::set_link(const LinkStatus& link, bool reregister) {
   if (link == link_ && !reregister) return;
   const LinkStatus before = std::exchange(link_, link);
+  record_.mtu = mtu();
   record_.lid = link.lid;
   record_.lid_mask_count = link.lid_mask_count;
   record_.manager_lid = link.manager_lid;
@@ -258,8 +261,9 @@ void Port::set_gids(std::span<const GidEntry> gids) {
   }
   for (const GidEntry& entry : gids) {
     if (entry.type == GidType::roce_v1 && !adapter_.model().identity().roce_v1) continue;
-    const auto gap =
-        std::ranges::find_if(table, [](const GidEntry& row) { return row.gid.empty(); });
+    const auto gap = std::ranges::find_if(table, [&](const GidEntry& row) {
+      return row.gid.empty() && gid_holds_[&row - table.data()].expired();
+    });
     if (gap == table.end() || std::ranges::find(table, entry) != table.end()) continue;
     *gap = entry;
     record_.gids_used =
@@ -269,8 +273,17 @@ void Port::set_gids(std::span<const GidEntry> gids) {
   if (changed) announce(EventType::gid_change);
 }
 
+GidHold Port::hold_source_of(const Address& address) {
+  if (!ethernet()) return {};
+  GidHold::weak_type& known = gid_holds_[address.global->source_gid_index];
+  GidHold hold = known.lock();
+  if (!hold) known = hold = std::make_shared<bool>();
+  return hold;
+}
+
 void Port::set_interface_mtu(std::uint32_t bytes) {
   if (std::exchange(interface_mtu_, bytes) != bytes) ++adapter_.site().fabric.state().topology;
+  record_.mtu = mtu();
 }
 
 Result<> Port::set_pkeys(std::uint16_t first, std::span<const Pkey> pkeys) {
@@ -280,9 +293,27 @@ Result<> Port::set_pkeys(std::uint16_t first, std::span<const Pkey> pkeys) {
   std::ranges::copy(pkeys, rows.begin());
   announce(EventType::pkey_change);
   for (Adapter* function : adapter_.virtual_functions) {
-    SOFTHCA_TRY(function->ports()[number_ - 1].set_pkeys(first, pkeys));
+    function->ports()[number_ - 1].follow_physical_pkeys();
   }
   return {};
+}
+
+Result<> Port::map_pkey(std::uint16_t index, std::optional<std::uint16_t> physical) {
+  if (adapter_.physical_function == nullptr) {
+    return refuse(reasons::InvalidValue{Quantity::pkey_index, index});
+  }
+  SOFTHCA_TRY(
+      at_most(Quantity::pkey_index, std::max(index, physical.value_or(0)), pkeys().size() - 1));
+  pkey_map_[index] = physical;
+  follow_physical_pkeys();
+  return {};
+}
+
+void Port::follow_physical_pkeys() {
+  const std::span physical = adapter_.physical_function->ports()[number_ - 1].pkeys();
+  std::vector<Pkey> view(physical.begin(), physical.end());
+  for (const auto& [index, row] : pkey_map_) view[index] = row ? physical[*row] : Pkey{};
+  static_cast<void>(set_pkeys(0, view));
 }
 
 }  // namespace softhca::adapter

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <map>
-#include <set>
+#include <memory>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -61,6 +61,9 @@ class LinkKeeper {
   ~LinkKeeper() = default;
 };
 
+/// While one lives, its row of the GID table is given to no other address.
+using GidHold = std::shared_ptr<const void>;
+
 class Port {
  public:
   Port(Adapter& adapter, PortNumber number, LinkLayer link_layer);
@@ -92,8 +95,12 @@ class Port {
   void clear_counter(std::string_view name);
   /// Rows that stay keep their index. Those that do not fit are left out.
   void set_gids(std::span<const GidEntry> gids);
+  /// Of an address that has been checked.
+  GidHold hold_source_of(const Address& address);
   Result<> set_pkey(std::uint16_t index, Pkey pkey) { return set_pkeys(index, {&pkey, 1}); }
   Result<> set_pkeys(std::uint16_t first, std::span<const Pkey> pkeys);
+  /// On a virtual function: its row `index` shows the physical port's row `physical`, or nothing.
+  Result<> map_pkey(std::uint16_t index, std::optional<std::uint16_t> physical);
   /// The largest IP packet that an Ethernet port's network interface carries.
   void set_interface_mtu(std::uint32_t bytes);
 
@@ -106,8 +113,6 @@ class Port {
   LinkKeeper* keeper = nullptr;
   AddressTable macs;
   AddressTable vlans;
-  /// The network interface QPs that are registered for steering.
-  std::set<Qpn> steered_qps;
   /// Of QPs that no longer exist.
   TrafficTotals past_traffic;
 
@@ -115,6 +120,8 @@ class Port {
   void announce(EventType type);
   /// Gives a virtual function's port the state of the physical one.
   void follow_physical(bool reregister = false);
+  /// The same for its view of the P_Keys.
+  void follow_physical_pkeys();
 
   Adapter& adapter_;
   PortNumber number_;
@@ -126,6 +133,9 @@ class Port {
   std::optional<std::vector<GidEntry>> gids_in_store_;
   /// What each counter stood at when it was last cleared.
   std::map<std::string_view, std::uint64_t> cleared_;
+  std::map<std::size_t, GidHold::weak_type> gid_holds_;
+  /// The rows of a virtual function that do not show the physical row of the same index.
+  std::map<std::uint16_t, std::optional<std::uint16_t>> pkey_map_;
   std::uint32_t interface_mtu_ = UINT32_MAX;
 };
 

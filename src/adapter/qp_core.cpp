@@ -21,8 +21,8 @@ Result<> check_options(const Context& context, const QpOptions& options) {
   if (!context.adapter().limits().has(type)) {
     return refuse(reasons::Unsupported{Quantity::qp_type, raw(type)});
   }
-  if (!context.privileged() &&
-      (is_special(type) || options.network_interface || options.reserved_index)) {
+  if (!context.privileged() && (is_special(type) || options.network_interface ||
+                                (options.reserved_index && !options.work_queue))) {
     return refuse(reasons::PrivilegedOnly{Quantity::qp_type, raw(type)});
   }
   if (options.network_interface && type != QpType::ud) {
@@ -71,11 +71,11 @@ Result<> QpCore::create(const Context& context, const QpOptions& options) {
   identity_ = adapter_.state().qp_number_base() | index_.value() |
               (options.type == QpType::xrc_target ? xrc_qp_bit : 0);
   capacity_ = options.layout.granted;
-  network_interface_ = options.network_interface;
 
   // The locks stay as they are: a late packet's executor may hold one for a moment.
   QpRecord& qp = record();
   qp.wanted.store(false);
+  qp.network_interface = options.network_interface;
   qp.blocks_own_multicast = options.block_own_multicast;
   qp.owner = options.type == QpType::xrc_target ? ProcessId::none : context.owner();
   qp.connection.parameters = {
@@ -112,7 +112,6 @@ Result<> QpCore::create(const Context& context, const QpOptions& options) {
 QpCore::~QpCore() {
   if (identity_ == 0) return;
   record().identity.store(0);
-  set_steered(false);
   report_traffic();
   govern_link(QpState::reset);
   Adapter& carrier = is_proxy() ? *adapter_.physical_function : adapter_;
@@ -124,10 +123,10 @@ QpCore::~QpCore() {
 Result<> QpCore::retire() {
   record().identity.store(0);
   if (!StillQp(record(), adapter_.site().locker)) return refuse(reasons::Busy{});
-  return void_completions();
+  return void_completions(QpEnd::destroyed);
 }
 
-Result<> QpCore::void_completions() {
+Result<> QpCore::void_completions(QpEnd end) {
   const QpRecord& qp = record();
   if (qp.completion_handle == 0) return {};
   AdapterState& state = adapter_.state();
@@ -135,7 +134,7 @@ Result<> QpCore::void_completions() {
     if (cq == Cqn{}) continue;
     CompletionRing ring(adapter_.site(), state, adapter_.model().codec(), state.cq(cq));
     if (!ring) return refuse(reasons::Busy{});
-    ring.void_entries_of(qp);
+    ring.void_entries_of(qp, end);
   }
   return {};
 }
@@ -148,7 +147,7 @@ bool QpCore::fail() {
 }
 
 void QpCore::leave_port_tables() {
-  set_steered(false);
+  record().network_interface = false;
   rows_ = {};
 }
 
@@ -165,7 +164,10 @@ void QpCore::report_events() {
   const transport::EventSet events = record().connection.events.fetch_and(transport::flush_owed);
   for (const EventType type : event_order) {
     if ((events & transport::bit_of(type)) == 0) continue;
-    for (Object* handle : handles) handle->post(type);
+    for (Object* handle : handles) {
+      // The mlx4 driver drops a work queue's events.
+      if (handle->kind() == ObjectKind::queue_pair) handle->post(type);
+    }
   }
 }
 

@@ -28,6 +28,8 @@ struct QpOptions {
   bool network_interface = false;
   /// One of a range that the consumer has reserved from the adapter's `qp_numbers`.
   std::optional<std::uint32_t> reserved_index;
+  /// Then `reserved_index` is for everybody.
+  bool work_queue = false;
 };
 
 class QpCore : public std::enable_shared_from_this<QpCore> {
@@ -70,6 +72,7 @@ class QpCore : public std::enable_shared_from_this<QpCore> {
   /// A RoCE path's rows in its port's tables.
   struct PathRows {
     AddressTable::Row mac, vlan;
+    GidHold gid;
   };
 
   Result<> take_number(const QpOptions& options);
@@ -81,8 +84,7 @@ class QpCore : public std::enable_shared_from_this<QpCore> {
   void apply_paths(const QpChange& change);
   void enter(QpState from, QpState to);
   void reset();
-  Result<> void_completions();
-  void set_steered(bool steered);
+  Result<> void_completions(QpEnd end);
   /// A port's link is up from its QP0's RTR until its RESET, ERR or end.
   void govern_link(QpState state);
 
@@ -90,7 +92,6 @@ class QpCore : public std::enable_shared_from_this<QpCore> {
   Number index_;
   std::uint32_t identity_ = 0;
   QpCapacity capacity_;
-  bool network_interface_ = false;
   bool holds_link_up_ = false;
   PathRows rows_;
   /// By port: the packets and bytes that `report_traffic` has handed over.

@@ -34,14 +34,12 @@ Result<> QpCore::modify(QpChange change, bool privileged) {
   }
   SOFTHCA_TRY(check_values(change, from, to));
   SOFTHCA_LET(rows, hold_rows(change, to));
-  if (to == QpState::reset) SOFTHCA_TRY(void_completions());
+  if (to == QpState::reset) SOFTHCA_TRY(void_completions(QpEnd::reset));
 
   rows_ = std::move(rows);
   adapter_.model().adjust(change);
-  set_steered(false);
   apply(change);
   enter(from, to);
-  set_steered(to != QpState::reset);
   return {};
 }
 
@@ -56,7 +54,7 @@ Result<> QpCore::check_infiniband(PortNumber port) const {
   return refuse(reasons::WrongLinkLayer{port, LinkLayer::infiniband});
 }
 
-/// Also names the port that a new address implies, and clamps the MTU to the port's.
+/// Also names the port that a new address implies, and may clamp the MTU to the port's.
 Result<> QpCore::check_values(QpChange& change, QpState from, QpState to) const {
   const Limits& limits = adapter_.limits();
   if (to == QpState::reset || to == QpState::error) return {};
@@ -96,7 +94,11 @@ Result<> QpCore::check_values(QpChange& change, QpState from, QpState to) const 
   if (change.mtu && (*change.mtu < Mtu::bytes_256 || *change.mtu > limits.mtu)) {
     return refuse(reasons::InvalidValue{Quantity::mtu, raw(*change.mtu)});
   }
-  if (change.mtu) change.mtu = std::min(*change.mtu, port->mtu());
+  // Packets for other machines have to fit the real interface.
+  const bool leaves = port->ethernet() && adapter_.site().fabric.state().network.listening;
+  if (change.mtu && (limits.clamps_path_mtu || leaves)) {
+    change.mtu = std::min(*change.mtu, port->mtu());
+  }
   SOFTHCA_TRY(at_most(Quantity::initiator_depth, change.initiator_depth.value_or(0),
                       limits.initiator_depth));
   return at_most(Quantity::responder_depth, change.responder_depth.value_or(0),
@@ -116,6 +118,7 @@ Result<QpCore::PathRows> QpCore::hold_rows(const QpChange& change, QpState to) c
                                      : GidEntry{.mac = port->record().mac};
   SOFTHCA_LET(mac, port->macs.hold(value_of(source.mac)));
   rows.mac = mac;
+  if (by_address) rows.gid = port->hold_source_of(*change.address);
   if (source.vlan != no_vlan) {
     SOFTHCA_LET(vlan, port->vlans.hold(source.vlan));
     rows.vlan = vlan;
@@ -234,17 +237,6 @@ void QpCore::reset() {
       std::memset(view.record, 0, ring.record_size);
       if (ring.reports_progress) adapter_.model().clear_requests(view);
     }
-  }
-}
-
-void QpCore::set_steered(bool steered) {
-  if (!network_interface_) return;
-  const auto port = adapter_.port(record().port());
-  if (!port) return;
-  if (steered) {
-    (*port)->steered_qps.insert(number());
-  } else {
-    (*port)->steered_qps.erase(number());
   }
 }
 

@@ -2,12 +2,19 @@
 
 #include <algorithm>
 
+#include "adapter/work_queues.hpp"
+
 namespace softhca::adapter {
 
-QueuePair::~QueuePair() {
+QueuePair::QueuePair(Context& context, ObjectKind kind) : Object(context, kind) {}
+
+QueuePair::~QueuePair() { drop_core(); }
+
+void QueuePair::drop_core() {
   if (!core_) return;
   leave_groups();
   std::erase(core_->handles, this);
+  core_.reset();
 }
 
 Result<> QueuePair::create(const QpOptions& options) {
@@ -36,8 +43,41 @@ Result<> QueuePair::create(XrcDomain& domain, Qpn number) {
   return {};
 }
 
+Result<> QueuePair::create(ProtectionDomain& domain, IndirectionTable& table,
+                           const ReceiveHash& hash) {
+  SOFTHCA_TRY(create({.type = QpType::raw_packet, .domain = &domain}));
+  table_ = Use(&table);
+  hash_ = std::make_unique<ReceiveHash>(hash);
+  return {};
+}
+
+Spreading QueuePair::spreading() const {
+  if (!hash_) return {};
+  return {table_->queues().front()->core().identity(),
+          static_cast<std::uint32_t>(table_->queues().size()), *hash_};
+}
+
+/// Work queues are on the port of their RSS QPs, which must agree.
+Result<> QueuePair::bring_up_table(PortNumber port) const {
+  PortNumber taken = port;
+  context().for_each<QueuePair>([&](const QueuePair& other) {
+    const QpRecord& record = other.core().record();
+    if (&other != this && other.hash_ && record.connection.state.load() != QpState::reset &&
+        record.port() != port && other.table_->overlaps(*table_.get())) {
+      taken = record.port();
+    }
+  });
+  if (taken != port) return refuse(reasons::PortsDiffer{port, taken});
+  for (const Use<WorkQueue>& queue : table_->queues()) SOFTHCA_TRY(queue->move_to(port));
+  return {};
+}
+
 Result<> QueuePair::modify(const QpChange& change) {
   SOFTHCA_TRY(check_alive());
+  if (hash_ && change.port && change.state == QpState::init) {
+    SOFTHCA_LET(port, adapter().port(*change.port));
+    if (port->ethernet()) SOFTHCA_TRY(bring_up_table(*change.port));
+  }
   SOFTHCA_TRY(core_->modify(change, context().privileged()));
   if (adapter().on_modify) adapter().on_modify(*core_, change);
   return {};
@@ -63,7 +103,7 @@ void QueuePair::withdraw_from_tables() {
 }
 
 void QueuePair::leave_groups() {
-  for (const Gid& group : groups_) adapter().multicast.detach(group, core_->identity());
+  for (const auto& [group, lids] : groups_) adapter().multicast.detach(group, core_->identity());
   groups_.clear();
 }
 
@@ -84,16 +124,18 @@ Result<> QueuePair::attach(const Gid& group, Lid lid) {
   if (needs_lid && (lid < first_multicast_lid || lid == permissive_lid)) {
     return refuse(reasons::InvalidValue{Quantity::multicast_lid, raw(lid)});
   }
-  if (groups_.contains(group)) return {};
-  SOFTHCA_TRY(adapter().multicast.attach(group, core_->identity()));
-  groups_.insert(group);
+  if (!groups_.contains(group)) SOFTHCA_TRY(adapter().multicast.attach(group, core_->identity()));
+  groups_[group].insert(lid);
   return {};
 }
 
-Result<> QueuePair::detach(const Gid& group) {
-  if (groups_.erase(group) == 0) {
+Result<> QueuePair::detach(const Gid& group, std::optional<Lid> lid) {
+  const auto found = groups_.find(group);
+  if (found == groups_.end() || (lid && found->second.erase(*lid) == 0)) {
     return refuse(reasons::NoSuchObject{ObjectKind::multicast_group, core_->identity()});
   }
+  if (lid && !found->second.empty()) return {};
+  groups_.erase(found);
   adapter().multicast.detach(group, core_->identity());
   return {};
 }
@@ -111,11 +153,14 @@ Result<> Flow::create(QueuePair& qp, const FlowRule& rule) {
   if (!adapter().limits().flow_steering || (rule.dont_trap && rule.kind != FlowKind::normal)) {
     return refuse(reasons::Unsupported{Quantity::flow_rule, raw(rule.kind)});
   }
-  if (qp.core().type() != QpType::raw_packet) {
-    return refuse(reasons::InvalidValue{Quantity::qp_type, raw(qp.core().type())});
+  const QpType type = qp.core().type();
+  if (type != QpType::raw_packet && type != QpType::ud) {
+    return refuse(reasons::InvalidValue{Quantity::qp_type, raw(type)});
   }
   SOFTHCA_LET(port, adapter().port(rule.port));
-  if (!port->ethernet()) return refuse(reasons::WrongLinkLayer{rule.port, LinkLayer::ethernet});
+  if (type == QpType::raw_packet && !port->ethernet()) {
+    return refuse(reasons::WrongLinkLayer{rule.port, LinkLayer::ethernet});
+  }
   SOFTHCA_TRY(adapter().gate.pass());
 
   auto& [used, flows] = adapter().state().steering;
@@ -124,6 +169,7 @@ Result<> Flow::create(QueuePair& qp, const FlowRule& rule) {
   qp_ = Use(&qp);
   record_ = gap;
   record_->rule = rule;
+  record_->spreading = qp.spreading();
   record_->qp.store(qp.core().identity());
   used = std::max(used.load(), static_cast<std::uint32_t>(gap - flows.begin() + 1));
   return {};

@@ -95,6 +95,7 @@ struct QpRecord {
   /// A command waits for the locks: executors keep off.
   std::atomic<bool> wanted;
   bool blocks_own_multicast;
+  bool network_interface;
   /// See Device::refusal_breaks_link.
   std::atomic<bool> link_broken;
   /// The daemon keeps an explanation for whoever polls this QP's error, and so learns the wr_id.
@@ -166,6 +167,10 @@ struct QpRecord {
   [[nodiscard]] bool has_heard_peer() const {
     return receiving.state.message_count != 0 || receiving.rc.received != 0;
   }
+  /// Whether the IP packets that are sent to it pass its port's flow rules first.
+  [[nodiscard]] bool is_steered() const {
+    return network_interface && connection.state.load() != QpState::reset;
+  }
   [[nodiscard]] PortNumber port() const { return path().address.port; }
 };
 // With the heaps of the daemon and the preload library, an idle QP has to stay within 2 KiB.
@@ -183,6 +188,12 @@ struct HoldIntent {
 struct alignas(8) CqEvents {
   std::uint32_t waiting;
   std::uint32_t delivered;
+};
+
+/// An event waits for `count` CQEs, but for no more than `microseconds` after the first.
+struct alignas(4) Moderation {
+  std::uint16_t count;
+  std::uint16_t microseconds;
 };
 
 struct alignas(64) CqRecord {
@@ -222,6 +233,11 @@ struct alignas(64) CqRecord {
   std::uint64_t notes;
   /// Its consumer is known to use ibv_poll_cq, where the preload library sees each error.
   std::atomic<bool> polls_are_heard;
+  /// The same for ibv_req_notify_cq, so that its doorbell has nothing new to say.
+  bool arming_is_heard;
+  /// The CQEs whose event moderation is holding back.
+  std::uint16_t held_back;
+  std::atomic<Moderation> moderation;
 };
 
 /// A place in a receive queue.
@@ -308,6 +324,8 @@ struct PortRecord {
   std::atomic<bool> up;
   Lid lid;
   std::uint8_t lid_mask_count;
+  /// The active one.
+  Mtu mtu;
   Lid manager_lid;
   LinkRecord link;
   /// The physical port that it is, or that it shares.
@@ -346,10 +364,19 @@ struct MulticastTable {
   std::array<Members, max_groups> members;
 };
 
+/// Receive-side scaling: the hash picks one of consecutive work queues.
+struct Spreading {
+  std::uint32_t first;
+  /// A power of two; 0 for a QP that receives by itself.
+  std::uint32_t count;
+  ReceiveHash hash;
+};
+
 struct FlowRecord {
   /// The QP's identity; 0 for a gap. Written last.
   std::atomic<std::uint32_t> qp;
   FlowRule rule;
+  Spreading spreading;
 };
 
 struct FlowTable {

@@ -55,7 +55,8 @@ Result<> Region::check(const Translation& translation) {
     return refuse(reasons::InvalidValue{Quantity::region_address, iova});
   }
   // Linux counts pages, so an empty region inside a page has one.
-  if (address + length < address || page_ceil(address + length) <= page_floor(address)) {
+  const bool has_no_page = length == 0 && address % page_size() == 0;
+  if (has_no_page || address + length < address || page_ceil(address + length) < address) {
     return refuse(reasons::InvalidValue{Quantity::region_length, length});
   }
   return {};

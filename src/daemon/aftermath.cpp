@@ -25,6 +25,8 @@ bool Aftermath::sweep() {
           !adapter::CompletionRing(engine.site(), state, adapter.model().codec(), cq->record())) {
         complete = false;
       }
+      if (cq->record().held_back != 0 && !cq->record().overrun.load())
+        engine.announce(state, cq->record(), adapter::CqNews::held_back);
     }
     for (const auto& [index, qp] : adapter.qps) {
       const adapter::QpRecord& record = qp->record();

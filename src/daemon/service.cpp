@@ -414,7 +414,7 @@ class FabricService final : public Service {
   }
 
   void give_gids(const std::vector<GidEntry>& host_gids) {
-    host_->set_addresses(network_->own_gids(host_gids), network_->socket() != nullptr);
+    host_->set_addresses(network_->own_gids(host_gids));
   }
 
   void clean_up() {

@@ -18,6 +18,12 @@ std::string_view verb_of(std::uint32_t command) {
   if (command == (extended | IB_USER_VERBS_EX_CMD_CREATE_FLOW)) return "ibv_create_flow";
   if (command == (extended | IB_USER_VERBS_EX_CMD_DESTROY_FLOW)) return "ibv_destroy_flow";
   switch (command & ~extended) {
+    case IB_USER_VERBS_EX_CMD_MODIFY_CQ: return "ibv_modify_cq";
+    case IB_USER_VERBS_EX_CMD_CREATE_WQ: return "ibv_create_wq";
+    case IB_USER_VERBS_EX_CMD_MODIFY_WQ: return "ibv_modify_wq";
+    case IB_USER_VERBS_EX_CMD_DESTROY_WQ: return "ibv_destroy_wq";
+    case IB_USER_VERBS_EX_CMD_CREATE_RWQ_IND_TBL: return "ibv_create_rwq_ind_table";
+    case IB_USER_VERBS_EX_CMD_DESTROY_RWQ_IND_TBL: return "ibv_destroy_rwq_ind_table";
     case IB_USER_VERBS_CMD_GET_CONTEXT: return "ibv_open_device";
     case IB_USER_VERBS_CMD_QUERY_DEVICE: return "ibv_query_device";
     case IB_USER_VERBS_CMD_QUERY_PORT: return "ibv_query_port";
@@ -176,6 +182,12 @@ class VerbInquiry {
     }
   }
 
+  void operator()(const uverbs::CreateIndirectionTable& /*request*/) {
+    if (!reason_.is<InvalidValue>()) return;
+    cause = {"the work queues' numbers must be consecutive, from a multiple of the table's size",
+             "set MLX4DV_SET_CTX_ATTR_LOG_WQS_RANGE_SZ before making the first of them"};
+  }
+
   void operator()(const uverbs::ChangeRegion& request) {
     (*this)(uverbs::Destroy{ObjectKind::region, request.region});
   }
@@ -233,7 +245,8 @@ class VerbInquiry {
       const QpRecord& record = qp.core().record();
       if (&qp == &used) {
         arguments = Word(qp.core().number()).text;
-        for (const Gid& group : qp.groups()) users.push_back(say("multicast group {}", {group}));
+        for (const auto& [group, lids] : qp.groups())
+          users.push_back(say("multicast group {}", {group}));
         for (const FlowRecord& flow : adapter_.state().steering.flows) {
           if (flow.qp.load() == qp.core().identity()) users.emplace_back("a flow rule");
         }
@@ -289,12 +302,13 @@ bool address_space_is_limited() {
 
 Lines general_cause(const adapter::Adapter& adapter, const Reason& reason) {
   if (const auto above = reason.as<AboveLimit>()) return limit_cause(*above);
-  if (const auto absent = reason.as<NoSuchObject>();
-      absent && absent->what != ObjectKind::multicast_group) {
+  auto absent = reason.as<NoSuchObject>();
+  if (const auto unknown = reason.as<UnknownHandle>()) absent = {unknown->what, unknown->number};
+  if (absent && absent->what != ObjectKind::multicast_group) {
     return {say("it names a {} that this context does not have", {absent->what}),
             "the object has been destroyed, or is another context's or a parent process's"};
   }
-  if (reason.is<NoSuchObject>()) return {"the QP is not attached to that group"};
+  if (absent) return {"the QP is not attached to that group with that LID"};
   if (reason.is<DeviceFailed>() && (!adapter.present() || adapter.check_alive())) {
     return {adapter.name() + " has been removed since it was opened: only destroying still works"};
   }

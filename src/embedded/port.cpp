@@ -57,6 +57,10 @@ Result<> Port::set_pkey(std::uint16_t index, Pkey pkey) const {
   return port_of(device_, number_).set_pkey(index, pkey);
 }
 
+Result<> Port::map_pkey(std::uint16_t index, std::optional<std::uint16_t> physical) const {
+  return port_of(device_, number_).map_pkey(index, physical);
+}
+
 Result<Address> Port::address_of(const Port& peer, std::optional<std::uint8_t> gid_index) const {
   if (peer.link_layer() != link_layer()) {
     return refuse(reasons::WrongLinkLayer{peer.number_, link_layer()});
@@ -100,8 +104,13 @@ std::map<std::uint16_t, std::uint32_t> Port::vlan_references() const {
 }
 
 std::vector<Qpn> Port::steered_qps() const {
-  const std::set<Qpn>& qps = port_of(device_, number_).steered_qps;
-  return {qps.begin(), qps.end()};
+  std::vector<Qpn> numbers;
+  for (const auto& [index, qp] : device_.state().adapter.qps) {
+    if (qp->record().is_steered() && qp->record().port() == number_)
+      numbers.push_back(qp->number());
+  }
+  std::ranges::sort(numbers);
+  return numbers;
 }
 
 std::map<std::string, std::uint64_t> Port::counters() const {

@@ -143,8 +143,10 @@ Result<QueuePair> ProtectionDomain::create_qp(const QpOptions& options) const {
               qp->use(options.type == QpType::xrc_initiator ? CompletionQueue{} : for_receives));
   SOFTHCA_LET(srq, qp->use(options.srq));
   SOFTHCA_LET(index, embedded::reserved_index(*qp, options));
+  QpCapacity capacity = options.capacity;
+  if (srq != nullptr && capacity == QpOptions{}.capacity) capacity.receive_requests = 0;
   SOFTHCA_LET(queues, device.driver->make_qp(
-                          {.shape = {options.type, options.capacity, srq != nullptr},
+                          {.shape = {options.type, capacity, srq != nullptr},
                            .large_send = options.large_send,
                            .send_cq = send_cq->queue.get(),
                            .receive_cq = receive_cq != nullptr ? receive_cq->queue.get() : nullptr,

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include "adapter/completion_ring.hpp"
 #include "engine/tap/tap_keeper.hpp"
 #include "engine/wire.hpp"
 #include "model/catalog.hpp"
@@ -95,11 +96,31 @@ void Core::attend_flagged(Instant now) {
   fabric_.state().adapters_to_attend.drain([&](std::uint32_t index) {
     if (index >= adapters_.size()) return;
     adapter::Adapter& adapter = adapters_[index];
-    adapter.state().cqs_to_attend.drain(
-        [&](std::uint32_t cq) { adapter.report_overrun(adapter::Cqn{cq}); });
+    adapter.state().cqs_to_attend.drain([&](std::uint32_t number) {
+      const adapter::Cqn cq{number};
+      if (adapter.state().cq(cq).overrun.load()) return adapter.report_overrun(cq);
+      time_event(adapter, cq, now);
+    });
     adapter.state().srqs_to_attend.drain(
         [&](std::uint32_t srq) { adapter.report_limit_reached(Srqn{srq}); });
     adapter.state().qps_to_attend.drain([&](std::uint32_t qp) { attend({index, qp}, now); });
+  });
+}
+
+void Core::time_event(adapter::Adapter& adapter, adapter::Cqn number, Instant now) {
+  if (!adapter.cqs.contains(number)) return;
+  adapter::CqRecord& cq = adapter.state().cq(number);
+  const Instant due = now + std::chrono::microseconds(cq.moderation.load().microseconds);
+  schedule(due, [this, &adapter, &cq, number, due, round = cq.events_fired] {
+    // Enough CQEs may have come meanwhile.
+    if (!adapter.cqs.contains(number) || cq.events_fired != round) return;
+    adapter::CqNews news{};
+    {
+      adapter::CompletionRing ring(site_, adapter.state(), adapter.model().codec(), cq);
+      if (!ring) return time_event(adapter, number, due);
+      news = ring.release_event();
+    }
+    engine_->announce(adapter.state(), cq, news);
   });
 }
 

@@ -125,6 +125,8 @@ class Core final : private Surroundings, private memory::Directory {
   }
   void run_chores(Instant now);
   void attend_flagged(Instant now);
+  /// Fires the event that moderation holds back, once its period is over.
+  void time_event(adapter::Adapter& adapter, adapter::Cqn number, Instant now);
   void attend(QpAddress qp, Instant now);
 
   Options options_;

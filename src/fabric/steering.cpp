@@ -1,10 +1,8 @@
 #include "fabric/steering.hpp"
 
-#include <net/ethernet.h>
 #include <netinet/in.h>
 
 #include "base/big_endian.hpp"
-#include "wire/headers.hpp"
 
 namespace softhca::fabric {
 namespace {
@@ -32,8 +30,36 @@ std::optional<std::uint32_t> rank_of(const FlowRule& rule, const FlowFields& fra
   return rule.kind == FlowKind::all_default ? std::optional(after_normal + 1) : std::nullopt;
 }
 
-/// A frame that only leaves the port still loops back to the port's normal rules.
-void steer_in_port(AdapterState& adapter, PortNumber port, const FlowFields& frame, bool arrives,
+/// Each bit that is set adds the 32 bits of the key that start at its place.
+std::uint32_t toeplitz(const adapter::ReceiveHash& hash, ByteView addresses, ByteView ports) {
+  std::uint32_t sum = 0;
+  std::size_t at = 0;
+  for (const ByteView part : {addresses, ports}) {
+    for (const std::byte byte : part) {
+      const std::uint64_t window =
+          std::uint64_t{load<Be32>(&bytes_in(hash.key)[at]).get()} << 8 | hash.key[at + 4];
+      for (unsigned bit = 0; bit < 8; ++bit) {
+        if ((std::to_integer<unsigned>(byte) << bit & 0x80) != 0)
+          sum ^= static_cast<std::uint32_t>(window >> (8 - bit));
+      }
+      ++at;
+    }
+  }
+  return sum;
+}
+
+/// What is not hashed goes to the first.
+std::uint32_t work_queue_for(const adapter::Spreading& spreading, const wire::IpHeaders& ip) {
+  const adapter::ReceiveHash& hash = spreading.hash;
+  if (!(ip.version == wire::IpHeaders::Version::v4 ? hash.ipv4 : hash.ipv6)) return spreading.first;
+  const bool by_ports = ip.protocol == IPPROTO_TCP ? hash.tcp : hash.udp;
+  return spreading.first +
+         (toeplitz(hash, ip.addresses, by_ports ? ip.ports : ByteView()) & (spreading.count - 1));
+}
+
+/// A frame that only leaves the port still loops back to the port's normal rules. Says whether a
+/// rule has trapped it.
+bool steer_in_port(AdapterState& adapter, PortNumber port, const Frame& frame, bool arrives,
                    const std::function<void(const Recipient&)>& visit) {
   const std::span flows(adapter.steering.flows.data(), adapter.steering.used.load());
   const auto applies = [&](const adapter::FlowRecord& flow) {
@@ -42,19 +68,23 @@ void steer_in_port(AdapterState& adapter, PortNumber port, const FlowFields& fra
   std::uint32_t best = UINT32_MAX;
   for (const adapter::FlowRecord& flow : flows) {
     if (applies(flow) && !flow.rule.dont_trap) {
-      best = std::min(best, rank_of(flow.rule, frame, arrives).value_or(UINT32_MAX));
+      best = std::min(best, rank_of(flow.rule, frame.fields, arrives).value_or(UINT32_MAX));
     }
   }
   std::vector<std::uint32_t> served;
   for (const adapter::FlowRecord& flow : flows) {
     const std::uint32_t qp = flow.qp.load();
     if (!applies(flow) || std::ranges::find(served, qp) != served.end()) continue;
-    const auto rank = rank_of(flow.rule, frame, arrives);
+    const auto rank = rank_of(flow.rule, frame.fields, arrives);
     if (flow.rule.kind == FlowKind::sniffer || (rank && *rank <= best)) {
       served.push_back(qp);
-      visit({&adapter, qp, port});
+      // An RSS QP that is not ready refuses the frame itself.
+      const bool spreads =
+          flow.spreading.count != 0 && adapter.qp(qp).connection.state.load() == QpState::rtr;
+      visit({&adapter, spreads ? work_queue_for(flow.spreading, frame.ip) : qp, port});
     }
   }
+  return best != UINT32_MAX;
 }
 
 template <class Visitor>
@@ -69,39 +99,38 @@ void for_each_live_port(const adapter::SharedFabric& fabric, Visitor visit) {
 
 }  // namespace
 
-FlowFields fields_of(ByteView headers) {
-  FlowFields fields{.destination_mac = load<Mac>(headers.data()),
-                    .source_mac = load<Mac>(&headers[ETH_ALEN]),
-                    .ether_type = load<Be16>(&headers[2 * std::size_t{ETH_ALEN}]).get()};
-  ByteView rest = headers.subspan(wire::ethernet_header_size);
-  if (fields.ether_type == ETHERTYPE_VLAN && rest.size() >= 4) {
-    fields.vlan_tag = load<Be16>(rest.data()).get();
-    fields.ether_type = load<Be16>(&rest[2]).get();
-    rest = rest.subspan(4);
+Frame::Frame(ByteView start, const wire::IpHeaders& headers, LinkLayer link_layer)
+    : ip(headers), fields{.ether_type = ip.ether_type, .vlan_tag = ip.vlan_tag} {
+  if (link_layer == LinkLayer::ethernet) {
+    fields.destination_mac = load<Mac>(start.data());
+    fields.source_mac = load<Mac>(&start[sizeof(Mac)]);
   }
-  if (fields.ether_type != ETHERTYPE_IP || rest.size() < wire::ipv4_header_size) return fields;
-  fields.ip_protocol = load<std::uint8_t>(&rest[9]);
-  fields.source_ip = load<Be32>(&rest[12]).get();
-  fields.destination_ip = load<Be32>(&rest[16]).get();
-  const std::size_t ports = std::size_t{4} * (load<std::uint8_t>(rest.data()) & 0xf);
-  if ((fields.ip_protocol == IPPROTO_TCP || fields.ip_protocol == IPPROTO_UDP) &&
-      rest.size() >= ports + 4) {
-    fields.source_port = load<Be16>(&rest[ports]).get();
-    fields.destination_port = load<Be16>(&rest[ports + 2]).get();
+  fields.ip_protocol = ip.protocol;
+  if (ip.version == wire::IpHeaders::Version::v4) {
+    fields.source_ip = load<Be32>(ip.addresses.data()).get();
+    fields.destination_ip = load<Be32>(&ip.addresses[4]).get();
   }
-  return fields;
+  if (!ip.ports.empty()) {
+    fields.source_port = load<Be16>(ip.ports.data()).get();
+    fields.destination_port = load<Be16>(&ip.ports[2]).get();
+  }
+}
+
+void steer(const Recipient& interface, const Frame& datagram,
+           const std::function<void(const Recipient&)>& visit) {
+  if (!steer_in_port(*interface.adapter, interface.port, datagram, true, visit)) visit(interface);
 }
 
 void steer(const adapter::SharedFabric& fabric, AdapterState& from, PortNumber port,
-           const FlowFields& frame, const std::function<void(const Recipient&)>& visit) {
+           const Frame& frame, const std::function<void(const Recipient&)>& visit) {
   bool known = false;
   for_each_live_port(fabric, [&](AdapterState&, PortNumber, const Mac& mac) {
-    known = known || mac == frame.destination_mac;
+    known = known || mac == frame.fields.destination_mac;
   });
   // The switch floods what is not for one of its ports.
   for_each_live_port(fabric, [&](AdapterState& adapter, PortNumber number, const Mac& mac) {
     const bool sender = &adapter == &from && number == port;
-    const bool arrives = known ? mac == frame.destination_mac : !sender;
+    const bool arrives = known ? mac == frame.fields.destination_mac : !sender;
     if (arrives || sender) steer_in_port(adapter, number, frame, arrives, visit);
   });
 }

@@ -18,18 +18,14 @@ Result<> Host::add_adapter(adapter::Adapter& adapter, const std::string& interfa
   return {};
 }
 
-void Host::set_addresses(std::vector<GidEntry> addresses, bool leave_machine) {
-  // The ports share the machine's interface, so if one model heeds its MTU, all must.
-  const bool heeded = leave_machine || std::ranges::any_of(slots_, [](const Slot& slot) {
-                        return slot.adapter->limits().follows_interface_mtu;
-                      });
+void Host::set_addresses(std::vector<GidEntry> addresses) {
   for (const Slot& slot : slots_) {
     std::vector<GidEntry> gids = addresses;
     if (!slot.interface.empty()) {
       std::erase_if(gids,
                     [&](const GidEntry& row) { return row.interface.data() != slot.interface; });
     }
-    const std::uint32_t mtu = heeded || !slot.interface.empty() ? interface_mtu(gids) : UINT32_MAX;
+    const std::uint32_t mtu = interface_mtu(gids);
     for (adapter::Port& port : slot.adapter->ports()) {
       if (!port.ethernet()) continue;
       port.set_interface_mtu(mtu);

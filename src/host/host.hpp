@@ -17,9 +17,8 @@ class Host {
 
   /// The adapter's Ethernet ports get the addresses of `interface`, or all if that is empty.
   Result<> add_adapter(adapter::Adapter& adapter, const std::string& interface);
-  /// Gives them to rdma_cm, and as GIDs to the Ethernet ports. If packets `leave_machine`, every
-  /// port heeds the interface's MTU.
-  void set_addresses(std::vector<GidEntry> addresses, bool leave_machine);
+  /// Gives them to rdma_cm, and as GIDs to the Ethernet ports. They follow the MTU of their first.
+  void set_addresses(std::vector<GidEntry> addresses);
 
   [[nodiscard]] cm::HostTables& cm_tables() { return cm_tables_; }
 

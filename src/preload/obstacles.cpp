@@ -5,6 +5,7 @@
 #include <sys/statfs.h>
 #include <sys/sysmacros.h>
 
+#include "model/catalog.hpp"
 #include "preload/explanations.hpp"
 #include "preload/session.hpp"
 
@@ -23,6 +24,21 @@ constexpr Obstacle file_on_disk{
     Check::machine, EFAULT,
     "from Linux 6.5 on, ibv_reg_mr fails with EFAULT: the region is writable, and lies in a shared "
     "mapping of a file on disk\nput the file on tmpfs or hugetlbfs, or map it privately"};
+
+constexpr Obstacle path_too_wide{
+    Check::machine, 0,
+    "on hardware, this QP's full packets are dropped: its path_mtu is above its port's active MTU\n"
+    "use at most the active_mtu of ibv_query_port, at both ends"};
+
+bool exceeds_active_mtu(const QpChange& change, adapter::AdapterState& adapter) {
+  const adapter::Limits& limits = model::get(adapter.model).limits();
+  if (!change.mtu || *change.mtu > limits.mtu || limits.clamps_path_mtu || !change.address ||
+      !adapter.has_port(change.address->port)) {
+    return false;
+  }
+  const adapter::PortRecord& port = adapter.port(change.address->port);
+  return port.up && *change.mtu > port.mtu;
+}
 
 std::optional<Obstacle> without_net_raw(const Obstacle& obstacle) {
   __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
@@ -44,8 +60,7 @@ bool is_written_back(const memory::Area& area) {
 
 }  // namespace
 
-std::optional<Obstacle> obstacle_to(const uverbs::Request& request,
-                                    adapter::AdapterState& /*adapter*/,
+std::optional<Obstacle> obstacle_to(const uverbs::Request& request, adapter::AdapterState& adapter,
                                     std::span<const memory::Area> areas) {
   constexpr std::uint32_t controlled = 1U << 31;
   if (const auto* region = std::get_if<uverbs::RegisterRegion>(&request)) {
@@ -56,9 +71,11 @@ std::optional<Obstacle> obstacle_to(const uverbs::Request& request,
     if (raw(modify->change.qkey.value_or(Qkey{})) >= controlled) {
       return without_net_raw(controlled_qkey);
     }
+    if (exceeds_active_mtu(modify->change, adapter)) return path_too_wide;
   } else if (const auto* qp = std::get_if<uverbs::CreateQp>(&request)) {
     if (qp->shape.type == QpType::raw_packet) return without_net_raw(raw_frames);
-  } else if (std::holds_alternative<uverbs::CreateFlow>(request)) {
+  } else if (std::holds_alternative<uverbs::CreateFlow>(request) ||
+             std::holds_alternative<uverbs::CreateRssQp>(request)) {
     return without_net_raw(raw_frames);
   }
   return std::nullopt;

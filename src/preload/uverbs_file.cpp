@@ -111,7 +111,7 @@ class Preparation {
     if (!request.requests || !allocates()) return {};
     if (!session_.holdings.contains(
             {file_.id, ObjectKind::shared_receive_queue, raw(request.srq)})) {
-      return refuse(reasons::NoSuchObject{ObjectKind::shared_receive_queue, raw(request.srq)});
+      return refuse(reasons::UnknownHandle{ObjectKind::shared_receive_queue, raw(request.srq)});
     }
     queue_response = model_.resized_srq_response(data_);
     if (queue_response == 0) return refuse(reasons::BadMemory{0, false});
@@ -126,19 +126,12 @@ class Preparation {
       return allocate([&](ByteView at) { return model_.qp_layout(request.shape, at); });
     }
     SOFTHCA_LET(layout, model_.qp_layout(request.shape, data_));
-    SOFTHCA_LET(region, locate(layout));
-    if (!region.empty()) {
-      SOFTHCA_TRY(hold_queue(region, layout.send));
-      return hold_record(layout.receive.record_range());
-    }
-    AddressRange send = layout.send.entry_range();
-    AddressRange receive = layout.receive.entry_range();
-    if (!receive.empty() && (send.end == receive.begin || receive.end == send.begin)) {
-      receive = {std::min(send.begin, receive.begin), std::max(send.end, receive.end)};
-      send = {};
-    }
-    SOFTHCA_TRY(hold_queue(send, layout.send));
-    return hold_queue(receive, layout.receive);
+    return hold_queues(layout);
+  }
+
+  Result<> operator()(const uverbs::CreateWq& request) {
+    SOFTHCA_LET(layout, model_.wq_layout(request.capacity, data_));
+    return hold_queues(layout.queues);
   }
 
   Result<> operator()(const uverbs::OpenXrcDomain& request) {
@@ -195,6 +188,22 @@ class Preparation {
     return {};
   }
 
+  Result<> hold_queues(adapter::QpLayout layout) {
+    SOFTHCA_LET(region, locate(layout));
+    if (!region.empty()) {
+      SOFTHCA_TRY(hold_queue(region, layout.send));
+      return hold_record(layout.receive.record_range());
+    }
+    AddressRange send = layout.send.entry_range();
+    AddressRange receive = layout.receive.entry_range();
+    if (!receive.empty() && (send.end == receive.begin || receive.end == send.begin)) {
+      receive = {std::min(send.begin, receive.begin), std::max(send.end, receive.end)};
+      send = {};
+    }
+    SOFTHCA_TRY(hold_queue(send, layout.send));
+    return hold_queue(receive, layout.receive);
+  }
+
   Result<> hold_queue(AddressRange entries, const adapter::Ring& ring) {
     // Another thread may be using the rest of a page that an external allocator handed in.
     if (!entries.empty() && entries.begin % page_size() != 0) {
@@ -240,8 +249,10 @@ ObjectKind kind_of(const uverbs::Request& request) {
   if (std::holds_alternative<CreateSrq>(request) || std::holds_alternative<ModifySrq>(request)) {
     return ObjectKind::shared_receive_queue;
   }
-  const bool qp =
-      std::holds_alternative<CreateQp>(request) || std::holds_alternative<OpenQp>(request);
+  if (std::holds_alternative<CreateWq>(request)) return ObjectKind::work_queue;
+  const bool qp = std::holds_alternative<CreateRssQp>(request) ||
+                  std::holds_alternative<CreateQp>(request) ||
+                  std::holds_alternative<OpenQp>(request);
   return qp ? ObjectKind::queue_pair : ObjectKind::region;
 }
 
@@ -302,7 +313,7 @@ Result<> write_uverbs(Session& session, const OpenFile& file, const uverbs::Comm
   auto reply_or_refusal = session.call(request, file.adapter, command);
   if (const auto* destroy = std::get_if<uverbs::Destroy>(&command.request);
       destroy != nullptr && file.inherited && !reply_or_refusal &&
-      reply_or_refusal.error().error_number() == Reason(reasons::NoSuchObject{}).error_number()) {
+      reply_or_refusal.error().error_number() == reasons::UnknownHandle::error) {
     return inheritance::destroy(*destroy, command.response);
   }
   SOFTHCA_LET(reply, std::move(reply_or_refusal));

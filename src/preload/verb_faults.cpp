@@ -19,6 +19,12 @@ struct Call {
 // A doorbell gets this far only to be refused.
 Call call_of(const RingSendQueue& /*request*/) { return {}; }
 Call call_of(const ArmCq& /*request*/) { return {}; }
+// Faults have no names for these.
+Call call_of(const ModerateCq& /*request*/) { return {}; }
+Call call_of(const CreateWq& /*request*/) { return {}; }
+Call call_of(const ModifyWq& /*request*/) { return {}; }
+Call call_of(const CreateIndirectionTable& /*request*/) { return {}; }
+
 Call call_of(const GetContext& /*request*/) { return {Verb::open_device}; }
 Call call_of(const QueryDevice& /*request*/) { return {Verb::query_device}; }
 Call call_of(const QueryPort& /*request*/) { return {Verb::query_port}; }
@@ -35,6 +41,7 @@ Call call_of(const CreateSrq& /*request*/) { return {Verb::create_srq}; }
 Call call_of(const ModifySrq& /*request*/) { return {Verb::modify_srq}; }
 Call call_of(const QuerySrq& /*request*/) { return {Verb::query_srq}; }
 Call call_of(const CreateQp& /*request*/) { return {Verb::create_qp}; }
+Call call_of(const CreateRssQp& /*request*/) { return {Verb::create_qp}; }
 Call call_of(const OpenQp& /*request*/) { return {Verb::open_qp}; }
 Call call_of(const ModifyQp& request) { return {Verb::modify_qp, request.qp}; }
 Call call_of(const QueryQp& request) { return {Verb::query_qp, request.qp}; }

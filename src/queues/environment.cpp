@@ -87,11 +87,13 @@ const adapter::Device& Environment::model_of(const AdapterState& adapter) {
 
 [[gnu::noinline]] void Environment::announce(AdapterState& adapter, adapter::CqRecord& cq,
                                              adapter::CqNews news) const {
+  const auto number = static_cast<std::uint32_t>(&cq - adapter.cqs.data());
   if (news == adapter::CqNews::event) {
     surroundings_.signal(cq.channel.load());
-  } else if (news == adapter::CqNews::overrun) {
-    const auto number = static_cast<std::uint32_t>(&cq - adapter.cqs.data());
-    surroundings_.report({.kind = Incident::Kind::overrun, .qp = {adapter.index}, .cq = number});
+  } else if (news != adapter::CqNews::none) {
+    if (news == adapter::CqNews::overrun) {
+      surroundings_.report({.kind = Incident::Kind::overrun, .qp = {adapter.index}, .cq = number});
+    }
     adapter.cqs_to_attend.add(number);
     site_.attend(adapter);
     surroundings_.wake_owner();

@@ -58,6 +58,12 @@ struct DatagramTarget {
 /// An address that the adapter keeps for a consumer.
 enum class AddressNumber : std::uint32_t { none };
 
+/// Those that the adapter is to write into the IP packet that a datagram or frame carries.
+struct Checksums {
+  bool ip = false;
+  bool transport = false;
+};
+
 /// A checked copy of a send queue entry. A codec sets the fields that its opcode uses.
 struct SendWqe {
   Opcode opcode;
@@ -67,6 +73,7 @@ struct SendWqe {
   bool fenced;
   /// The segments are this process's addresses inside the queue or the request, and have no keys.
   bool inlined;
+  Checksums checksums;
   /// The queue positions that it takes.
   std::uint32_t span;
   /// For models whose completions carry the consumer's id.
@@ -103,6 +110,12 @@ struct ReceiveWqe {
   SgeList sges;
 };
 
+/// What a datagram or frame has been found to carry. All false if it is no IP packet.
+struct Inspection {
+  bool ipv4 : 1, ipv6 : 1, tcp : 1, udp : 1;
+  bool ip_checksum_right : 1, transport_checksum_right : 1;
+};
+
 /// What the link knows about an arrival, and a receive completion reports.
 struct Origin {
   Qpn qp{};
@@ -112,6 +125,7 @@ struct Origin {
   std::uint16_t pkey_index = 0;
   bool global = false;
   bool ethernet = false;
+  Inspection inspection{};
 };
 
 struct Cqe {

@@ -22,7 +22,8 @@ struct Consumer {
         address(adapter.port(1)->address_of(*adapter.port(1)).value()) {
     if (shared) srq = domain.create_srq({.requests = 8, .segments = 2}).value();
     const auto make = [&](QpType asked) {
-      return domain.create_qp({.type = asked, .send_cq = cq, .srq = srq, .capacity = {8, 8, 2, 2}});
+      return domain.create_qp(
+          {.type = asked, .send_cq = cq, .srq = srq, .capacity = {8, srq ? 0U : 8U, 2, 2}});
     };
     for (QueuePair& qp : qps) qp = make(make(type) ? type : QpType::rc).value();
     for (const int side : {0, 1}) {

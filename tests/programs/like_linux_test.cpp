@@ -1,6 +1,8 @@
 // Corners in which the right answer is whatever Linux gives.
 #include <sys/uio.h>
 
+#include <bit>
+#include <fstream>
 #include <future>
 
 #include "programs/support/features.hpp"
@@ -18,10 +20,60 @@ TEST(AnEmptyRegion, RegistersInsideAPageAndServesEmptyRequests) {
   EXPECT_EQ(error_of(ibv_reg_mr(pair.a.device.pd(), memory.data(), 0, full_access)), EINVAL);
   EXPECT_EQ(pair.a.qp.execute({IBV_WR_RDMA_WRITE, {segment_of(*own, 0, 0)}, remote_of(*peers)}),
             IBV_WC_SUCCESS);
-  EXPECT_EQ(pair.a.qp.execute({IBV_WR_RDMA_READ, {}, remote_of(*peers)}), IBV_WC_SUCCESS);
+  EXPECT_EQ(pair.a.qp.execute({IBV_WR_RDMA_READ, {segment_of(*own, 0, 0)}, remote_of(*peers)}),
+            IBV_WC_SUCCESS);
   EXPECT_EQ(
       pair.a.qp.execute({IBV_WR_RDMA_WRITE, {pair.a.buffer.segment(0, 1)}, remote_of(*peers)}),
       IBV_WC_REM_ACCESS_ERR);
+}
+
+TEST(AStaleOrForeignHandle, GivesEnoent) {
+  const Side side;
+  const Side other;
+  const auto srq = side.device.create_srq();
+  const auto cq = side.device.create_cq();
+  const auto with_handle = [](auto* object, std::uint32_t handle, auto call) {
+    const std::uint32_t own = std::exchange(object->handle, handle);
+    const int error = call(object);
+    object->handle = own;
+    return std::abs(error);
+  };
+  constexpr std::uint32_t stale = 0x7fff0000;
+  EXPECT_EQ(with_handle(side.device.pd(), other.device.pd()->handle, ibv_dealloc_pd), ENOENT);
+  EXPECT_EQ(with_handle(side.buffer.region.get(), stale, ibv_dereg_mr), ENOENT);
+  EXPECT_EQ(with_handle(cq.get(), stale, ibv_destroy_cq), ENOENT);
+  EXPECT_EQ(with_handle(srq.get(), stale, ibv_destroy_srq), ENOENT);
+  EXPECT_EQ(with_handle(side.qp.get(), other.qp->handle, ibv_destroy_qp), ENOENT);
+}
+
+TEST(ANewSrq, HasTheLimitThatItWasGivenOnlyOnSoftRoce) {
+  const Device device;
+  ibv_srq_init_attr wanted{.attr = {.max_wr = 16, .max_sge = 1, .srq_limit = 4}};
+  const auto srq = own(ibv_create_srq(device.pd(), &wanted));
+  ibv_srq_attr now{};
+  must(ibv_query_srq(srq.get(), &now));
+  EXPECT_EQ(now.srq_limit, is_model(device, "rxe") ? 4U : 0U);
+}
+
+TEST(AQpInReset, HasNoReadDepths) {
+  const Side side;
+  EXPECT_EQ(side.qp.query().max_rd_atomic, 0);
+  EXPECT_EQ(side.qp.query().max_dest_rd_atomic, 0);
+}
+
+TEST(ARocePort, FollowsItsInterfacesMtuAndOnlyAFastLinQClampsAPathToIt) {
+  if (!has_roce()) GTEST_SKIP() << "there is no RoCE port";
+  Pair pair(ports_of(Link::roce).front(), {}, {.mtu = IBV_MTU_4096});
+  const Device& device = pair.a.device;
+  const std::string folder = "/sys/class/infiniband/" + device.port.device + "/ports/";
+  std::string interface;
+  std::size_t carried = 0;
+  std::ifstream(folder + std::to_string(device.port.number) + "/gid_attrs/ndevs/0") >> interface;
+  std::ifstream("/sys/class/net/" + interface + "/mtu") >> carried;
+  EXPECT_EQ(device.mtu_bytes(), std::min<std::size_t>(std::bit_floor(carried - 96), 4096));
+  EXPECT_EQ(pair.a.qp.query().path_mtu,
+            is_model(device, "qedr") ? device.query_port().active_mtu : IBV_MTU_4096);
+  expect_delivery(pair.a, pair.b, 1);
 }
 
 TEST(ARegion, GainsWriteAccessOnlyIfItsPagesWereWritableWhenItWasRegistered) {
@@ -94,6 +146,59 @@ TEST(ACompletionChannel, GivesReadvAnEventForEachBuffer) {
   ASSERT_EQ(::readv(program.channel->fd, buffers.data(), 2), 16);
   EXPECT_EQ(cqs, (std::array{program.qp->send_cq, program.qp->send_cq}));
   ibv_ack_cq_events(cqs[0], 2);
+}
+
+TEST(ACompletionChannel, GetsTheEventsOfAnArmingCallThatWasCachedBeforeTheFirstCq) {
+  const Device device;
+  const auto arm = device.context()->ops.req_notify_cq;
+  const auto channel = own(ibv_create_comp_channel(device.context()));
+  QueuePair qp(device, {.channel = channel.get()});
+  qp.connect(qp.address());
+  for (int round = 0; round < 2; ++round) {
+    must(arm(qp->send_cq, 0));
+    qp.post({IBV_WR_RDMA_WRITE});
+    ASSERT_TRUE(readable(channel->fd));
+    ibv_cq* cq = nullptr;
+    void* context = nullptr;
+    must(ibv_get_cq_event(channel.get(), &cq, &context));
+    ibv_ack_cq_events(cq, 1);
+    EXPECT_EQ(qp.sent().status, IBV_WC_SUCCESS);
+  }
+}
+
+TEST(AModeratedCq, HoldsItsEventBackForTheCountOrThePeriod) {
+  const Notified program;
+  if (!is_model(program.device, "mlx4")) GTEST_SKIP() << "only libmlx4 has the verb";
+  ibv_device_attr_ex limits{};
+  must(ibv_query_device_ex(program.device.context(), nullptr, &limits));
+  EXPECT_EQ(limits.cq_mod_caps.max_cq_count, 65535);
+  EXPECT_EQ(limits.cq_mod_caps.max_cq_period, 65535);
+  constexpr auto period = 60'000us;
+  ibv_modify_cq_attr change{IBV_CQ_ATTR_MODERATE, {3, period.count()}};
+  must(ibv_modify_cq(program.qp->send_cq, &change));
+  const auto take_event = [&] {
+    ibv_cq* cq = nullptr;
+    void* context = nullptr;
+    must(ibv_get_cq_event(program.channel.get(), &cq, &context));
+    ibv_ack_cq_events(cq, 1);
+  };
+
+  for (int i = 0; i < 3; ++i) program.cause_event();
+  ASSERT_TRUE(readable(program.channel->fd, 0ms));
+  take_event();
+
+  const auto start = std::chrono::steady_clock::now();
+  program.cause_event();
+  ASSERT_TRUE(readable(program.channel->fd));
+  EXPECT_GE(std::chrono::steady_clock::now() - start, period);
+  take_event();
+
+  change.moderate = {};
+  must(ibv_modify_cq(program.qp->send_cq, &change));
+  program.cause_event();
+  EXPECT_TRUE(readable(program.channel->fd, 0ms));
+  change.attr_mask = 0;
+  EXPECT_EQ(ibv_modify_cq(program.qp->send_cq, &change), EINVAL);
 }
 
 TEST_IN_CHILD(AProgram, MayDuplicateOntoRoundNumbers) {

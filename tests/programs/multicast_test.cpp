@@ -107,6 +107,18 @@ TEST_P(Multicast, StaysOnItsLinkLayer) {
   must(member.detach());
 }
 
+TEST_P(Multicast, IsLeftByEachLidThatItWasAttachedBy) {
+  const Member sender(port), member(port);
+  must(member.attach());
+  EXPECT_EQ(ibv_detach_mcast(member.qp.get(), &group, group_lid + 1), EINVAL);
+  must(ibv_attach_mcast(member.qp.get(), &group, group_lid + 1));
+  must(ibv_detach_mcast(member.qp.get(), &group, group_lid + 1));
+  member.receive();
+  sender.send(1);
+  EXPECT_TRUE(member.got(1));
+  must(member.detach());
+}
+
 TEST_P(Multicast, RefusesAWrongGroupOrQp) {
   const Member member(port);
   EXPECT_EQ(member.attach({.raw = {0xfe, 0x80, 1}}), EINVAL);

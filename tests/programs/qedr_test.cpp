@@ -120,6 +120,19 @@ TEST_P(Qedr, ExchangesEveryByteWithAnotherModelAtThePortsOwnMtu) {
   }
 }
 
+TEST_P(Qedr, GivesAnSrqItsPlaceBackForAReceiveOfAQpThatHasBeenReset) {
+  const auto srq = local->device.create_srq(1);
+  QueuePair qp(local->device, {.srq = srq.get()});
+  for (std::uint64_t id = 1; id <= 3; ++id) {
+    qp.connect(qp.address());
+    qp.receive({local->buffer.segment(0, 8)}, id);
+    ASSERT_EQ(qp.execute({}), IBV_WC_SUCCESS);
+    qp.move_to(IBV_QPS_ERR);
+    qp.move_to(IBV_QPS_RESET);
+    EXPECT_EQ(qp.received().wr_id, id);
+  }
+}
+
 TEST_P(Qedr, NeverHandsOutACompletionOfAQpThatHasBeenResetOrDestroyed) {
   const Device& device = local->device;
   const auto cq = device.create_cq();

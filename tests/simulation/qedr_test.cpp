@@ -213,11 +213,12 @@ TEST_F(FastLinQ, TheSourceGidSelectsTheVlanWhichRoceV1CannotLeave) {
   const std::uint64_t untagged = packet_size(pair_by(v1_row));
   put_on_vlan(a, 5);
   put_on_vlan(b, 5);
-  const Pair tagged = pair_by(v1_row);
-  EXPECT_EQ(packet_size(tagged), untagged + 4);
-  EXPECT_TRUE(a.port().vlan_references().contains(5));
+  EXPECT_EQ(packet_size(pair_by(v1_row)), untagged + 4);
+  // No QP holds a row of `b`, so the rows keep their places.
   put_on_vlan(b, 6);
   EXPECT_GT(packet_size(pair_by(v2_ipv4_row)), 0U);
+  const Pair tagged = pair_by(v1_row);
+  EXPECT_TRUE(a.port().vlan_references().contains(5));
   must(tagged.a.post_send({.opcode = Opcode::write}));
   EXPECT_EQ(a.next().status, Status::retries_exceeded);
 }

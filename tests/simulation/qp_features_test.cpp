@@ -107,6 +107,8 @@ class RawPackets : public Simulation {
     frame = pattern(60);
     std::ranges::copy(destination, frame.begin());
     frame.replace(12, 3, {0x08, 0x00, 0x45});
+    // It is no fragment.
+    frame[20] = frame[21] = 0;
     frame[23] = 17;
     frame.replace(36, 2, {static_cast<char>(udp_port >> 8), static_cast<char>(udp_port)});
     a.write(0, frame);
@@ -169,6 +171,36 @@ TEST_F(Datagrams, ANetworkInterfacesQpIsRegisteredOnInitAndRemovedOnResetAndDest
   must(qp.modify(init));
   qp = {};
   EXPECT_TRUE(a.port().steered_qps().empty());
+}
+
+TEST_F(Datagrams, TheIpPacketsForANetworkInterfacesQpGoToTheRuleThatMatches) {
+  const QueuePair sender = a.ready_qp({.type = QpType::ud});
+  const QueuePair interface = b.ready_qp({.type = QpType::ud, .network_interface = true});
+  const QueuePair ordinary = b.ready_qp({.type = QpType::ud});
+  const QueuePair taker = b.ready_qp({.type = QpType::ud});
+  Flow rule = must(taker.steer({.port = infiniband,
+                                .value = {.destination_port = 7},
+                                .mask = {.destination_port = 0xffff}}));
+  b.receive(interface, 10, 4);
+  b.receive(ordinary, 20, 4);
+  b.receive(taker, 30, 4);
+  const auto id_for = [&](const QueuePair& addressee, char udp_port) {
+    std::string packet(64, '\0');
+    packet[0] = 0x08;
+    packet[4] = 0x45;
+    packet[4 + 9] = 17;
+    packet[4 + 20 + 3] = udp_port;
+    a.write(0, packet);
+    must(sender.post_send({.segments = a.at(0, 64), .to = to(addressee)}));
+    const std::uint64_t id = b.next().id;
+    EXPECT_EQ(b.read(id * 256 + grh_bytes, 64), packet);
+    return id;
+  };
+  EXPECT_EQ(id_for(interface, 7), 30U);
+  EXPECT_EQ(id_for(interface, 8), 10U);
+  EXPECT_EQ(id_for(ordinary, 7), 20U);
+  rule = {};
+  EXPECT_EQ(id_for(interface, 7), 11U);
 }
 
 TEST_F(Datagrams, TheSteeringRangeRunsOutByItself) {
@@ -331,6 +363,43 @@ class RoceTables : public Simulation {
 
   const Port port = a.port(ethernet);
 };
+
+using AQpOnAnSrq = Simulation;
+
+TEST_F(AQpOnAnSrq, MayNotAskForReceives) {
+  const SharedReceiveQueue srq = must(a.domain.create_srq({}));
+  EXPECT_EQ(errno_of(a.try_qp({.srq = srq, .capacity = {4, 4, 1, 1}})), EINVAL);
+  EXPECT_EQ(errno_of(a.try_qp({.srq = srq, .capacity = {4, 0, 1, 1}})), 0);
+  EXPECT_EQ(must(a.try_qp({.srq = srq})).capacity().receive_requests, 0U);
+}
+
+using GidRows = Simulation;
+
+TEST_F(GidRows, OneThatAQpHoldsIsNotReusedAndTheQpStopsWithItsAddress) {
+  const Port port = a.port(ethernet);
+  std::vector<GidEntry> gids = port.gids();
+  std::erase_if(gids, [](const GidEntry& row) { return row.gid.empty(); });
+  const auto flap = [&] {
+    must(port.set_gids(std::span(gids).subspan(1)));
+    must(port.set_gids(gids));
+    const std::vector<GidEntry> table = port.gids();
+    return static_cast<std::size_t>(std::ranges::find(table, gids[0]) - table.begin());
+  };
+  EXPECT_EQ(flap(), 0U);
+
+  const Pair qps{a.qp(), b.qp()};
+  must(qps.a.make_ready({.address = a_to_b(ethernet, 0), .destination = qps.b.number()}));
+  must(qps.b.make_ready(
+      {.address = must(b.port(ethernet).address_of(port, 0)), .destination = qps.a.number()}));
+  must(qps.a.post_send({.opcode = Opcode::write}));
+  EXPECT_EQ(a.next().status, Status::success);
+  EXPECT_EQ(flap(), gids.size());
+  must(qps.a.post_send({.opcode = Opcode::write}));
+  EXPECT_EQ(a.next().status, Status::retries_exceeded);
+
+  must(qps.a.modify({.state = QpState::reset}));
+  EXPECT_EQ(flap(), 0U);
+}
 
 TEST_F(RoceTables, EachPathHoldsItsMacAndVlanUntilResetOrDestroy) {
   std::array qps{qp_on(0), qp_on(5), qp_on(5)};

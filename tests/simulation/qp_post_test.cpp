@@ -395,7 +395,7 @@ class HostileRings : public Simulation {
     const auto create = [&](const Node& node, const SharedReceiveQueue& shared) {
       return must(node.try_qp({.type = type,
                                .srq = shared,
-                               .capacity = {8, 8, 2, 2},
+                               .capacity = {8, shared ? 0U : 8U, 2, 2},
                                .port = port,
                                .large_send = type == QpType::ud}));
     };

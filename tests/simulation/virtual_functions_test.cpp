@@ -45,6 +45,22 @@ TEST_F(VirtualFunctions, EachIsADeviceWithItsOwnGidOnTheSamePort) {
   EXPECT_EQ(b.events(), (Events{{.type = EventType::pkey_change, .port = infiniband}}));
 }
 
+TEST_F(VirtualFunctions, EachHasItsOwnViewOfThePkeys) {
+  must(b.port().map_pkey(0, 5));
+  must(b.port().map_pkey(5, std::nullopt));
+  EXPECT_EQ(b.events(), (Events{{.type = EventType::pkey_change, .port = infiniband}}));
+  EXPECT_EQ(c.events(), Events{});
+  must(a.port().set_pkey(5, Pkey{0x8005}));
+  EXPECT_EQ(b.port().pkeys()[0], Pkey{0x8005});
+  EXPECT_EQ(b.port().pkeys()[5], Pkey{});
+  EXPECT_EQ(c.port().pkeys()[0], default_pkey);
+  EXPECT_EQ(carried(b, c), "nothing");
+  must(c.port().map_pkey(0, 5));
+  EXPECT_EQ(carried(b, c), "hello");
+  EXPECT_EQ(errno_of(a.port().map_pkey(0, 5)), EINVAL);
+  EXPECT_EQ(errno_of(b.port().map_pkey(0, 128)), EINVAL);
+}
+
 TEST_F(VirtualFunctions, TheyTalkToEachOtherAndToThePhysicalOne) {
   EXPECT_EQ(carried(b, c), "hello");
   EXPECT_EQ(carried(a, b), "hello");

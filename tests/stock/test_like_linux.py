@@ -19,16 +19,20 @@ def program(compile_c):
     ("sets_controlled_qkey", "privilege", errno.EPERM, "a Q_Key with its top bit set"),
     ("makes_raw_qp", "privilege", errno.EPERM, "a raw packet QP or a flow rule"),
     ("registers_file", "machine", errno.EFAULT, "a shared mapping of a file on disk"),
+    ("exceeds_active_mtu", "machine", 0, "its path_mtu is above its port's active MTU"),
 ])
 def test_an_obstacle_is_a_note_and_in_strict_mode_a_finding(make_fabric, program, case, check,
                                                             error, words):
     if case == "registers_file" and os.major(os.stat("/tmp").st_dev) == 0:
         pytest.skip("/tmp is not on a disk")
-    usual = make_fabric("mlx4")
-    assert set(usual.run(program, case, "wrong").split()) == {"errno=0"}
+    usual = make_fabric("mlx4,ports=eth")
+    output = usual.run(program, case, "wrong")
+    if "the interface is wide" in output:
+        pytest.skip("no MTU is too large for this machine's interface")
+    assert set(output.split()) == {"errno=0"}
     assert usual.command("log").count(words) == 1
 
-    strict = make_fabric("mlx4", options=["--strict"])
+    strict = make_fabric("mlx4,ports=eth", options=["--strict"])
     assert set(strict.run(program, case, "right").split()) == {"errno=0"}
     output = strict.run(program, case, "wrong", status=FINDINGS)
     for fact in (f"strict finding [{check}]", words, f"errno={error}\n"):

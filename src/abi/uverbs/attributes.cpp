@@ -215,6 +215,8 @@ ib_uverbs_ex_query_device_resp response_for(adapter::Adapter& adapter) {
   const auto [major, minor, build] = identity.firmware;
   const std::uint64_t guid = to_big_endian(raw(adapter.state().guid));
   const std::uint32_t keys = left_for_programs(adapter, adapter.key_numbers, ObjectKind::region);
+  const std::uint32_t work_queues = limits.indirection_entries != 0 ? adapter.qp_numbers.size() : 0;
+  const std::uint16_t moderation = limits.cq_moderation ? UINT16_MAX : 0;
   return {.base = {.fw_ver = identity.packed_firmware != 0
                                  ? identity.packed_firmware
                                  : std::uint64_t{major} << 32 | std::uint64_t{minor} << 16 | build,
@@ -254,7 +256,11 @@ ib_uverbs_ex_query_device_resp response_for(adapter::Adapter& adapter) {
           .odp_caps = limits.on_demand_paging ? paging_capabilities : ib_uverbs_odp_caps{},
           .timestamp_mask = limits.timestamps ? (1ULL << 48) - 1 : 0,
           .hca_core_clock = limits.timestamps ? clock_khz : 0,
-          .device_cap_flags_ex = identity.capabilities};
+          .device_cap_flags_ex = identity.capabilities,
+          .rss_caps = {work_queues != 0 ? 1U << raw(QpType::raw_packet) : 0, work_queues,
+                       limits.indirection_entries},
+          .max_wq_type_rq = work_queues,
+          .cq_moderation_caps = {moderation, moderation}};
 }
 
 ib_uverbs_query_port_resp response_for(const adapter::Port& port, const adapter::Limits& limits) {

@@ -110,11 +110,11 @@ Result<Request> parse(const ib_uverbs_resize_cq& in) {
 }
 
 Result<Request> parse(const ib_uverbs_create_srq& in) {
-  return CreateSrq{in.user_handle, Handle{in.pd_handle}, in.max_wr, in.max_sge};
+  return CreateSrq{in.user_handle, Handle{in.pd_handle}, in.max_wr, in.max_sge, in.srq_limit};
 }
 
 Result<Request> parse(const ib_uverbs_create_xsrq& in) {
-  CreateSrq create{in.user_handle, Handle{in.pd_handle}, in.max_wr, in.max_sge};
+  CreateSrq create{in.user_handle, Handle{in.pd_handle}, in.max_wr, in.max_sge, in.srq_limit};
   if (in.srq_type == IB_UVERBS_SRQT_XRC) {
     create.xrc = {Handle{in.xrcd_handle}, Handle{in.cq_handle}};
   } else if (in.srq_type != IB_UVERBS_SRQT_BASIC) {
@@ -152,10 +152,63 @@ Result<Request> parse_create_qp(const Fields& in, bool block_own_multicast) {
 Result<Request> parse(const ib_uverbs_create_qp& in) { return parse_create_qp(in, false); }
 
 Result<Request> parse(const ib_uverbs_ex_create_qp& in) {
+  if (in.comp_mask == IB_UVERBS_CREATE_QP_MASK_IND_TABLE) {
+    if (QpType{in.qp_type} != QpType::raw_packet || in.create_flags != 0 || in.max_send_wr != 0) {
+      return refuse(reasons::Unsupported{Quantity::qp_flags, in.comp_mask});
+    }
+    return CreateRssQp{in.user_handle, Handle{in.pd_handle}, Handle{in.rwq_ind_tbl_handle}};
+  }
   if (in.comp_mask != 0 || (in.create_flags & ~IB_UVERBS_QP_CREATE_BLOCK_MULTICAST_LOOPBACK) != 0) {
     return refuse(reasons::Unsupported{Quantity::qp_flags, in.create_flags});
   }
   return parse_create_qp(in, in.create_flags != 0);
+}
+
+Result<Request> parse(const ib_uverbs_ex_modify_cq& in) {
+  constexpr std::uint32_t moderate = 1;
+  if (in.attr_mask == 0) return refuse(reasons::InvalidValue{Quantity::attribute_mask, 0});
+  if (in.attr_mask != moderate)
+    return refuse(reasons::Unsupported{Quantity::attribute_mask, in.attr_mask});
+  return ModerateCq{Handle{in.cq_handle}, {in.attr.cq_count, in.attr.cq_period}};
+}
+
+Result<Request> parse(const ib_uverbs_ex_create_wq& in) {
+  if (in.comp_mask != 0 || in.wq_type != IB_UVERBS_WQT_RQ || in.create_flags != 0) {
+    return refuse(reasons::Unsupported{Quantity::flags, in.create_flags});
+  }
+  return CreateWq{Handle{in.pd_handle},
+                  Handle{in.cq_handle},
+                  {.receive_requests = in.max_wr, .receive_segments = in.max_sge}};
+}
+
+Result<Request> parse(const ib_uverbs_ex_modify_wq& in) {
+  constexpr std::uint32_t state = 1, current_state = 2;
+  if (in.attr_mask == 0) return refuse(reasons::InvalidValue{Quantity::attribute_mask, 0});
+  if (in.attr_mask > (state | current_state)) {
+    return refuse(reasons::Unsupported{Quantity::attribute_mask, in.attr_mask});
+  }
+  const auto given = [&](std::uint32_t bit,
+                         std::uint32_t value) -> Result<std::optional<adapter::WqState>> {
+    if ((in.attr_mask & bit) == 0) return std::nullopt;
+    SOFTHCA_TRY(at_most(Quantity::qp_state, value, raw(adapter::WqState::error)));
+    return static_cast<adapter::WqState>(value);
+  };
+  SOFTHCA_LET(current, given(current_state, in.curr_wq_state));
+  SOFTHCA_LET(wanted, given(state, in.wq_state));
+  return ModifyWq{Handle{in.wq_handle}, current, wanted};
+}
+
+/// An ib_uverbs_ex_create_rwq_ind_table, and the handles that follow it.
+Result<Request> parse_indirection_table(ByteView core) {
+  struct Head {
+    std::uint32_t comp_mask, log_size;
+  };
+  const auto head = load_prefix<Head>(core);
+  if (head.comp_mask != 0) return refuse(reasons::Unsupported{Quantity::flags, head.comp_mask});
+  SOFTHCA_TRY(at_most(Quantity::command_size, head.log_size, IB_USER_VERBS_MAX_LOG_IND_TBL_SIZE));
+  const std::size_t size = sizeof(Handle) << head.log_size;
+  SOFTHCA_TRY(check_size(core.size(), sizeof head + size));
+  return CreateIndirectionTable{core.subspan(sizeof head, size)};
 }
 
 Result<Request> parse(const ib_uverbs_open_qp& in) {
@@ -218,6 +271,12 @@ Result<Request> parse(const ib_uverbs_destroy_qp& in) {
 }
 Result<Request> parse(const ib_uverbs_destroy_flow& in) {
   return Destroy{ObjectKind::flow, Handle{in.flow_handle}};
+}
+Result<Request> parse(const ib_uverbs_ex_destroy_wq& in) {
+  return Destroy{ObjectKind::work_queue, Handle{in.wq_handle}};
+}
+Result<Request> parse(const ib_uverbs_ex_destroy_rwq_ind_table& in) {
+  return Destroy{ObjectKind::indirection_table, Handle{in.ind_tbl_handle}};
 }
 
 /// The first encoding: the fields start with the response's address, if there is a response, and
@@ -317,6 +376,20 @@ Result<Request> decode_extended_fields(std::uint32_t code, ByteView core, std::s
                                               out, sizeof(ib_uverbs_create_qp_resp));
     case IB_USER_VERBS_EX_CMD_MODIFY_QP:
       return extended<ib_uverbs_modify_qp>(core, sizeof(ib_uverbs_modify_qp), out, 0);
+    case IB_USER_VERBS_EX_CMD_MODIFY_CQ:
+      return extended<ib_uverbs_ex_modify_cq>(core, sizeof(ib_uverbs_ex_modify_cq), out, 0);
+    case IB_USER_VERBS_EX_CMD_CREATE_WQ:
+      return extended<ib_uverbs_ex_create_wq>(core, offsetof(ib_uverbs_ex_create_wq, create_flags),
+                                              out, sizeof(ib_uverbs_ex_create_wq_resp));
+    case IB_USER_VERBS_EX_CMD_MODIFY_WQ:
+      return extended<ib_uverbs_ex_modify_wq>(core, offsetof(ib_uverbs_ex_modify_wq, flags), out,
+                                              0);
+    case IB_USER_VERBS_EX_CMD_DESTROY_WQ:
+      return extended<ib_uverbs_ex_destroy_wq>(core, sizeof(ib_uverbs_ex_destroy_wq), out, 0);
+    case IB_USER_VERBS_EX_CMD_CREATE_RWQ_IND_TBL: return parse_indirection_table(core);
+    case IB_USER_VERBS_EX_CMD_DESTROY_RWQ_IND_TBL:
+      return extended<ib_uverbs_ex_destroy_rwq_ind_table>(
+          core, sizeof(ib_uverbs_ex_destroy_rwq_ind_table), out, 0);
     case IB_USER_VERBS_EX_CMD_DESTROY_FLOW:
       return extended<ib_uverbs_destroy_flow>(core, sizeof(ib_uverbs_destroy_flow), out, 0);
     case IB_USER_VERBS_EX_CMD_CREATE_FLOW: {

@@ -130,6 +130,15 @@ class Handlers {
     return Response{to_bytes(ib_uverbs_resize_cq_resp{layout.capacity})};
   }
 
+  Result<Response> operator()(const ModerateCq& request) {
+    SOFTHCA_LET(cq, context_.find<CompletionQueue>(request.cq));
+    if (!model_.limits().cq_moderation) {
+      return refuse(reasons::Unsupported{Quantity::command, IB_USER_VERBS_EX_CMD_MODIFY_CQ});
+    }
+    cq->record().moderation.store(request.moderation);
+    return Response{};
+  }
+
   Result<Response> operator()(const CreateSrq& request) {
     SOFTHCA_LET(domain, context_.find<ProtectionDomain>(request.domain));
     SOFTHCA_LET(layout, model_.srq_layout(request.requests, request.segments, call_.command.data));
@@ -140,6 +149,7 @@ class Handlers {
       SOFTHCA_TRY(look_up(request.xrc->cq, options.cq));
     }
     SOFTHCA_LET(srq, context_.create<SharedReceiveQueue>(options));
+    if (model_.limits().srq_starts_armed) srq->record().limit.store(request.limit);
     return created(*srq, raw(srq->number()),
                    ib_uverbs_create_srq_resp{raw(srq->handle()), layout.requests, layout.segments,
                                              raw(srq->number())});
@@ -186,8 +196,51 @@ class Handlers {
     return created_qp(*qp, layout.granted);
   }
 
+  Result<Response> operator()(const CreateWq& request) {
+    SOFTHCA_LET(domain, context_.find<ProtectionDomain>(request.domain));
+    SOFTHCA_LET(cq, context_.find<CompletionQueue>(request.cq));
+    SOFTHCA_LET(layout, model_.wq_layout(request.capacity, call_.command.data));
+    SOFTHCA_LET(wq, context_.create<WorkQueue>(*domain, *cq, layout));
+    const std::uint32_t number = raw(wq->core().number());
+    return created(
+        *wq, number,
+        ib_uverbs_ex_create_wq_resp{.response_length = length_of<ib_uverbs_ex_create_wq_resp>(),
+                                    .wq_handle = raw(wq->handle()),
+                                    .max_wr = layout.queues.granted.receive_requests,
+                                    .max_sge = layout.queues.granted.receive_segments,
+                                    .wqn = number});
+  }
+
+  Result<Response> operator()(const ModifyWq& request) {
+    SOFTHCA_LET(wq, context_.find<WorkQueue>(request.wq));
+    SOFTHCA_TRY(wq->change(request.current, request.wanted));
+    return Response{};
+  }
+
+  Result<Response> operator()(const CreateIndirectionTable& request) {
+    std::vector<WorkQueue*> queues;
+    for (std::size_t at = 0; at < request.entries.size(); at += sizeof(Handle)) {
+      SOFTHCA_TRY(look_up(load<Handle>(&request.entries[at]), queues.emplace_back()));
+    }
+    SOFTHCA_LET(table, context_.create<IndirectionTable>(queues));
+    using Core = ib_uverbs_ex_create_rwq_ind_table_resp;
+    return created(
+        *table, 0,
+        Core{.response_length = length_of<Core>(), .ind_tbl_handle = raw(table->handle())});
+  }
+
+  Result<Response> operator()(const CreateRssQp& request) {
+    SOFTHCA_LET(domain, context_.find<ProtectionDomain>(request.domain));
+    SOFTHCA_LET(table, context_.find<IndirectionTable>(request.table));
+    SOFTHCA_LET(hash, model_.receive_hash(call_.command.data));
+    SOFTHCA_LET(qp, context_.create<QueuePair>(*domain, *table, hash));
+    qp->user_handle = request.user_handle;
+    return created_qp(*qp, {});
+  }
+
   Result<Response> operator()(const OpenQp& request) {
-    SOFTHCA_LET(domain, context_.find<XrcDomain>(request.xrc_domain));
+    XrcDomain* domain = nullptr;
+    SOFTHCA_TRY(look_up(request.xrc_domain, domain));
     SOFTHCA_LET(qp, context_.create<QueuePair>(*domain, request.number));
     qp->user_handle = request.user_handle;
     return created_qp(*qp, {});
@@ -214,7 +267,7 @@ class Handlers {
   Result<Response> operator()(const ChangeMembership& request) {
     SOFTHCA_LET(qp, context_.find<QueuePair>(request.qp));
     SOFTHCA_TRY(request.attach ? qp->attach(request.group, request.lid)
-                               : qp->detach(request.group));
+                               : qp->detach(request.group, request.lid));
     return Response{};
   }
 
@@ -227,6 +280,10 @@ class Handlers {
   Result<Response> operator()(const Destroy& request) {
     SOFTHCA_LET(delivered, destroy(request));
     call_.reply.header.former_holder = raw(request.handle);
+    if (request.kind == ObjectKind::work_queue) {
+      return Response{to_bytes(ib_uverbs_ex_destroy_wq_resp{
+          .response_length = length_of<ib_uverbs_ex_destroy_wq_resp>()})};
+    }
     if (request.kind != ObjectKind::completion_queue)
       return Response{to_bytes(delivered.asynchronous)};
     return Response{
@@ -283,8 +340,13 @@ class Handlers {
 
   template <class Kind>
   Result<> look_up(Handle handle, Kind*& object) {
-    SOFTHCA_LET(found, context_.find<Kind>(handle));
-    object = found;
+    const Result<Kind*> found = context_.find<Kind>(handle);
+    // Linux gives ENOENT for any other kind.
+    if (!found && Kind::object_kind == ObjectKind::xrc_domain) {
+      return refuse(reasons::NoSuchObject{Kind::object_kind, raw(handle)});
+    }
+    SOFTHCA_TRY(found);
+    object = *found;
     return {};
   }
 

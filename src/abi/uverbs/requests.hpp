@@ -5,6 +5,7 @@
 
 #include "adapter/context.hpp"
 #include "adapter/regions.hpp"
+#include "adapter/work_queues.hpp"
 
 namespace softhca::uverbs {
 
@@ -52,13 +53,17 @@ struct ResizeCq {
   Handle cq;
   std::uint32_t entries;
 };
+struct ModerateCq {
+  Handle cq;
+  adapter::Moderation moderation;
+};
 struct CreateSrq {
   struct Xrc {
     Handle domain, cq;
   };
   std::uint64_t user_handle;
   Handle domain;
-  std::uint32_t requests, segments;
+  std::uint32_t requests, segments, limit;
   std::optional<Xrc> xrc;
 };
 struct ModifySrq {
@@ -78,6 +83,22 @@ struct CreateQp {
   Handle send_cq, receive_cq, srq;
   bool signal_all;
   bool block_own_multicast;
+};
+struct CreateWq {
+  Handle domain, cq;
+  QpCapacity capacity;
+};
+struct ModifyWq {
+  Handle wq;
+  std::optional<adapter::WqState> current, wanted;
+};
+struct CreateIndirectionTable {
+  /// The work queues' handles.
+  ByteView entries;
+};
+struct CreateRssQp {
+  std::uint64_t user_handle;
+  Handle domain, table;
 };
 struct OpenQp {
   std::uint64_t user_handle;
@@ -118,7 +139,8 @@ using Request =
     std::variant<GetContext, QueryDevice, QueryPort, CreateChannel, AllocateDomain, OpenXrcDomain,
                  RegisterRegion, ChangeRegion, AllocateWindow, CreateCq, ResizeCq, CreateSrq,
                  ModifySrq, QuerySrq, CreateQp, OpenQp, ModifyQp, QueryQp, ChangeMembership,
-                 CreateFlow, CreateAddress, Destroy, RingSendQueue, ArmCq>;
+                 CreateFlow, CreateAddress, Destroy, RingSendQueue, ArmCq, ModerateCq, CreateWq,
+                 ModifyWq, CreateIndirectionTable, CreateRssQp>;
 
 /// Where the answer goes, in the program's memory: the core's part, then the provider's.
 struct ResponseBuffer {

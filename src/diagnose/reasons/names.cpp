@@ -23,10 +23,26 @@ std::string join_bits(std::string_view prefix, Names names, std::uint32_t bits) 
 }  // namespace
 
 std::string_view name_of(ObjectKind kind) {
-  return nth({"protection domain", "XRC domain", "memory region", "memory window",
-              "completion channel", "CQ", "SRQ", "QP", "multicast group", "multicast group member",
-              "flow rule", "address handle", "MAC table entry", "VLAN table entry", "process",
-              "rdma_cm id", "rdma_cm event channel", "management agent"},
+  return nth({"protection domain",
+              "XRC domain",
+              "memory region",
+              "memory window",
+              "completion channel",
+              "CQ",
+              "SRQ",
+              "QP",
+              "multicast group",
+              "multicast group member",
+              "flow rule",
+              "address handle",
+              "work queue",
+              "indirection table",
+              "MAC table entry",
+              "VLAN table entry",
+              "process",
+              "rdma_cm id",
+              "rdma_cm event channel",
+              "management agent"},
              raw(kind));
 }
 

@@ -6,6 +6,16 @@
 #include "wire/mad.hpp"
 
 namespace softhca::link {
+namespace {
+
+bool is_steered(const fabric::Recipient& recipient) {
+  AdapterState& adapter = *recipient.adapter;
+  if (!adapter.has_qp_record(adapter.index_of_qp(recipient.identity))) return false;
+  const QpRecord& qp = adapter.qp(recipient.identity);
+  return qp.identity.load() == recipient.identity && qp.is_steered() && qp.port() == recipient.port;
+}
+
+}  // namespace
 
 Outcome LocalLink::deliver(const Datagram& datagram, const fabric::Recipient& recipient) {
   return deliver_to(*recipient.adapter, recipient.identity, [&](Receiver& receiver) {
@@ -68,6 +78,14 @@ bool LocalLink::send_to(const Datagram& datagram, const Route& route, Recipients
   return report(burst, route.reachable ? deliver_all() : Outcome::refused, route, datagram.volume);
 }
 
+bool LocalLink::inspect(const Burst& burst, LinkLayer link_layer, transport::ud::PacketStart& start,
+                        transport::Origin& origin) {
+  memory::Copied copied = start.read(burst.payload, link_layer);
+  if (copied == memory::Copied::yes) copied = start.inspect(origin.inspection);
+  if (copied != memory::Copied::yes) give_back(burst, copied != memory::Copied::busy);
+  return copied == memory::Copied::yes;
+}
+
 void LocalLink::send_datagram(const Burst& burst) {
   const transport::DatagramTarget& to = target();
   const Address& address = to.address;
@@ -104,6 +122,11 @@ void LocalLink::send_datagram(const Burst& burst) {
     datagram.origin.global = true;
   }
 
+  transport::ud::PacketStart start;
+  const bool may_be_ip = type() == QpType::ud && port.link_layer == LinkLayer::infiniband &&
+                         burst.payload.length >= wire::ipv4_header_size;
+  if (may_be_ip && !inspect(burst, LinkLayer::infiniband, start, datagram.origin)) return;
+
   const Lid lid = multicast ? address.lid : route.to_lid;
   bool left = false;
   if (multicast) {
@@ -117,12 +140,17 @@ void LocalLink::send_datagram(const Burst& burst) {
     const fabric::Recipient one{&there, there.identity_of(to.qp, route.to_port), route.to_port};
     datagram.origin.path_bits = there.port(route.to_port).path_bits_of(raw(route.to_lid));
     const bool tunnelled = to.qp == wire::gsi_qpn && there.virtual_functions != 0;
-    left = send_to(
-        datagram, route, [&](const auto& visit) { visit(one); },
-        [&] {
-          return tunnelled ? deliver_through_tunnel(datagram, there, route.to_port)
-                           : deliver(datagram, one);
-        });
+    const auto only = [&](const auto& visit) { visit(one); };
+    if (route.reachable && !start.headers().addresses.empty() && is_steered(one)) {
+      const fabric::Frame seen(start.bytes(), start.headers(), LinkLayer::infiniband);
+      const auto steered = [&](const auto& visit) { fabric::steer(one, seen, std::cref(visit)); };
+      left = send_to(datagram, route, steered, [&] { return deliver_copies(datagram, steered); });
+    } else {
+      left = send_to(datagram, route, only, [&] {
+        return tunnelled ? deliver_through_tunnel(datagram, there, route.to_port)
+                         : deliver(datagram, one);
+      });
+    }
   }
   if (left && port.link_layer == LinkLayer::infiniband && !port.has_lid(lid)) {
     shared.destinations_of(port.place).count(lid, volume.packets, volume.bytes);
@@ -130,19 +158,19 @@ void LocalLink::send_datagram(const Burst& burst) {
 }
 
 void LocalLink::send_frame(const Burst& burst) {
-  const std::uint32_t length = burst.payload.length;
-  std::array<std::byte, fabric::steering_bytes> headers;
-  const memory::Extent copy =
-      memory::extent_of(headers.data(), std::min<std::size_t>(length, headers.size()));
-  const memory::Copied copied =
-      memory::copy(memory::payload_of(copy), burst.payload.slice(0, copy.length));
-  if (copied != memory::Copied::yes) return give_back(burst, copied != memory::Copied::busy);
+  transport::ud::PacketStart start;
+  transport::Origin origin{.ethernet = true};
+  if (!inspect(burst, LinkLayer::ethernet, start, origin)) return;
 
-  const FlowFields fields = fabric::fields_of({headers.data(), copy.length});
-  const Datagram frame{burst,  {.ethernet = true}, nullptr,
-                       Pkey{}, {1, length},        fabric::is_multicast(fields.destination_mac)};
+  const fabric::Frame seen(start.bytes(), start.headers(), LinkLayer::ethernet);
+  const Datagram frame{burst,
+                       origin,
+                       nullptr,
+                       Pkey{},
+                       {1, burst.payload.length},
+                       fabric::is_multicast(seen.fields.destination_mac)};
   const auto steered = [&](const auto& visit) {
-    fabric::steer(environment_.fabric(), adapter_, qp_.port(), fields, std::cref(visit));
+    fabric::steer(environment_.fabric(), adapter_, qp_.port(), seen, std::cref(visit));
   };
   send_to(frame, {.reachable = adapter_.port(qp_.port()).up, .from_port = qp_.port()}, steered,
           [&] { return deliver_copies(frame, steered); });

@@ -5,6 +5,7 @@
 #include "fabric/routing.hpp"
 #include "link/receiver.hpp"
 #include "link/reply_order.hpp"
+#include "transport/ud/checksums.hpp"
 
 namespace softhca::link {
 
@@ -86,6 +87,10 @@ class LocalLink : public Link {
   void exchange(const Burst& burst, const Route& route, Volume volume, Receiver& receiver);
   void pair_with(QpRecord& peer);
 
+  /// Looks for an IP packet, as the adapter that receives it would. False if the requester has the
+  /// burst back.
+  bool inspect(const Burst& burst, LinkLayer link_layer, transport::ud::PacketStart& start,
+               transport::Origin& origin);
   Outcome deliver(const Datagram& datagram, const fabric::Recipient& recipient);
   /// `recipients(visit)` names who gets it, and `deliver_all()` hands it to them.
   template <class Recipients, class Deliver>

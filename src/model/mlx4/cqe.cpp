@@ -25,6 +25,13 @@ ReceiveOpcode receive_opcode(Opcode sent) {
   }
 }
 
+[[gnu::cold]] std::uint32_t status_of(transport::Inspection found) {
+  return (found.ipv4 ? CompletionEntry::ipv4 : CompletionEntry::ipv6) |
+         (found.tcp ? CompletionEntry::tcp : 0) | (found.udp ? CompletionEntry::udp : 0) |
+         (found.ip_checksum_right ? CompletionEntry::ip_checksum_right : 0) |
+         (found.transport_checksum_right ? CompletionEntry::transport_checksum_right : 0);
+}
+
 }  // namespace
 
 void Codec::clear_completions(const RingView& ring, std::uint32_t index) const {
@@ -58,7 +65,8 @@ void Codec::write_completion(const RingView& ring, std::uint32_t index, const tr
                                (context.srq ? raw(*context.srq) : raw(origin.qp));
   entry.level_and_lid =
       std::uint32_t{origin.service_level} << (origin.ethernet ? 29 : 28) | raw(origin.lid);
-  entry.checksum_status = 0;
+  entry.checksum_status =
+      origin.inspection.ipv4 || origin.inspection.ipv6 ? status_of(origin.inspection) : 0;
   entry.length = cqe.length;
   entry.index = static_cast<std::uint16_t>(cqe.index);
   entry.vendor_error = syndrome.vendor_error;

@@ -33,7 +33,8 @@ constexpr adapter::Identity connectx3_pro{
                     IB_UVERBS_DEVICE_SYS_IMAGE_GUID | IB_UVERBS_DEVICE_RC_RNR_NAK_GEN |
                     IB_UVERBS_DEVICE_MEM_WINDOW | IB_UVERBS_DEVICE_XRC |
                     IB_UVERBS_DEVICE_MEM_MGT_EXTENSIONS | IB_UVERBS_DEVICE_MEM_WINDOW_TYPE_2B |
-                    IB_UVERBS_DEVICE_MANAGED_FLOW_STEERING,
+                    IB_UVERBS_DEVICE_MANAGED_FLOW_STEERING | IB_UVERBS_DEVICE_UD_IP_CSUM |
+                    IB_UVERBS_DEVICE_RAW_IP_CSUM,
     .default_ports = {LinkLayer::infiniband, LinkLayer::ethernet},
     .default_port_count = 2,
     .most_ports = 2,
@@ -67,11 +68,20 @@ constexpr adapter::Limits connectx3_limits{
     .timestamps = true,
     .flow_steering = true,
     .extended_cqs = true,
+    .cq_moderation = true,
+    .indirection_entries = 128,
 };
 
 /// Codes of ibv_rate: 2.5, 10, 30, 5, 20 and 40 Gb/s, then 14 and 56.
 constexpr std::uint32_t static_rates = 0b1'1000'1111'1100;
 constexpr std::uint8_t slowest_rate = 2;
+
+// A hash takes both of a pair, or neither.
+constexpr std::uint64_t hash_ipv4 = MLX4_IB_RX_HASH_SRC_IPV4 | MLX4_IB_RX_HASH_DST_IPV4;
+constexpr std::uint64_t hash_ipv6 = MLX4_IB_RX_HASH_SRC_IPV6 | MLX4_IB_RX_HASH_DST_IPV6;
+constexpr std::uint64_t hash_tcp = MLX4_IB_RX_HASH_SRC_PORT_TCP | MLX4_IB_RX_HASH_DST_PORT_TCP;
+constexpr std::uint64_t hash_udp = MLX4_IB_RX_HASH_SRC_PORT_UDP | MLX4_IB_RX_HASH_DST_PORT_UDP;
+constexpr std::uint64_t hash_fields = hash_ipv4 | hash_ipv6 | hash_tcp | hash_udp;
 
 Result<> check_aligned(std::uint64_t address, std::uint64_t alignment) {
   if (address == 0 || address % alignment != 0) {
@@ -157,8 +167,9 @@ Bytes Device::context_data() const {
 }
 
 Bytes Device::device_data() const {
-  return to_bytes(mlx4_uverbs_ex_query_device_resp{.response_length =
-                                                       sizeof(mlx4_uverbs_ex_query_device_resp)});
+  return to_bytes(
+      mlx4_uverbs_ex_query_device_resp{.response_length = sizeof(mlx4_uverbs_ex_query_device_resp),
+                                       .rss_caps = {hash_fields, MLX4_IB_RX_HASH_FUNC_TOEPLITZ}});
 }
 
 Bytes Device::object_data(ObjectKind kind, std::uint32_t number) const {
@@ -214,6 +225,36 @@ Result<adapter::QpLayout> Device::qp_layout(const adapter::QpShape& shape, ByteV
   layout.granted.receive_requests = receive.count;
   layout.granted.receive_segments = receive.count == 0 ? 0 : (1U << receive.log_stride) / unit;
   return layout;
+}
+
+/// To the hardware it is a raw packet QP, with one send entry that is never used.
+Result<adapter::WqLayout> Device::wq_layout(const QpCapacity& asked, ByteView data) const {
+  SOFTHCA_LET(command, command_in<mlx4_ib_create_wq>(data));
+  if (command.log_range_size > log_of(connectx3_limits.indirection_entries)) {
+    return refuse(reasons::Unsupported{Quantity::qp_number, command.log_range_size});
+  }
+  const mlx4_ib_create_qp as_qp{.buf_addr = command.buf_addr,
+                                .db_addr = command.db_addr,
+                                .log_sq_stride = min_log_send_stride};
+  SOFTHCA_LET(queues, qp_layout({QpType::raw_packet, asked}, bytes_in(as_qp)));
+  return adapter::WqLayout{queues, 1U << command.log_range_size};
+}
+
+Result<adapter::ReceiveHash> Device::receive_hash(ByteView data) const {
+  SOFTHCA_LET(command, command_in<mlx4_ib_create_qp_rss>(data));
+  std::uint64_t left = command.rx_hash_fields_mask;
+  const auto take = [&](std::uint64_t pair) {
+    const bool both = (left & pair) == pair;
+    if (both) left -= pair;
+    return both;
+  };
+  const adapter::ReceiveHash hash{std::to_array(command.rx_hash_key), take(hash_ipv4),
+                                  take(hash_ipv6), take(hash_tcp), take(hash_udp)};
+  if (command.rx_hash_function != MLX4_IB_RX_HASH_FUNC_TOEPLITZ || left != 0 ||
+      ((hash.tcp || hash.udp) && !hash.ipv4 && !hash.ipv6)) {
+    return refuse(reasons::Unsupported{Quantity::flags, command.rx_hash_fields_mask});
+  }
+  return hash;
 }
 
 void Device::adjust(QpChange& change) const {

@@ -28,6 +28,9 @@ class Device final : public adapter::Device {
                                                       ByteView data) const override;
   [[nodiscard]] Result<adapter::QpLayout> qp_layout(const adapter::QpShape& shape,
                                                     ByteView data) const override;
+  [[nodiscard]] Result<adapter::WqLayout> wq_layout(const QpCapacity& asked,
+                                                    ByteView data) const override;
+  [[nodiscard]] Result<adapter::ReceiveHash> receive_hash(ByteView data) const override;
   void adjust(QpChange& change) const override;
   void report(QpAttributes& attributes) const override;
 

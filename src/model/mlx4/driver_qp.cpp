@@ -41,8 +41,9 @@ Result<> size_send_queue(const adapter::DriverQpOptions& options, const adapter:
 
 Result<> size_receive_queue(const adapter::QpShape& shape, const adapter::Limits& limits,
                             adapter::QpLayout& layout) {
-  if (!shape.has_receive_queue()) return {};
   const QpCapacity& asked = shape.capacity;
+  if (shape.shared_receives) return at_most(Quantity::receive_requests, asked.receive_requests, 0);
+  if (!shape.has_receive_queue()) return {};
   SOFTHCA_TRY(at_most(Quantity::receive_requests, asked.receive_requests, limits.qp_requests));
   SOFTHCA_TRY(at_most(Quantity::receive_segments, asked.receive_segments, limits.segments));
   layout.granted.receive_segments = std::bit_ceil(asked.receive_segments);

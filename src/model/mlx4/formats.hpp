@@ -42,6 +42,8 @@ struct ControlSegment {
   static constexpr std::uint8_t size_mask = 0x3f;
   static constexpr std::uint32_t solicited = 1U << 1;
   static constexpr std::uint32_t signaled = 3U << 2;
+  static constexpr std::uint32_t ip_checksum = 1U << 4;
+  static constexpr std::uint32_t transport_checksum = 1U << 5;
   static constexpr std::uint32_t strong_order = 1U << 7;
   // Flags of a special QP, which has the destination LID in the top half of `immediate`.
   static constexpr std::uint32_t management_lane = 1U << 17;
@@ -155,6 +157,9 @@ struct CompletionEntry {
   static constexpr std::uint8_t error_opcode = 0x1e;
   static constexpr std::uint8_t resize_opcode = 0x16;
   static constexpr std::uint32_t has_grh = 1U << 31;
+  // Bits of `checksum_status`.
+  static constexpr std::uint32_t ipv4 = 1U << 22, ipv6 = 1U << 24, tcp = 1U << 26, udp = 1U << 27;
+  static constexpr std::uint32_t ip_checksum_right = 1U << 28, transport_checksum_right = 1U << 2;
 
   Be32 qp;
   /// Or the invalidated key, or else the P_Key index.

@@ -140,10 +140,9 @@ bool read_data(Reader& reader, SendWqe& wqe) {
       wqe.sges.add({segment.address.get(), length, Lkey{segment.lkey.get()}});
       continue;
     }
-    // The provider writes an empty gather entry as empty inline data, which cannot be a target.
-    if (scatters) return false;
+    // The provider writes an empty gather entry as empty inline data.
     if (length != DataSegment::inlined) {
-      return wqe.sges.count == 0 && read_inline_data(from_here, wqe);
+      return !scatters && wqe.sges.count == 0 && read_inline_data(from_here, wqe);
     }
   }
   return true;
@@ -246,6 +245,10 @@ std::optional<Opcode> Codec::posted_opcode(const RingView& ring, std::uint32_t i
   // On a raw packet QP the bit means that the frame takes no ICRC.
   wqe.solicited = (flags & ControlSegment::solicited) != 0 && type != QpType::raw_packet;
   wqe.fenced = (control.fence_and_size & ControlSegment::fence) != 0;
+  if (type == QpType::ud || type == QpType::raw_packet) {
+    wqe.checksums = {(flags & ControlSegment::ip_checksum) != 0,
+                     (flags & ControlSegment::transport_checksum) != 0};
+  }
   wqe.inlined = false;
   wqe.span = fits ? 1 + more : 1;
   wqe.id = 0;

@@ -159,6 +159,7 @@ void Device::adjust(QpChange& change) const {
 
 /// The hardware keeps depths as logarithms, and has no way to say 0 but to turn the operations off.
 void Device::report(QpAttributes& attributes) const {
+  if (attributes.state == QpState::reset) return;
   if (attributes.responder_depth == 0) attributes.access = attributes.access & Access::remote_write;
   attributes.initiator_depth = std::max<std::uint8_t>(attributes.initiator_depth, 1);
   attributes.responder_depth = std::max<std::uint8_t>(attributes.responder_depth, 1);

@@ -28,8 +28,9 @@ class Codec final : public adapter::Codec {
   void write_completion(const RingView& ring, std::uint32_t index, const transport::Cqe& cqe,
                         const adapter::CompletionContext& context) const override;
   [[nodiscard]] bool completion_written(const RingView& ring, std::uint32_t index) const override;
-  void void_completions(const RingView& ring, std::uint32_t produced,
-                        std::uint64_t handle) const override;
+  void void_completions(const RingView& ring, std::uint32_t produced, std::uint64_t handle,
+                        adapter::QpEnd end) const override;
+  [[nodiscard]] Notify take_arm_request(const RingView& cq) const override;
   [[nodiscard]] std::uint32_t switch_completions(const RingView& from, const RingView& to,
                                                  std::uint32_t produced) const override;
 };

@@ -82,13 +82,17 @@ bool Codec::completion_written(const RingView& ring, std::uint32_t index) const 
 
 /// libqedr would follow the handle into freed memory. It steps over a receive of an XRC SRQ that
 /// it does not know, and no SRQ has number 0.
-void Codec::void_completions(const RingView& ring, std::uint32_t produced,
-                             std::uint64_t handle) const {
+void Codec::void_completions(const RingView& ring, std::uint32_t produced, std::uint64_t handle,
+                             adapter::QpEnd end) const {
   CqPlace place = place_of(ring, produced);
   for (std::uint32_t left = std::min(completions_unread(ring, produced), ring.count); left != 0;
        --left) {
     place.go_back(ring);
-    if (load<CompletionEntry>(element_at(ring, place.position())).handle != handle) continue;
+    const auto entry = load<CompletionEntry>(element_at(ring, place.position()));
+    // Only by reading such an entry does libqedr give the SRQ its place back.
+    const bool stays =
+        end == adapter::QpEnd::reset && entry.tail.type() == CompletionType::shared_receive;
+    if (entry.handle != handle || stays) continue;
     const CompletionTail nobodys{
         .flags = static_cast<std::uint8_t>(CompletionTail::flags_of(CompletionType::xrc_receive) |
                                            place.toggle())};
@@ -99,6 +103,14 @@ void Codec::void_completions(const RingView& ring, std::uint32_t produced,
 /// The doorbell repeats a request until its event has been read, so it cannot show a new one.
 Notify Codec::armed_for(const RingView& /*cq*/, std::uint32_t /*events*/) const {
   return Notify::none;
+}
+
+Notify Codec::take_arm_request(const RingView& cq) const {
+  std::atomic_ref flags(
+      *reinterpret_cast<std::uint8_t*>(cq.record + offsetof(CqDoorbell, arm_flags)));
+  const std::uint8_t asked = flags.load() != 0 ? flags.exchange(0) : 0;
+  if ((asked & CqDoorbell::arm_any) != 0) return Notify::any;
+  return (asked & CqDoorbell::arm_solicited) != 0 ? Notify::solicited : Notify::none;
 }
 
 }  // namespace softhca::model::qedr

@@ -60,7 +60,7 @@ constexpr adapter::Limits fastlinq_limits{
     .qp_numbers = 1U << 15,
     .srq_numbers = 1U << 12,
     .key_numbers = 1U << 17,
-    .follows_interface_mtu = true,
+    .clamps_path_mtu = true,
     .destroys_through_error = true,
 };
 

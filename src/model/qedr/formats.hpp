@@ -159,6 +159,8 @@ struct QueueDoorbell {
 };
 
 struct CqDoorbell {
+  static constexpr std::uint8_t arm_solicited = 1U << 3, arm_any = 1U << 4;
+
   std::uint16_t connection;
   std::uint8_t arm_flags, parameters;
   std::uint32_t consumed;

@@ -62,7 +62,7 @@ constexpr adapter::Limits soft_roce_limits{
     .multicast_groups = 8192,
     .multicast_members = 56,
     .windows = true,
-    .follows_interface_mtu = true,
+    .srq_starts_armed = true,
     .address_handles = adapter::address_capacity - 1,
     .on_demand_paging = true,
     .placement = true,

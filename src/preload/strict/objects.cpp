@@ -25,7 +25,9 @@ std::optional<ObjectKind> plain_kind_made_by(const uverbs::Request& request) {
   if (std::holds_alternative<OpenXrcDomain>(request)) return ObjectKind::xrc_domain;
   if (std::holds_alternative<AllocateWindow>(request)) return ObjectKind::window;
   if (std::holds_alternative<CreateAddress>(request)) return ObjectKind::address_handle;
-  if (std::holds_alternative<OpenQp>(request)) return ObjectKind::queue_pair;
+  if (std::holds_alternative<OpenQp>(request) || std::holds_alternative<CreateRssQp>(request)) {
+    return ObjectKind::queue_pair;
+  }
   return std::nullopt;
 }
 

@@ -23,7 +23,23 @@ std::uint32_t Requester::count_psns() const {
   }
   if (wqe_.opcode == Opcode::large_send) return build_large_send(burst);
   burst.payload = {extents_.data(), 0, burst.total_length};
-  return gather(parameters_, wqe_, reach_, 0, burst.total_length, extents_.data());
+  SOFTHCA_TRY(gather(parameters_, wqe_, reach_, 0, burst.total_length, extents_.data()));
+  return wqe_.checksums.ip || wqe_.checksums.transport ? add_checksums(burst) : Result<>{};
+}
+
+/// The program's buffer stays as it is.
+[[gnu::cold]] Result<> Requester::add_checksums(const Burst& burst) {
+  const bool frame = parameters_.type == QpType::raw_packet;
+  memory::Copied copied =
+      start_.emplace().read(burst.payload, frame ? LinkLayer::ethernet : LinkLayer::infiniband);
+  if (copied == memory::Copied::yes) copied = start_->write_checksums(wqe_.checksums);
+  if (copied == memory::Copied::busy) return refuse(reasons::Busy{});
+  if (copied != memory::Copied::yes) {
+    return refuse(reasons::MemoryUnreachable{KeyUse::request, wqe_.sges.entries[0].address});
+  }
+  extents_[0] = memory::extent_of(start_->bytes().data(), start_->bytes().size());
+  const std::uint32_t copy = extents_[0].length;
+  return gather(parameters_, wqe_, reach_, copy, burst.total_length - copy, &extents_[1]);
 }
 
 [[gnu::cold, gnu::noinline]] Result<> Requester::build_large_send(Burst& burst) {

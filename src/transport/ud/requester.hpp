@@ -2,6 +2,7 @@
 #pragma once
 
 #include "transport/requester.hpp"
+#include "transport/ud/checksums.hpp"
 
 namespace softhca::transport::ud {
 
@@ -16,6 +17,10 @@ class Requester final : public transport::Requester {
   [[nodiscard]] std::uint32_t count_psns() const override;
   Result<> build(Burst& burst, std::uint32_t max_packets) override;
   Result<> build_large_send(Burst& burst);
+  Result<> add_checksums(const Burst& burst);
+
+  /// Stands in for the first bytes of a payload that has got checksums.
+  std::optional<PacketStart> start_;
 };
 
 }  // namespace softhca::transport::ud

@@ -57,6 +57,10 @@ void Release::operator()(ibv_srq* srq) const { EXPECT_EQ(ibv_destroy_srq(srq), 0
 void Release::operator()(ibv_qp* qp) const { EXPECT_EQ(ibv_destroy_qp(qp), 0); }
 void Release::operator()(ibv_xrcd* domain) const { EXPECT_EQ(ibv_close_xrcd(domain), 0); }
 void Release::operator()(ibv_flow* flow) const { EXPECT_EQ(ibv_destroy_flow(flow), 0); }
+void Release::operator()(ibv_wq* wq) const { EXPECT_EQ(ibv_destroy_wq(wq), 0); }
+void Release::operator()(ibv_rwq_ind_table* table) const {
+  EXPECT_EQ(ibv_destroy_rwq_ind_table(table), 0);
+}
 
 }  // namespace programs
 

@@ -58,6 +58,8 @@ struct Release {
   void operator()(ibv_qp*) const;
   void operator()(ibv_xrcd*) const;
   void operator()(ibv_flow*) const;
+  void operator()(ibv_wq*) const;
+  void operator()(ibv_rwq_ind_table*) const;
 };
 
 template <class Object>

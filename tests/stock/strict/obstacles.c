@@ -40,8 +40,20 @@ CASE(registers_file) {
   printf("errno=%d\n", mr ? ibv_dereg_mr(mr) : errno);
 }
 
+CASE(exceeds_active_mtu) {
+  if (port.active_mtu == port.max_mtu) exit(puts("the interface is wide") < 0);
+  open_end(&a, IBV_QPT_UC);
+  struct ibv_qp_attr to = {.qp_state = IBV_QPS_INIT,
+                           .path_mtu = wrong ? port.active_mtu + 1 : port.active_mtu,
+                           .ah_attr = path(),
+                           .port_num = 1};
+  CHECK(!ibv_modify_qp(a.qp, &to, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
+  to.qp_state = IBV_QPS_RTR;
+  printf("errno=%d\n", ibv_modify_qp(a.qp, &to, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN));
+}
+
 int main(int count, char** arguments) {
   static const struct named_case cases[] = {
-      NAMED(sets_controlled_qkey), NAMED(makes_raw_qp), NAMED(registers_file), {0}};
+      NAMED(sets_controlled_qkey), NAMED(makes_raw_qp), NAMED(registers_file), NAMED(exceeds_active_mtu), {0}};
   return count == 3 ? run_case(cases, arguments) : 2;
 }
