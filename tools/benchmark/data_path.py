@@ -1,7 +1,10 @@
 """Probes of the data path in shapes that perftest lacks."""
 
+import tempfile
+from pathlib import Path
+
 from limits import own_program
-from probes import Probe, figure
+from probes import MIB, Probe, figure, perftest
 from rig import Rig
 
 
@@ -15,9 +18,16 @@ def traffic(name: str, kind: str, *arguments: object) -> Probe:
     return Probe(name, sample)
 
 
-def by_system_call(probe: Probe) -> Probe:
-    """The same under --memory copy."""
-    return Probe(probe.name, lambda rig: probe.sample(rig.with_memory("copy")))
+def on_shared_files(program: str, size: int, iterations: int, *options: str) -> Probe:
+    """perftest, with each end's buffer in a file of /dev/shm."""
+    def sample(rig: Rig) -> float:
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+            for end in ("server", "client"):
+                with Path(folder, end).open("wb") as file:
+                    file.truncate(64 * MIB)
+            return perftest(program, size, iterations, f"--mmap={folder}/{{end}}",
+                            *options).sample(rig)
+    return Probe(" ".join([program, *options]), sample)
 
 
 def on_model(model: str, probe: Probe) -> Probe:

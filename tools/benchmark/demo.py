@@ -6,7 +6,7 @@ from rig import SOFTHCA, Failure, make_rig
 
 STEPS = {
     "Latency of 8-byte sends": "ib_send_lat -F -s 8 -n 10000",
-    "Rate of 8-byte RDMA writes": "ib_write_bw -F -s 8 -n 1000000",
+    "Rate of 8-byte sends": "ib_send_bw -F -s 8 -n 1000000",
     "Bandwidth of 1 MiB RDMA writes": "ib_write_bw -F -s 1048576 -n 5000",
 }
 

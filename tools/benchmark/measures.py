@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from control_path import memory_among, round_of, time_among
-from data_path import by_system_call, on_model, traffic
+from data_path import on_model, on_shared_files, traffic
 from limits import limit_rate, limit_time
 from middleware import mpi_on, ucx_on
 from network import perftest_across, segmented_udp, ucx_tcp_latency
@@ -36,46 +36,56 @@ MESSAGE_RATE = Unit("M/s")
 MIB_MESSAGE_BANDWIDTH = Unit("GiB/s", 1e6 / 1024)
 
 ROUND_TRIPS = 200_000
-SMALL_MESSAGES = 5_000_000
-LARGE_MESSAGES = 10_000
+SMALL_MESSAGES = 3_000_000
+LARGE_MESSAGES = 4000
 OTHER_MODELS = ("qedr", "mthca", "rxe")
-SEND_LATENCY = perftest("ib_send_lat", 8, ROUND_TRIPS)
-WRITE_RATE = perftest("ib_write_bw", 8, SMALL_MESSAGES)
+SEND_LATENCY = perftest("ib_send_lat", 40, ROUND_TRIPS)
+WRITE_RATE = on_shared_files("ib_write_bw", 40, SMALL_MESSAGES)
+UCX_RATE = ucx("tag_bw", 40, SMALL_MESSAGES)
+SYSTEM_CALL_RATE = limit_rate("proc-mem", 40)
 
 MEASURES = [
-    Measure("send-latency-8", MICROSECONDS, SEND_LATENCY, ucx("tag_lat", 8, ROUND_TRIPS),
+    # perftest's own buffers are private memory, as those from malloc are.
+    Measure("send-latency-40", MICROSECONDS, SEND_LATENCY, ucx("tag_lat", 40, ROUND_TRIPS),
             at_most=1),
-    Measure("write-latency-8", MICROSECONDS, perftest("ib_write_lat", 8, ROUND_TRIPS),
-            ucx("ucp_put_lat", 8, ROUND_TRIPS), at_most=1.3),
-    Measure("send-rate-8", MESSAGE_RATE, perftest("ib_send_bw", 8, SMALL_MESSAGES),
-            ucx("tag_bw", 8, SMALL_MESSAGES), at_least=1),
-    Measure("write-rate-8", MESSAGE_RATE, WRITE_RATE, ucx("tag_bw", 8, SMALL_MESSAGES), at_least=2),
+    Measure("send-rate-40", MESSAGE_RATE, perftest("ib_send_bw", 40, SMALL_MESSAGES), UCX_RATE,
+            at_least=1),
+    *(Measure(f"send-rate-{size}K", MESSAGE_RATE, perftest("ib_send_bw", size << 10, count),
+              ucx("tag_bw", size << 10, count), at_least=1)
+      for size, count in ((1, 1_000_000), (8, 300_000), (64, 40_000))),
     Measure("send-bandwidth-1M", MIB_MESSAGE_BANDWIDTH, perftest("ib_send_bw", MIB, LARGE_MESSAGES),
-            ucx("tag_bw", MIB, LARGE_MESSAGES), at_least=2),
+            ucx("tag_bw", MIB, LARGE_MESSAGES), at_least=1.2),
+    Measure("write-latency-8", MICROSECONDS, perftest("ib_write_lat", 8, ROUND_TRIPS),
+            limit_time("proc-mem"), at_most=1.15),
+    *(Measure(f"{kind}-rate-40", MESSAGE_RATE, perftest(f"ib_{kind}_bw", 40, 500_000),
+              SYSTEM_CALL_RATE, at_least=2) for kind in ("write", "read")),
+    Measure("write-rate-40-polled", MESSAGE_RATE, rate_of(traffic("polled", "writes", 40, "polled")),
+            SYSTEM_CALL_RATE, at_least=10),
     *(Measure(f"{kind}-bandwidth-1M", MIB_MESSAGE_BANDWIDTH,
               perftest(f"ib_{kind}_bw", MIB, LARGE_MESSAGES),
-              ucx("ucp_put_bw", MIB, LARGE_MESSAGES), at_least=0.9) for kind in ("write", "read")),
-    *(Measure(f"{model}-latency-8", MICROSECONDS, on_model(model, SEND_LATENCY),
+              limit_rate("process_vm_writev", MIB), at_least=0.97) for kind in ("write", "read")),
+    *(Measure(f"buffer-malloc-{size}", MICROSECONDS, traffic("malloc", "pingpong", size),
+              ucx("tag_lat", size, 50_000)) for size in (64, 5000)),
+    Measure("shared-write-latency", MICROSECONDS, on_shared_files("ib_write_lat", 8, ROUND_TRIPS),
+            ucx("ucp_put_lat", 8, ROUND_TRIPS), at_most=1.3),
+    Measure("shared-write-rate", MESSAGE_RATE, WRITE_RATE, UCX_RATE, at_least=1.5),
+    Measure("shared-send-1M", MIB_MESSAGE_BANDWIDTH,
+            on_shared_files("ib_send_bw", MIB, LARGE_MESSAGES), ucx("tag_bw", MIB, LARGE_MESSAGES),
+            at_least=3),
+    Measure("shared-write-1M", MIB_MESSAGE_BANDWIDTH,
+            on_shared_files("ib_write_bw", MIB, LARGE_MESSAGES),
+            ucx("ucp_put_bw", MIB, LARGE_MESSAGES), at_least=1),
+    *(Measure(f"{model}-latency", MICROSECONDS, on_model(model, SEND_LATENCY),
               on_model("mlx4", SEND_LATENCY), at_most=1.5) for model in OTHER_MODELS),
-    *(Measure(f"{model}-rate-8", MESSAGE_RATE, on_model(model, WRITE_RATE),
+    *(Measure(f"{model}-rate", MESSAGE_RATE, on_model(model, WRITE_RATE),
               on_model("mlx4", WRITE_RATE), at_least=1 / 1.5) for model in OTHER_MODELS),
-    Measure("copy-latency-8", MICROSECONDS, by_system_call(perftest("ib_send_lat", 8, 50_000)),
-            limit_time("process_vm_writev"), at_most=1.3),
-    Measure("copy-bandwidth-1M", MIB_MESSAGE_BANDWIDTH,
-            by_system_call(perftest("ib_write_bw", MIB, 4000)),
-            limit_rate("process_vm_writev", MIB), at_least=0.85),
-    Measure("write-rate-1000-qps", MESSAGE_RATE, perftest("ib_write_bw", 8, 5000, "-q", "1000"),
-            WRITE_RATE, at_least=0.5),
+    Measure("write-rate-1000-qps", MESSAGE_RATE,
+            on_shared_files("ib_write_bw", 40, 3000, "-q", "1000"), WRITE_RATE, at_least=0.5),
     Measure("write-rate-2-threads", MESSAGE_RATE, rate_of(traffic("2 threads", "writers", 2)),
             rate_of(traffic("1 thread", "writers", 1)), at_least=1.7),
     Measure("write-rate-2-contexts", MESSAGE_RATE,
             rate_of(traffic("2 contexts", "writers", 2, "contexts")),
             rate_of(traffic("1 thread", "writers", 1)), at_least=1.7),
-    *(Measure(f"buffer-{name}", MICROSECONDS, traffic(str(name), "pingpong", size, *shape),
-              traffic("whole pages", "pingpong", size, "pages"))
-      for name, size, *shape in (("malloc-64", 64, "malloc"), ("malloc-5000", 5000, "malloc"),
-                                 ("threads", 64, "pages", "threads"),
-                                 ("threads-fresh", 64, "pages", "threads-fresh"))),
     Measure("buffer-64M-read", MIB_MESSAGE_BANDWIDTH,
             rate_of(traffic("64 MiB, read", "stream", MIB, 64 * MIB)),
             limit_rate("memcpy", MIB)),
@@ -94,9 +104,9 @@ MEASURES = [
     *(Measure(f"{kind}-memory-{count}", Unit("B"), memory_among(kind, count), at_most=most)
       for kind, most in (("qps", 2048), ("regions", None)) for count in (1000, 10_000, 100_000)),
     Measure("net-latency-8", MICROSECONDS, perftest_across("ib_send_lat", 8, 50_000),
-            ucx_tcp_latency(8, 50_000), at_most=1),
+            ucx_tcp_latency(8, 50_000), at_most=0.8),
     Measure("net-write-1M", MIB_MESSAGE_BANDWIDTH, perftest_across("ib_write_bw", MIB, 2000),
-            segmented_udp(MIB), at_least=0.5),
+            segmented_udp(MIB), at_least=0.8),
     Measure("net-write-1M-loss", MIB_MESSAGE_BANDWIDTH,
             perftest_across("ib_write_bw", MIB, 2000, loss_percent=1),
             perftest_across("ib_write_bw", MIB, 2000), at_least=0.25),

@@ -88,12 +88,6 @@ class Rig:
         #: What precedes a command that is to see the adapters.
         self.inside = [SOFTHCA, "run", "--fabric=bench", f"--memory={memory}", "--"]
 
-    def with_memory(self, memory: str) -> "Rig":
-        other = copy.copy(self)
-        other.inside = [f"--memory={memory}" if word.startswith("--memory=") else word
-                        for word in self.inside]
-        return other
-
     @contextlib.contextmanager
     def with_model(self, model: str) -> Iterator["Rig"]:
         """On a fabric of its own, which has one such adapter."""
@@ -131,11 +125,15 @@ class Rig:
             self.run(SOFTHCA, "down", f"--fabric={name}")
 
     def pair(self, prefix: Sequence[str], command: Sequence[str]) -> str:
-        """The client's output, of a program that takes `-p PORT` and the server's address."""
+        """The client's output, of a program that takes `-p PORT` and the server's address.
+
+        In `command`, "{end}" becomes "server" or "client".
+        """
         port = free_port()
         server_command, client_command = (
-            [*prefix, "taskset", "--cpu-list", str(cpu), *command, "-p", str(port)]
-            for cpu in self.cpus)
+            [*prefix, "taskset", "--cpu-list", str(cpu),
+             *(word.replace("{end}", end) for word in command), "-p", str(port)]
+            for cpu, end in zip(self.cpus, ("server", "client")))
         with self.start(*server_command) as server:
             server.wait_until(lambda: server.listens_on(port))
             output = self.run(*client_command, "127.0.0.1")

@@ -1,10 +1,10 @@
 // Traffic between two processes in shapes that perftest lacks. Each prints one message's
 // microseconds.
-//   bench-traffic pingpong PORT BYTES pages|malloc [threads|threads-fresh]
-//       One way. The buffers are written before they are registered, except with threads-fresh.
+//   bench-traffic pingpong PORT BYTES             one way, on buffers from malloc
+//   bench-traffic writes PORT BYTES [polled]      a stream of writes, whose target may be polling
 //   bench-traffic stream PORT BYTES WORKING_SET   sends through so many bytes; the receiver reads
 //   bench-traffic writers PORT THREADS [contexts]
-//       8-byte writes. Each thread has a QP of its own, and with `contexts` a device context too.
+//       8-byte writes to shared files. Each thread has a QP, and with `contexts` a context too.
 #include <sys/socket.h>
 
 #include <array>
@@ -100,17 +100,16 @@ double in_two_processes(const Role& role) {
   return role(sockets[0], true);
 }
 
-double pingpong(std::uint8_t port, std::size_t size, bool from_malloc, std::string_view threads) {
+/// As most programs have it: in use, from malloc, in a process with a second thread.
+End ordinary_end(const Adapter& adapter, int socket, std::size_t size) {
+  std::thread([] { ::pause(); }).detach();
+  return {adapter, socket, static_cast<char*>(std::memset(std::malloc(size), 1, size)), size};
+}
+
+double pingpong(std::uint8_t port, std::size_t size) {
   return in_two_processes([&](int socket, bool leads) {
-    if (!threads.empty()) std::thread([] { ::pause(); }).detach();
     const Adapter adapter(port);
-    const std::size_t whole_pages = (2 * size + 4095) / 4096 * 4096;
-    void* memory = from_malloc ? std::malloc(2 * size)
-                               : ::mmap(nullptr, whole_pages, PROT_READ | PROT_WRITE,
-                                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    const std::size_t length = from_malloc ? 2 * size : whole_pages;
-    if (threads != "threads-fresh") std::memset(memory, 1, length);
-    End end(adapter, socket, static_cast<char*>(memory), length);
+    End end = ordinary_end(adapter, socket, 2 * size);
     for (std::uint32_t i = 0; i < depth; ++i) end.post_receive(size, size);
     const auto hear = [&] { end.post_receive(end.receive(), size); };
     while (!leads) {
@@ -122,6 +121,17 @@ double pingpong(std::uint8_t port, std::size_t size, bool from_malloc, std::stri
       hear();
     });
     return trip / 2;
+  });
+}
+
+double writes(std::uint8_t port, std::size_t size, bool target_polls) {
+  return in_two_processes([&](int socket, bool leads) {
+    const Adapter adapter(port);
+    End end = ordinary_end(adapter, socket, signal_every * size);
+    while (!leads) target_polls ? void(end.receive()) : void(::pause());
+    std::size_t sent = 0;
+    return fastest(100 * signal_every,
+                   [&] { end.post(IBV_WR_RDMA_WRITE, sent++ % signal_every * size, size); });
   });
 }
 
@@ -150,6 +160,15 @@ double stream(std::uint8_t port, std::size_t size, std::size_t working_set) {
   });
 }
 
+/// Peers reach these pages by pointer.
+char* map_shared_file(std::size_t bytes) {
+  const int file = ::memfd_create("bench", 0);
+  require(::ftruncate(file, static_cast<off_t>(bytes)) == 0, "ftruncate");
+  void* memory = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  require(memory != MAP_FAILED, "mmap");
+  return static_cast<char*>(memory);
+}
+
 double writers(std::uint8_t port, std::size_t threads, bool own_contexts) {
   constexpr std::size_t page = 4096;
   constexpr std::size_t writes = 3'000'000;
@@ -161,8 +180,8 @@ double writers(std::uint8_t port, std::size_t threads, bool own_contexts) {
     std::vector<Apart> ends;
     ends.reserve(threads);
     while (ends.size() < threads) {
-      ends.push_back({End(own_contexts ? Adapter(port) : adapter, socket,
-                          map_pages(page, MAP_PRIVATE), page)});
+      ends.push_back(
+          {End(own_contexts ? Adapter(port) : adapter, socket, map_shared_file(page), page)});
     }
     while (!leads) ::pause();
     const double seconds = seconds_for([&] {
@@ -189,7 +208,9 @@ int main(int argc, char** argv) {
   const bool in_range = port != 0 && number(3) != 0 && number(3) <= most;
   double seconds = 0;
   if (in_range && word(1) == "pingpong") {
-    seconds = bench::pingpong(port, number(3), word(4) == "malloc", word(5));
+    seconds = bench::pingpong(port, number(3));
+  } else if (in_range && word(1) == "writes") {
+    seconds = bench::writes(port, number(3), word(4) == "polled");
   } else if (in_range && word(1) == "stream") {
     seconds = bench::stream(port, number(3), number(4));
   } else if (in_range && word(1) == "writers" && number(3) <= 64) {
