@@ -1,5 +1,7 @@
 #include "adapter/completion_ring.hpp"
 
+#include "adapter/channel_events.hpp"
+
 namespace softhca::adapter {
 
 /// The dead holder's entry counts if its last store was made.
@@ -11,6 +13,11 @@ namespace softhca::adapter {
     adapter.qp(receiver).receiving.hold.store(cq.intent.hold);
   }
   cq.intent.qp.store(0);
+  if (const std::uint64_t slot = cq.intent.slot.load();
+      slot != 0 && (written || cq.intent.before != cq.produced)) {
+    cq.last_slot = static_cast<std::uint32_t>(slot);
+  }
+  cq.intent.slot.store(0);
   if (written) ++cq.produced;
   cq.room = 0;
   // An event too many does no harm, and one too few does. The fabric's owner announces it.
@@ -22,7 +29,7 @@ namespace softhca::adapter {
   const bool heard = cq.channel.load() != ChannelId::none;
   if (heard) {
     CqEvents events = cq.events.load();
-    if (events.waiting == 0) cq.ticket.store(++adapter.event_tickets);
+    if (events.waiting == 0) draw_ticket(adapter, cq);
     while (!cq.events.compare_exchange_weak(events, {events.waiting + 1, events.delivered})) {
     }
   }
@@ -86,26 +93,6 @@ Result<> CompletionRing::resize(const CqLayout& layout, const RingView& to) {
   cq_.capacity = layout.capacity;
   cq_.room = 0;
   return {};
-}
-
-CqRecord* take_cq_event(AdapterState& adapter, ChannelId channel, std::vector<Cqn>& cqs) {
-  std::erase_if(cqs, [&](Cqn number) { return adapter.cq(number).channel.load() != channel; });
-  for (;;) {
-    CqRecord* oldest = nullptr;
-    for (const Cqn number : cqs) {
-      CqRecord& cq = adapter.cq(number);
-      if (cq.events.load().waiting != 0 && (oldest == nullptr || cq.ticket < oldest->ticket)) {
-        oldest = &cq;
-      }
-    }
-    if (oldest == nullptr) return nullptr;
-    CqEvents events = oldest->events.load();
-    if (events.waiting != 0 && oldest->events.compare_exchange_strong(
-                                   events, {events.waiting - 1, events.delivered + 1})) {
-      if (events.waiting > 1) oldest->ticket.store(++adapter.event_tickets);
-      return oldest;
-    }
-  }
 }
 
 }  // namespace softhca::adapter

@@ -98,7 +98,4 @@ class CompletionRing {
   RingView ring_;
 };
 
-/// Takes the oldest waiting event of those of `cqs` that belong to `channel`; returns its CQ.
-CqRecord* take_cq_event(AdapterState& adapter, ChannelId channel, std::vector<Cqn>& cqs);
-
 }  // namespace softhca::adapter

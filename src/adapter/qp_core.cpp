@@ -128,6 +128,8 @@ Result<> QpCore::retire() {
 
 Result<> QpCore::void_completions(QpEnd end) {
   const QpRecord& qp = record();
+  // The provider removes the QP's CQEs as soon as the command has returned.
+  if (!adapter_.site().place_waiting(qp.owner)) return refuse(reasons::Busy{});
   if (qp.completion_handle == 0) return {};
   AdapterState& state = adapter_.state();
   for (const Cqn cq : {qp.send_cq, qp.receive_cq}) {

@@ -183,6 +183,8 @@ struct HoldIntent {
   /// The queue's own count before the step.
   std::uint32_t before;
   Hold hold;
+  /// Of a CQ, in place of those: the turn of a receive slot, with bit 32 set; or 0.
+  std::atomic<std::uint64_t> slot;
 };
 
 struct alignas(8) CqEvents {
@@ -198,8 +200,6 @@ struct alignas(4) Moderation {
 
 struct alignas(64) CqRecord {
   SharedLock lock;
-  /// Held from before a peer can see a request until its CQE is here. See link/reply_order.hpp.
-  SharedLock request_in_delivery;
   std::uint32_t produced;
   /// Entries that are known to be free, which saves reading the consumer's record.
   std::uint32_t room;
@@ -211,8 +211,6 @@ struct alignas(64) CqRecord {
   ProcessId owner;
   Notify armed;
   bool timestamps;
-  /// Receives may be posted that complete here.
-  std::atomic<bool> takes_receives;
   std::atomic<bool> overrun;
   /// Asked for while the lock was busy.
   std::atomic<Notify> arm_owed;
@@ -238,6 +236,17 @@ struct alignas(64) CqRecord {
   /// The CQEs whose event moderation is holding back.
   std::uint16_t held_back;
   std::atomic<Moderation> moderation;
+  /// The turn of the last receive slot whose CQE has come here.
+  std::uint32_t last_slot;
+  std::atomic<std::uint32_t> offers_passed;
+
+  // Senders read these, also while the consumer writes the CQEs itself.
+  /// Held from before a peer can see a request until its CQE is here. See link/reply_order.hpp.
+  alignas(64) SharedLock request_in_delivery;
+  /// Receives may be posted that complete here.
+  std::atomic<bool> takes_receives;
+  /// Its consumer is polling it, and has not armed it; see queues/slots.hpp.
+  std::atomic<bool> takes_slots;
 };
 
 /// A place in a receive queue.

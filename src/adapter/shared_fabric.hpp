@@ -59,6 +59,8 @@ struct AdapterState {
   FlagSet<cq_capacity> cqs_to_attend;
   FlagSet<srq_capacity> srqs_to_attend;
   alignas(64) std::atomic<std::uint64_t> event_tickets;
+  /// Who has drawn them.
+  std::array<std::atomic<Cqn>, 1024> recent_tickets;
 
   std::array<DestinationTable, max_ports> destinations;
   alignas(table_alignment) std::array<QpRecord, qp_capacity> qps;
@@ -176,6 +178,13 @@ struct Site {
 
   [[nodiscard]] RingView view(ProcessId owner, const Ring& ring) const {
     return view_of(ring, spaces.find(owner));
+  }
+
+  /// See Space::place_waiting.
+  [[nodiscard]] bool place_waiting(ProcessId process) const {
+    if (process == ProcessId::none) return true;
+    memory::Space* space = spaces.find(process);
+    return space != nullptr && space->place_waiting();
   }
 
   // Somebody must still wake the fabric's owner, unless this is it.

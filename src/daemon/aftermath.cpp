@@ -11,10 +11,12 @@ namespace {
 constexpr Duration look_interval = std::chrono::milliseconds(20);
 /// With very many queues, looking must stay a small share of the time.
 constexpr int rest_per_work = 20;
+constexpr std::size_t qps_per_slice = 1024;
+constexpr Duration slice_interval = std::chrono::milliseconds(2);
 
 }  // namespace
 
-bool Aftermath::sweep() {
+bool Aftermath::sweep_cqs() {
   engine::Engine& engine = core_.engine();
   bool complete = true;
   for (adapter::Adapter& adapter : core_.adapters()) {
@@ -28,15 +30,26 @@ bool Aftermath::sweep() {
       if (cq->record().held_back != 0 && !cq->record().overrun.load())
         engine.announce(state, cq->record(), adapter::CqNews::held_back);
     }
-    for (const auto& [index, qp] : adapter.qps) {
-      const adapter::QpRecord& record = qp->record();
-      if (record.connection.events.load() != 0 || record.receiving.hold.load().parked ||
-          record.connection.state.load() == QpState::error) {
-        engine.delegate(state, record);
+  }
+  return complete;
+}
+
+bool Aftermath::sweep_qps() {
+  if (next_qp_ == 0 && !std::exchange(qp_sweep_owed_, false)) return false;
+  const std::size_t end = core_.adapters().size() * adapter::qp_capacity;
+  for (std::size_t seen = 0; seen < qps_per_slice && next_qp_ < end; next_qp_ += 64) {
+    adapter::AdapterState& state = core_.adapters()[next_qp_ / adapter::qp_capacity].state();
+    const std::size_t first = next_qp_ % adapter::qp_capacity;
+    for (auto bits = state.qp_records[first / 64].load(); bits != 0; bits &= bits - 1, ++seen) {
+      const adapter::QpRecord& qp = state.qps[first + std::countr_zero(bits)];
+      if (qp.connection.events.load() != 0 || qp.receiving.hold.load().parked ||
+          qp.connection.state.load() == QpState::error) {
+        core_.engine().delegate(state, qp);
       }
     }
   }
-  return complete;
+  if (next_qp_ == end) next_qp_ = 0;
+  return next_qp_ != 0 || qp_sweep_owed_;
 }
 
 Aftermath::Balances Aftermath::balances() const {
@@ -63,10 +76,15 @@ Aftermath::Balances Aftermath::balances() const {
 }
 
 Instant Aftermath::step(Instant now) {
-  if (!sweep_owed_ && suspects_.empty()) return never;
+  if (now >= next_slice_) next_slice_ = sweep_qps() ? now + slice_interval : Instant{};
+  return std::min(next_slice_ > now ? next_slice_ : never, mend_channels(now));
+}
+
+Instant Aftermath::mend_channels(Instant now) {
+  if (!cq_sweep_owed_ && suspects_.empty()) return never;
   if (now < next_look_) return next_look_;
-  const bool sweeps = sweep_owed_;
-  if (sweeps) sweep_owed_ = !sweep();
+  const bool sweeps = cq_sweep_owed_;
+  if (sweeps) cq_sweep_owed_ = !sweep_cqs();
 
   // A live process is also between the two steps at times, and a token too many would make a
   // channel readable for nothing. So only a lack that stays as it is counts.
@@ -81,7 +99,7 @@ Instant Aftermath::step(Instant now) {
   });
   suspects_ = std::move(lacking);
   next_look_ = now + std::max(look_interval, rest_per_work * (monotonic_now() - now));
-  return sweep_owed_ || !suspects_.empty() ? next_look_ : never;
+  return cq_sweep_owed_ || !suspects_.empty() ? next_look_ : never;
 }
 
 }  // namespace softhca::daemon

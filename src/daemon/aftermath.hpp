@@ -14,7 +14,7 @@ class Aftermath {
       : core_(core), writers_(writers) {}
 
   /// After the process has been marked dead.
-  void note_death() { sweep_owed_ = true; }
+  void note_death() { cq_sweep_owed_ = qp_sweep_owed_ = true; }
   /// Returns when to call it again.
   Instant step(Instant now);
 
@@ -29,12 +29,19 @@ class Aftermath {
   using Balances = std::map<adapter::ChannelId, Balance>;
 
   /// False if a CQ was busy.
-  bool sweep();
+  bool sweep_cqs();
+  /// A slice at a time, so that commands do not wait. True if there is more.
+  bool sweep_qps();
+  Instant mend_channels(Instant now);
   [[nodiscard]] Balances balances() const;
 
   engine::Core& core_;
   const uverbs::ChannelWriters& writers_;
-  bool sweep_owed_ = false;
+  bool cq_sweep_owed_ = false;
+  bool qp_sweep_owed_ = false;
+  /// Counts through all adapters' QP indices. 0 between sweeps.
+  std::size_t next_qp_ = 0;
+  Instant next_slice_{};
   /// The channels that lacked tokens at the last look.
   Balances suspects_;
   Instant next_look_{};

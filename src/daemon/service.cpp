@@ -182,6 +182,10 @@ class FabricService final : public Service {
       case Request::is_stopped:
         reply.body = to_bytes(is_stopped(pid_of(load_prefix<ProcessId>(request.body)).value_or(0)));
         return {};
+      case Request::empty_slots:
+        if (core_->engine().site().place_waiting(load_prefix<ProcessId>(request.body))) return {};
+        reply.header.error = EBUSY;
+        return {};
       case Request::find_process: return find_process(load_prefix<ProcessId>(request.body), reply);
       case Request::signal_channel: return signal_channel(request.body, reply);
       default: break;
@@ -469,11 +473,12 @@ Result<std::unique_ptr<Service>> start_service(const std::string& directory,
   auto network = std::make_unique<UdpListener>();
   if (description.listen) SOFTHCA_TRY(network->listen(*description.listen, host_gids));
   // One burst a turn, so that one program's long retry holds nobody else up.
-  SOFTHCA_LET(core, engine::Core::create({.adapters = description.adapters,
-                                          .topology = description.topology,
-                                          .tuning = {.bursts_per_turn = 1},
-                                          .seed = description.seed.value_or(fresh_seed()),
-                                          .uplink = network->socket()}));
+  SOFTHCA_LET(core, engine::Core::create(
+                        {.adapters = description.adapters,
+                         .topology = description.topology,
+                         .tuning = {.bursts_per_turn = 1, .idle_retry_interval = least_rest},
+                         .seed = description.seed.value_or(fresh_seed()),
+                         .uplink = network->socket()}));
   core->fabric().processes().tie_to_this_thread(core->self());
   if (description.strict) {
     engine::start_strict_mode(*core, *config::parse_checks(*description.strict));

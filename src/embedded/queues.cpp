@@ -1,4 +1,5 @@
 // Completion queues with their notifications, and shared receive queues.
+#include "adapter/channel_events.hpp"
 #include "adapter/completion_ring.hpp"
 #include "embedded/states.hpp"
 #include "transport/verdict.hpp"
@@ -45,9 +46,10 @@ void CqState::schedule(Instant when, std::function<void(CqState&)> action) {
 }
 
 void CqState::deliver_notifications() {
-  std::vector cqs{get().number()};
+  adapter::ChannelEvents events(channel);
+  events.add(get().number());
   std::uint32_t waiting = 0;
-  while (adapter::take_cq_event(device.adapter.state(), channel, cqs) != nullptr) ++waiting;
+  while (events.take(device.adapter.state()) != nullptr) ++waiting;
   notifications += waiting;
   for (; waiting != 0 && callback; --waiting) {
     // A copy, since it may replace itself.

@@ -75,8 +75,9 @@ Instant Core::step(Instant now) {
   // Those that are set meanwhile lie in the future.
   while (!timers_.empty() && timers_.begin()->first <= now) attend(timers_.begin()->second, now);
   run_chores(now);
+  const Instant slots_due = slot_watch_.step(*engine_, now);
   if (woken_) return now;
-  return std::min({wire_due, taps_due, timers_.empty() ? never : timers_.begin()->first,
+  return std::min({wire_due, taps_due, slots_due, timers_.empty() ? never : timers_.begin()->first,
                    chores_.empty() ? never : chores_.begin()->first});
 }
 
@@ -125,7 +126,8 @@ void Core::time_event(adapter::Adapter& adapter, adapter::Cqn number, Instant no
 }
 
 void Core::attend(QpAddress qp, Instant now) {
-  if (const auto set = deadlines_.extract(qp)) timers_.erase({set.mapped(), qp});
+  const auto before = waits_.extract(qp);
+  if (before) timers_.erase({before.mapped().deadline, qp});
   adapter::Adapter& adapter = adapters_[qp.first];
   if (!adapter.qps.contains(qp.second)) return;
   ++activity_;
@@ -133,8 +135,15 @@ void Core::attend(QpAddress qp, Instant now) {
   adapter.report_qp_events(qp.second);
   if (deadline == never) return;
   if (witness != nullptr) witness->waits(name_of(adapter.state(), adapter.state().qps[qp.second]));
-  const Instant next = std::max(deadline, now + Duration(1));
-  deadlines_.emplace(qp, next);
+  // An RNR timer is only a least wait. The extra is too small to touch a limited retry count.
+  const transport::RequesterState& state = adapter.state().qps[qp.second].sending.state;
+  const bool goes_on = before && state.timer == transport::Timer::receiver_not_ready &&
+                       state.oldest == before.mapped().position;
+  const Instant since = goes_on ? before.mapped().since : now;
+  const Duration rest = std::min<Duration>(
+      (now - since) / 8, options_.tuning.idle_retry_interval * std::ssize(timers_));
+  const Instant next = std::max(deadline, now + std::max(rest, Duration(1)));
+  waits_.emplace(qp, Wait{next, since, state.oldest});
   timers_.emplace(next, qp);
 }
 
@@ -158,6 +167,7 @@ Result<ProcessId> Core::admit(memory::SpaceHandles handles) {
   const std::optional<ProcessId> process = fabric_.processes().add();
   if (!process) return refuse(reasons::Exhausted{ObjectKind::process, ProcessTable::capacity - 1});
   fabric_.state().commons.leases[ProcessTable::slot_of(*process)].clear();
+  std::construct_at(&fabric_.state().commons.receive_slots[ProcessTable::slot_of(*process)]);
   if (const Result<> added = spaces_.add(*process, std::move(handles)); !added) {
     fabric_.processes().mark_dead(*process);
     fabric_.processes().remove(*process);

@@ -11,6 +11,7 @@
 #include "engine/engine.hpp"
 #include "fabric/subnet.hpp"
 #include "memory/shared_files.hpp"
+#include "queues/slots.hpp"
 
 namespace softhca::fabric {
 class Uplink;
@@ -120,6 +121,7 @@ class Core final : private Surroundings, private memory::Directory {
     return refuse(reasons::NoSuchObject{ObjectKind::process, raw(process)});
   }
   Result<memory::FileHandle> find_file(memory::FileId file) override { return files_.find(file); }
+  bool empty_slots(ProcessId process) override { return queues::empty_slots(*engine_, process); }
   void report(const reasons::StaleKey& use) override {
     engine_->report_sparingly({.kind = Incident::Kind::stale_key, .reason = use});
   }
@@ -139,9 +141,16 @@ class Core final : private Surroundings, private memory::Directory {
   std::deque<adapter::Adapter> adapters_;
   std::unique_ptr<fabric::Subnet> subnet_;
   std::set<std::pair<Instant, QpAddress>> timers_;
-  std::map<QpAddress, Instant> deadlines_;
+  struct Wait {
+    Instant deadline;
+    /// When the WQE at `position` first met no receive.
+    Instant since;
+    std::uint32_t position;
+  };
+  std::map<QpAddress, Wait> waits_;
   std::multimap<Instant, std::function<void()>> chores_;
   std::unordered_map<adapter::ChannelId, std::function<void()>> channels_;
+  queues::SlotWatch slot_watch_;
   std::uint32_t last_channel_ = 0;
   std::uint64_t activity_ = 0;
   bool woken_ = false;

@@ -6,6 +6,7 @@
 #include "engine/wire.hpp"
 #include "link/tap/tap_link.hpp"
 #include "link/udp/udp_link.hpp"
+#include "queues/slots.hpp"
 
 namespace softhca::engine {
 namespace {
@@ -160,6 +161,7 @@ Instant Engine::attend(AdapterState& adapter, QpRecord& qp, Instant now) {
 bool Engine::arm(AdapterState& adapter, adapter::CqRecord& cq, Notify notify) {
   if (wire_ != nullptr && notify != Notify::none) wire_->hand_back();
   adapter::CqNews news{};
+  bool took_slots = false;
   {
     adapter::CompletionRing ring(site(), adapter, codec_of(adapter), cq);
     if (!ring) {
@@ -168,8 +170,11 @@ bool Engine::arm(AdapterState& adapter, adapter::CqRecord& cq, Notify notify) {
       return false;
     }
     news = notify == Notify::none ? ring.arm_as_asked(site()) : ring.arm(notify);
+    took_slots =
+        cq.armed != Notify::none && cq.takes_slots.load() && cq.takes_slots.exchange(false);
   }
   announce(adapter, cq, news);
+  if (took_slots) queues::withdraw_slots(*this, cq);
   return true;
 }
 

@@ -7,7 +7,9 @@
 #include <atomic>
 
 #include "base/chance.hpp"
+#include "base/flag_set.hpp"
 #include "base/process_table.hpp"
+#include "base/shared_lock.hpp"
 #include "memory/key_table.hpp"
 #include "memory/lease.hpp"
 
@@ -36,11 +38,40 @@ struct TransferTable {
   std::array<TransferSlot, 63> slots;
 };
 
+/// Short messages that wait for their receiver to put them in place; see queues/slots.hpp.
+struct ReceiveSlots {
+  static constexpr std::uint32_t count = 1024;
+  /// A slot begins with a word that is its position plus one while it is filled.
+  static constexpr std::size_t slot_size = 128;
+
+  /// Of the slots, in the receiver's shared file; 0 if it has none yet.
+  alignas(128) std::atomic<std::uint64_t> ring;
+  /// The fabric's owner keeps looking at them. Otherwise they are all empty.
+  std::atomic<bool> watched;
+  /// How often, of late, the receiver has not come in time.
+  std::atomic<std::uint8_t> misses;
+
+  // The senders' part.
+  alignas(128) SharedLock filling;
+  std::atomic<std::uint32_t> filled;
+  std::uint32_t bytes_filled, known_emptied, known_bytes_emptied, unwatched_sends;
+  /// The QP of the slot that is being filled may still hold its receive.
+  std::atomic<bool> hold_owed;
+
+  // The receiver's part.
+  alignas(128) SharedLock emptying;
+  std::atomic<std::uint32_t> emptied;
+  /// A process has died while it was emptying the next slot.
+  bool maybe_done;
+};
+
 struct Commons {
   ProcessTable processes;
   LeaseTable leases;
   /// By object.
   std::array<TransferTable, ProcessTable::capacity> transfers;
+  std::array<ReceiveSlots, ProcessTable::capacity> receive_slots;
+  alignas(64) FlagSet<ProcessTable::capacity> slots_to_watch;
   /// The files that are open, each at its id modulo the capacity, and how many have been closed.
   std::array<std::atomic<FileId>, file_capacity> files;
   alignas(64) std::atomic<std::uint32_t> files_closed;

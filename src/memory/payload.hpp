@@ -84,9 +84,8 @@ inline void copy_in_order(std::byte* to, const std::byte* from, std::size_t leng
 
 Copied copy_piecewise(const Payload& to, const Payload& from, Order order);
 
-/// Copies `from`; `to` is at least as long.
-inline Copied copy(const Payload& to, const Payload& from, Order order = Order::any) {
-  if (from.length == 0) return Copied::yes;
+/// For whoever empties receive slots. `from` is not empty.
+inline Copied copy_at_once(const Payload& to, const Payload& from, Order order) {
   const Extent& target = to.extents[0];
   const Extent& source = from.extents[0];
   if (target.direct != nullptr && source.direct != nullptr &&
@@ -102,6 +101,17 @@ inline Copied copy(const Payload& to, const Payload& from, Order order = Order::
     return Copied::yes;
   }
   return copy_piecewise(to, from, order);
+}
+
+/// Copies `from`; `to` is at least as long. Earlier sends to either side land first.
+inline Copied copy(const Payload& to, const Payload& from, Order order = Order::any) {
+  if (from.length == 0) return Copied::yes;
+  for (Space* space : {to.extents->space, from.extents->space}) {
+    if (space != nullptr && !space->place_waiting()) [[unlikely]] {
+      return Copied::busy;
+    }
+  }
+  return copy_at_once(to, from, order);
 }
 
 }  // namespace softhca::memory

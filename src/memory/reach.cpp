@@ -95,6 +95,7 @@ const KeyEntry* Reach::find(const Bearer& bearer, std::uint32_t key) {
 }
 
 Result<std::uint64_t> Reach::apply(const Extent& word, const AtomicOperation& operation) {
+  if (!word.space->place_waiting()) return refuse(reasons::Busy{});
   Piece piece = piece_of(word, 0);
   SOFTHCA_TRY(check_word(piece.state, word));
   std::uint64_t original = operation.compare;

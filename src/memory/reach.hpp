@@ -122,15 +122,6 @@ class Reach {
   Result<> bind_window(const Bearer& bearer, WindowBind bind);
   Result<> invalidate_window(const Bearer& bearer, Rkey key);
 
- private:
-  KeyEntry* find(std::uint32_t key) {
-    KeyEntry& entry = keys_[index_of_key(key)];
-    // A dead key is not claimed, or whoever waits for its users would wait for this one too.
-    if (key == 0 || entry.key.load(std::memory_order_relaxed) != key) return nullptr;
-    executor_.lease.claim(claim_on_key(adapter_, key));
-    return entry.key.load() == key ? &entry : nullptr;
-  }
-
   /// False if the region's process is out of reach.
   bool locate(const KeyEntry& region, std::uint64_t iova, std::uint32_t length, Extent& extent) {
     const std::uint64_t address = region.address + (iova - region.iova);
@@ -145,6 +136,15 @@ class Reach {
       extent.direct = space->queue(address);
     }
     return true;
+  }
+
+ private:
+  KeyEntry* find(std::uint32_t key) {
+    KeyEntry& entry = keys_[index_of_key(key)];
+    // A dead key is not claimed, or whoever waits for its users would wait for this one too.
+    if (key == 0 || entry.key.load(std::memory_order_relaxed) != key) return nullptr;
+    executor_.lease.claim(claim_on_key(adapter_, key));
+    return entry.key.load() == key ? &entry : nullptr;
   }
 
   Result<> resolve_window_or_refuse(const Bearer& bearer, std::uint32_t key, Access wanted,

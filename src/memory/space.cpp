@@ -24,9 +24,12 @@ void spoil(CallBuffers& buffers) { head_length(buffers).store(spoilt_length); }
 Space::Space(Spaces& home, ProcessId process, SpaceHandles handles)
     : own_(process == home.locker().self),
       process_(process),
+      slots_(home.commons().receive_slots[ProcessTable::slot_of(process)]),
       home_(home),
       handles_(std::move(handles)),
       pid_works_(handles_.pid != 0 && handles_.canary != 0) {}
+
+[[gnu::noinline]] bool Space::place_slots() { return home_.directory().empty_slots(process_); }
 
 /// `use` returns -1 for a failure. It gets a borrowed descriptor if this process has kept none, or
 /// the program has closed it.

@@ -90,6 +90,20 @@ class Space {
     return move(Direction::write, address, local, {buffers});
   }
 
+  [[nodiscard]] ReceiveSlots& slots() const { return slots_; }
+  /// Has the messages that wait in the process's receive slots put in place. False: try later.
+  bool place_waiting() {
+    if (!slots_.watched.load(std::memory_order_relaxed)) return true;
+    const std::uint32_t next = slots_.emptied.load(std::memory_order_acquire);
+    if (!own_) return static_cast<std::int32_t>(slots_.filled.load() - next) <= 0 || place_slots();
+    // The owner looks at the slot, so that the senders keep their counter's cache line.
+    std::byte* slot = pointer_to(slots_.ring.load(std::memory_order_relaxed) +
+                                 next % ReceiveSlots::count * ReceiveSlots::slot_size);
+    __builtin_prefetch(slot + ReceiveSlots::slot_size / 2);
+    return std::atomic_ref(*reinterpret_cast<std::uint32_t*>(slot)).load() != next + 1 ||
+           place_slots();
+  }
+
   [[nodiscard]] bool process_gone() const;
 
  private:
@@ -102,11 +116,13 @@ class Space {
         window_table_.data())[(offset >> window_shift) % window_count];
   }
   std::byte* map_window(std::uint64_t offset);
+  bool place_slots();
   template <class Use>
   long with_file(UniqueFd SpaceHandles::*file, Use use) const;
 
   bool own_;
   ProcessId process_;
+  ReceiveSlots& slots_;
   Mapping window_table_;
   Spaces& home_;
   SpaceHandles handles_;

@@ -26,6 +26,8 @@ class Directory {
   /// For a peer's descriptor that is worth keeping open. Empty if there is no room for it.
   virtual UniqueFd keep(UniqueFd descriptor) { return descriptor; }
   virtual Result<FileHandle> find_file(FileId file) = 0;
+  /// True once the receive slots that the process had filled before are empty.
+  virtual bool empty_slots(ProcessId /*process*/) { return true; }
   virtual void report(const reasons::StaleKey& use) = 0;
 
  protected:

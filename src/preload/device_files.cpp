@@ -155,7 +155,7 @@ bool has_lost_device(Session& session, const OpenFile& file) {
 /// that all events fit, each has its token.
 void replace_lost_tokens(Session& session, int fd, const OpenFile& file) {
   const auto page = static_cast<long>(page_size());
-  const long waiting = session.cq_events_waiting(file.adapter, adapter::ChannelId{file.channel});
+  const long waiting = session.sample_cq_backlog(file.adapter, adapter::ChannelId{file.channel});
   if (waiting < page / 4) return;
   // The page that is being read takes no more.
   const long room = std::max(::syscall(SYS_fcntl, fd, F_GETPIPE_SZ) - page, page / 2);

@@ -18,6 +18,7 @@
 #include "preload/explanations.hpp"
 #include "preload/mapping_changes.hpp"
 #include "preload/strict/strict.hpp"
+#include "queues/slots.hpp"
 
 namespace softhca::preload {
 namespace {
@@ -255,6 +256,12 @@ void Session::tell(ProcessId reader, engine::Tone tone, std::string_view text) {
   explanations::tell(*this, reader, tone, text);
 }
 
+bool Session::empty_slots(ProcessId process) {
+  if (process == spaces_->locker().self) return queues::empty_slots(*engine_, process);
+  return queues::await_empty_slots(*engine_, process) ||
+         look_up(control::Request::empty_slots, to_bytes(process));
+}
+
 void Session::report(const reasons::StaleKey& use) {
   if (fabric_.state().strict.checks.has(Check::lost_memory)) return;
   engine_->report_sparingly({.kind = engine::Incident::Kind::stale_key, .reason = use});
@@ -317,13 +324,12 @@ void Session::signal(adapter::ChannelId channel) {
 
 void Session::add_to_channel(adapter::ChannelId channel, adapter::Cqn cq) {
   const std::lock_guard lock(channels_mutex_);
-  std::vector<adapter::Cqn>& cqs = channel_cqs_[channel];
-  if (std::ranges::find(cqs, cq) == cqs.end()) cqs.push_back(cq);
+  channels_.try_emplace(channel, channel).first->second.add(cq);
 }
 
 void Session::forget_channel(adapter::ChannelId channel) {
   const std::scoped_lock lock(channels_mutex_, writers_mutex_);
-  channel_cqs_.erase(channel);
+  channels_.erase(channel);
   channel_writers_.erase(channel);
 }
 
@@ -331,17 +337,14 @@ std::optional<std::uint64_t> Session::take_cq_event(std::uint32_t adapter_index,
                                                     adapter::ChannelId channel) {
   const std::lock_guard lock(channels_mutex_);
   const adapter::CqRecord* cq =
-      adapter::take_cq_event(adapter(adapter_index), channel, channel_cqs_[channel]);
+      channels_.try_emplace(channel, channel).first->second.take(adapter(adapter_index));
   return cq != nullptr ? std::optional(cq->user_handle) : std::nullopt;
 }
 
-long Session::cq_events_waiting(std::uint32_t adapter_index, adapter::ChannelId channel) {
+long Session::sample_cq_backlog(std::uint32_t adapter_index, adapter::ChannelId channel) {
   const std::lock_guard lock(channels_mutex_);
-  long waiting = 0;
-  for (const adapter::Cqn cq : channel_cqs_[channel]) {
-    waiting += adapter(adapter_index).cq(cq).events.load().waiting;
-  }
-  return waiting;
+  return static_cast<long>(
+      channels_.try_emplace(channel, channel).first->second.sample_backlog(adapter(adapter_index)));
 }
 
 void Session::after_fork_in_child() {

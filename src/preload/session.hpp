@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "abi/control/mailbox.hpp"
+#include "adapter/channel_events.hpp"
 #include "engine/engine.hpp"
 #include "memory/mappings/queue_pages.hpp"
 #include "memory/mappings/registered_pages.hpp"
@@ -48,10 +49,13 @@ class Session final : private engine::Surroundings, private memory::Directory {
     forks::notice();
     return current_.load(std::memory_order_acquire);
   }
-  /// The same for a poll, which also lets go of peers' files that no key uses any more.
+  /// The same for a poll, which also puts waiting messages in place, and lets go of peers' files
+  /// that no key uses any more.
   static Session* tidy() {
     Session* session = current();
-    if (session != nullptr) session->spaces_->drop_closed_files();
+    if (session == nullptr) return nullptr;
+    session->own_->place_waiting();
+    session->spaces_->drop_closed_files();
     return session;
   }
   /// Abandons the parent's, since its other threads may have been in the middle of it.
@@ -93,7 +97,7 @@ class Session final : private engine::Surroundings, private memory::Directory {
   void forget_channel(adapter::ChannelId channel);
   /// The user handle of the CQ whose event is next.
   std::optional<std::uint64_t> take_cq_event(std::uint32_t adapter, adapter::ChannelId channel);
-  long cq_events_waiting(std::uint32_t adapter, adapter::ChannelId channel);
+  long sample_cq_backlog(std::uint32_t adapter, adapter::ChannelId channel);
 
  private:
   Result<> attach();
@@ -104,6 +108,7 @@ class Session final : private engine::Surroundings, private memory::Directory {
   Result<memory::SpaceHandles> find_process(ProcessId process) override;
   UniqueFd keep(UniqueFd descriptor) override;
   Result<memory::FileHandle> find_file(memory::FileId file) override;
+  bool empty_slots(ProcessId process) override;
   void report(const reasons::StaleKey& use) override;
 
   Instant now() override { return monotonic_now(); }
@@ -125,7 +130,7 @@ class Session final : private engine::Surroundings, private memory::Directory {
   std::optional<memory::Spaces> spaces_;
   std::optional<engine::Engine> engine_;
   int network_socket_ = -1;
-  const memory::Space* own_ = nullptr;
+  memory::Space* own_ = nullptr;
   std::optional<memory::AddressMap> map_;
   std::optional<memory::QueuePages> queue_pages_;
   std::optional<memory::RegisteredPages> registered_pages_;
@@ -135,7 +140,7 @@ class Session final : private engine::Surroundings, private memory::Directory {
   std::recursive_mutex writers_mutex_;
   std::map<adapter::ChannelId, UniqueFd> channel_writers_;
   std::mutex channels_mutex_;
-  std::map<adapter::ChannelId, std::vector<adapter::Cqn>> channel_cqs_;
+  std::map<adapter::ChannelId, adapter::ChannelEvents> channels_;
 };
 
 }  // namespace softhca::preload

@@ -47,6 +47,8 @@ struct Tuning {
   std::uint32_t bursts_per_turn = UINT32_MAX;
   /// How long a packet is in flight, for a receive that is posted a moment late.
   Duration flight_time{};
+  /// QPs that have long been waiting for a receive try again no oftener than this, between them.
+  Duration idle_retry_interval{};
 
   /// What a request counts for against `burst_bytes`.
   [[nodiscard]] std::uint64_t work_of(std::uint64_t bytes) const {

@@ -25,6 +25,9 @@ struct QueueView {
   /// cannot be mapped.
   bool refresh_cq(bool inherited);
 
+  /// The CQEs that wait in the QP's process's receive slots come before any other receive's.
+  [[nodiscard]] bool place_waiting() const { return environment->site().place_waiting(qp->owner); }
+
   /// Runs `write()` with the CQ locked and mapped. False if it is busy.
   template <class Write>
   bool with_cq(Write write) {

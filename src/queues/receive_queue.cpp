@@ -125,6 +125,7 @@ SrqRecord* find_srq(const QueueView& view, memory::Lease& lease, Srqn number) {
 [[gnu::cold, gnu::noinline]] bool catch_up(QueueView& view, memory::Lease& lease) {
   // Taking a lock that a dead process held finishes its step.
   QpRecord& qp = *view.qp;
+  if (!recover_slots(*view.environment, qp.owner)) return false;
   SrqRecord* srq = qp.connection.parameters.shared_receives
                        ? find_srq(view, lease, Srqn{qp.receiving.hold.load().srq})
                        : nullptr;

@@ -3,6 +3,7 @@
 
 #include "queues/faults.hpp"
 #include "queues/queue_view.hpp"
+#include "queues/slots.hpp"
 
 namespace softhca::queues {
 
@@ -47,7 +48,7 @@ class ReceiveQueue final : public transport::ReceiveQueue {
   }
 
   Found take_own(transport::ReceiveWqe& wqe) override {
-    if (!catch_up(view_, lease_)) return Found::busy;
+    if (!catch_up(view_, lease_) || !view_.place_waiting()) return Found::busy;
     if (!qp_.connection.parameters.shared_receives) return take_from_ring(wqe, false);
     return hold().from_srq ? take_from_srq(view_, lease_, Srqn{hold().srq}, wqe) : Found::empty;
   }
@@ -64,6 +65,13 @@ class ReceiveQueue final : public transport::ReceiveQueue {
     }
   }
 
+  bool deliver(const memory::Extent& target, ByteView header, const memory::Payload& payload,
+               const transport::Cqe& cqe) override {
+    return view_.cq.record->takes_slots.load(std::memory_order_relaxed) && payload.length != 0 &&
+           target.direct == nullptr && mode_.type != QpType::xrc_target &&
+           put_in_slot(view_, target, header, payload, cqe);
+  }
+
   /// False if the CQ is busy.
   bool push(const transport::Cqe& unplaced) {
     announce();
@@ -74,7 +82,7 @@ class ReceiveQueue final : public transport::ReceiveQueue {
       if (srq == nullptr) return qp_.receiving.hold.store({}), true;
       view_.cq = {&view_.adapter->cq(srq->cq)};
     }
-    return view_.with_cq([&] {
+    return view_.place_waiting() && view_.with_cq([&] {
       // Recovering the CQ may have shown that a dead process wrote this very CQE.
       if (held.parked && !hold().parked) return;
       if (!held.from_srq && view_.ring) codec_.report_progress(view_.ring, held.position + 1);

@@ -176,6 +176,12 @@ class ReceiveQueue {
   virtual Result<> check_taken() { return {}; }
   /// Ends the receive that was taken.
   virtual void complete(const Cqe& cqe) = 0;
+  /// May take over both the copying of a whole message to `target`, with `header` just before it,
+  /// and `complete`.
+  virtual bool deliver(const memory::Extent& /*target*/, ByteView /*header*/,
+                       const memory::Payload& /*payload*/, const Cqe& /*cqe*/) {
+    return false;
+  }
   /// The burst is about to put the QP into the error state. A receive will end with `status`,
   /// unless that is success.
   virtual void failed(const Burst& /*burst*/, const Reason& /*reason*/, Status /*status*/) {}

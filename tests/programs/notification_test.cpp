@@ -7,6 +7,7 @@
 #include <sys/time.h>
 
 #include <csignal>
+#include <deque>
 #include <fstream>
 
 #include "programs/support/pair.hpp"
@@ -161,6 +162,38 @@ TEST_P(Channel, LosesTheUnreadEventsOfADestroyedCqAndKeepsTheOthers) {
 
 TEST_P(Channel, InUseCannotBeDestroyed) {
   EXPECT_EQ(ibv_destroy_comp_channel(channel.get()), EBUSY);
+}
+
+TEST(ManyCqs, OnTwoChannelsAreNamedInTheOrderOfTheirEvents) {
+  constexpr std::size_t count = 300;
+  const Device device;
+  const std::array channels{own(ibv_create_comp_channel(device.context())),
+                            own(ibv_create_comp_channel(device.context()))};
+  std::deque<QueuePair> qps;
+  while (qps.size() < count) {
+    QueuePair& qp = qps.emplace_back(device, QpShape{.channel = channels[qps.size() % 2].get()});
+    qp.connect(qp.address());
+    qp.move_to(IBV_QPS_ERR);
+  }
+  std::size_t step = 0;
+  for (const std::size_t burst : {1, 3, 1, 40, 2, 299, 5, 100, 100, 100, 1}) {
+    std::vector<std::size_t> order;
+    while (order.size() < burst) {
+      const QueuePair& qp = qps[order.emplace_back(++step * 7 % count)];
+      must(ibv_req_notify_cq(qp->recv_cq, 0));
+      qp.receive({});
+      EXPECT_EQ(qp.received().status, IBV_WC_WR_FLUSH_ERR);
+    }
+    for (const std::size_t index : order) {
+      ibv_cq* cq = nullptr;
+      void* context = nullptr;
+      ASSERT_TRUE(readable(channels[index % 2]->fd));
+      must(ibv_get_cq_event(channels[index % 2].get(), &cq, &context));
+      ibv_ack_cq_events(cq, 1);
+      ASSERT_EQ(cq, qps[index]->recv_cq);
+    }
+  }
+  for (const auto& channel : channels) EXPECT_FALSE(readable(channel->fd, 0ms));
 }
 
 TEST(BlockedReader, WakesForEveryMessageOfAPingPongBetweenProcesses) {

@@ -12,6 +12,7 @@
 //                 network's socket if there is one.
 // find_file       Body: a shared file's id. Reply: FileTerms, and a descriptor.
 // is_stopped      Body: a ProcessId. Reply: a bool, true if none of its threads can be running.
+// empty_slots     Body: a ProcessId, whose receive slots are to be emptied. EBUSY: not now.
 // find_process    Body: a ProcessId. Reply: an Attachment, with its two descriptors.
 // signal_channel  Body: a completion channel's id, then those whose descriptors the caller keeps.
 //                 Adds a token. Reply: the writing end, for next time, and the ids that have gone.

@@ -45,6 +45,7 @@ enum class Request : std::uint32_t {
   find_process,
   find_file,
   is_stopped,
+  empty_slots,
   signal_channel,
   explain,
   // From any process under `run`.

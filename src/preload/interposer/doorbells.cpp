@@ -1,5 +1,9 @@
 #include "preload/interposer/doorbells.hpp"
 
+#include "preload/environment.hpp"
+#include "preload/strict/strict.hpp"
+#include "queues/slots.hpp"
+
 #include <sched.h>
 
 namespace softhca::preload::interposer {
@@ -63,6 +67,14 @@ bool serve_doorbell(const OpenFile& file, const uverbs::Request& request) {
   }
   engine.ring(adapter, qp);
   return true;
+}
+
+/// Strict mode has to see each message land when it says so.
+[[gnu::noinline]] void offer_slots(const ibv_cq& cq) {
+  const Context* context = contexts.find(cq.context);
+  if (context == nullptr || !context->is_own() || strict::is_on || !may_use_pointers()) return;
+  if (adapter::CqRecord* record = context->record_of(cq))
+    queues::offer_slots(context->engine(), *record);
 }
 
 }  // namespace softhca::preload::interposer

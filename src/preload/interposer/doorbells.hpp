@@ -28,6 +28,16 @@ template <bool MayRingByCommand = true, class Post>
 int post_and_mend_link(const Context& context, adapter::QpRecord& record, ibv_qp* qp,
                        ibv_send_wr* list, ibv_send_wr** bad);
 
+void offer_slots(const ibv_cq& cq);
+
+/// True if the caller has to poll again; see PollPacer.
+[[gnu::always_inline]] inline bool note_empty_poll(const ibv_cq& cq) {
+  if (pacer.note_waiting()) [[unlikely]] {
+    offer_slots(cq);
+  }
+  return pacer.note_empty_poll();
+}
+
 inline void arm(engine::Engine& engine, adapter::AdapterState& adapter, adapter::CqRecord& cq,
                 bool solicited_only) {
   engine.arm(adapter, cq, solicited_only ? Notify::solicited : Notify::any);

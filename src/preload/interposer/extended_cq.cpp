@@ -1,7 +1,7 @@
 // The calls of an ibv_cq_ex.
 #include "engine/wire.hpp"
 #include "preload/interposer/context.hpp"
-#include "preload/interposer/poll_pacer.hpp"
+#include "preload/interposer/doorbells.hpp"
 #include "preload/strict/strict.hpp"
 #include "preload/strict/verbs.hpp"
 
@@ -24,7 +24,7 @@ int start_poll(ibv_cq_ex* cq, ibv_poll_cq_attr* attributes) {
     pacer.note_completions(0, false);
     return result;
   }
-  if (pacer.note_empty_poll()) return provider(cq, attributes);
+  if (note_empty_poll(*ibv_cq_ex_to_cq(cq))) return Session::tidy(), provider(cq, attributes);
   if (session == nullptr) return result;
   auto* network = session->engine().wire();
   return network != nullptr && network->poll() ? provider(cq, attributes) : result;

@@ -93,10 +93,11 @@ int poll_cq(ibv_cq* cq, int most, ibv_wc* completions) {
   const Context* context = contexts.find(cq->context);
   if (context == nullptr) return -EIO;
   // A child need only have been noticed: its inherited CQs are polled like its own.
-  Session::tidy();
   pacer.before_poll();
+  Session::tidy();
   int polled = context->provider.poll_cq(cq, most, completions);
-  if (polled == 0 && pacer.note_empty_poll()) [[unlikely]] {
+  if (polled == 0 && note_empty_poll(*cq)) [[unlikely]] {
+    Session::tidy();
     polled = context->provider.poll_cq(cq, most, completions);
     if (polled == 0 && polling_is_in_vain()) return -EIO;
   }

@@ -32,6 +32,9 @@ class PollPacer {
     return ++empty_polls_ % gap == 0 && note_gap();
   }
 
+  /// True now and then. The period is odd, so that it comes to each of the CQs polled in turn.
+  bool note_waiting() { return ++waits_ % 61 == 0; }
+
  private:
   static constexpr std::uint64_t long_run = 16;
   static constexpr std::uint64_t least_batch = 3;
@@ -50,6 +53,7 @@ class PollPacer {
   /// Receives in quick succession, with no send between them. One word, since each post clears it.
   std::uint64_t run_ = 0;
   unsigned empty_polls_ = 0;
+  unsigned waits_ = 0;
 };
 
 [[gnu::tls_model("initial-exec")]] inline thread_local constinit PollPacer pacer;

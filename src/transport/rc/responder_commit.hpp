@@ -10,7 +10,11 @@ template <class Queue>
 Result<> Responder::commit(Queue& queue, const Burst& burst, const Origin& origin, const Plan& plan,
                            Answer& answer) {
   const OpcodeTraits& kind = traits(burst.opcode);
-  SOFTHCA_TRY(execute(burst, plan, answer));
+  const bool delivered = kind.sends && burst.first && burst.last &&
+                         burst.opcode != Opcode::send_with_invalidate &&
+                         queue.deliver(plan.memory[0], {}, burst.payload,
+                                       cqe_of(burst, plan, origin, burst.payload.length));
+  if (!delivered) SOFTHCA_TRY(execute(burst, plan, answer));
 
   const std::uint32_t received = offset_of(burst) + burst.payload.length;
   sequence_.expected_psn = burst.psn + (kind.fetches ? answer.packets : burst.packets);
@@ -18,7 +22,7 @@ Result<> Responder::commit(Queue& queue, const Burst& burst, const Origin& origi
   if (burst.last) {
     sequence_.message = Message::none;
     ++state_.message_count;
-    if (kind.consumes_receive) queue.complete(cqe_of(burst, plan, origin, received));
+    if (kind.consumes_receive && !delivered) queue.complete(cqe_of(burst, plan, origin, received));
   } else {
     sequence_.message = kind.sends ? Message::send : Message::write;
     sequence_.received = received;

@@ -37,17 +37,22 @@ Result<> check(const Connection& connection, ReceiveQueue& queue, memory::Reach&
   plan.has_receive = false;
   const auto place = [&]() -> Result<> {
     SOFTHCA_TRY(check(connection, queue, reach, burst, plan));
-    if (grh == nullptr) return scatter(plan.memory, burst.payload);
+    const ByteView header = grh != nullptr ? ByteView(*grh) : ByteView();
+    const auto header_size = static_cast<std::uint32_t>(header.size());
     Extents room;
-    SOFTHCA_TRY(check_scatter(parameters, plan.receive, reach, 0, wire::grh_size, room));
+    SOFTHCA_TRY(check_scatter(parameters, plan.receive, reach, 0, header_size, room));
+    const Cqe cqe = cqe_of(burst, plan, origin, payload_offset(parameters) + burst.payload.length);
+    const bool adjacent = header.empty() || plan.receive.sges.count == 1;
+    if (adjacent && queue.deliver(plan.memory[0], header, burst.payload, cqe)) return {};
     SOFTHCA_TRY(scatter(plan.memory, burst.payload));
-    const memory::Extent header = memory::extent_of(grh->data(), grh->size());
-    return scatter(room, memory::payload_of(header));
+    const memory::Extent source = memory::extent_of(header.data(), header_size);
+    SOFTHCA_TRY(scatter(room, memory::payload_of(source)));
+    queue.complete(cqe);
+    return {};
   };
   if (const Result<> placed = place(); !placed) {
     return refuse_burst(connection, records, queue, burst, plan, placed.error());
   }
-  queue.complete(cqe_of(burst, plan, origin, payload_offset(parameters) + burst.payload.length));
   return Outcome::accepted;
 }
 

@@ -10,7 +10,9 @@ std::size_t length_of(unsigned message) { return 1 + message * 1237 % slot_size;
 
 }  // namespace
 
-Sender::Sender(const QpAddress& inbox) { side.qp.connect(inbox); }
+Sender::Sender(const QpAddress& inbox, const QpSettings& settings) {
+  side.qp.connect(inbox, settings);
+}
 
 Request Sender::prepare() {
   const std::size_t length = length_of(sent_);
@@ -18,14 +20,15 @@ Request Sender::prepare() {
   return {.local = {side.buffer.segment(0, length)}};
 }
 
-Inbox::Inbox()
-    : slots_(device, slot_count * slot_size),
+Inbox::Inbox(Waiting how)
+    : waiting(how),
+      slots_(device, slot_count * slot_size),
       channel_(own(ibv_create_comp_channel(device.context()))),
       cq_(device.create_cq(2 * slot_count, channel_.get())),
       srq_(device.create_srq(slot_count)) {
   set_non_blocking(channel_->fd);
   for (std::size_t slot = 0; slot < slot_count; ++slot) post(slot);
-  arm();
+  if (waiting == Waiting::sleeps) arm();
 }
 
 void Inbox::post(std::uint64_t slot) {
@@ -69,6 +72,13 @@ unsigned Inbox::drain() {
 }
 
 bool Inbox::serve(std::chrono::milliseconds limit) {
+  if (waiting == Waiting::polls) {
+    const auto end = std::chrono::steady_clock::now() + limit;
+    while (drain() == 0) {
+      if (std::chrono::steady_clock::now() > end) return false;
+    }
+    return true;
+  }
   ibv_cq* cq = nullptr;
   void* context = nullptr;
   if (!readable(channel_->fd, limit)) return false;

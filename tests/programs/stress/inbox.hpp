@@ -1,4 +1,4 @@
-// A survivor whose senders share one SRQ and one CQ, and which sleeps on the CQ's channel.
+// A survivor whose senders share one SRQ and one CQ, and which polls or sleeps on the CQ's channel.
 // It checks that each sender's numbered messages arrive whole, once and in order.
 #pragma once
 
@@ -12,7 +12,7 @@ namespace programs {
 /// The sending end of one stream of messages.
 class Sender {
  public:
-  explicit Sender(const QpAddress& inbox);
+  explicit Sender(const QpAddress& inbox, const QpSettings& settings = {});
   /// Fills the buffer with the next message.
   Request prepare();
   void send() { must(side.qp.execute(prepare())); }
@@ -23,9 +23,12 @@ class Sender {
   unsigned sent_ = 0;
 };
 
+/// Short messages to one that polls go through its receive slots.
+enum class Waiting : std::uint8_t { sleeps, polls };
+
 class Inbox {
  public:
-  Inbox();
+  explicit Inbox(Waiting how = Waiting::sleeps);
 
   /// A QP for one more sender.
   std::unique_ptr<QueuePair> open();
@@ -33,7 +36,7 @@ class Inbox {
   void close(std::unique_ptr<QueuePair> qp);
 
   void arm() { must(ibv_req_notify_cq(cq_.get(), 0)); }
-  /// Takes completions, but only after an event, as a program that sleeps would.
+  /// Takes completions. One that sleeps does so only after an event.
   bool serve(std::chrono::milliseconds limit);
   /// Fails unless events lead to this many messages on the QP.
   void await(const QueuePair& qp, unsigned messages, Caller caller = Caller::current());
@@ -45,6 +48,7 @@ class Inbox {
   void expect_all_receives();
 
   const Device device;
+  const Waiting waiting;
 
  private:
   void post(std::uint64_t slot);

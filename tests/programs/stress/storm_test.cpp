@@ -10,12 +10,6 @@ namespace {
 constexpr unsigned slice = 12;
 constexpr unsigned burst = 8;
 
-/// Two QPs and the daemon, which have nothing to do with a stopped victim, must not wait for it.
-void expect_others_unhindered() {
-  Pair pair;
-  expect_delivery(pair.a, pair.b, 1);
-}
-
 Request addition(const Side& side, Remote word) {
   return {.opcode = IBV_WR_ATOMIC_FETCH_AND_ADD,
           .local = {side.buffer.segment(Side::buffer_size - 8, 8)},
@@ -90,9 +84,10 @@ class Probes {
   Request request_;
 };
 
-void storm(void (*work)(Sender&, Dice&, Remote), std::chrono::nanoseconds latest) {
+void storm(void (*work)(Sender&, Dice&, Remote), std::chrono::nanoseconds latest,
+           Waiting waiting = Waiting::sleeps) {
   Dice dice;
-  Inbox inbox;
+  Inbox inbox(waiting);
   const Buffer scratch(inbox.device, 64 * KiB);
   const Buffer tally(inbox.device, page);
   const auto standing = inbox.open();
@@ -140,6 +135,10 @@ void storm(void (*work)(Sender&, Dice&, Remote), std::chrono::nanoseconds latest
 
 TEST(Storm, AmidPostsCostsTheOthersNothing) {
   expect_all_given_back([] { storm(post_something, 1ms); });
+}
+
+TEST(Storm, AmidPostsToAProcessThatPollsCostsTheOthersNothing) {
+  expect_all_given_back([] { storm(post_something, 1ms, Waiting::polls); });
 }
 
 TEST(Storm, AmidCommandsCostsTheOthersNothing) {

@@ -8,6 +8,8 @@
 #include <csignal>
 #include <filesystem>
 
+#include "programs/support/pair.hpp"
+
 namespace programs {
 namespace {
 
@@ -84,6 +86,11 @@ bool has_met(const Fate& fate, Child& victim, const std::function<void()>& while
       << "the victim ended by itself, with " << change.si_status;
   victim.kill();
   return true;
+}
+
+void expect_others_unhindered() {
+  Pair pair;
+  expect_delivery(pair.a, pair.b, 1);
 }
 
 void expect_all_given_back(const std::function<void()>& body) {

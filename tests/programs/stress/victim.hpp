@@ -41,6 +41,9 @@ struct Fate {
 /// of its fate. One that ends in any other way fails the test.
 bool has_met(const Fate& fate, Child& victim, const std::function<void()>& while_stopped);
 
+/// Two QPs and the daemon, which have nothing to do with a stopped victim, must not wait for it.
+void expect_others_unhindered();
+
 /// Runs `body` in a child, and expects the daemon to keep no process, descriptor or id of it.
 void expect_all_given_back(const std::function<void()>& body);
 
