@@ -142,7 +142,6 @@ class FabricService final : public Service {
   [[nodiscard]] StandInSockets* stand_ins() override { return &*stand_ins_; }
 
   void shut_down() override {
-    if (engine::Wire* wire = core_->engine().wire()) wire->send_held_acknowledgement();
     for (adapter::Adapter& adapter : core_->adapters()) adapter.fail();
     core_->step(monotonic_now());
   }

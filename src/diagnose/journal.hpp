@@ -8,7 +8,7 @@
 #include "base/process_table.hpp"
 #include "base/system.hpp"
 #include "diagnose/words.hpp"
-#include "engine/incident.hpp"
+#include "queues/incident.hpp"
 
 namespace softhca::daemon {
 

@@ -27,8 +27,6 @@ class Wire final : public link::UdpEndpoint {
   Instant step(Instant now);
   /// Whether the owner has to step when something arrives.
   [[nodiscard]] bool wants_arrivals() const { return wants_arrivals_; }
-  /// None is held: each reading sends the acknowledgements that it owes.
-  void send_held_acknowledgement() {}
   // For the fabric's owner: a packet that the tap has kept back goes on its way.
   /// It must be sealed for the IPv4 ID 0.
   void send_untapped(const link::UdpCrossing& crossing, ByteView packet);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "abi/control/explaining.hpp"
-#include "engine/incident.hpp"
+#include "queues/incident.hpp"
 #include "preload/descriptors.hpp"
 
 namespace softhca::preload {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "adapter/completion_ring.hpp"
-#include "engine/incident.hpp"
+#include "queues/incident.hpp"
 
 namespace softhca::queues {
 

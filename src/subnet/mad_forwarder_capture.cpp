@@ -1,6 +1,6 @@
 // The MADs that the forwarder carries pass no QP, so it shows them to a capture itself.
 #include "embedded/runtime.hpp"
-#include "engine/tap/parcels.hpp"
+#include "link/tap/notices.hpp"
 #include "subnet/mad_forwarder.hpp"
 #include "wire/formats.hpp"
 #include "wire/frame.hpp"
@@ -30,7 +30,7 @@ void MadForwarder::record(const MadAddress& mad_address, const wire::Mad& mad, b
       mad};
   const fabric::Place place{static_cast<std::int16_t>(mad_address.local.node),
                             mad_address.local.port};
-  engine::record_frame(mads_.embedded_fabric().state().core().engine(),
+  link::record_frame(mads_.embedded_fabric().state().core().engine(),
                        {.place = place, .inbound = inbound}, {}, mads_.now(),
                        wire::encode_frame(frame));
 }

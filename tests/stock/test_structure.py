@@ -11,7 +11,7 @@ LIBRARY = ROOT / "build/lib/softhca/libsofthca-preload.so"
 # Each folder may include itself and those before it.
 FOLDERS = [
     "base", "diagnose/reasons", "wire", "memory", "transport", "adapter", "model", "fabric",
-    "engine/incident.hpp", "queues", "link", "engine", "embedded", "mad", "subnet", "cm", "config",
+    "queues", "link", "engine", "embedded", "mad", "subnet", "cm", "config",
     "host", "abi", "diagnose", "daemon", "heapwatch", "preload", "cli",
 ]
 

@@ -102,7 +102,10 @@ void Buffers::poison(Request& request) const {
     if (!allows(buffer.access, Access::local_write)) return;
   }
   std::uint64_t length = length_of(request);
-  if (request.role == Role::receive_target && length > 2 * spared_tail) length -= spared_tail;
+  if (request.role == Role::receive_target && length > 2 * spared_tail &&
+      allowances_.has(adapter::Allowance::overlapping_receives)) {
+    length -= spared_tail;
+  }
   Bytes covered(std::min<std::uint64_t>(length, most_poisoned));
   const auto save = [&](const Chunk& chunk) {
     return own_.read(chunk.address, {&covered[chunk.offset], chunk.size}) == Reached::yes;

@@ -2,6 +2,7 @@
 // They are reached by system call, since a wrong program may have unmapped them.
 #pragma once
 
+#include "adapter/allowances.hpp"
 #include "memory/range_index.hpp"
 #include "preload/strict/shadow.hpp"
 
@@ -28,6 +29,7 @@ class Buffers {
 
  private:
   memory::Space& own_;
+  adapter::Allowances allowances_ = adapter::allowances_of_this_process();
   std::array<memory::RangeIndex<Request>, raw(Role::receive_target) + 1> by_role_;
 };
 
