@@ -4,63 +4,11 @@
 #include <link.h>
 
 #include <cerrno>
-#include <cstdint>
-#include <cstring>
+
+#include "preload/symbol_table.hpp"
 
 namespace softhca::preload {
 namespace {
-
-/// The dynamic symbols of one loaded object.
-class SymbolTable {
- public:
-  explicit SymbolTable(const link_map& object) : base_(object.l_addr) {
-    for (const Elf64_Dyn* entry = object.l_ld; entry->d_tag != DT_NULL; ++entry) {
-      if (entry->d_tag == DT_GNU_HASH) locate(hashes_, *entry);
-      if (entry->d_tag == DT_SYMTAB) locate(symbols_, *entry);
-      if (entry->d_tag == DT_STRTAB) locate(names_, *entry);
-      if (entry->d_tag == DT_VERSYM) locate(versions_, *entry);
-    }
-  }
-
-  [[nodiscard]] bool searchable() const { return hashes_ != nullptr; }
-
-  /// The definition that has the default version, or null.
-  [[nodiscard]] const Elf64_Sym* find(const char* name) const {
-    constexpr Elf64_Versym not_default = 0x8000;
-    std::uint32_t hash = 5381;
-    for (const char* at = name; *at != '\0'; ++at) hash = hash * 33 + *at;
-    // Four words of header, and a Bloom filter that is not worth consulting.
-    const std::uint32_t bucket_count = hashes_[0], first_symbol = hashes_[1];
-    const std::uint32_t* buckets = hashes_ + 4 + hashes_[2] * (sizeof(Elf64_Addr) / 4);
-    const std::uint32_t* chains = buckets + bucket_count;
-    for (std::uint32_t index = bucket_count != 0 ? buckets[hash % bucket_count] : 0; index != 0;) {
-      const std::uint32_t link = chains[index - first_symbol];
-      const Elf64_Sym& symbol = symbols_[index];
-      if ((link | 1) == (hash | 1) && symbol.st_shndx != SHN_UNDEF &&
-          (versions_ == nullptr || (versions_[index] & not_default) == 0) &&
-          std::strcmp(names_ + symbol.st_name, name) == 0) {
-        return &symbol;
-      }
-      index = (link & 1) != 0 ? 0 : index + 1;
-    }
-    return nullptr;
-  }
-
- private:
-  /// The loader has added the base already, unless the dynamic section is read-only.
-  template <class Table>
-  void locate(const Table*& table, const Elf64_Dyn& entry) {
-    const Elf64_Addr address = entry.d_un.d_ptr;
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    table = reinterpret_cast<const Table*>(address < base_ ? base_ + address : address);
-  }
-
-  Elf64_Addr base_;
-  const std::uint32_t* hashes_ = nullptr;
-  const Elf64_Sym* symbols_ = nullptr;
-  const char* names_ = nullptr;
-  const Elf64_Versym* versions_ = nullptr;
-};
 
 /// What lies between this library and the loader came with the program and never goes, so the walk
 /// needs no lock. Null if it cannot tell.

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import NOBODY, Traffic
+from harness import NOBODY, Traffic, each_rdma_core
 from test_surroundings import need_namespaces
 
 as_root_only = pytest.mark.skipif(os.geteuid() != 0, reason="needs a second user")
@@ -74,6 +74,14 @@ def test_sticky_keeps_the_adapter_and_the_view(default_fabric, start):
               f"words = [b'sh', b'-c', b'env -i /bin/ls {DEVICES}']\n{start}")
     assert default_fabric.command("run", "--sticky", "--devices=mlx4_1", sys.executable, "-c",
                                   script) == "mlx4_1\n"
+
+
+@each_rdma_core
+def test_a_plug_in_that_is_bound_deeply_has_the_adapter(fabric, compile_c):
+    plug_in = compile_c("gcc", "late_user.c", "-shared", "-fPIC", "-libverbs")
+    assert fabric.run(sys.executable, "-c", f"""import ctypes, os
+ctypes.CDLL("{plug_in}", os.RTLD_DEEPBIND).write_to_itself()""") == "all is well\n"
+    assert fabric.traffic().received_bytes >= 100000
 
 
 def test_dlmopen_is_explained_and_still_searches_the_callers_path(fabric):
