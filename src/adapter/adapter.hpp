@@ -58,6 +58,8 @@ class Adapter {
   [[nodiscard]] Result<> check_virtual_functions(std::uint32_t count) const;
   Result<> set_virtual_functions(std::uint32_t count);
   void remove();
+  /// Brings a physical function back that has been removed, as a new device.
+  void restore_as(std::string name);
   /// Takes the numbers back that programs have held since before a removal. Until somebody needs
   /// them they stay, so that those programs' requests are flushed and not ignored.
   /// False if there were none.

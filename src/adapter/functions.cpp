@@ -45,6 +45,11 @@ void Adapter::restore() {
   present_ = true;
 }
 
+void Adapter::restore_as(std::string name) {
+  name_ = std::move(name);
+  restore();
+}
+
 Result<bool> Adapter::reclaim() {
   bool found = false, busy = false;
   for (Context* context : contexts) {

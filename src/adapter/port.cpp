@@ -184,8 +184,7 @@ void Port::remove() {
 void Port::restore() {
   const auto stored = std::exchange(gids_in_store_, std::nullopt);
   if (ethernet() && stored) set_gids(*stored);
-  held_down_ = false;
-  follow_physical();
+  set_up(true);
   for (auto& count : record_.counts) count = 0;
   cleared_.clear();
   for (const NamedCount& count : counters().counters) cleared_[count.name] = count.value;

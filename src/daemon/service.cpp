@@ -17,6 +17,7 @@
 #include "daemon/aftermath.hpp"
 #include "daemon/faults.hpp"
 #include "daemon/function_count.hpp"
+#include "daemon/links.hpp"
 #include "daemon/netlink_inventory.hpp"
 #include "daemon/port_switch.hpp"
 #include "daemon/publishing.hpp"
@@ -28,6 +29,7 @@
 #include "engine/strict.hpp"
 #include "engine/wire.hpp"
 #include "host/host.hpp"
+#include "model/catalog.hpp"
 
 namespace softhca::daemon {
 namespace {
@@ -51,7 +53,7 @@ std::uint64_t fresh_seed() {
   return Chance(monotonic_now().time_since_epoch().count()).below(1'000'000'000);
 }
 
-class FabricService final : public Service {
+class FabricService final : public Service, private netlink::LinkEditor {
  public:
   FabricService(std::unique_ptr<UdpListener> network, std::unique_ptr<engine::Core> core,
                 sysfs::Tree tree, UniqueFd wake)
@@ -62,6 +64,10 @@ class FabricService final : public Service {
         uverbs_{*core_} {}
 
   Result<> start(const config::Description& description, const std::vector<GidEntry>& host_gids) {
+    const std::size_t described = model::functions_of(description.adapters).size();
+    for (adapter::Adapter& adapter : core_->adapters()) {
+      if (adapter.state().index >= described) adapter.remove();
+    }
     SOFTHCA_LET(mads, mad::MadLayer::open(embedded::attach(*core_)));
     // A peer on another machine must not take a new daemon's connections for the last one's, nor
     // a stranger guess their PSNs.
@@ -292,7 +298,7 @@ class FabricService final : public Service {
   std::vector<Bytes> answer_netlink(const control::NetlinkOpening& asker, ByteView datagram) {
     return netlink::answer(NetlinkInventory(*core_, management_->rdma_cm(),
                                             std::bind_front(&FabricService::pid_of, this)),
-                           asker, datagram);
+                           asker, datagram, this);
   }
 
   static Result<> add_copies(Message& reply, std::initializer_list<int> descriptors) {
@@ -384,9 +390,43 @@ class FabricService final : public Service {
     for (const adapter::Adapter* function : physical->virtual_functions) {
       if (count == 0 && function->present()) leaving.push_back(function->state().index);
     }
+    return change_devices(leaving, [&] { return physical->set_virtual_functions(count); });
+  }
+
+  Result<> add_link(std::string_view name, std::string_view type,
+                    std::string_view interface) override {
+    // Linux has one link for each interface.
+    for (const auto& [index, taken] : link_interfaces_) {
+      if (taken == interface) return refuse(reasons::SystemError{EEXIST});
+    }
+    SOFTHCA_LET(link, find_spare_link(*core_, name, type, interface));
+    return change_devices({}, [&]() -> Result<> {
+      SOFTHCA_TRY(host_->add_adapter(*link, std::string(interface)));
+      link_interfaces_[link->state().index] = interface;
+      give_gids(host_gids_);
+      link->restore_as(std::string(name));
+      return {};
+    });
+  }
+
+  Result<> delete_link(std::uint32_t device) override {
+    adapter::Adapter& link = core_->adapters()[device];
+    if (!is_link(link)) return refuse(reasons::SystemError{EINVAL});
+    return change_devices({device}, [&] {
+      link.remove();
+      link_interfaces_.erase(device);
+      host_->remove_adapter(link);
+      give_gids(host_gids_);
+      return Result<>{};
+    });
+  }
+
+  /// `change` adds devices, or removes those that are `leaving`.
+  Result<> change_devices(const std::vector<std::uint32_t>& leaving,
+                          const std::function<Result<>()>& change) {
     for (const std::uint32_t index : leaving) management_->prepare_removal(index);
     settle(core_->now());
-    SOFTHCA_TRY(physical->set_virtual_functions(count));
+    SOFTHCA_TRY(change());
     // Programs find their flushes before they hear that there will be no more events.
     settle(core_->now());
     for (const std::uint32_t index : leaving) {
@@ -402,7 +442,7 @@ class FabricService final : public Service {
     DeviceSet shown;
     for (const adapter::Adapter& adapter : core_->adapters()) {
       if (!asked.has(adapter.state().index)) shown.remove(adapter.state().index);
-      if (adapter.present() || !shown.has(adapter.state().index)) continue;
+      if (adapter.present() || is_link(adapter) || !shown.has(adapter.state().index)) continue;
       reply = control::refusal(ENODEV, "--devices: the virtual function " + adapter.name() +
                                            " does not exist now; 'softhca vfs' makes it");
       return {};
@@ -417,6 +457,7 @@ class FabricService final : public Service {
   }
 
   void give_gids(const std::vector<GidEntry>& host_gids) {
+    host_gids_ = host_gids;
     host_->set_addresses(network_->own_gids(host_gids));
   }
 
@@ -450,6 +491,9 @@ class FabricService final : public Service {
   uverbs::Subsystem uverbs_;
   Aftermath aftermath_{*core_, uverbs_.channel_writers};
   std::optional<host::Host> host_;
+  std::vector<GidEntry> host_gids_;
+  /// Of the devices that `rdma link add` has made, by their indexes.
+  std::map<std::uint32_t, std::string> link_interfaces_;
   std::optional<Management> management_;
   std::optional<StandInSockets> stand_ins_;
   std::uint32_t last_file_ = 0;
@@ -473,7 +517,7 @@ Result<std::unique_ptr<Service>> start_service(const std::string& directory,
   if (description.listen) SOFTHCA_TRY(network->listen(*description.listen, host_gids));
   // One burst a turn, so that one program's long retry holds nobody else up.
   SOFTHCA_LET(core, engine::Core::create(
-                        {.adapters = description.adapters,
+                        {.adapters = with_spare_links(description.adapters),
                          .topology = description.topology,
                          .tuning = {.bursts_per_turn = 1, .idle_retry_interval = least_rest},
                          .seed = description.seed.value_or(fresh_seed()),

@@ -17,6 +17,9 @@ class Host {
 
   /// The adapter's Ethernet ports get the addresses of `interface`, or all if that is empty.
   Result<> add_adapter(adapter::Adapter& adapter, const std::string& interface);
+  void remove_adapter(const adapter::Adapter& adapter) {
+    std::erase_if(slots_, [&](const Slot& slot) { return slot.adapter == &adapter; });
+  }
   /// Gives them to rdma_cm, and as GIDs to the Ethernet ports. They follow the MTU of their first.
   void set_addresses(std::vector<GidEntry> addresses);
 

@@ -145,7 +145,9 @@ bool has_lost_device(Session& session, const OpenFile& file) {
     add_token(session, file);
     return true;
   }
-  if (!session.adapter(file.adapter).is_virtual()) return false;
+  const adapter::AdapterState& state = session.adapter(file.adapter);
+  // Only these can be removed. Soft-RoCE is the one model that is no PCI function.
+  if (!state.is_virtual() && model::get(state.model).identity().pci_vendor != 0) return false;
   const std::lock_guard lock(Session::mutex());
   const auto reply = session.call({.header = {.request = Request::read_file, .file = file.id}});
   return !reply && reply.error().error_number() == EIO;

@@ -84,6 +84,19 @@ class Request {
     return one_resource(*names);
   }
 
+  [[nodiscard]] Result<> add_link(LinkEditor& links) const {
+    const std::string_view name = find_text(attributes_, RDMA_NLDEV_ATTR_DEV_NAME);
+    const std::string_view type = find_text(attributes_, RDMA_NLDEV_ATTR_LINK_TYPE);
+    const std::string_view interface = find_text(attributes_, RDMA_NLDEV_ATTR_NDEV_NAME);
+    if (name.empty() || type.empty() || interface.empty()) return fail_with(EINVAL);
+    return links.add_link(name, type, interface);
+  }
+
+  [[nodiscard]] Result<> delete_link(LinkEditor& links) const {
+    SOFTHCA_LET(index, device());
+    return links.delete_link(index);
+  }
+
  private:
   [[nodiscard]] bool has(std::uint16_t type) const {
     return find_attribute(attributes_, type).has_value();
@@ -270,13 +283,21 @@ class Replies {
   bool in_dump_ = false;
 };
 
-Result<> execute(const nlmsghdr& header, const Request& request, Replies& replies) {
+Result<> execute(const nlmsghdr& header, const Request& request, Replies& replies,
+                 LinkEditor* links) {
   if ((header.nlmsg_flags & NLM_F_REQUEST) == 0 || header.nlmsg_type < NLMSG_MIN_TYPE) {
     replies.acknowledge(header, 0);
     return {};
   }
   if (RDMA_NL_GET_CLIENT(header.nlmsg_type) != RDMA_NL_NLDEV) return fail_with(EINVAL);
   const unsigned command = RDMA_NL_GET_OP(header.nlmsg_type);
+  if (links != nullptr &&
+      (command == RDMA_NLDEV_CMD_NEWLINK || command == RDMA_NLDEV_CMD_DELLINK)) {
+    SOFTHCA_TRY(command == RDMA_NLDEV_CMD_NEWLINK ? request.add_link(*links)
+                                                  : request.delete_link(*links));
+    replies.acknowledge(header, 0);
+    return {};
+  }
   if ((header.nlmsg_flags & NLM_F_DUMP) == 0) {
     SOFTHCA_LET(part, request.get(command));
     replies.add(header, header.nlmsg_type, 0, part.bytes());
@@ -296,7 +317,7 @@ Result<> execute(const nlmsghdr& header, const Request& request, Replies& replie
 }  // namespace
 
 std::vector<Bytes> answer(const Inventory& inventory, const control::NetlinkOpening& asker,
-                          ByteView datagram) {
+                          ByteView datagram, LinkEditor* links) {
   Replies replies(asker.port_id);
   for (std::size_t count = 0; datagram.size() >= sizeof(nlmsghdr); ++count) {
     const auto header = load<nlmsghdr>(datagram.data());
@@ -304,7 +325,7 @@ std::vector<Bytes> answer(const Inventory& inventory, const control::NetlinkOpen
     const Request request(inventory, asker.devices,
                           datagram.first(header.nlmsg_len).subspan(sizeof header));
     const Result<> done =
-        count < max_messages ? execute(header, request, replies) : fail_with(ENOBUFS);
+        count < max_messages ? execute(header, request, replies, links) : fail_with(ENOBUFS);
     if (!done) replies.acknowledge(header, done.error().error_number());
     datagram =
         datagram.subspan(std::min<std::size_t>(NLMSG_ALIGN(header.nlmsg_len), datagram.size()));
