@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <system_error>
+#include <utility>
 
 #include "base/complaint.hpp"
 #include "diagnose/reasons/names.hpp"
@@ -11,8 +12,13 @@ namespace {
 
 using namespace reasons;
 using explain::name_of;
-using fmt::format;
 using std::string;
+
+/// An object, so that a string among the arguments does not bring `std::format` in too.
+constexpr auto format = []<class... Values>(fmt::format_string<Values...> text,
+                                            Values&&... values) {
+  return fmt::format(text, std::forward<Values>(values)...);
+};
 
 string words(None /*r*/) { return "no reason"; }
 string words(Injected r) {
