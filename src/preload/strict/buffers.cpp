@@ -1,5 +1,7 @@
 #include "preload/strict/buffers.hpp"
 
+#include "adapter/allowances.hpp"
+
 #include <string_view>
 
 namespace softhca::preload::strict {
@@ -102,9 +104,11 @@ void Buffers::poison(Request& request) const {
     if (!allows(buffer.access, Access::local_write)) return;
   }
   std::uint64_t length = length_of(request);
-  if (request.role == Role::receive_target && length > 2 * spared_tail &&
-      allowances_.has(adapter::Allowance::overlapping_receives)) {
-    length -= spared_tail;
+  if (request.role == Role::receive_target && length > 2 * spared_tail) {
+    // The library that needs it may be loaded at any time.
+    spares_tails_ = spares_tails_ ||
+                    adapter::allowances_of_this_process().has(adapter::Allowance::overlapping_receives);
+    if (spares_tails_) length -= spared_tail;
   }
   Bytes covered(std::min<std::uint64_t>(length, most_poisoned));
   const auto save = [&](const Chunk& chunk) {

@@ -2,7 +2,6 @@
 // They are reached by system call, since a wrong program may have unmapped them.
 #pragma once
 
-#include "adapter/allowances.hpp"
 #include "memory/range_index.hpp"
 #include "preload/strict/shadow.hpp"
 
@@ -29,7 +28,7 @@ class Buffers {
 
  private:
   memory::Space& own_;
-  adapter::Allowances allowances_ = adapter::allowances_of_this_process();
+  mutable bool spares_tails_ = false;
   std::array<memory::RangeIndex<Request>, raw(Role::receive_target) + 1> by_role_;
 };
 
