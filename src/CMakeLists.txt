@@ -52,7 +52,7 @@ softhca_folder(diagnose diagnose softhca_uverbs softhca_ucma softhca_reasons nlo
 get_target_property(diagnose_sources softhca_diagnose SOURCES)
 list(FILTER diagnose_sources EXCLUDE REGEX /diagnose/reasons/)
 set_target_properties(softhca_diagnose PROPERTIES SOURCES "${diagnose_sources}")
-softhca_folder(host host softhca_config)
+softhca_folder(host host softhca_cm softhca_config)
 softhca_folder(daemon daemon softhca_diagnose softhca_host softhca_netlink softhca_umad softhca_sysfs)
 
 # The preload library lives in other people's processes: it brings its own C++ runtime, shows

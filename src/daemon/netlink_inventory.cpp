@@ -11,7 +11,7 @@
 namespace softhca::daemon {
 namespace {
 
-using management::IdState;
+using cm::IdState;
 using netlink::Attributes;
 using netlink::Resource;
 using netlink::ResourceKind;
@@ -41,7 +41,7 @@ std::uint8_t code_of(IdState state) {
   return 0;
 }
 
-void add_address(Attributes& to, std::uint16_t type, const management::Endpoint& endpoint) {
+void add_address(Attributes& to, std::uint16_t type, const cm::Endpoint& endpoint) {
   Bytes address = ucma::socket_address(endpoint);
   if (address.empty()) return;
   address.resize(sizeof(sockaddr_storage));

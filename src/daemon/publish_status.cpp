@@ -90,7 +90,7 @@ Json report_on(Management& agents) {
   const auto& ids = agents.rdma_cm().cm().ids();
   Json listeners = Json::array();
   for (const auto& [handle, id] : ids) {
-    if (id.state != management::IdState::listening) continue;
+    if (id.state != cm::IdState::listening) continue;
     listeners.push_back({{"address", explain::address_text(id.source.address)},
                          {"port", id.source.port},
                          {"port_space", name_of(id.space)}});

@@ -5,11 +5,11 @@
 namespace softhca::daemon {
 namespace {
 
-using management::CmState;
-using management::Endpoint;
-using management::Id;
-using management::IdEventType;
-using management::IdState;
+using cm::CmState;
+using cm::Endpoint;
+using cm::Id;
+using cm::IdEventType;
+using cm::IdState;
 using wire::RejectReason;
 
 std::string_view call_of(std::uint32_t command) {
@@ -73,7 +73,7 @@ std::string listeners(const Scene& scene, const ucma::Device& cm) {
 
 std::string served_addresses(const ucma::Device& cm) {
   Lines addresses;
-  for (const GidEntry& entry : cm.network().host_addresses()) {
+  for (const GidEntry& entry : cm.host().addresses) {
     const std::string address = explain::address_text(entry.gid);
     if (std::ranges::find(addresses, address) == addresses.end()) addresses.push_back(address);
   }
@@ -97,7 +97,7 @@ Lines reason_cause(const Scene& scene, const ucma::Device& cm, const Reason& rea
   if (reason.is<ForeignAddress>() || reason.is<NotListening>() || reason.is<NoPortForAddress>() ||
       reason.is<AddressUnreachable>()) {
     lines.push_back(served_addresses(cm));
-    for (const management::PortInfo& port : cm.network().ports()) {
+    for (const mad::PortInfo& port : cm.network().ports()) {
       if (port.active || lines.size() > 4) continue;
       lines.push_back(say("port {} is not active",
                           {port_name(scene.core().adapters()[port.id.adapter], port.id.number)}));
@@ -201,7 +201,7 @@ Verdict explain_cm_event(const Scene& scene, const ucma::Device& cm,
   const std::string outcome =
       say("{}, status {}{}",
           {event_name(type), status, status < 0 ? " (" + error_name(0 - status) + ")" : ""});
-  const auto found = cm.contexts().find(management::IdHandle{event.id});
+  const auto found = cm.contexts().find(cm::IdHandle{event.id});
   if (found == cm.contexts().end()) return {{"an rdma_cm id got " + outcome}};
   const ucma::Context& context = found->second;
   const Id& id = *context.id;

@@ -41,7 +41,7 @@ Debugger::~Debugger() {
 void Debugger::watch(ucma::Device& cm) {
   cm_ = &cm;
   cm.on_destroy = [this](const ucma::Context& id) { hangs_.destroyed(id); };
-  cm.on_disconnect = [this](const management::Id& id) {
+  cm.on_disconnect = [this](const cm::Id& id) {
     if (id.connection == nullptr) return;
     if (const auto qp = scene_.find(id.connection->local_qp); qp && qp->state() == QpState::error) {
       scene_.notes(qp->name()).disconnected = true;

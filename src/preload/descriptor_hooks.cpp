@@ -8,12 +8,12 @@
 #include <climits>
 #include <cstdarg>
 
-#include "preload/device_files.hpp"
+#include "preload/devices/device_files.hpp"
+#include "preload/devices/umad_file.hpp"
 #include "preload/function_count.hpp"
 #include "preload/interposer/interposer.hpp"
 #include "preload/next.hpp"
 #include "preload/session.hpp"
-#include "preload/umad_file.hpp"
 
 // NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
 extern "C" ssize_t __read_chk(int fd, void* bytes, size_t size, size_t capacity);

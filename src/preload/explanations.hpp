@@ -3,8 +3,8 @@
 #pragma once
 
 #include "abi/control/explaining.hpp"
-#include "queues/incident.hpp"
 #include "preload/descriptors.hpp"
+#include "queues/incident.hpp"
 
 namespace softhca::preload {
 

@@ -14,7 +14,7 @@
 #include "base/bytes.hpp"
 #include "base/system.hpp"
 #include "preload/counter_files.hpp"
-#include "preload/device_files.hpp"
+#include "preload/devices/device_files.hpp"
 #include "preload/environment.hpp"
 #include "preload/function_count.hpp"
 #include "preload/next.hpp"

@@ -10,10 +10,10 @@
 #include "engine/engine.hpp"
 #include "memory/mappings/queue_pages.hpp"
 #include "memory/mappings/registered_pages.hpp"
+#include "preload/devices/query_cache.hpp"
 #include "preload/file_shares.hpp"
 #include "preload/forks.hpp"
 #include "preload/inheritance.hpp"
-#include "preload/query_cache.hpp"
 
 namespace softhca::preload {
 

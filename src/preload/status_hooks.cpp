@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "abi/control/device_nodes.hpp"
-#include "preload/device_files.hpp"
+#include "preload/devices/device_files.hpp"
 #include "preload/next.hpp"
 #include "preload/paths.hpp"
 

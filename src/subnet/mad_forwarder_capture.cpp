@@ -31,8 +31,8 @@ void MadForwarder::record(const MadAddress& mad_address, const wire::Mad& mad, b
   const fabric::Place place{static_cast<std::int16_t>(mad_address.local.node),
                             mad_address.local.port};
   link::record_frame(mads_.embedded_fabric().state().core().engine(),
-                       {.place = place, .inbound = inbound}, {}, mads_.now(),
-                       wire::encode_frame(frame));
+                     {.place = place, .inbound = inbound}, {}, mads_.now(),
+                     wire::encode_frame(frame));
 }
 
 }  // namespace softhca::subnet

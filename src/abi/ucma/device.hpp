@@ -9,10 +9,6 @@
 #include "base/process_table.hpp"
 #include "cm/rdma_cm/rdma_cm.hpp"
 
-namespace softhca {
-namespace management = cm;
-}
-
 namespace softhca::ucma {
 
 struct Context;
@@ -64,16 +60,8 @@ class Device : private cm::IdObserver {
   Device(mad::Network& network, cm::HostTables& host, std::uint64_t seed);
 
   [[nodiscard]] cm::RdmaCm& cm() { return cm_; }
-  struct NetworkView {
-    const Device& device;
-    // NOLINTNEXTLINE(google-explicit-constructor)
-    operator const mad::Network&() const { return device.network_; }
-    [[nodiscard]] std::span<const mad::PortInfo> ports() const { return device.network_.ports(); }
-    [[nodiscard]] std::span<const GidEntry> host_addresses() const {
-      return device.cm_.host().addresses;
-    }
-  };
-  [[nodiscard]] NetworkView network() const { return {*this}; }
+  [[nodiscard]] const mad::Network& network() const { return network_; }
+  [[nodiscard]] const cm::HostTables& host() const { return cm_.host(); }
 
   Result<Context*> create(Channel& channel, std::uint64_t uid, cm::PortSpace space, QpType type);
   Result<Context*> find(const Channel& channel, std::uint32_t handle);

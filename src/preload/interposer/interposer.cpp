@@ -3,13 +3,13 @@
 
 #include "engine/wire.hpp"
 #include "preload/daemon_death.hpp"
+#include "preload/devices/verb_faults.hpp"
 #include "preload/interposer/context.hpp"
 #include "preload/interposer/doorbells.hpp"
 #include "preload/interposer/poll_pacer.hpp"
 #include "preload/interposer/refusals.hpp"
 #include "preload/strict/strict.hpp"
 #include "preload/strict/verbs.hpp"
-#include "preload/verb_faults.hpp"
 
 namespace softhca::preload::interposer {
 

@@ -106,8 +106,8 @@ void Buffers::poison(Request& request) const {
   std::uint64_t length = length_of(request);
   if (request.role == Role::receive_target && length > 2 * spared_tail) {
     // The library that needs it may be loaded at any time.
-    spares_tails_ = spares_tails_ ||
-                    adapter::allowances_of_this_process().has(adapter::Allowance::overlapping_receives);
+    spares_tails_ = spares_tails_ || adapter::allowances_of_this_process().has(
+                                         adapter::Allowance::overlapping_receives);
     if (spares_tails_) length -= spared_tail;
   }
   Bytes covered(std::min<std::uint64_t>(length, most_poisoned));

@@ -72,7 +72,7 @@ void Pacer::release(ShadowQp& qp) {
   if (!qp.alive()) return;
   look_(qp);
   Cue cue = Cue::polls;
-  if (glimpse(qp.record.sending.state.unkindness.delays_response)) {
+  if (load_shared(qp.record.sending.state.unkindness.delays_response)) {
     cue = Cue::nothing;
   } else if (checks_.has(Check::shuffle) && qp.expects_reply && qp.chance.below(2) == 0) {
     cue = Cue::receive;

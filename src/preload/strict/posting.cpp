@@ -104,7 +104,7 @@ void Sanitizer::post_sends(Handle handle, Requests batch, Serialised serialised,
 
   lock.lock();
   pacer_.hold(*qp);
-  const std::uint32_t unbegun = glimpse(qp->record.sending.state.unbegun);
+  const std::uint32_t unbegun = load_shared(qp->record.sending.state.unbegun);
   if (precedes(qp->next_index, unbegun)) qp->next_index = unbegun;
   const std::uint32_t first = qp->next_index;
   const std::size_t count = batch.size();

@@ -286,11 +286,12 @@ void Sanitizer::check_before_sending(ShadowQp& qp) {
 void Sanitizer::check_rnr(ShadowQp& qp) {
   if (!checks(Check::rnr) || !qp.alive()) return;
   transport::Unkindness& noted = qp.record.sending.state.unkindness;
-  const std::uint32_t count = glimpse(noted.not_ready_count);
+  const std::uint32_t count = load_shared(noted.not_ready_count);
   if (std::exchange(qp.reported_rnrs, count) == count) return;
-  const auto request = std::ranges::find(qp.sends, glimpse(noted.not_ready_index), &Request::index);
+  const auto request =
+      std::ranges::find(qp.sends, load_shared(noted.not_ready_index), &Request::index);
   if (request == qp.sends.end()) return;
-  const bool late = glimpse(noted.receive_was_late);
+  const bool late = load_shared(noted.receive_was_late);
   reporter_.report(late ? Severity::finding : Severity::warning, Check::rnr, request->site, [&] {
     return request->title() + " met RNR: QP " + hex(raw(qp.record.destination)) +
            " had no receive posted\n" +

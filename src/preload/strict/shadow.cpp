@@ -36,17 +36,18 @@ std::string Posted::origin() const { return "\nposted at:" + site.backtrace(); }
 std::string ShadowQp::name() const { return "QP " + hex(raw(number)); }
 
 bool ShadowQp::has_begun(const Request& request) const {
-  return precedes(request.index, glimpse(record.sending.state.unbegun));
+  return precedes(request.index, load_shared(record.sending.state.unbegun));
 }
 
 bool ShadowQp::is_unacknowledged(const Request& request) const {
   transport::RequesterState& state = record.sending.state;
-  return !has_begun(request) || (!precedes(request.index, glimpse(state.oldest)) &&
-                                 glimpse(state.unacknowledged_psn) != glimpse(state.unsent_psn));
+  return !has_begun(request) ||
+         (!precedes(request.index, load_shared(state.oldest)) &&
+          load_shared(state.unacknowledged_psn) != load_shared(state.unsent_psn));
 }
 
 std::uint32_t ShadowQp::arrivals() const {
-  const std::uint32_t messages = glimpse(record.receiving.state.message_count);
+  const std::uint32_t messages = load_shared(record.receiving.state.message_count);
   return receives == &own_receives ? messages - record.receiving.hold.load().position : messages;
 }
 

@@ -21,7 +21,7 @@ inline bool precedes(std::uint32_t index, std::uint32_t other) {
 
 /// A field of a shared record, which another executor may be changing.
 template <class Field>
-Field glimpse(Field& field) {
+Field load_shared(Field& field) {
   return std::atomic_ref(field).load();
 }
 

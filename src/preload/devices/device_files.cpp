@@ -1,4 +1,4 @@
-#include "preload/device_files.hpp"
+#include "preload/devices/device_files.hpp"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -10,15 +10,15 @@
 #include "abi/control/device_nodes.hpp"
 #include "model/catalog.hpp"
 #include "preload/daemon_death.hpp"
-#include "preload/event_readers.hpp"
+#include "preload/devices/event_readers.hpp"
+#include "preload/devices/ucma_file.hpp"
+#include "preload/devices/umad_file.hpp"
+#include "preload/devices/uverbs_file.hpp"
 #include "preload/explanations.hpp"
 #include "preload/interposer/interposer.hpp"
 #include "preload/next.hpp"
 #include "preload/session.hpp"
 #include "preload/strict/strict.hpp"
-#include "preload/ucma_file.hpp"
-#include "preload/umad_file.hpp"
-#include "preload/uverbs_file.hpp"
 
 namespace softhca::preload {
 namespace {

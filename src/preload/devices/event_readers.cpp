@@ -1,4 +1,4 @@
-#include "preload/event_readers.hpp"
+#include "preload/devices/event_readers.hpp"
 
 #include <fcntl.h>
 #include <pthread.h>

@@ -1,16 +1,16 @@
-#include "preload/uverbs_file.hpp"
+#include "preload/devices/uverbs_file.hpp"
 
 #include <sys/mman.h>
 
 #include "abi/uverbs/requests.hpp"
 #include "adapter/named_rings.hpp"
 #include "model/catalog.hpp"
-#include "preload/device_files.hpp"
+#include "preload/devices/device_files.hpp"
+#include "preload/devices/verb_faults.hpp"
 #include "preload/doorbell_pages.hpp"
 #include "preload/inheritance.hpp"
 #include "preload/interposer/interposer.hpp"
 #include "preload/obstacles.hpp"
-#include "preload/verb_faults.hpp"
 
 namespace softhca::preload {
 namespace {

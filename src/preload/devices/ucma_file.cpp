@@ -1,12 +1,12 @@
 // Adds to a command what only the program can reach: an option's value, and another descriptor.
-#include "preload/ucma_file.hpp"
+#include "preload/devices/ucma_file.hpp"
 
 #include <fcntl.h>
 
 #include "abi/ucma/prefetched_answers.hpp"
+#include "preload/devices/verb_faults.hpp"
 #include "preload/explanations.hpp"
 #include "preload/session.hpp"
-#include "preload/verb_faults.hpp"
 
 namespace softhca::preload {
 namespace {

@@ -1,4 +1,4 @@
-#include "preload/verb_faults.hpp"
+#include "preload/devices/verb_faults.hpp"
 
 #include <rdma/rdma_user_cm.h>
 

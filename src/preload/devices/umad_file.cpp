@@ -1,4 +1,4 @@
-#include "preload/umad_file.hpp"
+#include "preload/devices/umad_file.hpp"
 
 #include <rdma/ib_user_mad.h>
 
