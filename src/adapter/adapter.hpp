@@ -88,6 +88,8 @@ class Adapter {
   /// Set when a port's state or tables change, and reset by whoever shows them.
   bool ports_changed = false;
   std::uint32_t contexts_opened = 0;
+  /// What netlink and rdma_cm call it.
+  std::uint32_t kernel_index = 0;
 
   // For whoever keeps the history of objects. Either may be empty.
   std::function<void(const Object&, const EventsDelivered&)> on_destroy;

@@ -17,6 +17,9 @@ class NetlinkInventory final : public netlink::Inventory {
 
   [[nodiscard]] std::uint32_t device_count() const override;
   [[nodiscard]] bool present(std::uint32_t device) const override;
+  [[nodiscard]] std::uint32_t shown_index(std::uint32_t device) const override {
+    return core_.adapters()[device].kernel_index;
+  }
   [[nodiscard]] std::string_view name(std::uint32_t device) const override;
   [[nodiscard]] PortNumber port_count(std::uint32_t device) const override;
   [[nodiscard]] netlink::Attributes describe_device(std::uint32_t device) const override;

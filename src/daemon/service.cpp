@@ -53,6 +53,15 @@ std::uint64_t fresh_seed() {
   return Chance(monotonic_now().time_since_epoch().count()).below(1'000'000'000);
 }
 
+/// librdmacm lists devices by index, and libfabric fails if the first has no IP address.
+void put_ethernet_first(engine::Core& core) {
+  const auto found = std::ranges::find_if(core.adapters(), [](adapter::Adapter& adapter) {
+    return adapter.present() && std::ranges::any_of(adapter.ports(), &adapter::Port::ethernet);
+  });
+  if (found != core.adapters().end())
+    std::swap(found->kernel_index, core.adapters()[0].kernel_index);
+}
+
 class FabricService final : public Service, private netlink::LinkEditor {
  public:
   FabricService(std::unique_ptr<UdpListener> network, std::unique_ptr<engine::Core> core,
@@ -68,6 +77,7 @@ class FabricService final : public Service, private netlink::LinkEditor {
     for (adapter::Adapter& adapter : core_->adapters()) {
       if (adapter.state().index >= described) adapter.remove();
     }
+    put_ethernet_first(*core_);
     SOFTHCA_LET(mads, mad::MadLayer::open(embedded::attach(*core_)));
     // A peer on another machine must not take a new daemon's connections for the last one's, nor
     // a stranger guess their PSNs.

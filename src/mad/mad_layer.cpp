@@ -16,6 +16,7 @@ PortInfo describe(const adapter::Adapter& adapter, const adapter::Port& port) {
   const auto gids = port.gids().first(port.record().gids_used.load());
   return {.id = {adapter.state().index, port.number()},
           .node_guid = adapter.state().guid,
+          .kernel_index = adapter.kernel_index,
           .link_layer = port.record().link_layer,
           .present = adapter.present(),
           .active = port.up(),

@@ -31,6 +31,7 @@ struct PortId {
 struct PortInfo {
   PortId id;
   Guid node_guid{};
+  std::uint32_t kernel_index = 0;
   LinkLayer link_layer{};
   /// False for that of a virtual function which has been removed. It is inactive, and has no GID.
   bool present = true;

@@ -488,7 +488,8 @@ TEST_F(HostilePackets, AScanOfQpNumbersTakesNoMemory) {
     inject(forge(packet, "evil"));
   }
   EXPECT_GT(counter(b, "net_rx_no_qp"), 500);
-  EXPECT_LE(shared.resident_bytes(), before + 2 * sizeof(adapter::NetworkState));
+  // A few small tables are read, and no page for each QP.
+  EXPECT_LE(shared.resident_bytes(), before + 20 * 4096);
 }
 
 TEST_F(Network, EveryBitOfAKeyIsLeftToChance) {

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import INFINIBAND, ROCE, correct_programs, free_port
+from harness import correct_programs, free_port
 from isolation import isolated_fabric
 
 pytestmark = correct_programs
@@ -31,5 +31,5 @@ def test_each_kind_of_endpoint_carries_checked_data(fabric, endpoint, mode, size
                           tcp_port)
     for output in outputs:
         assert re.fullmatch(rf"bytes .*\n\S+ +{ITERATIONS} +={ITERATIONS} .*\n", output), output
-    carried = sum(fabric.traffic(port).received_bytes for port in (INFINIBAND, ROCE))
+    carried = sum(fabric.traffic(device=name).received_bytes for name in ("mlx4_0", "mlx4_1"))
     assert carried >= 2 * ITERATIONS * size

@@ -87,7 +87,7 @@ def test_asyncwatch_sees_the_device_fail_when_its_fabric_ends(fabric):
 
 
 def test_an_address_that_comes_and_goes_changes_the_gid_table(installed_softhca, rdma_core):
-    with isolated_fabric(installed_softhca, rdma_core) as fabric:
+    with isolated_fabric(installed_softhca, rdma_core, "mlx4") as fabric:
         def table():
             listing = fabric.run("ibv_devinfo", "-v", "-i", ROCE)
             return dict(re.findall(r"GID\[\s*(\d+)\]:\s*(.*)", listing))

@@ -108,7 +108,9 @@ class Request {
 
   [[nodiscard]] Result<std::uint32_t> device() const {
     const auto index = find_u32(attributes_, RDMA_NLDEV_ATTR_DEV_INDEX);
-    if (index && shows(*index)) return *index;
+    if (index && *index < inventory_.device_count() && shows(inventory_.shown_index(*index))) {
+      return inventory_.shown_index(*index);
+    }
     return fail_with(EINVAL);
   }
 
@@ -124,7 +126,7 @@ class Request {
 
   [[nodiscard]] Attributes about(std::uint32_t device, PortNumber port = 0) const {
     Attributes part;
-    part.add_u32(RDMA_NLDEV_ATTR_DEV_INDEX, device)
+    part.add_u32(RDMA_NLDEV_ATTR_DEV_INDEX, inventory_.shown_index(device))
         .add_text(RDMA_NLDEV_ATTR_DEV_NAME, inventory_.name(device));
     return port != 0 ? part.add_u32(RDMA_NLDEV_ATTR_PORT_INDEX, port) : part;
   }

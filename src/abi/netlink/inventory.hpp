@@ -27,6 +27,8 @@ class Inventory {
   [[nodiscard]] virtual std::uint32_t device_count() const = 0;
   /// The indexes have gaps where virtual functions have been removed.
   [[nodiscard]] virtual bool present(std::uint32_t /*device*/) const { return true; }
+  /// The index that netlink shows. It only swaps two, so it also leads back.
+  [[nodiscard]] virtual std::uint32_t shown_index(std::uint32_t device) const { return device; }
   [[nodiscard]] virtual std::string_view name(std::uint32_t device) const = 0;
   [[nodiscard]] virtual PortNumber port_count(std::uint32_t device) const = 0;
 

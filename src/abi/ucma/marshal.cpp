@@ -101,7 +101,7 @@ ib_user_path_rec user_path(const wire::PathRecord& path) {
 
 void describe_port(auto& response, const mad::Network& network, const Attachment& to) {
   response.node_guid = to_big_endian(raw(network.port(to.port).node_guid));
-  response.ibdev_index = to.port.adapter;
+  response.ibdev_index = network.port(to.port).kernel_index;
   response.port_num = to.port.number;
 }
 

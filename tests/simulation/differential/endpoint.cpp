@@ -74,7 +74,10 @@ void Endpoint::create_queues(const Model& model) {
     responder = must(xrcd.create_target());
     return;
   }
-  if (script_.srq) options.srq = srq = must(pd_.create_srq({queue_depth, script_.sges}));
+  if (script_.srq) {
+    options.srq = srq = must(pd_.create_srq({queue_depth, script_.sges}));
+    options.capacity.receive_requests = 0;
+  }
   requester = responder = must(pd_.create_qp(options));
   if (script_.multicast) must(responder.attach(group));
   if (script_.type == QpType::raw_packet) {
