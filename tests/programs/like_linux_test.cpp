@@ -249,19 +249,5 @@ TEST(AnId, CannotMigrateFromADescriptorThatIsClosedOrNoChannel) {
   }
 }
 
-using AConnection = cm::TwoChannels;
-
-TEST_F(AConnection, MayBeFlushedOnlyOnAnAdapterThatHasTheOperation) {
-  constexpr unsigned flushes = 3U << 8;
-  const cm::Id listener = server.listen();
-  const cm::Id id = client.dial(cm::loopback(listener));
-  const cm::Id accepted = establish();
-  ibv_qp_attr attributes{};
-  ibv_qp_init_attr created{};
-  must(ibv_query_qp(accepted->qp, &attributes, IBV_QP_ACCESS_FLAGS, &created));
-  const bool rxe = std::string(ibv_get_device_name(accepted->verbs->device)).starts_with("rxe");
-  EXPECT_EQ(attributes.qp_access_flags & flushes, rxe ? flushes : 0U);
-}
-
 }  // namespace
 }  // namespace programs::like_linux_test

@@ -52,7 +52,7 @@ void expect_in_pieces(const Buffer& buffer, std::size_t count, unsigned seed) {
 
 TEST(Limits, OfProtectionDomains) {
   const Device device;
-  // libmthca keeps one for its CQs.
+  // libmthca keeps one for its CQs. No earlier test may connect by rdma_cm, which takes some too.
   const int existing = is_model(device, "mthca") ? 2 : 1;
   exhaust(device.limits.max_pd, existing, [&] { return ibv_alloc_pd(device.context()); });
 }

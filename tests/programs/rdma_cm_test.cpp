@@ -411,5 +411,17 @@ TEST_F(RdmaCm, LeavingAGroupWithdrawsTheUnreadJoin) {
   EXPECT_FALSE(client.readable());
 }
 
+TEST_F(RdmaCm, AConnectionMayBeFlushedOnlyOnAnAdapterThatHasTheOperation) {
+  constexpr unsigned flushes = 3U << 8;
+  const Id listener = server.listen();
+  const Id id = client.dial(loopback(listener));
+  const Id accepted = establish();
+  ibv_qp_attr attributes{};
+  ibv_qp_init_attr created{};
+  programs::must(ibv_query_qp(accepted->qp, &attributes, IBV_QP_ACCESS_FLAGS, &created));
+  const bool rxe = std::string(ibv_get_device_name(accepted->verbs->device)).starts_with("rxe");
+  EXPECT_EQ(attributes.qp_access_flags & flushes, rxe ? flushes : 0U);
+}
+
 }  // namespace
 }  // namespace cm::rdma_cm_test
