@@ -19,13 +19,20 @@ struct alignas(std::max_align_t) Block {
   Block* next_free;
 };
 
-/// Larger blocks are mappings of their own. Smaller ones come in powers of two and are recycled.
+/// Larger blocks are mappings of their own. Smaller ones are recycled, and come in powers of two
+/// or, since each QP has several small ones, in steps of a header's size.
 constexpr std::size_t largest_pooled = 64 * std::size_t{1024};
+constexpr std::size_t largest_stepped = 512;
+constexpr std::size_t steps = largest_stepped / sizeof(Block);
 constexpr std::size_t slab_size = 4 * largest_pooled;
 
 constinit ProcessMutex mutex;
-constinit std::array<Block*, std::bit_width(largest_pooled) + 1> free_blocks{};
+constinit std::array<Block*, steps + std::bit_width(largest_pooled) + 1> free_blocks{};
 constinit std::span<std::byte> slab;
+
+Block*& first_free(std::size_t size) {
+  return free_blocks[size <= largest_stepped ? size / sizeof(Block) : steps + std::bit_width(size)];
+}
 
 std::byte* map(std::size_t size) {
   const long address =
@@ -38,9 +45,10 @@ std::byte* map(std::size_t size) {
 void* allocate(std::size_t wanted) {
   std::size_t size = wanted + sizeof(Block);
   if (size > largest_pooled) return new (map(size)) Block{size} + 1;
-  size = std::bit_ceil(size);
+  size = size <= largest_stepped ? (size + sizeof(Block) - 1) / sizeof(Block) * sizeof(Block)
+                                 : std::bit_ceil(size);
   const std::lock_guard lock(mutex);
-  if (Block*& first = free_blocks[std::bit_width(size)]; first != nullptr) {
+  if (Block*& first = first_free(size); first != nullptr) {
     return std::exchange(first, first->next_free) + 1;
   }
   if (slab.size() < size) slab = {map(slab_size), slab_size};
@@ -55,7 +63,7 @@ void release(void* memory) {
     return;
   }
   const std::lock_guard lock(mutex);
-  block->next_free = std::exchange(free_blocks[std::bit_width(block->size)], block);
+  block->next_free = std::exchange(first_free(block->size), block);
 }
 
 }  // namespace

@@ -47,13 +47,19 @@ CASE(exceeds_active_mtu) {
                            .path_mtu = wrong ? port.active_mtu + 1 : port.active_mtu,
                            .ah_attr = path(),
                            .port_num = 1};
-  CHECK(!ibv_modify_qp(a.qp, &to, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
+  CHECK(!ibv_modify_qp(a.qp, &to,
+                       IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
   to.qp_state = IBV_QPS_RTR;
-  printf("errno=%d\n", ibv_modify_qp(a.qp, &to, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN));
+  printf("errno=%d\n", ibv_modify_qp(a.qp, &to,
+                                     IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
+                                         IBV_QP_RQ_PSN));
 }
 
 int main(int count, char** arguments) {
-  static const struct named_case cases[] = {
-      NAMED(sets_controlled_qkey), NAMED(makes_raw_qp), NAMED(registers_file), NAMED(exceeds_active_mtu), {0}};
+  static const struct named_case cases[] = {NAMED(sets_controlled_qkey),
+                                            NAMED(makes_raw_qp),
+                                            NAMED(registers_file),
+                                            NAMED(exceeds_active_mtu),
+                                            {0}};
   return count == 3 ? run_case(cases, arguments) : 2;
 }
