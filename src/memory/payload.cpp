@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "memory/bus_errors.hpp"
+#include "memory/coming_lines.hpp"
 #include "memory/piece.hpp"
 
 namespace softhca::memory {
@@ -86,6 +87,9 @@ Copied copy_piece(const Piece& to, const Piece& from, std::size_t length, Order 
   if (to.pointer != nullptr && from.pointer != nullptr &&
       touch(to.may_fault || from.may_fault,
             [&] { copy_in_order(to.pointer, from.pointer, length, order); })) {
+    if (order == Order::last_byte_last && to.may_fault) {
+      coming_lines = {to.pointer, to.pointer + length - 1};
+    }
     return Copied::yes;
   }
   const std::size_t tail =
@@ -95,6 +99,12 @@ Copied copy_piece(const Piece& to, const Piece& from, std::size_t length, Order 
   Reached reached = Reached::fault;
   if (source != nullptr && (to.pointer == nullptr || (to.exposed && from.pointer != nullptr))) {
     reached = to.move(Direction::write, 0, {source, length, tail}, writing);
+  } else if (std::array<std::byte, 512> bytes; tail != 0 && length <= bytes.size() &&
+                                               to.pointer != nullptr && !to.may_fault &&
+                                               from.region != nullptr) {
+    // The system call is far cheaper if it need not keep the tail back.
+    reached = fetch(from, 0, {bytes.data(), length});
+    if (reached == Reached::yes) copy_with_tail_last(to.pointer, bytes.data(), length);
   } else if (target != nullptr && from.region != nullptr) {
     reached = fetch(from, 0, {target, length, tail});
   }

@@ -2,6 +2,8 @@
 
 #include <sys/mman.h>
 
+#include "memory/coming_lines.hpp"
+
 namespace softhca::queues {
 namespace {
 
@@ -263,6 +265,8 @@ class Emptier {
   const auto* coming = reinterpret_cast<const std::byte*>(&ring->at(position + lookahead));
   prefetch_to_write(coming);
   prefetch_to_write(coming + sizeof(Slot) / 2);
+  const auto* next = reinterpret_cast<const std::byte*>(&ring->at(position + 1));
+  memory::coming_lines = {next, next + sizeof(Slot) - 1};
   return true;
 }
 

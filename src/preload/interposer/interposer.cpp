@@ -2,6 +2,7 @@
 #include "preload/interposer/interposer.hpp"
 
 #include "engine/wire.hpp"
+#include "memory/coming_lines.hpp"
 #include "preload/daemon_death.hpp"
 #include "preload/devices/verb_faults.hpp"
 #include "preload/interposer/context.hpp"
@@ -21,6 +22,7 @@ using fabric::Verb;
 
 template <bool MayRingByCommand>
 int post_send(ibv_qp* qp, ibv_send_wr* list, ibv_send_wr** bad) {
+  memory::coming_lines.ask_for();
   const Context* context = contexts.find(qp->context);
   if (context == nullptr) return EIO;
   adapter::QpRecord* record = context->is_own() ? context->record_of(*qp) : nullptr;
