@@ -55,7 +55,7 @@ Copied PacketStart::sum_transport(std::uint16_t& sum) const {
   sum = add_halves(headers_.protocol + end - headers_.transport, headers_.addresses);
   sum = add_halves(sum, bytes().first(std::min(size_, end)).subspan(headers_.transport));
   std::array<std::byte, 1024> part;
-  for (std::uint32_t at = size_; at < end; at += part.size()) {
+  for (std::uint32_t at = size_; at < end; at += std::uint32_t{sizeof part}) {
     const std::uint32_t size = std::min<std::uint32_t>(part.size(), end - at);
     const Copied copied = copy_out(part.data(), payload_.slice(at, size));
     if (copied != Copied::yes) return copied;
