@@ -77,7 +77,9 @@ Engine::Engine(const adapter::Site& site, Surroundings& surroundings, const Tuni
 
 /// The caller holds the sending lock. Returns the QP's deadline.
 Instant Engine::run(AdapterState& adapter, QpRecord& qp, std::optional<Instant> timer_check) {
-  SendSide side(*this, adapter, qp);
+  // On the heap, since a program may post on a stack of 16 KiB.
+  const auto room = std::make_unique<SendSide>(*this, adapter, qp);
+  SendSide& side = *room;
   transport::Requester& requester = side.sender.requester;
   if (timer_check) {
     // A timeout belongs to the port that it happened on, even if it makes the QP migrate.
