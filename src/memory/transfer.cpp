@@ -64,8 +64,8 @@ Transfer::Transfer(const Piece& piece, std::size_t length, Kind kind) {
       return false;
     }
     const std::uint64_t end = other.end.load();
-    return (end == 0 || bytes.overlaps({other.begin.load(), end})) &&
-           other.ticket.load() < ticket && executor.commons().processes.running(process_in(holder));
+    return bytes.overlaps({other.begin.load(), end}) && other.ticket.load() < ticket &&
+           executor.commons().processes.running(process_in(holder));
   };
   return std::ranges::all_of(slots_in_use(table), [&](const TransferSlot& other) {
     return &other == slot_ || wait_until(executor.locker(), [&] { return !goes_first(other); });

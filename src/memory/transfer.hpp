@@ -68,7 +68,8 @@ class Transfer {
       if (!may_go_) return;
     }
     slot_->begin.store(offset, std::memory_order_relaxed);
-    slot_->end.store(offset + length, std::memory_order_release);
+    // A fence: whoever still finds no range here has drawn its ticket before we look for ours.
+    slot_->end.store(offset + length);
     if (kind == Kind::atomic || (kind == Kind::write && table.ordered.load())) [[unlikely]] {
       may_go_ = await_turn(executor, table);
     }

@@ -142,6 +142,9 @@ TEST_IN_CHILD(AKey, ReachesWhatIsAllocatedWhereABlockWasFreed) {
   constexpr std::size_t length = 600;
   auto* const block = static_cast<std::uint8_t*>(std::malloc(length));
   const auto region = target.expose({block, length});
+  // With room in its cache of this size, malloc hands the same block out again.
+  std::array<std::vector<char>, 8> drained;
+  for (std::vector<char>& each : drained) each.resize(length);
   std::free(block);
   const Bytes again(static_cast<std::uint8_t*>(std::malloc(length)), length);
   ASSERT_EQ(again.data(), region->addr);
