@@ -27,6 +27,9 @@ inline constexpr Opcode unknown_opcode{0xff};
 /// Stateless. Every ring is hostile: read each field once, and stay inside the ring.
 class Codec {
  public:
+  /// See unshared_rings.hpp.
+  [[nodiscard]] virtual bool reaches_unshared_rings() const { return false; }
+
   // WQEs.
 
   /// The opcode of the send WQE at `index`, which may be `unknown_opcode`. Empty if none is posted.

@@ -164,6 +164,8 @@ class Context {
 
   /// Where its owner shares what the provider writes to the doorbell pages; 0 if it does not.
   std::uint64_t doorbell_pages = 0;
+  /// Of the rings that the present command names.
+  Unshared unshared{};
   /// The range in which its next work queue gets a number, if that has room.
   std::weak_ptr<WqRange> wq_range;
   std::function<void()> on_event_added;

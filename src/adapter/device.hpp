@@ -50,6 +50,8 @@ struct Identity {
   /// The device allocates the queues, and the provider maps them from the device file, at the
   /// offset that equals their address. A layout's `data` is then the address of their first page.
   bool allocates_queues = false;
+  /// The provider maps fresh pages for each ring, unless the program has given it an allocator.
+  bool maps_queues = false;
   /// Its doorbells are the commands POST_SEND and REQ_NOTIFY_CQ, and it has no doorbell pages.
   bool rings_by_command = false;
   /// Whether its Ethernet ports have RoCE v1 rows beside the v2 ones.

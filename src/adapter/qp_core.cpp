@@ -63,9 +63,8 @@ Result<> QpCore::take_number(const QpOptions& options) {
 Result<> QpCore::create(const Context& context, const QpOptions& options) {
   SOFTHCA_TRY(check_options(context, options));
   SOFTHCA_TRY(take_number(options));
-  const Ring send = with_doorbell(context, options.layout.send, RingKind::send, index_.value());
-  const Ring receive =
-      with_doorbell(context, options.layout.receive, RingKind::receive, index_.value());
+  const Ring send = placed(context, options.layout.send, RingKind::send, index_.value());
+  const Ring receive = placed(context, options.layout.receive, RingKind::receive, index_.value());
   SOFTHCA_TRY(open_ring(context, send));
   SOFTHCA_TRY(open_ring(context, receive));
   identity_ = adapter_.state().qp_number_base() | index_.value() |

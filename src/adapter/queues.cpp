@@ -4,7 +4,8 @@
 
 namespace softhca::adapter {
 
-Ring with_doorbell(const Context& context, Ring ring, RingKind kind, std::uint32_t number) {
+Ring placed(const Context& context, Ring ring, RingKind kind, std::uint32_t number) {
+  ring.unshared = context.unshared;
   if (ring.record_is_doorbell && ring.record == 0) {
     ring.record = context.doorbell_pages + context.adapter().model().doorbell_offset(kind, number);
   }
@@ -39,14 +40,14 @@ Result<> CompletionQueue::create(const CqOptions& options) {
   }
   if (options.layout.arm_record != 0) {
     Ring asking = options.layout.ring;
+    asking.unshared = context().unshared;
     asking.record = options.layout.arm_record;
     asking.record_size = CqLayout::arm_record_size;
     SOFTHCA_TRY(open_ring(context(), asking));
   }
   SOFTHCA_LET(taken, Number::take(adapter().cq_numbers, &adapter().cq_memory));
-  const Ring placed =
-      with_doorbell(context(), options.layout.ring, RingKind::completion, taken.value());
-  SOFTHCA_LET(ring, open_ring(context(), placed));
+  const Ring entries = placed(context(), options.layout.ring, RingKind::completion, taken.value());
+  SOFTHCA_LET(ring, open_ring(context(), entries));
   number_ = std::move(taken);
   channel_ = options.channel;
   user_handle = options.user_handle;
@@ -54,7 +55,7 @@ Result<> CompletionQueue::create(const CqOptions& options) {
 
   CqRecord& cq = *std::construct_at(&record());
   cq.capacity = options.layout.capacity;
-  cq.ring = placed;
+  cq.ring = entries;
   cq.arm_record = options.layout.arm_record;
   cq.owner = context().owner();
   cq.timestamps = options.timestamps;
@@ -66,8 +67,10 @@ Result<> CompletionQueue::create(const CqOptions& options) {
 
 Result<> CompletionQueue::resize(CqLayout layout) {
   SOFTHCA_TRY(check_alive());
+  layout.ring.unshared = context().unshared;
   SOFTHCA_LET(ring, open_ring(context(), layout.ring));
   if (layout.ring.record == 0) {
+    layout.ring.unshared.record = record().ring.unshared.record;
     layout.ring.record = record().ring.record;
     layout.ring.record_size = record().ring.record_size;
   }
@@ -91,14 +94,15 @@ SharedReceiveQueue::~SharedReceiveQueue() {
 }
 
 Result<> SharedReceiveQueue::create(const SrqOptions& options) {
-  SOFTHCA_LET(ring, open_ring(context(), options.layout.ring));
+  layout_ = options.layout;
+  layout_.ring.unshared = context().unshared;
+  SOFTHCA_LET(ring, open_ring(context(), layout_.ring));
   adapter().model().clear_requests(ring);
   SOFTHCA_LET(taken, Number::take(adapter().srq_numbers, &adapter().srq_memory));
   number_ = std::move(taken);
   domain_ = Use(options.domain);
   xrc_domain_ = Use(options.xrc_domain);
   cq_ = Use(options.cq);
-  layout_ = options.layout;
   user_handle = options.user_handle;
 
   SrqRecord& srq = *std::construct_at(&record());

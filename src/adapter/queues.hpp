@@ -88,8 +88,9 @@ class SharedReceiveQueue : public Object {
   std::optional<memory::Grace> grace_;
 };
 
-/// The ring with its record, if that is a doorbell whose place depends on the object's number.
-Ring with_doorbell(const Context& context, Ring ring, RingKind kind, std::uint32_t number);
+/// A command's ring, with what is known of its pages, and with its record if that is a doorbell
+/// whose place depends on the object's number.
+Ring placed(const Context& context, Ring ring, RingKind kind, std::uint32_t number);
 /// The ring as the fabric's owner reaches it, with its record set to zero.
 Result<RingView> open_ring(const Context& context, const Ring& ring);
 

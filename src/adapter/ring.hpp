@@ -11,6 +11,12 @@
 
 namespace softhca::adapter {
 
+/// The parts of a ring that lie on pages which their owner does not share; see unshared_rings.hpp.
+struct Unshared {
+  bool entries : 1;
+  bool record : 1;
+};
+
 /// In its owner's addresses.
 struct Ring {
   std::uint64_t entries = 0;
@@ -27,6 +33,7 @@ struct Ring {
   /// The adapter tells the consumer which entries it has finished with. Such an SRQ is finished
   /// with in order, so each of its QPs has a receive ring of one entry, for a copy.
   bool reports_progress = false;
+  Unshared unshared{};
 
   [[nodiscard]] memory::AddressRange entry_range() const {
     return {entries, entries + (std::uint64_t{count} << log_stride)};
@@ -53,6 +60,12 @@ struct RingView {
   std::uint64_t* notes = nullptr;
   /// Of a QP's own receives: how many are known to be posted, from the one that is fetched on.
   std::uint32_t posted = 0;
+  /// Where in another process those parts lie of which this view has only a copy; 0 for the others.
+  struct {
+    memory::Space* owner;
+    std::uint64_t entries, record;
+    std::uint8_t record_size;
+  } unshared{};
 
   explicit operator bool() const { return entries != nullptr; }
   /// For rings whose count is a power of two.
@@ -64,9 +77,24 @@ struct RingView {
 /// Empty if there is no such ring, or it cannot be mapped.
 inline RingView view_of(const Ring& ring, memory::Space* space) {
   if (space == nullptr || ring.count == 0) return {};
-  std::byte* record = ring.record == 0 ? nullptr : space->queue(ring.record);
-  if (ring.record != 0 && record == nullptr) return {};
-  return {space->queue(ring.entries), record, ring.count, ring.log_stride, ring.detail};
+  RingView view{nullptr, nullptr, ring.count, ring.log_stride, ring.detail};
+  std::uint64_t entries = ring.entries;
+  std::uint64_t record = ring.record;
+  if ((ring.unshared.entries || ring.unshared.record) && !space->is_own()) [[unlikely]] {
+    // A process that has no descriptor to spare leaves it to the fabric's owner.
+    if (!space->handles().memory_file) return {};
+    view.unshared = {.owner = space, .record_size = ring.record_size};
+    if (ring.unshared.entries) entries = memory::place_of_copy(view.unshared.entries = entries);
+    if (ring.unshared.record && record != 0) {
+      record = memory::place_of_copy(view.unshared.record = record);
+    }
+  }
+  if (record != 0) {
+    view.record = space->queue(record);
+    if (view.record == nullptr) return {};
+  }
+  view.entries = space->queue(entries);
+  return view;
 }
 
 /// Of a ring in this process.

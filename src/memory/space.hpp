@@ -17,6 +17,10 @@ class Spaces;
 
 /// A process's shared file is this large and sparse: a shared page lies at offset = address.
 inline constexpr std::uint64_t shared_file_size = 1ULL << 48;
+/// Where in that file others keep their copy of a ring that is not shared.
+constexpr std::uint64_t place_of_copy(std::uint64_t address) {
+  return address ^ shared_file_size / 2;
+}
 
 /// What a process hands over so that others can reach it.
 struct SpaceHandles {

@@ -25,7 +25,7 @@ AddressRange find_providers_view(memory::AddressMap& map, const OpenFile& file, 
 Result<std::uint64_t> share(Session& session, const OpenFile& file, std::size_t size) {
   const Holder holder{file.id, ObjectKind::process, 0};
   if (const auto found = session.holdings.find(holder); found != session.holdings.end()) {
-    return found->second.queues.front().begin;
+    return found->second.queues.front().pages.begin;
   }
   const AddressRange providers = find_providers_view(session.map(), file, size);
   if (providers.empty()) return refuse(reasons::InvalidValue{Quantity::queue_address, 0});
@@ -33,10 +33,10 @@ Result<std::uint64_t> share(Session& session, const OpenFile& file, std::size_t 
   SOFTHCA_LET(first, session.queue_pages().allocate(size));
   if (const auto mapped = session.queue_pages().map_view(providers, first.begin + page_size());
       !mapped) {
-    session.queue_pages().release(first);
+    session.queue_pages().release({first});
     return refuse(mapped.error());
   }
-  session.holdings[holder].queues = {first};
+  session.holdings[holder].queues = {{first}};
   return first.begin;
 }
 

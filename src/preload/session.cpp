@@ -213,8 +213,7 @@ void Session::follow_pages(Holding& holding, const std::vector<memory::Area>& ar
 }
 
 void Session::release(const Holding& holding) {
-  for (const memory::AddressRange pages : holding.queues)
-    queue_pages_->release(pages, holding.replaced);
+  for (const auto& held : holding.queues) queue_pages_->release(held, holding.replaced);
   if (holding.region != nullptr) registered_pages_->remove(*holding.region);
   for (const memory::FileId file : holding.files) file_shares_.release(file);
   if (holding.object != nullptr) inheritance::remove(holding.object);

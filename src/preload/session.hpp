@@ -28,7 +28,7 @@ struct Holder {
 
 /// What this process keeps for one.
 struct Holding {
-  std::vector<memory::AddressRange> queues;
+  std::vector<memory::QueuePages::Held> queues;
   /// The provider has still to read the ring that a resize has replaced.
   bool replaced = false;
   memory::KeyEntry* region = nullptr;

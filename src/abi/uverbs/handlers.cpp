@@ -386,6 +386,7 @@ class Handlers {
 
 Result<Response> execute(const Call& call) {
   if (call.prefix.doorbell_pages != 0) call.context->doorbell_pages = call.prefix.doorbell_pages;
+  call.context->unshared = call.prefix.unshared;
   if (call.context->disassociated() && !std::holds_alternative<Destroy>(call.command.request)) {
     return refuse(reasons::DeviceFailed{});
   }

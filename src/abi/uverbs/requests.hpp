@@ -170,6 +170,7 @@ struct CommandPrefix {
   std::uint64_t doorbell_pages = 0;
   /// Of the queues that a device allocates.
   std::uint64_t queue_address = 0;
+  adapter::Unshared unshared{};
 };
 
 /// What the daemon puts before a response.

@@ -9,9 +9,8 @@ namespace {
 
 constexpr int read_write = PROT_READ | PROT_WRITE;
 
-bool is_zero(std::uint64_t page) {
-  const std::byte* bytes = pointer_to(page);
-  return bytes[0] == std::byte{} && std::memcmp(bytes, bytes + 1, page_size() - 1) == 0;
+bool is_zero(ByteView bytes) {
+  return bytes[0] == std::byte{} && std::memcmp(&bytes[0], &bytes[0] + 1, bytes.size() - 1) == 0;
 }
 
 /// Most of a large ring is never used, and must not come to take memory.
@@ -19,7 +18,7 @@ void for_each_written(const Area& area, const std::function<void(AddressRange)>&
   const auto split = [&](AddressRange touched) {
     AddressRange run{touched.begin, touched.begin};
     for (; run.end < touched.end; run.end += page_size()) {
-      if (!is_zero(run.end)) continue;
+      if (!is_zero({pointer_to(run.end), page_size()})) continue;
       if (!run.empty()) visit(run);
       run.begin = run.end + page_size();
     }
@@ -57,24 +56,82 @@ void map_where_free(AddressRange range, int file, std::uint64_t offset) {
 
 }  // namespace
 
-Result<AddressRange> QueuePages::hold(AddressRange bytes) {
+std::pair<const std::uint64_t, QueuePages::Run>* QueuePages::run_at(AddressRange pages) {
+  const auto after = runs_.lower_bound(pages.end);
+  const bool overlaps = after != runs_.begin() && std::prev(after)->second.end > pages.begin;
+  return overlaps ? &*std::prev(after) : nullptr;
+}
+
+int QueuePages::mappings_for(AddressRange pages) {
+  return 1 - (run_at({pages.begin - 1, pages.begin}) != nullptr ? 1 : 0) -
+         (runs_.contains(pages.end) ? 1 : 0);
+}
+
+Result<QueuePages::Held> QueuePages::hold_entries(AddressRange bytes, bool fresh) {
+  const AddressRange pages = pages_around(bytes);
+  if (bytes.begin != pages.begin || mappings_ + mappings_for(pages) > most_mappings) {
+    return leave_unshared(bytes);
+  }
+  if (fresh && bytes.end != pages.end) {
+    Bytes rest(pages.end - bytes.end);
+    ::syscall(SYS_pread64, own_.memory_file.get(), rest.data(), rest.size(), bytes.end);
+    if (!is_zero(rest)) return leave_unshared(bytes);
+  }
+  if (const Result<Held> held = hold(bytes)) return held;
+  return leave_unshared(bytes);
+}
+
+/// A provider gives out the records of a new page of its own from the start. One that it got from
+/// the program's allocator may begin anywhere, and reach into the next.
+Result<QueuePages::Held> QueuePages::hold_record(AddressRange bytes) {
+  constexpr std::uint64_t first_record = 8;
+  const AddressRange pages = pages_around(bytes);
+  if (run_at(pages) == nullptr) {
+    const auto neighbour = unshared_.lower_bound(pages.begin - page_size());
+    if (foreign_records.load() || bytes.end - pages.begin > first_record ||
+        (neighbour != unshared_.end() && *neighbour < pages.end)) {
+      return leave_unshared(bytes);
+    }
+  }
+  if (const Result<Held> held = hold(bytes)) return held;
+  return leave_unshared(bytes);
+}
+
+Result<QueuePages::Held> QueuePages::leave_unshared(AddressRange bytes) {
+  if (bytes.empty() || bytes.end > shared_file_size) {
+    return refuse(reasons::InvalidValue{Quantity::queue_address, bytes.begin});
+  }
+  SOFTHCA_TRY(map_.pinnable_areas(pages_around(bytes), true, own_.memory_file.get()));
+  unshared_.insert(bytes.begin);
+  return Held{bytes, false};
+}
+
+void QueuePages::hold_again(Held held) {
+  if (held.shared) {
+    ++runs_.at(held.pages.begin).holds;
+  } else {
+    unshared_.insert(held.pages.begin);
+  }
+}
+
+Result<QueuePages::Held> QueuePages::hold(AddressRange bytes) {
   const AddressRange pages = pages_around(bytes);
   const auto invalid = refuse(reasons::InvalidValue{Quantity::queue_address, bytes.begin});
   if (pages.empty() || pages.end > shared_file_size) return invalid;
-  if (const auto after = runs_.lower_bound(pages.end);
-      after != runs_.begin() && std::prev(after)->second.end > pages.begin) {
-    auto& [begin, run] = *std::prev(after);
+  if (auto* held = run_at(pages)) {
+    auto& [begin, run] = *held;
     if (begin > pages.begin || run.end < pages.end) return invalid;
     ++run.holds;
-    return AddressRange{begin, run.end};
+    return Held{{begin, run.end}};
   }
   Gaps::Node* gap = gaps_.add({pages, pages.begin});
   if (const Result<> shared = share(pages); !shared) {
     gaps_.remove(gap);
     return refuse(shared.error());
   }
+  mappings_ += mappings_for(pages);
   runs_[pages.begin] = {pages.end, 1, false, gap};
-  return pages;
+  return Held{pages};
 }
 
 Result<> QueuePages::share(AddressRange pages) {
@@ -129,7 +186,13 @@ void QueuePages::note_view(AddressRange view, std::uint64_t offset) {
   ::syscall(SYS_madvise, view.begin, view.size(), MADV_DONTFORK);
 }
 
-void QueuePages::release(AddressRange pages, bool keep_contents) {
+void QueuePages::release(Held held, bool keep_contents) {
+  const AddressRange pages = held.pages;
+  if (!held.shared) {
+    unshared_.erase(unshared_.find(pages.begin));
+    punch_hole(own_.shared_file.get(), place_of_copy(pages.begin), pages.size());
+    return;
+  }
   const auto run = runs_.find(pages.begin);
   if (--run->second.holds != 0) return;
   if (run->second.allocated) {
@@ -138,6 +201,7 @@ void QueuePages::release(AddressRange pages, bool keep_contents) {
   } else {
     make_private(pages, keep_contents);
     gaps_.remove(run->second.gap);
+    mappings_ -= mappings_for(pages);
   }
   runs_.erase(run);
   for (auto view = views_.lower_bound(pages.begin); view != views_.end() && view->first < pages.end;

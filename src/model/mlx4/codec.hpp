@@ -7,7 +7,7 @@ namespace softhca::model::mlx4 {
 
 using adapter::RingView;
 
-class Codec final : public adapter::Codec {
+class Codec : public adapter::Codec {
  public:
   [[nodiscard]] Notify armed_for(const RingView& cq, std::uint32_t events) const override;
 

@@ -42,6 +42,7 @@ constexpr adapter::Identity connectx3_pro{
     .ethernet = true,
     .infiniband_speed = 16,
     .ethernet_speed = 4,
+    .maps_queues = true,
     .virtual_functions = max_virtual_functions,
     .virtual_pci_device = 0x1004,
 };

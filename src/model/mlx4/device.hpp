@@ -2,13 +2,14 @@
 #pragma once
 
 #include "adapter/device.hpp"
+#include "adapter/unshared_rings.hpp"
 #include "model/mlx4/codec.hpp"
 
 namespace softhca::model::mlx4 {
 
 class Device final : public adapter::Device {
  public:
-  using OwnCodec = Codec;
+  using OwnCodec = adapter::WithUnsharedRings<Codec>;
 
   [[nodiscard]] const adapter::Identity& identity() const override;
   [[nodiscard]] const adapter::Limits& limits() const override;
@@ -38,7 +39,7 @@ class Device final : public adapter::Device {
   adapter::Doorbells take_doorbells(std::byte* pages) const override;
 
  private:
-  static constexpr Codec codec_{};
+  static constexpr OwnCodec codec_{};
 };
 
 // What users' queues and privileged ones have in common. The layouts have no addresses yet.

@@ -91,8 +91,8 @@ class Preparation {
     const auto held =
         session_.holdings.find({file_.id, ObjectKind::completion_queue, raw(request.cq)});
     if (held == session_.holdings.end()) return {};
-    for (const AddressRange record : std::span(held->second.queues).subspan(1)) {
-      SOFTHCA_TRY(hold_pages(record));
+    for (const auto& record : std::span(held->second.queues).subspan(1)) {
+      session_.queue_pages().hold_again(holding.queues.emplace_back(record));
     }
     return {};
   }
@@ -165,7 +165,8 @@ class Preparation {
     const Rings sized = rings_of(from_zero);
     SOFTHCA_LET(hold, session_.queue_pages().allocate(
                           std::max(sized[0].entry_range().end, sized[1].entry_range().end)));
-    prefix.queue_address = holding.queues.emplace_back(hold).begin;
+    prefix.queue_address = hold.begin;
+    holding.queues.push_back({hold});
     SOFTHCA_LET(layout, lay_out(bytes_in(prefix.queue_address)));
     const Rings placed = rings_of(layout);
     queue_data = model_.queue_data(placed[0], placed[1]);
@@ -205,32 +206,38 @@ class Preparation {
   }
 
   Result<> hold_queue(AddressRange entries, const adapter::Ring& ring) {
-    // Another thread may be using the rest of a page that an external allocator handed in.
-    if (!entries.empty() && entries.begin % page_size() != 0) {
-      return refuse(reasons::InvalidValue{Quantity::queue_address, entries.begin});
-    }
     if (ring.record_is_doorbell) {
       SOFTHCA_LET(pages, doorbell_pages::share(session_, file_, model_.doorbell_bytes()));
       prefix.doorbell_pages = pages;
     }
-    SOFTHCA_TRY(hold_pages(entries));
+    SOFTHCA_TRY(hold_entries(entries));
     return hold_record(ring.record_range());
   }
 
   /// Records share their pages, and one that another thread was clearing while its page was shared
   /// or made private would have its old value again.
   Result<> hold_record(AddressRange bytes) {
-    SOFTHCA_TRY(hold_pages(bytes));
+    if (bytes.empty()) return {};
+    memory::QueuePages& pages = session_.queue_pages();
+    SOFTHCA_LET(held, may_stay_unshared() ? pages.hold_record(bytes) : pages.hold(bytes));
+    prefix.unshared.record |= !holding.queues.emplace_back(held).shared;
     std::fill_n(pointer_to(bytes.begin), bytes.size(), std::byte{});
     return {};
   }
 
-  Result<> hold_pages(AddressRange bytes) {
+  Result<> hold_entries(AddressRange bytes) {
     if (bytes.empty()) return {};
-    SOFTHCA_LET(hold, session_.queue_pages().hold(bytes));
-    holding.queues.push_back(hold);
+    if (!may_stay_unshared() && bytes.begin % page_size() != 0) {
+      return refuse(reasons::InvalidValue{Quantity::queue_address, bytes.begin});
+    }
+    memory::QueuePages& pages = session_.queue_pages();
+    SOFTHCA_LET(held, may_stay_unshared() ? pages.hold_entries(bytes, model_.identity().maps_queues)
+                                          : pages.hold(bytes));
+    prefix.unshared.entries |= !holding.queues.emplace_back(held).shared;
     return {};
   }
+
+  [[nodiscard]] bool may_stay_unshared() const { return model_.codec().reaches_unshared_rings(); }
 
   Session& session_;
   const OpenFile& file_;
