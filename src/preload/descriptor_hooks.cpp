@@ -1,6 +1,7 @@
 // Reading, writing, duplicating and closing descriptors.
 #include <fcntl.h>
 #include <linux/close_range.h>
+#include <rdma/rdma_user_ioctl_cmds.h>
 #include <sys/ioctl.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -170,6 +171,9 @@ SOFTHCA_HOOK int ioctl(int fd, unsigned long request, ...) noexcept {
   if (may_be_file(fd) && is_umad_request(request)) {
     const auto file = descriptors::find(fd);
     if (file && file->kind == FileKind::umad) return control_umad(*file, request, argument);
+  }
+  if (may_be_file(fd) && static_cast<unsigned>(request) == RDMA_VERBS_IOCTL) {
+    if (const std::optional<int> result = call_method(fd, argument)) return *result;
   }
   return SOFTHCA_NEXT(ioctl)(fd, request, argument);
 }

@@ -316,6 +316,12 @@ std::optional<ssize_t> write_file(int fd, const void* bytes, std::size_t size) {
   return bytes != nullptr ? write_cm_command(fd, *file, written) : fail_with(EFAULT);
 }
 
+std::optional<int> call_method(int fd, void* /*message*/) {
+  const std::optional<OpenFile> file = descriptors::find(fd);
+  if (!file || file->kind != FileKind::uverbs) return std::nullopt;
+  return fail_with(EPROTONOSUPPORT);
+}
+
 ssize_t read_file(int fd, const OpenFile& file, void* bytes, std::size_t size) {
   if (file.kind == FileKind::umad) return read_umad(fd, file, bytes, size);
   const bool asynchronous = file.kind == FileKind::async_events;

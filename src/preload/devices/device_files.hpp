@@ -16,6 +16,8 @@ class Session;
 /// Opens /dev/infiniband/`node_name`.
 int open_device(std::string_view node_name, int flags);
 std::optional<dev_t> device_number_of(int fd);
+/// RDMA_VERBS_IOCTL. Empty if the descriptor is not a uverbs device.
+std::optional<int> call_method(int fd, void* message);
 
 // These two may wait, and are cancellation points.
 /// Empty if the descriptor is not the fabric's.
