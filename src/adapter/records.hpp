@@ -247,6 +247,10 @@ struct alignas(64) CqRecord {
   std::atomic<bool> takes_receives;
   /// Its consumer is polling it, and has not armed it; see queues/slots.hpp.
   std::atomic<bool> takes_slots;
+
+  /// Held by another process while it fills a slot for this CQ, or locks the CQ. So no slot ever
+  /// waits for a CQ that a stopped sender has, which would hold up the slots behind it.
+  alignas(64) SharedLock visitor;
 };
 
 /// A place in a receive queue.

@@ -59,7 +59,8 @@ class WithUnsharedRings final : public Formats {
   }
   [[nodiscard]] std::uint32_t receives_posted(const RingView& ring,
                                               std::uint32_t consumed) const override {
-    return with_record(ring, [&](auto& view) { return Formats::receives_posted(view, consumed); });
+    return with_record(
+        ring, [&](const RingView& view) { return Formats::receives_posted(view, consumed); });
   }
   void fetch_receive(const RingView& ring, std::uint32_t position, bool shared,
                      transport::ReceiveWqe& wqe) const override {
@@ -83,8 +84,8 @@ class WithUnsharedRings final : public Formats {
   }
   [[nodiscard]] std::uint32_t completions_unread(const RingView& ring,
                                                  std::uint32_t produced) const override {
-    return with_record(ring,
-                       [&](auto& view) { return Formats::completions_unread(view, produced); });
+    return with_record(
+        ring, [&](const RingView& view) { return Formats::completions_unread(view, produced); });
   }
   void write_completion(const RingView& ring, std::uint32_t index, const transport::Cqe& cqe,
                         const CompletionContext& context) const override {
@@ -105,10 +106,10 @@ class WithUnsharedRings final : public Formats {
     return next;
   }
   [[nodiscard]] Notify take_arm_request(const RingView& cq) const override {
-    return with_record(cq, [&](auto& view) { return Formats::take_arm_request(view); });
+    return with_record(cq, [&](const RingView& view) { return Formats::take_arm_request(view); });
   }
   [[nodiscard]] Notify armed_for(const RingView& cq, std::uint32_t events) const override {
-    return with_record(cq, [&](auto& view) { return Formats::armed_for(view, events); });
+    return with_record(cq, [&](const RingView& view) { return Formats::armed_for(view, events); });
   }
 
  private:

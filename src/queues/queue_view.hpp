@@ -42,6 +42,15 @@ struct QueueView {
     return true;
   }
 
+  /// The same for a QP's CQE, which comes after those that wait in the slots if `in_turn`.
+  template <class Write>
+  bool with_cq_after_slots(bool in_turn, Write write) {
+    const Locker& locker = environment->site().locker;
+    std::optional<Locked> visit;
+    if (cq.record->owner != locker.self && !visit.emplace(cq.record->visitor, locker)) return false;
+    return (!(in_turn || visit) || place_waiting()) && with_cq(write);
+  }
+
   [[nodiscard]] adapter::CompletionContext context(bool is_send) const {
     adapter::CompletionContext made{.qp = Qpn{qp->identity.load(std::memory_order_relaxed)},
                                     .is_send = is_send,

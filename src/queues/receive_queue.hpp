@@ -82,7 +82,7 @@ class ReceiveQueue final : public transport::ReceiveQueue {
       if (srq == nullptr) return qp_.receiving.hold.store({}), true;
       view_.cq = {&view_.adapter->cq(srq->cq)};
     }
-    return view_.place_waiting() && view_.with_cq([&] {
+    return view_.with_cq_after_slots(true, [&] {
       // Recovering the CQ may have shown that a dead process wrote this very CQE.
       if (held.parked && !hold().parked) return;
       if (!held.from_srq && view_.ring) codec_.report_progress(view_.ring, held.position + 1);

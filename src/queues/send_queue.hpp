@@ -37,7 +37,7 @@ class SendQueue final : public transport::SendQueue {
 
   bool push(const transport::Cqe& cqe) {
     adapter::CqNews news{};
-    const bool written = view_.with_cq([&] {
+    const bool written = view_.with_cq_after_slots(false, [&] {
       // Whoever sees the CQE must find its WQE free.
       release(cqe.index + 1);
       news = append_cqe(codec_, *view_.adapter, *view_.cq.record, view_.cq.ring, cqe,

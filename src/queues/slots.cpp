@@ -216,6 +216,9 @@ class Emptier {
   }
   memory::Space& space = *target.space;
   ReceiveSlots& slots = space.slots();
+  const Locker& locker = environment.site().locker;
+  const Locked visit(view.cq.record->visitor, {locker.processes, locker.self, {}});
+  if (!visit) return false;
   const Filling filling(environment, space, {});
   SlotRing* ring = ring_of(space);
   if (!filling || ring == nullptr || !view.cq.record->takes_slots.load() ||
