@@ -337,6 +337,12 @@ struct NoRoute {
   Lid lid;
   Gid gid;
 };
+/// The host of this adapter has crashed, or is frozen.
+struct HostSilent {
+  static constexpr int error = EHOSTUNREACH;
+  std::uint8_t adapter;
+  bool frozen;
+};
 /// The port is there, and the switches do not lead to it.
 struct RouteBroken {
   Lid lid;
@@ -474,7 +480,7 @@ using All =
          UnknownHandle, UnknownOption, OutOfTurn, AlreadyConnected, NoEvent, FamiliesDiffer,
          WrongPortSpace, PortInUse, PortOverlapsWildcard, NoFreePort, ForeignAddress,
          NoPortForAddress, AddressUnreachable, NoListener, CannotListen, NoSuchInterface,
-         NotListening, NotRoceV2, SendFailed, NoAnswer, WrongSender>;
+         NotListening, NotRoceV2, SendFailed, NoAnswer, HostSilent, WrongSender>;
 
 template <class Kind, class... Kinds>
 constexpr int index_in(List<Kinds...> /*list*/) {

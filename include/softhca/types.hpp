@@ -229,6 +229,8 @@ struct AdapterSpec {
   std::string netdev;
   /// How many virtual functions it can be given later. Never fewer than it starts with.
   std::uint8_t total_virtual_functions = 0;
+  /// If it is set, the device is called "HOST/DEVICE". A host's adapters stand together.
+  std::string host;
 
   /// Its devices, those that do not exist yet included.
   [[nodiscard]] std::uint32_t functions() const {

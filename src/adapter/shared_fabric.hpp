@@ -35,6 +35,9 @@ constexpr memory::Claim claim_on_srq(std::uint32_t adapter, Srqn srq) {
 
 inline constexpr std::size_t table_alignment = 4096;
 
+/// Of an adapter's host. Unless it is running, the adapter neither sends nor hears.
+enum class HostState : std::uint8_t { running, frozen, crashed };
+
 /// Only the fabric's owner writes what lies before `qps_to_attend`, apart from the ports' counters.
 struct AdapterState {
   std::uint8_t index;
@@ -44,6 +47,9 @@ struct AdapterState {
   std::uint8_t physical;
   /// How many the physical function has room for.
   std::uint8_t virtual_functions;
+  /// Hosts are counted from 0.
+  std::uint8_t host;
+  std::atomic<HostState> host_state;
   /// The low bits of a QPN, which are an index into `qps`. The same for a fabric's adapters.
   std::uint32_t qp_index_mask;
   Guid guid;
@@ -72,6 +78,10 @@ struct AdapterState {
   /// 0 for a physical function.
   [[nodiscard]] std::uint32_t function() const { return index - physical; }
   [[nodiscard]] bool is_virtual() const { return index != physical; }
+  [[nodiscard]] bool is_silent() const { return host_state.load() != HostState::running; }
+  [[nodiscard]] reasons::HostSilent silence() const {
+    return {index, host_state.load() == HostState::frozen};
+  }
   [[nodiscard]] bool has_port(std::uint32_t number) const {
     return number >= 1 && number <= port_count;
   }

@@ -21,6 +21,15 @@ class DeviceSet {
   constexpr void remove(std::size_t index) {
     hidden_[index % capacity / 4] |= static_cast<std::uint8_t>(1U << index % 4);
   }
+  constexpr void keep_only(const DeviceSet& others) {
+    for (std::size_t i = 0; i < hidden_.size(); ++i) hidden_[i] |= others.hidden_[i];
+  }
+  /// The lowest index that it has, or 0. It tells which host a program is on.
+  [[nodiscard]] constexpr std::uint32_t first() const {
+    std::uint32_t index = 0;
+    while (index < capacity && !has(index)) ++index;
+    return index % capacity;
+  }
 
   /// Fit for a file's name. Empty if it has them all.
   [[nodiscard]] std::string text() const {

@@ -285,6 +285,13 @@ Connection& ConnectionManager::create(const MadRoute& route, QpType type) {
                              .receive_psn = Psn(static_cast<std::uint32_t>(random_()))};
 }
 
+void ConnectionManager::forget_unowned(const DeviceSet& adapters) {
+  for (auto at = connections_.begin(); at != connections_.end();) {
+    Connection& connection = (at++)->second;
+    if (!connection.owner && adapters.has(connection.route.adapter)) erase(connection);
+  }
+}
+
 void ConnectionManager::erase(Connection& connection) {
   enter(connection, CmState::idle);
   connections_.erase(wire::CommId{connection.local_id});

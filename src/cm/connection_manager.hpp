@@ -8,6 +8,7 @@
 #include <tuple>
 #include <unordered_map>
 
+#include "base/device_set.hpp"
 #include "cm/connection.hpp"
 
 namespace softhca::cm {
@@ -67,6 +68,8 @@ class ConnectionManager {
   void disconnect(Connection& connection);
   /// Tells the peer what it must know, in any state. The reference is void afterwards.
   void release(Connection& connection);
+  /// Drops those of these adapters that have no owner, without a word to their peers.
+  void forget_unowned(const DeviceSet& adapters);
 
   /// A request that has no owner yet. Null if it has ended.
   Connection* unowned_request(wire::CommId id);

@@ -1,4 +1,5 @@
 // Address vectors that lead nowhere: LIDs, GIDs and their indices.
+#include "base/host_names.hpp"
 #include "diagnose/causes.hpp"
 
 namespace softhca::daemon {
@@ -119,6 +120,13 @@ Lines no_ethernet_route(const Scene& scene, adapter::Adapter& adapter, const ada
 
 }  // namespace
 
+std::string silent_host_cause(const Scene& scene, reasons::HostSilent silent) {
+  const std::string_view host = host_of_device(scene.core().adapters()[silent.adapter].name());
+  return say(silent.frozen ? "{} is frozen; 'softhca host {} resume' lets it go on"
+                           : "{} has crashed; 'softhca host {} boot' brings it back",
+             {host, host});
+}
+
 Lines address_cause(const Scene& scene, adapter::Adapter& adapter, const Address& address,
                     const Reason& reason, Qpn target) {
   using namespace reasons;
@@ -131,6 +139,7 @@ Lines address_cause(const Scene& scene, adapter::Adapter& adapter, const Address
   const auto above = reason.as<AboveLimit>();
   const auto invalid = reason.as<InvalidValue>();
 
+  if (const auto silent = reason.as<HostSilent>()) return {silent_host_cause(scene, *silent)};
   if (reason.is<PortDown>()) return {say("port {} {}", {name, inactivity_of(port)})};
   if (reason.is<GrhRequired>()) {
     return with(say("ah_attr.is_global is 0, and {} is RoCE, which needs a GRH: set it to 1, and "

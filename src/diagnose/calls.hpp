@@ -32,8 +32,8 @@ Verdict explain_refusal(const Scene& scene, ProcessId caller, adapter::Adapter& 
 
 // cm_failures.cpp
 
-Verdict explain_cm_call(const Scene& scene, const ucma::Device& cm, ByteView written,
-                        const Reason& reason);
+Verdict explain_cm_call(const Scene& scene, const ucma::Device& cm, ProcessId caller,
+                        ByteView written, const Reason& reason);
 Verdict explain_cm_event(const Scene& scene, const ucma::Device& cm,
                          const rdma_ucm_event_resp& event);
 /// What each of the process's ids is waiting for.

@@ -13,6 +13,7 @@ Lines key_cause(const Scene& scene, const Qp& bearer, const reasons::KeyRefused&
 
 // address_causes.cpp
 
+std::string silent_host_cause(const Scene& scene, reasons::HostSilent silent);
 /// Empty unless the reason is about the address. `target` is the QP that it is meant for, or 0.
 Lines address_cause(const Scene& scene, adapter::Adapter& adapter, const Address& address,
                     const Reason& reason, Qpn target = {});

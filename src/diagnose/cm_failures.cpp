@@ -53,8 +53,10 @@ const ucma::Context* find_context(const ucma::Device& cm, auto matches) {
 }
 
 const ucma::Context* listener_for(const ucma::Device& cm, const Id& id) {
+  const cm::HostTables* peer = id.host->peer_at(id.destination.address);
   return find_context(cm, [&](const ucma::Context& other) {
     return other.id->state == IdState::listening && other.id->space == id.space &&
+           other.id->host == (peer != nullptr ? peer : id.host) &&
            other.id->source.port == id.destination.port;
   });
 }
@@ -71,24 +73,27 @@ std::string listeners(const Scene& scene, const ucma::Device& cm) {
                      : "its listeners are " + list_of(all);
 }
 
-std::string served_addresses(const ucma::Device& cm) {
+std::string served_addresses(const cm::HostTables& host) {
   Lines addresses;
-  for (const GidEntry& entry : cm.host().addresses) {
+  for (const GidEntry& entry : host.addresses) {
     const std::string address = explain::address_text(entry.gid);
     if (std::ranges::find(addresses, address) == addresses.end()) addresses.push_back(address);
   }
   return "the adapters have this machine's addresses: " + list_of(addresses);
 }
 
-Lines reason_cause(const Scene& scene, const ucma::Device& cm, const Reason& reason) {
+Lines reason_cause(const Scene& scene, const ucma::Device& cm, const cm::HostTables& host,
+                   const Reason& reason) {
   using namespace reasons;
   if (reason.is<Injected>()) return injected_cause(scene, reason);
+  if (const auto silent = reason.as<HostSilent>()) return {silent_host_cause(scene, *silent)};
   Lines lines{describe(reason)};
   std::optional<std::uint16_t> taken;
   if (const auto used = reason.as<PortInUse>()) taken = used->port;
   if (const auto used = reason.as<PortOverlapsWildcard>()) taken = used->port;
   const ucma::Context* holder = find_context(cm, [&](const ucma::Context& context) {
-    return context.id->bound_service && context.id->source.port == taken;
+    return context.id->host == &host && context.id->bound_service &&
+           context.id->source.port == taken;
   });
   if (holder != nullptr) {
     lines.push_back(say("{} has {}", {scene.who(owner_of(*holder)), text_of(holder->id->source)}));
@@ -96,9 +101,9 @@ Lines reason_cause(const Scene& scene, const ucma::Device& cm, const Reason& rea
   if (reason.is<NoListener>()) lines.push_back(listeners(scene, cm));
   if (reason.is<ForeignAddress>() || reason.is<NotListening>() || reason.is<NoPortForAddress>() ||
       reason.is<AddressUnreachable>()) {
-    lines.push_back(served_addresses(cm));
+    lines.push_back(served_addresses(host));
     for (const mad::PortInfo& port : cm.network().ports()) {
-      if (port.active || lines.size() > 4) continue;
+      if (port.active || !host.devices.has(port.id.adapter) || lines.size() > 4) continue;
       lines.push_back(say("port {} is not active",
                           {port_name(scene.core().adapters()[port.id.adapter], port.id.number)}));
     }
@@ -183,14 +188,16 @@ std::string next_step_of(const Scene& scene, const ucma::Device& cm, const Id& i
 
 }  // namespace
 
-Verdict explain_cm_call(const Scene& scene, const ucma::Device& cm, ByteView written,
-                        const Reason& reason) {
+Verdict explain_cm_call(const Scene& scene, const ucma::Device& cm, ProcessId caller,
+                        ByteView written, const Reason& reason) {
   const std::uint32_t command = load_prefix<rdma_ucm_cmd_hdr>(written).cmd;
   // Clean-up code disconnects whether or not it has connected, and rdma_notify races by design.
   const bool harmless =
       command == RDMA_USER_CM_CMD_DISCONNECT || reason.is<reasons::AlreadyConnected>();
+  const ucma::Context* own =
+      find_context(cm, [&](const ucma::Context& context) { return owner_of(context) == caller; });
   return {{say("{} failed with {}", {call_of(command), error_name(reason.error_number())}),
-           reason_cause(scene, cm, reason)},
+           reason_cause(scene, cm, own != nullptr ? *own->id->host : cm.host(), reason)},
           harmless ? Tone::note : Tone::explanation};
 }
 
@@ -209,7 +216,7 @@ Verdict explain_cm_event(const Scene& scene, const ucma::Device& cm,
   Verdict verdict;
   Lines& cause = verdict.explanation.details;
   if (!context.failure.is<reasons::None>()) {
-    cause = reason_cause(scene, cm, context.failure);
+    cause = reason_cause(scene, cm, *id.host, context.failure);
   } else if (type == IdEventType::rejected) {
     verdict = rejection(scene, cm, context, event.status);
   } else if (status == -ETIMEDOUT) {

@@ -112,7 +112,7 @@ void Debugger::hear(const control::ExplainHeader& header, ByteView body,
       }
       const ByteView written = after<control::FailedCommand>(body);
       if (header.topic == Topic::failed_cm_call) {
-        return tell_caller(explain_cm_call(scene_, *cm_, written, reason));
+        return tell_caller(explain_cm_call(scene_, *cm_, header.process, written, reason));
       }
       if (index >= adapters.size()) return;
       return tell_caller(explain_verb(scene_, header.process, adapters[index], written, reason));

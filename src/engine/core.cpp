@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include "adapter/completion_ring.hpp"
+#include "adapter/qp_core.hpp"
 #include "engine/tap/tap_keeper.hpp"
 #include "engine/wire.hpp"
 #include "model/catalog.hpp"
@@ -49,6 +50,7 @@ Result<> Core::start() {
     SOFTHCA_LET(spec, model::complete(*function.adapter));
     AdapterState& state = fabric_.adapters()[adapters_.size()];
     state.index = static_cast<std::uint8_t>(adapters_.size());
+    state.host = function.host;
     state.model = *model::find(spec.model);
     state.physical = static_cast<std::uint8_t>(state.index - function.number);
     state.virtual_functions = static_cast<std::uint8_t>(spec.functions() - 1);
@@ -80,6 +82,16 @@ Instant Core::step(Instant now) {
   if (woken_) return now;
   return std::min({wire_due, taps_due, slots_due, timers_.empty() ? never : timers_.begin()->first,
                    chores_.empty() ? never : chores_.begin()->first});
+}
+
+void Core::set_host_state(std::uint8_t host, adapter::HostState state) {
+  for (adapter::Adapter& adapter : adapters_) {
+    if (adapter.state().host != host) continue;
+    if (adapter.state().host_state.exchange(state) != adapter::HostState::frozen) continue;
+    for (const auto& [index, qp] : adapter.qps) site_.attend(adapter.state(), qp->record());
+    woken_ = true;
+  }
+  ++fabric_.state().topology;
 }
 
 void Core::schedule(Instant when, std::function<void()> chore) {
@@ -131,6 +143,7 @@ void Core::attend(QpAddress qp, Instant now) {
   if (before) timers_.erase({before.mapped().deadline, qp});
   adapter::Adapter& adapter = adapters_[qp.first];
   if (!adapter.qps.contains(qp.second)) return;
+  if (adapter.state().host_state.load() == adapter::HostState::frozen) return;
   ++activity_;
   const Instant deadline = engine_->attend(adapter.state(), adapter.state().qps[qp.second], now);
   adapter.report_qp_events(qp.second);

@@ -85,6 +85,9 @@ class Core final : private Surroundings, private memory::Directory {
   /// Rises whenever a step has run a QP.
   [[nodiscard]] std::uint64_t activity() const { return activity_; }
 
+  /// The timers of a frozen host's QPs wait until it goes on.
+  void set_host_state(std::uint8_t host, adapter::HostState state);
+
   /// Has the first step from `when` on run `chore`, with no lock held.
   void schedule(Instant when, std::function<void()> chore);
 

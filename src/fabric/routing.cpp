@@ -160,7 +160,9 @@ Route depart(AdapterState& from, const Path& path, Reason& why, PortState least)
   }
   if (address.lid == permissive_lid && port.link_layer == LinkLayer::infiniband)
     route.from_lid = permissive_lid;
-  if (port.link.state < least) {
+  if (from.is_silent()) {
+    why = from.silence();
+  } else if (port.link.state < least) {
     why = reasons::PortDown{address.port};
   } else if (source != nullptr && (source->gid.empty() || gid_index >= port.gids.size())) {
     why = reasons::EmptyGidEntry{address.port, gid_index};
@@ -186,6 +188,11 @@ Route resolve(const adapter::SharedFabric& fabric, AdapterState& from, const Pat
           ? find_on_infiniband(fabric, port, address, route.to_lid, destination, failure)
           : find_on_ethernet(fabric, {&from, address.port}, address.global->destination,
                              port.gids[address.global->source_gid_index], destination, failure);
+  if (to.adapter != nullptr && to.adapter->is_silent()) {
+    route.reachable = false;
+    why = to.adapter->silence();
+    return route;
+  }
   route.reachable = to.adapter != nullptr && to.serves;
   if (!route.reachable) why = failure;
   if (to.adapter == nullptr && port.link_layer == LinkLayer::ethernet &&

@@ -83,6 +83,8 @@ Result<std::uint16_t> match_pkey(const PortRecord& port, const QpRecord& qp, Pke
 Result<std::uint16_t> admit(const adapter::SharedFabric& fabric, AdapterState& adapter,
                             QpRecord& qp, const Source& source) {
   const QpType type = qp.connection.parameters.type;
+  // No route leads there, but multicast and frames need none.
+  if (adapter.is_silent()) return refuse(adapter.silence());
   SOFTHCA_TRY(transport::check_state(qp.connection));
   if (!takes_from(type, source.type)) return refuse(reasons::ServiceMismatch{source.type, type});
   if (source.port != qp.port() && source.port != qp.alternate_path().address.port) {

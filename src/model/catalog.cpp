@@ -39,11 +39,18 @@ std::vector<Function> functions_of(const std::vector<AdapterSpec>& adapters) {
   std::array<unsigned, models.size()> counts{};
   for (const AdapterSpec& adapter : adapters) {
     const auto id = find(adapter.model);
+    std::uint8_t host = functions.empty() ? 0 : functions.back().host;
+    if (!functions.empty() && functions.back().adapter->host != adapter.host) {
+      ++host;
+      counts = {};
+    }
     for (unsigned number = 0; number < adapter.functions(); ++number) {
       Function& function = functions.emplace_back(Function{&adapter});
       function.number = static_cast<std::uint8_t>(number);
+      function.host = host;
       if (!id) continue;
-      function.name = get(*id).identity().device_prefix;
+      if (!adapter.host.empty()) function.name = adapter.host + "/";
+      function.name += get(*id).identity().device_prefix;
       function.name += std::to_string(counts[raw(*id)]++);
     }
   }

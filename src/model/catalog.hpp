@@ -25,10 +25,12 @@ Result<AdapterSpec> complete(const AdapterSpec& spec);
 /// One of a fabric's devices.
 struct Function {
   const AdapterSpec* adapter = nullptr;
-  /// As Linux would name it.
+  /// As Linux would name it, after "HOST/" if it has a host.
   std::string name;
   /// 0 for the physical function, which its virtual ones follow.
   std::uint8_t number = 0;
+  /// Counted from 0.
+  std::uint8_t host = 0;
 };
 
 /// In the order of their indexes. Adapters of unknown models have no name.

@@ -25,8 +25,7 @@ Device::Device(mad::Network& network, cm::HostTables& host, std::uint64_t seed)
 
 Result<Context*> Device::create(Channel& channel, std::uint64_t uid, cm::PortSpace space,
                                 QpType type) {
-  SOFTHCA_LET(id, cm_.create(space, type));
-  id->devices = channel.devices;
+  SOFTHCA_LET(id, cm_.create(space, type, channel.devices));
   Context& context = adopt(channel, *id);
   context.uid = uid;
   return &context;

@@ -38,13 +38,14 @@ Endpoint wildcard_like(const Endpoint& other) {
 RdmaCm::RdmaCm(Network& network, HostTables& host, IdObserver& observer, std::uint64_t seed)
     : network_(network), host_(host), observer_(observer), manager_(network, *this, seed) {}
 
-Result<Id*> RdmaCm::create(PortSpace space, QpType type) {
+Result<Id*> RdmaCm::create(PortSpace space, QpType type, const DeviceSet& devices) {
   SOFTHCA_LET(chosen, type_in(space, type));
   const auto number = id_numbers_.take();
   if (!number) return refuse(reasons::Exhausted{ObjectKind::cm_id, max_ids});
   Id& id = ids_[IdHandle{*number}];
   id.handle = IdHandle{*number};
-  id.host = &host_;
+  id.host = &host_.owner_of(devices.first());
+  id.devices = devices;
   id.space = space;
   id.type = chosen;
   return &id;
@@ -172,8 +173,10 @@ Result<> RdmaCm::resolve_address(Id& id, const Endpoint& source, const Endpoint&
 bool RdmaCm::aim_at_listener(Id& id) const {
   const PortInfo& own = network_.port(id.attachment->port);
   if (own.ethernet() || id.destination.family == Family::infiniband) return false;
-  const PortInfo* peer = port_of_listener(
-      network_, host_.ports.holders(id.service_of(id.destination)), own, id.destination.address);
+  const HostTables* other = id.host->peer_at(id.destination.address);
+  const auto holders =
+      (other != nullptr ? other : id.host)->ports.holders(id.service_of(id.destination));
+  const PortInfo* peer = port_of_listener(network_, holders, own, id.destination.address);
   if (peer == nullptr || id.destination.multicast()) return false;
   return std::exchange(id.attachment->destination, peer->gids.front().gid) !=
          peer->gids.front().gid;

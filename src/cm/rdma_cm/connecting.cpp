@@ -117,8 +117,8 @@ Result<> RdmaCm::disconnect(Id& id) {
 void RdmaCm::hand_to_listeners_port(Connection& connection, const wire::PathRecord& path) const {
   const PortInfo& reached = network_.port(connection.route.port());
   if (!reached.ethernet()) return;
-  const PortInfo* port =
-      port_of_listener(network_, host_.ports.holders(connection.service), reached, path.source);
+  const auto holders = host_of(connection).ports.holders(connection.service);
+  const PortInfo* port = port_of_listener(network_, holders, reached, path.source);
   if (port == nullptr || port == &reached) return;
   const GidType type = reached.gids[connection.route.address.global->source_gid_index].type;
   connection.route = route_along(*port, path, type).value_or(connection.route);
@@ -128,8 +128,9 @@ void RdmaCm::requested(Connection& connection, const CmRequest& request) {
   if (offer_to_listeners(connection, request)) return;
   if (early_.size() >= max_early) return turn_down(connection, RejectReason::invalid_service_id);
   // A server's next listener may be in another port space.
-  const bool in_sight = !host_.ports.holders(connection.service).empty() ||
-                        host_.served_ports.contains(static_cast<std::uint16_t>(connection.service));
+  const HostTables& host = host_of(connection);
+  const bool in_sight = !host.ports.holders(connection.service).empty() ||
+                        host.served_ports.contains(static_cast<std::uint16_t>(connection.service));
   early_.emplace(network_.now() + (in_sight ? server_grace : listener_grace),
                  Early{connection.local_id, request});
 }
@@ -138,7 +139,7 @@ bool RdmaCm::offer_to_listeners(Connection& connection, const CmRequest& request
   const auto header = wire::decode_ip_cm(request.offer.private_data);
   hand_to_listeners_port(connection, request.path);
   bool heard = false;
-  for (Id* id : host_.ports.holders(connection.service)) {
+  for (Id* id : host_of(connection).ports.holders(connection.service)) {
     if (!id->listens_on(connection.route.port())) continue;
     if (serves(*id, connection, header, request.path)) {
       const bool native = id->source.family == Family::infiniband;
@@ -182,6 +183,7 @@ bool RdmaCm::serves(const Id& listener, const Connection& connection,
   if (!own.wildcard_or_loopback()) return own.address == header->destination && same_family;
   if (!same_family && listener.keeps_to_family()) return false;
   // A loopback listener serves all of the machine's addresses, but only to the machine itself.
+  if (listener.host->peer_at(header->source) != nullptr) return own.wildcard();
   const PortInfo& port = network_.port(connection.route.port());
   return own.wildcard() || !port.ethernet() || port.find_gid(path.destination).has_value() ||
          listens_on_loopback(network_);
@@ -195,12 +197,11 @@ void RdmaCm::turn_down(Connection& connection, RejectReason reason) {
 void RdmaCm::admit(Id& listener, Connection& connection, const CmRequest& request,
                    const std::optional<IpCmHeader>& header) {
   if (listener.waiting.size() >= max_waiting) return turn_down(connection, RejectReason::consumer);
-  const auto created = create(listener.space, connection.type);
+  const auto created = create(listener.space, connection.type, listener.devices);
   if (!created) return turn_down(connection, RejectReason::consumer);
 
   Id& id = **created;
   const wire::PathRecord& path = request.path;
-  id.devices = listener.devices;
   id.state = IdState::connecting;
   take_addresses(id, path, header);
   id.attachment = {connection.route.port(), path.source, path.destination, path.pkey};

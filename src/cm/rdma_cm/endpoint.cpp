@@ -1,6 +1,10 @@
 // The kinds of addresses.
 #include "cm/rdma_cm/endpoint.hpp"
 
+#include <algorithm>
+
+#include "base/host_names.hpp"
+
 namespace softhca::cm {
 namespace {
 
@@ -21,7 +25,10 @@ std::string_view name_of(PortSpace space) {
 bool Endpoint::wildcard() const { return address == wildcard_address(family); }
 
 bool Endpoint::loopback() const {
-  if (family != Family::infiniband && address.ipv4()) return address.bytes[first_ipv4_byte] == 127;
+  if (family != Family::infiniband && address.ipv4()) {
+    const std::uint8_t* ipv4 = &address.bytes[first_ipv4_byte];
+    return ipv4[0] == 127 && !std::equal(loopback_prefix.begin(), loopback_prefix.end(), ipv4);
+  }
   return address == loopback_address(family);
 }
 

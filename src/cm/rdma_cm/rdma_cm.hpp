@@ -40,11 +40,13 @@ class RdmaCm : private CmConsumer {
 
   RdmaCm(Network& network, HostTables& host, IdObserver& observer, std::uint64_t seed);
 
-  /// Only the IB space lets the caller choose the type.
-  Result<Id*> create(PortSpace space, QpType type);
+  /// Only the IB space lets the caller choose the type. The id is on the host of its `devices`.
+  Result<Id*> create(PortSpace space, QpType type, const DeviceSet& devices = {});
   void destroy(Id& id);
   /// Ends all that the ids on this adapter do, and tells them. It can still send meanwhile.
   void remove_adapter(std::uint32_t index);
+  /// After a crash, once the host's ids have gone: no peer must hear of them after the next boot.
+  void forget_connections(const HostTables& host) { manager_.forget_unowned(host.devices); }
 
   Result<> set_reuse_address(Id& id, bool reuse);
   Result<> set_family_only(Id& id, bool only);
@@ -81,6 +83,7 @@ class RdmaCm : private CmConsumer {
   }
 
   [[nodiscard]] const std::unordered_map<IdHandle, Id>& ids() const { return ids_; }
+  /// The first.
   [[nodiscard]] const HostTables& host() const { return host_; }
   [[nodiscard]] std::size_t connection_count() const { return manager_.size(); }
 
@@ -99,6 +102,10 @@ class RdmaCm : private CmConsumer {
   void hand_to_listeners_port(Connection& connection, const wire::PathRecord& path) const;
   static Qkey qkey_of(const Id& id);
 
+  /// The one that a request has come to.
+  [[nodiscard]] HostTables& host_of(const Connection& connection) const {
+    return host_.owner_of(connection.route.adapter);
+  }
   void requested(Connection& connection, const CmRequest& request) override;
   void changed(Connection& connection, const CmEvent& event) override;
   /// False if nobody listens, and the request is as it was.
@@ -114,7 +121,7 @@ class RdmaCm : private CmConsumer {
   IdEvent datagram_reply(Id& id, const Connection& connection, const CmEvent& event);
 
   Network& network_;
-  /// The one host of all ports, and so of each new id and each request that arrives.
+  /// The first, which leads to the others.
   HostTables& host_;
   IdObserver& observer_;
   ConnectionManager manager_;

@@ -108,8 +108,38 @@ Result<Resolution> resolve_remote(const Network& network, const Id& id) {
   return Resolution{{.port = port->id, .source = *source, .destination = destination}, *source};
 }
 
+/// To another of the fabric's hosts, by a kind of port that both have.
+Result<Resolution> resolve_peer(const Network& network, const Id& id, const HostTables& peer) {
+  const Gid& destination = id.destination.address;
+  if (peer.crashed) {
+    return refuse(reasons::HostSilent{static_cast<std::uint8_t>(peer.devices.first()), false});
+  }
+  const auto peers_port = [&](const PortInfo& own) {
+    return best_port(network, [&](const PortInfo& port) {
+      return peer.devices.has(port.id.adapter) && port.link_layer == own.link_layer && port.active;
+    });
+  };
+  const PortInfo* port = best_own_port(network, id, [&](const PortInfo& own) {
+    return (!id.attachment || own.id == id.attachment->port) && serves_space(own, id) &&
+           own.active && peers_port(own) != nullptr;
+  });
+  const auto like = std::ranges::find_if(id.host->addresses, [&](const GidEntry& row) {
+    return row.gid.ipv4() == destination.ipv4();
+  });
+  if (port == nullptr || id.source.loopback() || like == id.host->addresses.end()) {
+    return refuse(reasons::AddressUnreachable{destination});
+  }
+  return Resolution{{.port = port->id,
+                     .source = port->ethernet() ? like->gid : first_gid(*port),
+                     .destination = port->ethernet() ? destination : first_gid(*peers_port(*port))},
+                    like->gid};
+}
+
 Result<Resolution> resolve_ip(const Network& network, const Id& id) {
   const Endpoint& destination = id.destination;
+  if (const HostTables* peer = id.host->peer_at(destination.address)) {
+    return resolve_peer(network, id, *peer);
+  }
   if (has_remote_destination(network, id)) return resolve_remote(network, id);
   Endpoint source = id.source;
   if (source.wildcard()) {
@@ -177,7 +207,7 @@ bool listens_on_loopback(const Network& network) {
 bool has_remote_destination(const Network& network, const Id& id) {
   const Endpoint& end = id.destination;
   if (end.family == Family::infiniband || end.wildcard() || end.multicast() ||
-      id.host->has_address(end.address))
+      id.host->has_address(end.address) || id.host->peer_at(end.address) != nullptr)
     return false;
   return !end.loopback() || (end.family == Family::ipv4 && listens_on_loopback(network));
 }

@@ -157,6 +157,7 @@ string words(PortDown r) { return format("port {} is down", r.port); }
 string words(NoRoute r) {
   return format("no active port has LID {} and GID {}", raw(r.lid), explain::text_of(r.gid));
 }
+string words(HostSilent r) { return r.frozen ? "the host is frozen" : "the host has crashed"; }
 string words(RouteBroken r) {
   if (r.switch_lid == Lid{}) return format("no cable or route leads to LID {}", raw(r.lid));
   if (r.port == UINT8_MAX) {

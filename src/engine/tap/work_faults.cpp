@@ -52,6 +52,8 @@ Result<> check_verb(const Engine& engine, fabric::Verb verb, const AdapterState*
   if (!is_tapped(engine.fabric(), Tap::verbs)) return {};
   fabric::Occasion occasion{.tap = Tap::verbs, .verb = verb};
   if (adapter != nullptr) occasion.place = queues::place_of(*adapter, 0);
+  // These calls are a host's, and no device's.
+  if (name_of(verb).starts_with("rdma_")) occasion.place.host_adapters = 1;
   if (qp) occasion.qp = raw(*qp);
   return queues::refuse_if_struck(engine, occasion);
 }

@@ -1,6 +1,7 @@
 // Which keys each kind of fault takes, and where in a spec a mistake lies.
 #include <algorithm>
 
+#include "base/host_names.hpp"
 #include "base/text.hpp"
 #include "fabric/faults/words.hpp"
 
@@ -33,11 +34,12 @@ enum class Key : std::uint8_t {
   error,
   jitter,
   by,
+  host,
 };
 
-constexpr std::array<std::string_view, 15> key_names{
+constexpr std::array<std::string_view, 16> key_names{
     "device", "port",   "peer",  "qp",  "cq",    "type",   "opcode", "nth",
-    "count",  "chance", "after", "for", "errno", "jitter", "by"};
+    "count",  "chance", "after", "for", "errno", "jitter", "by",     "host"};
 constexpr std::array<std::string_view, 10> opcode_names{
     "send",          "write",           "read", "atomic", "flush",
     "read-response", "atomic-response", "ack",  "nak",    "recv"};
@@ -57,7 +59,7 @@ struct Form {
 
 constexpr Form form_of(FaultKind kind) {
   using enum Key;
-  constexpr unsigned where = set_of(device, port, after);
+  constexpr unsigned where = set_of(host, device, port, after);
   constexpr unsigned requests = where | set_of(qp, type, opcode, nth);
   constexpr unsigned packets = requests | set_of(peer, count, lasts);
   switch (kind) {
@@ -69,7 +71,7 @@ constexpr Form form_of(FaultKind kind) {
     case FaultKind::rate: return {"1Gbit", packets};
     case FaultKind::partition: return {"", where | set_of(peer, lasts)};
     case FaultKind::fail:
-      return {"reg_mr", set_of(device, qp, nth, count, chance, after, lasts, error)};
+      return {"reg_mr", set_of(host, device, qp, nth, count, chance, after, lasts, error)};
     case FaultKind::status: return {"REM_ACCESS_ERR", requests | set_of(count, chance, lasts)};
     case FaultKind::qp_error: return {"", requests | set_of(count)};
     case FaultKind::cq_overrun: return {"", requests | set_of(count, cq)};
@@ -136,6 +138,7 @@ class Parser {
     const std::vector<std::string_view> terms = split(text_, ',');
     SOFTHCA_TRY(parse_kind(Term(terms.front())));
     for (const std::string_view term : std::span(terms).subspan(1)) SOFTHCA_TRY(note(Term(term)));
+    if (has(Key::host)) SOFTHCA_TRY(parse_host(value_of(Key::host), spec_.place));
     // In the keys' own order, so that the device is known before its port.
     for (std::size_t key = 0; key < given_.size(); ++key) {
       if (given_[key]) SOFTHCA_TRY(parse_value(Key(key), value_of(Key(key))));
@@ -196,6 +199,7 @@ class Parser {
     const bool of_packets = affects_packets(spec_.kind);
     const unsigned of_receives = spec_.kind == FaultKind::status ? bit_for(OpcodeClass::recv) : 0;
     switch (key) {
+      case Key::host: return {};
       case Key::device: return parse_place(value, false, spec_.place);
       case Key::peer: return parse_place(value, true, spec_.peer);
       case Key::port:
@@ -224,21 +228,58 @@ class Parser {
     return {};
   }
 
-  /// DEVICE or DEVICE:PORT.
+  [[nodiscard]] std::vector<std::string_view> host_names() const {
+    std::vector<std::string_view> names;
+    for (const DeviceName& device : devices_) names.push_back(host_of_device(device.name));
+    names.erase(std::unique(names.begin(), names.end()), names.end());
+    std::erase(names, "");
+    return names;
+  }
+
+  Outcome<> parse_host(std::string_view text, Place& place) const {
+    if (devices_.empty()) return {};
+    const std::vector<std::string_view> names = host_names();
+    if (names.empty()) return complain("this fabric has no hosts; 'run --hosts N' makes some");
+    const auto index = find_word(text, names);
+    if (!index) return refuse(unknown("host", text, names));
+    const auto on_host = [&](const DeviceName& device) {
+      return host_of_device(device.name) == names[*index];
+    };
+    place.adapter =
+        static_cast<std::int16_t>(std::ranges::find_if(devices_, on_host) - devices_.begin());
+    place.host_adapters = static_cast<std::uint16_t>(std::ranges::count_if(devices_, on_host));
+    return {};
+  }
+
+  /// DEVICE or DEVICE:PORT, on the host that `place` is if it is one. A peer may be a HOST.
   Outcome<> parse_place(std::string_view text, bool may_be_network, Place& place) {
     if (may_be_network && text == "network") {
       place.adapter = Place::network;
       return {};
     }
     const std::string_view name = text.substr(0, text.find(':'));
-    const auto found = std::ranges::find(devices_, name, &DeviceName::name);
-    if (found == devices_.end() && !devices_.empty()) {
+    const bool has_hosts = !host_names().empty();
+    if (may_be_network && has_hosts && host_of_device(name).empty()) {
+      SOFTHCA_TRY(parse_host(name, place));
+    } else {
+      const auto choices =
+          place.is_host() ? devices_.subspan(place.adapter, place.host_adapters) : devices_;
+      const bool short_names = place.is_host() && host_of_device(name).empty();
       std::vector<std::string_view> names;
-      for (const DeviceName& device : devices_) names.emplace_back(device.name);
-      if (may_be_network) names.emplace_back("network");
-      return refuse(unknown("device", name, names));
+      for (const DeviceName& device : choices) {
+        names.push_back(short_names ? name_on_host(device.name) : std::string_view(device.name));
+      }
+      const auto found = std::ranges::find(names, name);
+      if (found == names.end() && !devices_.empty()) {
+        if (has_hosts && !place.is_host() && host_of_device(name).empty()) {
+          return complain("say which host's device is meant, with 'host'");
+        }
+        if (may_be_network && !has_hosts) names.emplace_back("network");
+        return refuse(unknown("device", name, names));
+      }
+      place = {
+          static_cast<std::int16_t>(choices.data() - devices_.data() + (found - names.begin()))};
     }
-    place.adapter = static_cast<std::int16_t>(found - devices_.begin());
     if (name == text) return {};
     const std::string_view port = at(text.substr(name.size() + 1));
     if (spec_.kind == FaultKind::fail) return complain(kind_name() + " takes no port");
@@ -247,7 +288,7 @@ class Parser {
 
   Outcome<> parse_port(std::string_view text, Place& place) const {
     if (devices_.empty()) return set(place.port, parse_number("a port", text, 1, UINT8_MAX));
-    if (place.adapter != Place::anywhere) {
+    if (place.adapter != Place::anywhere && !place.is_host()) {
       const DeviceName& device = devices_[place.adapter];
       return set(place.port, parse_number("a port of " + device.name, text, 1, device.ports));
     }
@@ -286,6 +327,9 @@ class Parser {
     if (has(Key::cq) &&
         (has(Key::nth) || has(Key::qp) || has(Key::type) || spec_.place.port != 0)) {
       return refuse_key(Key::cq, "goes with 'device' and 'after' only");
+    }
+    if (spec_.kind == FaultKind::partition && spec_.peer.is_host() && spec_.peer == spec_.place) {
+      return refuse_key(Key::peer, "names the same host");
     }
     if (spec_.kind == FaultKind::fail) SOFTHCA_TRY(check_verb());
     if (spec_.jitter > spec_.time) return refuse_key(Key::jitter, "cannot exceed the delay");

@@ -109,7 +109,7 @@ constexpr std::uint16_t bit_for(auto member) {
   return static_cast<std::uint16_t>(1U << raw(member));
 }
 
-/// An adapter by its index, and one of its ports or all of them.
+/// An adapter by its index, or all of a host's; and one of the ports or all of them.
 struct Place {
   static constexpr std::int16_t anywhere = -1;
   /// Another machine.
@@ -117,9 +117,15 @@ struct Place {
 
   std::int16_t adapter = anywhere;
   PortNumber port = 0;
+  /// If it is a host: how many adapters that has, from `adapter` on.
+  std::uint16_t host_adapters = 0;
 
+  [[nodiscard]] bool is_host() const { return host_adapters != 0; }
   [[nodiscard]] bool includes(Place other) const {
-    return (adapter == anywhere || adapter == other.adapter) && (port == 0 || port == other.port);
+    const bool has_adapter =
+        is_host() ? other.adapter >= adapter && other.adapter < adapter + host_adapters
+                  : adapter == anywhere || (adapter == other.adapter && !other.is_host());
+    return has_adapter && (port == 0 || port == other.port);
   }
   bool operator==(const Place&) const = default;
 };
@@ -162,7 +168,7 @@ struct FaultSpec {
 inline constexpr std::size_t max_fault_text = 255;
 inline constexpr std::size_t max_faults = 64;
 
-/// A device that a spec may name. Its place in the list is its index.
+/// A device that a spec may name, perhaps as "HOST/DEVICE". Its place in the list is its index.
 struct DeviceName {
   std::string name;
   PortNumber ports = 0;

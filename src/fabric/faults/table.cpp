@@ -67,6 +67,11 @@ bool Rule::covers(const Occasion& occasion, Instant now) const {
     return spec.place.includes(one) && spec.peer.includes(other);
   };
   if (spec.kind == FaultKind::partition) {
+    // A host that is cut off still reaches itself.
+    const auto holds_both = [&](Place side) {
+      return side.is_host() && side.includes(occasion.place) && side.includes(occasion.peer);
+    };
+    if (holds_both(spec.place) || holds_both(spec.peer)) return false;
     return joins(occasion.place, occasion.peer) || joins(occasion.peer, occasion.place);
   }
   if (spec.kind == FaultKind::fail &&

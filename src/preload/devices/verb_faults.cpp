@@ -2,8 +2,10 @@
 
 #include <rdma/rdma_user_cm.h>
 
+#include "base/device_set.hpp"
 #include "engine/tap/work_faults.hpp"
 #include "fabric/tap_state.hpp"
+#include "preload/environment.hpp"
 
 namespace softhca::preload::verb_faults {
 namespace {
@@ -98,7 +100,9 @@ Result<> check(Session& session, const OpenFile& file, const uverbs::Request& re
 
 Result<> check_cm(Session& session, std::uint32_t command) {
   const std::optional<Verb> verb = cm_verb_of(command);
-  return verb ? check_verb(session.engine(), *verb, nullptr) : Result<>{};
+  if (!verb || !is_tapped(session.engine().site().fabric, fabric::Tap::verbs)) return {};
+  const std::uint32_t on_this_host = DeviceSet::from_text(device_view()).first();
+  return check_verb(session.engine(), *verb, &session.adapter(on_this_host));
 }
 
 bool any_on_data_path(Session& session) {
