@@ -17,7 +17,7 @@ struct CompletionContext {
   /// For a receive on an XRC target.
   std::optional<Srqn> srq;
   std::optional<std::uint64_t> timestamp;
-  /// The QP's `completion_handle`.
+  /// The QP's `completion_handle`, or its XRC SRQ's.
   std::uint64_t handle = 0;
   bool from_srq = false;
 };
@@ -65,6 +65,11 @@ class Codec {
   /// How many of the `produced` entries the consumer has not taken.
   [[nodiscard]] virtual std::uint32_t completions_unread(const RingView& ring,
                                                          std::uint32_t produced) const = 0;
+  /// The same by the index in its last request for notification, if that has one.
+  [[nodiscard]] virtual std::uint32_t completions_unread_when_armed(const RingView& ring,
+                                                                    std::uint32_t produced) const {
+    return completions_unread(ring, produced);
+  }
   /// The last store hands the entry over.
   virtual void write_completion(const RingView& ring, std::uint32_t index,
                                 const transport::Cqe& cqe,

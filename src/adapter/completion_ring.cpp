@@ -60,8 +60,8 @@ CqNews CompletionRing::arm(Notify notify) {
 CqNews CompletionRing::raise_arming(Notify notify) {
   if (!ring_ || notify == Notify::none) return CqNews::none;
   cq_.armed = std::max(cq_.armed, notify);
-  const std::uint32_t unannounced =
-      std::min(codec_.completions_unread(ring_, cq_.produced), cq_.produced - cq_.notified_until);
+  const std::uint32_t unannounced = std::min(
+      codec_.completions_unread_when_armed(ring_, cq_.produced), cq_.produced - cq_.notified_until);
   const std::uint32_t since_cause = notify == Notify::any ? 0 : cq_.produced - cq_.solicited_until;
   return since_cause < unannounced ? fire_cq_event(adapter_, cq_) : CqNews::none;
 }
@@ -82,8 +82,7 @@ void CompletionRing::void_entries_of(const QpRecord& qp, QpEnd end) {
 
 Result<> CompletionRing::resize(const CqLayout& layout, const RingView& to) {
   if (!ring_ || !to) return refuse(reasons::SystemError{ENOMEM});
-  SOFTHCA_TRY(at_most(Quantity::cq_entries, codec_.completions_unread(ring_, cq_.produced),
-                      layout.capacity));
+  SOFTHCA_TRY(at_most(Quantity::cq_entries, unread(), layout.capacity));
   const std::uint32_t produced = codec_.switch_completions(ring_, to, cq_.produced);
   cq_.solicited_until += produced - cq_.produced;
   cq_.notified_until += produced - cq_.produced;

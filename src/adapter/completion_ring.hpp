@@ -25,7 +25,8 @@ CqNews append_cqe(const AnyCodec& codec, AdapterState& adapter, CqRecord& cq, co
   const std::uint32_t index = cq.produced;
   if (cq.room == 0) [[unlikely]] {
     if (!cq.overrun.load()) {
-      cq.room = cq.capacity - std::min(codec.completions_unread(ring, index), cq.capacity);
+      const std::uint32_t unread = cq.ignores_overrun ? 0 : codec.completions_unread(ring, index);
+      cq.room = cq.capacity - std::min(unread, cq.capacity);
     }
     if (cq.room == 0) {
       if (receiver != nullptr) receiver->receiving.hold.store(hold);
@@ -78,7 +79,7 @@ class CompletionRing {
   explicit operator bool() const { return locked_ && ring_; }
 
   [[nodiscard]] std::uint32_t unread() const {
-    return codec_.completions_unread(ring_, cq_.produced);
+    return cq_.ignores_overrun ? 0 : codec_.completions_unread(ring_, cq_.produced);
   }
   /// As on hardware, entries that are unread and have caused no event yet cause one now.
   CqNews arm(Notify notify);

@@ -59,6 +59,8 @@ struct Identity {
   /// The most that it can have, and the PCI device id that they show.
   std::uint8_t virtual_functions = 0;
   std::uint16_t virtual_pci_device = 0;
+  /// Its provider fills in an ibv_cq_ex before the command that creates it, and not after.
+  bool presets_extended_calls = false;
 };
 
 struct Limits {
@@ -99,7 +101,10 @@ struct Limits {
   bool placement = false;
   /// Each of its provider's CQs has the room of an ibv_cq_ex.
   bool extended_cqs = false;
+  /// Each of its QPs has the room of an ibv_qp_ex, which is zero unless the program asked for one.
+  bool extended_qps = false;
   bool cq_moderation = false;
+  bool ignorable_overrun = false;
   /// The most work queues in an indirection table; 0 if it has neither.
   std::uint32_t indirection_entries = 0;
 
@@ -107,6 +112,9 @@ struct Limits {
     return raw(type) < 32 && (qp_types >> raw(type) & 1) != 0;
   }
 };
+
+/// IBV_QPT_DRIVER: the provider's part of the command says what it is.
+inline constexpr QpType drivers_own_qp_type{0xff};
 
 /// What creating a QP asks of its queues.
 struct QpShape {
@@ -150,6 +158,7 @@ class Device {
 
   // The provider's private parts of commands and responses.
 
+  [[nodiscard]] virtual Result<> check_context(ByteView /*data*/) const { return {}; }
   [[nodiscard]] virtual Bytes context_data() const = 0;
   [[nodiscard]] virtual Bytes device_data() const = 0;
   [[nodiscard]] virtual Bytes object_data(ObjectKind kind, std::uint32_t number) const = 0;
@@ -159,7 +168,16 @@ class Device {
                                                            ByteView data) const = 0;
   [[nodiscard]] virtual Result<SrqLayout> srq_layout(std::uint32_t requests, std::uint32_t segments,
                                                      ByteView data) const = 0;
+  [[nodiscard]] virtual Result<QpType> driver_qp_type(ByteView /*data*/) const {
+    return refuse(reasons::Unsupported{Quantity::qp_type, raw(drivers_own_qp_type)});
+  }
+  /// A command's shape, with the driver's own type named.
+  [[nodiscard]] Result<QpShape> shape_in(QpShape shape, ByteView data) const {
+    if (shape.type != drivers_own_qp_type) return shape;
+    return driver_qp_type(data).map([&](QpType type) { return shape.type = type, shape; });
+  }
   [[nodiscard]] virtual Result<QpLayout> qp_layout(const QpShape& shape, ByteView data) const = 0;
+  [[nodiscard]] virtual Bytes modified_qp_data(Qpn /*number*/) const { return {}; }
   /// Whether the provider registers this region only to name a ring by its key.
   [[nodiscard]] virtual bool registers_ring(std::uint64_t /*iova*/, Access /*access*/,
                                             ByteView /*data*/) const {
@@ -206,6 +224,8 @@ class Device {
   // Doorbells: the pages that the provider maps from the device file.
 
   [[nodiscard]] virtual std::size_t doorbell_bytes() const = 0;
+  /// Fills in what the provider reads there.
+  virtual void prepare_pages(std::byte* /*pages*/) const {}
   /// What has been rung since the last call.
   virtual Doorbells take_doorbells(std::byte* pages) const = 0;
   /// Where in the pages a ring's record lies, if it is a doorbell; never in the first page.

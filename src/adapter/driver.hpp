@@ -89,6 +89,8 @@ struct DriverQpOptions {
   /// As the consumer asked, neither checked nor rounded. Never an XRC target.
   QpShape shape;
   bool large_send = false;
+  /// The link layer of the adapter's first port.
+  bool ethernet = false;
   // All made by the same driver, and they outlive the QP.
   DriverCq* send_cq = nullptr;
   DriverCq* receive_cq = nullptr;

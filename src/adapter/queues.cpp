@@ -38,6 +38,9 @@ Result<> CompletionQueue::create(const CqOptions& options) {
   if (options.timestamps && !adapter().limits().timestamps) {
     return refuse(reasons::Unsupported{Quantity::flags, 1});
   }
+  if (options.ignore_overrun && !adapter().limits().ignorable_overrun) {
+    return refuse(reasons::Unsupported{Quantity::flags, 2});
+  }
   if (options.layout.arm_record != 0) {
     Ring asking = options.layout.ring;
     asking.unshared = context().unshared;
@@ -59,6 +62,7 @@ Result<> CompletionQueue::create(const CqOptions& options) {
   cq.arm_record = options.layout.arm_record;
   cq.owner = context().owner();
   cq.timestamps = options.timestamps;
+  cq.ignores_overrun = options.ignore_overrun;
   cq.user_handle = options.user_handle;
   cq.channel = channel_ ? channel_->id() : ChannelId::none;
   adapter().cqs.emplace(number(), this);
@@ -114,6 +118,7 @@ Result<> SharedReceiveQueue::create(const SrqOptions& options) {
     cq_->record().takes_receives = true;
   }
   srq.ring = layout_.ring;
+  srq.completion_handle = layout_.completion_handle;
   srq.live.store(true);
   adapter().srqs.emplace(number(), this);
   return {};

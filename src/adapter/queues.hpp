@@ -20,6 +20,7 @@ struct CqOptions {
   CqLayout layout;
   std::shared_ptr<CompletionChannel> channel;
   bool timestamps = false;
+  bool ignore_overrun = false;
   std::uint64_t user_handle = 0;
 };
 

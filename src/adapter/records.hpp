@@ -239,6 +239,8 @@ struct alignas(64) CqRecord {
   /// The turn of the last receive slot whose CQE has come here.
   std::uint32_t last_slot;
   std::atomic<std::uint32_t> offers_passed;
+  /// Its consumer need not say what it has read, so there is always room.
+  bool ignores_overrun;
 
   // Senders read these, also while the consumer writes the CQEs itself.
   /// Held from before a peer can see a request until its CQE is here. See link/reply_order.hpp.
@@ -269,6 +271,7 @@ struct alignas(64) SrqRecord {
   XrcDomainNumber xrc_domain;
   Cqn cq;
   Ring ring;
+  std::uint32_t completion_handle;
 
   alignas(64) SharedLock lock;
   std::uint32_t posted;

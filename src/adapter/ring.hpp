@@ -55,6 +55,8 @@ struct RingView {
   std::uint32_t count = 0;
   std::uint8_t log_stride = 0;
   std::uint8_t detail = 0;
+  /// Of a send queue: its QP's port is Ethernet.
+  bool ethernet = false;
   /// What the codec remembers between calls, for rings in which an index alone finds no entry.
   /// It starts as zero, and only the holder of the ring's lock has it.
   std::uint64_t* notes = nullptr;
@@ -112,6 +114,8 @@ struct QpLayout {
   std::optional<Lkey> region;
   /// What its completions call it, where that is not its number.
   std::uint64_t completion_handle = 0;
+  /// Of a DC target.
+  std::uint64_t access_key = 0;
 };
 
 struct SrqLayout {
@@ -119,6 +123,8 @@ struct SrqLayout {
   std::uint32_t requests = 0;
   std::uint32_t segments = 0;
   std::optional<Lkey> region;
+  /// What the completions of an XRC SRQ call it, where that is not its number.
+  std::uint32_t completion_handle = 0;
 };
 
 struct CqLayout {

@@ -45,7 +45,8 @@ class WithUnsharedRings final : public Formats {
   [[nodiscard]] std::optional<Opcode> posted_opcode(const RingView& ring,
                                                     std::uint32_t index) const override {
     return with_record(ring, [&](const RingView& view) {
-      if (view.unshared.entries != 0) read_entries(view, index, 1);
+      // An opcode can depend on the next entry too.
+      if (view.unshared.entries != 0) read_entries(view, index, 2);
       return Formats::posted_opcode(view, index);
     });
   }
@@ -79,13 +80,19 @@ class WithUnsharedRings final : public Formats {
 
   void clear_completions(const RingView& ring, std::uint32_t index) const override {
     read_entries(ring, 0, ring.count);
-    Formats::clear_completions(ring, index);
+    Formats::clear_completions(FreshRecord(ring).view(), index);
     write_entries(ring, 0, ring.count);
   }
   [[nodiscard]] std::uint32_t completions_unread(const RingView& ring,
                                                  std::uint32_t produced) const override {
     return with_record(
         ring, [&](const RingView& view) { return Formats::completions_unread(view, produced); });
+  }
+  [[nodiscard]] std::uint32_t completions_unread_when_armed(const RingView& ring,
+                                                            std::uint32_t produced) const override {
+    return with_record(ring, [&](const RingView& view) {
+      return Formats::completions_unread_when_armed(view, produced);
+    });
   }
   void write_completion(const RingView& ring, std::uint32_t index, const transport::Cqe& cqe,
                         const CompletionContext& context) const override {

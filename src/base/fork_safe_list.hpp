@@ -11,6 +11,10 @@ template <class Value>
 class ForkSafeList {
  public:
   class Node {
+   public:
+    [[nodiscard]] const Value& value() const { return value_; }
+
+   private:
     friend ForkSafeList;
     Value value_;
     std::atomic<bool> live_;

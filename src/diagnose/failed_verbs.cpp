@@ -366,7 +366,8 @@ Verdict explain_verb(const Scene& scene, ProcessId caller, adapter::Adapter& ada
   if (inquiry.cause.empty()) inquiry.cause = general_cause(adapter, reason);
   // Libraries find out in this way which commands the kernel knows, and fall back on older ones.
   const auto lacking = reason.as<Unsupported>();
-  if (lacking && lacking->what == Quantity::command) inquiry.tone = Tone::note;
+  const bool opens = command && std::holds_alternative<uverbs::GetContext>(command->request);
+  if (lacking && (opens || lacking->what == Quantity::command)) inquiry.tone = Tone::note;
   return {
       {say("{}{} failed with {}", {verb_of(load_prefix<ib_uverbs_cmd_hdr>(written).command),
                                    inquiry.arguments.empty() ? "" : "(" + inquiry.arguments + ")",

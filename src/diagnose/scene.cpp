@@ -103,7 +103,9 @@ std::uint32_t completions_unread(adapter::Adapter& adapter, adapter::Cqn cq) {
   const adapter::CqRecord& record = adapter.state().cq(cq);
   const adapter::RingView view = adapter.site().view(record.owner, record.ring);
   const std::uint32_t unread =
-      view ? adapter.model().codec().completions_unread(view, record.produced) : 0;
+      view && !record.ignores_overrun
+          ? adapter.model().codec().completions_unread(view, record.produced)
+          : 0;
   // More means that the consumer has overtaken the count that was read.
   return unread <= record.capacity ? unread : 0;
 }

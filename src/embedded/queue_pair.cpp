@@ -148,6 +148,7 @@ Result<QueuePair> ProtectionDomain::create_qp(const QpOptions& options) const {
   SOFTHCA_LET(queues, device.driver->make_qp(
                           {.shape = {options.type, capacity, srq != nullptr},
                            .large_send = options.large_send,
+                           .ethernet = device.adapter.ports().front().ethernet(),
                            .send_cq = send_cq->queue.get(),
                            .receive_cq = receive_cq != nullptr ? receive_cq->queue.get() : nullptr,
                            .srq = srq != nullptr ? srq->queue.get() : nullptr}));

@@ -138,9 +138,14 @@ Result<> Subnet::add_switch(const SwitchSpec& spec) {
                        .multicast_capacity = adapter::SwitchRecord::multicast_capacity};
   added.pkeys.resize(switch_pkeys);
   added.pkeys[0] = default_pkey;
+  // It holds no adapter back.
+  std::uint8_t speed = fdr;
+  for (const adapter::Adapter& adapter : hardware_) {
+    speed = std::max(speed, adapter.model().identity().infiniband_speed);
+  }
   for (unsigned number = 0; number <= spec.ports; ++number) {
     added.ports.push_back({.address = address.sibling(static_cast<PortNumber>(number)),
-                           .info = fresh_port(fdr, Mtu::bytes_4096)});
+                           .info = fresh_port(speed, Mtu::bytes_4096)});
   }
   // A base port 0 has no link to wait for.
   wire::PortInfo& own = added.ports[0].info;

@@ -3,6 +3,16 @@
 #include "transport/ud/responder.hpp"
 
 namespace softhca::link {
+namespace {
+
+transport::RocePacket packet_of(const wire::Grh& grh) {
+  constexpr std::size_t next_header = 6;
+  constexpr std::byte udp{17};
+  if (std::to_integer<unsigned>(grh.front()) >> 4 != 6) return transport::RocePacket::ipv4;
+  return grh[next_header] == udp ? transport::RocePacket::ipv6 : transport::RocePacket::v1;
+}
+
+}  // namespace
 
 bool is_alive(const Environment& environment, const QpRecord& qp, std::uint32_t identity) {
   if (qp.identity.load() != identity) return false;
@@ -27,10 +37,11 @@ bool Receiver::admit(const Source& source) {
 Outcome Receiver::receive(const Burst& burst, transport::Origin origin, const wire::Grh* grh,
                           Answer& answer) {
   origin.pkey_index = pkey_index_;
-  if (grh != nullptr && origin.ethernet &&
-      qp.allowances.load().has(adapter::Allowance::header_type_in_sl)) {
-    const bool ipv4 = std::to_integer<unsigned>(grh->front()) >> 4 != 6;
-    origin.service_level = ipv4 ? 2 : 0;
+  if (grh != nullptr && origin.ethernet) {
+    origin.roce = packet_of(*grh);
+    if (qp.allowances.load().has(adapter::Allowance::header_type_in_sl)) {
+      origin.service_level = origin.roce == transport::RocePacket::ipv4 ? 2 : 0;
+    }
   }
   // For a program whose posts of receives no hook has heard.
   if (std::atomic<bool>& flag = view_.cq.record->takes_receives;

@@ -4,12 +4,14 @@
 #include <tuple>
 
 #include "model/mlx4/device.hpp"
+#include "model/mlx5/device.hpp"
 #include "model/mthca/device.hpp"
 #include "model/qedr/device.hpp"
 #include "model/rxe/device.hpp"
 
 namespace softhca::model {
 
-inline constexpr std::tuple<mlx4::Device, qedr::Device, mthca::Device, rxe::Device> concrete;
+inline constexpr std::tuple<mlx4::Device, qedr::Device, mthca::Device, rxe::Device, mlx5::Device>
+    concrete;
 
 }  // namespace softhca::model

@@ -15,6 +15,7 @@ QueueView send_view(const Environment& environment, AdapterState& adapter, QpRec
   QueueView view{&environment, &adapter, &qp, {}, {&adapter.cq(qp.send_cq)}};
   if (qp.send_ring.count != 0) view.ring = environment.site().view(qp.owner, qp.send_ring);
   view.ring.notes = &qp.sending.notes;
+  view.ring.ethernet = adapter.port(qp.port()).link_layer == LinkLayer::ethernet;
   return view;
 }
 

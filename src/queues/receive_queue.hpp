@@ -77,8 +77,8 @@ class ReceiveQueue final : public transport::ReceiveQueue {
     announce();
     const adapter::Hold held = hold();
     const bool xrc = mode_.type == QpType::xrc_target;
+    const adapter::SrqRecord* srq = xrc ? find_srq(view_, lease_, Srqn{held.srq}) : nullptr;
     if (xrc) {
-      const adapter::SrqRecord* srq = find_srq(view_, lease_, Srqn{held.srq});
       if (srq == nullptr) return qp_.receiving.hold.store({}), true;
       view_.cq = {&view_.adapter->cq(srq->cq)};
     }
@@ -88,7 +88,10 @@ class ReceiveQueue final : public transport::ReceiveQueue {
       if (!held.from_srq && view_.ring) codec_.report_progress(view_.ring, held.position + 1);
       adapter::CompletionContext context = view_.context(false);
       context.from_srq = held.from_srq;
-      if (xrc) context.srq = Srqn{held.srq};
+      if (xrc) {
+        context.srq = Srqn{held.srq};
+        context.handle = srq->completion_handle;
+      }
       transport::Cqe cqe = unplaced;
       cqe.index = held.position;
       news_ = append_cqe(codec_, *view_.adapter, *view_.cq.record, view_.cq.ring, cqe, context,

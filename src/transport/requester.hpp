@@ -103,11 +103,17 @@ inline Result<> gather(const Parameters& parameters, const SendWqe& wqe, memory:
     return wqe.sges.resolve(reach, parameters.as_requester(), Access::none, offset, length,
                             extents);
   }
-  for (std::uint32_t i = 0; i < wqe.sges.count; ++i) {
-    const memory::Segment& piece = wqe.sges.entries[i];
+  for (const memory::Segment& piece : wqe.sges.view()) {
     const std::uint32_t skipped = std::min(offset, piece.length);
-    *extents++ = memory::extent_of(pointer_to(piece.address + skipped), piece.length - skipped);
+    const std::uint32_t size = std::min(length, piece.length - skipped);
     offset -= skipped;
+    length -= size;
+    if (piece.key == Lkey{} || size == 0) {
+      *extents++ = memory::extent_of(pointer_to(piece.address + skipped), size);
+    } else {
+      SOFTHCA_TRY(reach.resolve(parameters.as_requester(), raw(piece.key), Access::none,
+                                piece.address + skipped, size, *extents++));
+    }
   }
   return {};
 }

@@ -53,6 +53,8 @@ struct DatagramTarget {
   std::optional<Pkey> pkey;
   /// All of this is still to be read from the request's `headers`.
   bool in_headers = false;
+  /// All 64 bits of the field that a Q_Key lies in, which a DC target compares with its own.
+  std::uint64_t dc_key = 0;
 };
 
 /// An address that the adapter keeps for a consumer.
@@ -71,7 +73,7 @@ struct SendWqe {
   bool signaled;
   bool solicited;
   bool fenced;
-  /// The segments are this process's addresses inside the queue or the request, and have no keys.
+  /// The segments whose key is 0 are this process's addresses, inside the queue or the request.
   bool inlined;
   Checksums checksums;
   /// The queue positions that it takes.
@@ -116,6 +118,8 @@ struct Inspection {
   bool ip_checksum_right : 1, transport_checksum_right : 1;
 };
 
+enum class RocePacket : std::uint8_t { none, v1, ipv6, ipv4 };
+
 /// What the link knows about an arrival, and a receive completion reports.
 struct Origin {
   Qpn qp{};
@@ -126,6 +130,8 @@ struct Origin {
   bool global = false;
   bool ethernet = false;
   Inspection inspection{};
+  /// Of a datagram.
+  RocePacket roce{};
 };
 
 struct Cqe {

@@ -68,6 +68,8 @@ std::string rate_text(const Port& port) {
     case LaneSpeed::fdr10: return rate(10, "FDR10");
     case LaneSpeed::fdr: return rate(14, "FDR");
     case LaneSpeed::edr: return rate(25, "EDR");
+    case LaneSpeed::hdr: return rate(50, "HDR");
+    case LaneSpeed::ndr: return rate(100, "NDR");
   }
   return rate(2.5, "SDR");
 }

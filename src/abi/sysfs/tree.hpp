@@ -19,7 +19,16 @@ namespace softhca::sysfs {
 enum class PortState : std::uint8_t { down = 1, init, armed, active };
 enum class PhysicalState : std::uint8_t { sleep = 1, polling, disabled, training, link_up };
 /// The values are those of `ibv_port_attr::active_speed`.
-enum class LaneSpeed : std::uint8_t { sdr = 1, ddr = 2, qdr = 4, fdr10 = 8, fdr = 16, edr = 32 };
+enum class LaneSpeed : std::uint8_t {
+  sdr = 1,
+  ddr = 2,
+  qdr = 4,
+  fdr10 = 8,
+  fdr = 16,
+  edr = 32,
+  hdr = 64,
+  ndr = 128
+};
 
 struct Port {
   LinkLayer link_layer = LinkLayer::infiniband;

@@ -99,10 +99,14 @@ Result<Request> parse(const ib_uverbs_create_cq& in) {
 
 Result<Request> parse(const ib_uverbs_ex_create_cq& in) {
   if (in.comp_mask != 0) return refuse(reasons::InvalidValue{Quantity::flags, in.comp_mask});
-  if ((in.flags & ~IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION) != 0) {
+  constexpr std::uint32_t stamps = IB_UVERBS_CQ_FLAGS_TIMESTAMP_COMPLETION;
+  constexpr std::uint32_t overruns = IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN;
+  if ((in.flags & ~(stamps | overruns)) != 0) {
     return refuse(reasons::Unsupported{Quantity::flags, in.flags});
   }
-  return CreateCq{in.user_handle, in.cqe, in.comp_vector, in.comp_channel, in.flags != 0};
+  return CreateCq{in.user_handle,           in.cqe,
+                  in.comp_vector,           in.comp_channel,
+                  (in.flags & stamps) != 0, (in.flags & overruns) != 0};
 }
 
 Result<Request> parse(const ib_uverbs_resize_cq& in) {
@@ -133,7 +137,8 @@ template <class Fields>
 Result<Request> parse_create_qp(const Fields& in, bool block_own_multicast) {
   const QpType type{in.qp_type};
   if (is_special(type)) return refuse(reasons::PrivilegedOnly{Quantity::qp_type, in.qp_type});
-  if (!is_connected(type) && type != QpType::ud && type != QpType::raw_packet) {
+  if (!is_connected(type) && type != QpType::ud && type != QpType::raw_packet &&
+      type != adapter::drivers_own_qp_type) {
     return refuse(reasons::InvalidValue{Quantity::qp_type, in.qp_type});
   }
   const bool xrc = type == QpType::xrc_initiator || type == QpType::xrc_target;

@@ -48,6 +48,7 @@ Result<std::unique_ptr<Device>> Device::open(Subsystem& subsystem, control::File
   const std::size_t size = adapter.model().doorbell_bytes();
   SOFTHCA_LET(file, make_shared_file("softhca-uverbs", size));
   SOFTHCA_LET(doorbells, Mapping::of_file(file.get(), 0, size));
+  adapter.model().prepare_pages(doorbells.data());
   // At the end of a file that cannot grow, a write that no hook sees fails.
   ::lseek(file.get(), 0, SEEK_END);
   reply.descriptors.push_back(std::move(file));

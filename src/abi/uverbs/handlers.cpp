@@ -22,6 +22,7 @@ class Handlers {
 
   Result<Response> operator()(const GetContext& /*request*/) {
     if (context_.on_event_added) return refuse(reasons::InvalidValue{Quantity::command, 0});
+    SOFTHCA_TRY(model_.check_context(call_.command.data));
     SOFTHCA_LET(readiness, control::Readiness::create());
     call_.reply.descriptors.push_back(readiness.take_reader());
     call_.reply.header.other_file =
@@ -102,8 +103,10 @@ class Handlers {
     SOFTHCA_LET(layout, model_.cq_layout(request.entries, call_.command.data));
     SOFTHCA_TRY(locate(adapter_.state(), context_.owner(), layout));
     deny_slack(layout, request.entries);
-    CqOptions options{
-        .layout = layout, .timestamps = request.timestamps, .user_handle = request.user_handle};
+    CqOptions options{.layout = layout,
+                      .timestamps = request.timestamps,
+                      .ignore_overrun = request.ignore_overrun,
+                      .user_handle = request.user_handle};
     if (request.channel_fd >= 0) {
       const auto* file =
           dynamic_cast<ChannelFile*>(call_.files.find(call_.request.header.other_file));
@@ -175,7 +178,7 @@ class Handlers {
   }
 
   Result<Response> operator()(const CreateQp& request) {
-    const QpShape& shape = request.shape;
+    SOFTHCA_LET(shape, model_.shape_in(request.shape, call_.command.data));
     QpOptions options{.type = shape.type,
                       .signal_all = request.signal_all,
                       .block_own_multicast = request.block_own_multicast,
@@ -256,7 +259,7 @@ class Handlers {
       change.initiator_depth = change.retry_count = change.rnr_retry_count = std::nullopt;
     }
     SOFTHCA_TRY(qp->modify(change));
-    return Response{};
+    return Response{.provider = model_.modified_qp_data(qp->core().number())};
   }
 
   Result<Response> operator()(const QueryQp& request) {

@@ -48,6 +48,7 @@ struct CreateCq {
   /// Negative for none.
   int channel_fd;
   bool timestamps;
+  bool ignore_overrun = false;
 };
 struct ResizeCq {
   Handle cq;

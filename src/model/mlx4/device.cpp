@@ -7,6 +7,7 @@
 
 #include "adapter/shared_fabric.hpp"
 #include "model/commands.hpp"
+#include "model/connectx/depths.hpp"
 #include "model/mlx4/formats.hpp"
 
 namespace softhca::model::mlx4 {
@@ -259,9 +260,7 @@ Result<adapter::ReceiveHash> Device::receive_hash(ByteView data) const {
 }
 
 void Device::adjust(QpChange& change) const {
-  for (auto* depth : {&change.initiator_depth, &change.responder_depth}) {
-    if (depth->value_or(0) != 0) *depth = std::bit_ceil(**depth);
-  }
+  round_depths(change);
   if (change.address) change.address->static_rate = supported_rate(change.address->static_rate);
   if (change.alternate_path) {
     std::uint8_t& rate = change.alternate_path->address.static_rate;
@@ -269,13 +268,7 @@ void Device::adjust(QpChange& change) const {
   }
 }
 
-/// The hardware keeps depths as logarithms, and has no way to say 0 but to turn the operations off.
-void Device::report(QpAttributes& attributes) const {
-  if (attributes.state == QpState::reset) return;
-  if (attributes.responder_depth == 0) attributes.access = attributes.access & Access::remote_write;
-  attributes.initiator_depth = std::max<std::uint8_t>(attributes.initiator_depth, 1);
-  attributes.responder_depth = std::max<std::uint8_t>(attributes.responder_depth, 1);
-}
+void Device::report(QpAttributes& attributes) const { report_depths(attributes); }
 
 std::size_t Device::doorbell_bytes() const { return page_size(); }
 

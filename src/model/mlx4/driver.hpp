@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "adapter/driver.hpp"
+#include "model/connectx/driver.hpp"
 #include "model/mlx4/device.hpp"
 #include "model/mlx4/formats.hpp"
 
@@ -30,15 +31,6 @@ struct Driver final : adapter::Driver {
   std::unordered_map<std::uint32_t, DriverQp*> qps;
   std::unordered_map<std::uint32_t, DriverSrq*> srqs;
 };
-
-/// Stores a word that hands over everything written before it.
-inline void publish(std::byte* word, std::uint32_t value) {
-  std::atomic_ref(*reinterpret_cast<std::uint32_t*>(word))
-      .store(to_big_endian(value), std::memory_order_release);
-}
-
-/// Fills the units from `at` to `end`, which are enough.
-void write_scatter_list(std::byte* at, const std::byte* end, std::span<const Segment> segments);
 
 class DriverCq final : public adapter::DriverCq {
  public:
@@ -75,28 +67,17 @@ class DriverCq final : public adapter::DriverCq {
   std::uint32_t consumed_ = 0;
 };
 
-/// Its free entries form a list from `head_` to `tail_`, which the adapter follows.
-class DriverSrq final : public adapter::DriverSrq {
+class DriverSrq final : public LinkedSrq {
  public:
   DriverSrq(Driver& driver, DriverCq* xrc_cq) : driver_(driver), xrc_cq_(xrc_cq) {}
   ~DriverSrq() override;
 
-  Result<> create(std::uint32_t requests, std::uint32_t segments);
-  [[nodiscard]] const adapter::SrqLayout& layout() const override { return layout_; }
   void start(Srqn number) override;
-  Result<> post_receive(const ReceiveRequest& request) override;
-  void give_back(std::uint32_t position) override;
-  /// The id of the receive at `position`, which is then free.
-  std::uint64_t complete(std::uint32_t position);
 
  private:
   Driver& driver_;
   DriverCq* xrc_cq_;
   std::optional<Srqn> number_;
-  adapter::Pages pages_;
-  adapter::SrqLayout layout_;
-  std::vector<std::uint64_t> ids_;
-  std::uint32_t head_ = 0, tail_ = 0, posted_ = 0;
 };
 
 class DriverQp final : public adapter::DriverQp {

@@ -32,7 +32,7 @@ void put(const RingView& ring, std::uint32_t index, CompletionEntry entry) {
   store(ring.entry(index) + CompletionEntry::offset, entry);
 }
 
-void read_receive(const CompletionEntry& entry, Completion& completion) {
+void read_arrival(const CompletionEntry& entry, Completion& completion) {
   const std::uint32_t source = entry.grh_path_bits_source.get();
   const std::uint32_t word = entry.immediate.get();
   // Without a LID it is Ethernet, whose priority has three bits.
@@ -69,7 +69,7 @@ Completion completion_in(const CompletionEntry& entry) {
   }
   completion.length = entry.length.get();
   if (completion.is_receive) {
-    read_receive(entry, completion);
+    read_arrival(entry, completion);
   } else {
     completion.opcode = opcodes_by_code[opcode_of(entry)].value_or(Opcode::no_op);
   }
@@ -92,17 +92,9 @@ Result<std::unique_ptr<adapter::DriverSrq>> Driver::make_srq(std::uint32_t reque
                                                              std::uint32_t segments,
                                                              adapter::DriverCq* xrc_cq) {
   auto srq = std::make_unique<DriverSrq>(*this, static_cast<DriverCq*>(xrc_cq));
-  SOFTHCA_TRY(srq->create(requests, segments));
+  SOFTHCA_LET(layout, size_srq(std::max(requests, 1U), std::max(segments, 1U)));
+  SOFTHCA_TRY(srq->create(pages, layout));
   return srq;
-}
-
-void write_scatter_list(std::byte* at, const std::byte* end, std::span<const Segment> segments) {
-  for (const Segment& segment : segments) {
-    if (segment.length == 0) continue;
-    store(at, DataSegment{segment.length, raw(segment.key), segment.address});
-    at += unit;
-  }
-  if (at != end) store(at, DataSegment{.lkey = invalid_lkey});
 }
 
 Result<DriverCq::Buffer> DriverCq::allocate(std::uint32_t entries) {
@@ -228,49 +220,9 @@ DriverSrq::~DriverSrq() {
   if (xrc_cq_ != nullptr) xrc_cq_->clean(*number_);
 }
 
-Result<> DriverSrq::create(std::uint32_t requests, std::uint32_t segments) {
-  SOFTHCA_LET(layout, size_srq(std::max(requests, 1U), std::max(segments, 1U)));
-  const std::uint64_t size = layout.ring.entry_range().size();
-  SOFTHCA_LET(pages, driver_.pages.allocate(size + sizeof(Be32)));
-  pages_ = pages;
-  layout_ = layout;
-  layout_.ring.entries = address_of(pages_.get());
-  layout_.ring.record = layout_.ring.entries + size;
-
-  const RingView ring = own_view(layout_.ring);
-  for (std::uint32_t slot = 0; slot < ring.count; ++slot) {
-    store(ring.entry(slot), SrqLink{.next = static_cast<std::uint16_t>((slot + 1) % ring.count)});
-  }
-  ids_.resize(ring.count);
-  tail_ = ring.count - 1;
-  return {};
-}
-
 void DriverSrq::start(Srqn number) {
   number_ = number;
   driver_.srqs[raw(number)] = this;
-}
-
-Result<> DriverSrq::post_receive(const ReceiveRequest& request) {
-  if (head_ == tail_) return refuse(reasons::QueueFull{layout_.requests});
-  const RingView ring = own_view(layout_.ring);
-  std::byte* entry = ring.entry(head_);
-  write_scatter_list(entry + sizeof(SrqLink), entry + (1U << ring.log_stride), request.segments);
-  ids_[head_] = request.id;
-  head_ = driver_.model.codec().next_shared_slot(ring, head_);
-  publish(ring.record, ++posted_ & receive_count_mask);
-  return {};
-}
-
-void DriverSrq::give_back(std::uint32_t position) {
-  const RingView ring = own_view(layout_.ring);
-  const auto slot = static_cast<std::uint16_t>(position % ring.count);
-  store(ring.entry(std::exchange(tail_, slot)), SrqLink{.next = slot});
-}
-
-std::uint64_t DriverSrq::complete(std::uint32_t position) {
-  give_back(position);
-  return ids_[position % ids_.size()];
 }
 
 }  // namespace softhca::model::mlx4

@@ -1,31 +1,20 @@
-// The ConnectX's queue entries and doorbells. All fields are big-endian.
+// The ConnectX-3's queue entries and doorbells. All fields are big-endian.
 #pragma once
 
 #include <array>
-#include <bit>
 #include <cstdint>
 #include <optional>
 
-#include "base/big_endian.hpp"
-#include "softhca/types.hpp"
+#include "model/connectx/formats.hpp"
 
 namespace softhca::model::mlx4 {
 
-/// Entries are made of these units.
-inline constexpr std::uint32_t unit = 16;
-inline constexpr std::uint32_t cache_line = 64;
+using namespace connectx;
+
 inline constexpr std::uint8_t min_log_send_stride = 6;
 inline constexpr std::uint8_t max_log_send_stride = 10;
 inline constexpr std::uint32_t max_ring_entries = 16384;
 
-constexpr std::size_t in_whole_units(std::size_t size) { return (size + unit - 1) / unit * unit; }
-/// Of the smallest power of two that holds `size`.
-constexpr std::uint8_t log_of(std::uint32_t size) {
-  return static_cast<std::uint8_t>(std::bit_width(size - 1));
-}
-
-/// Ends a receive's scatter list early.
-inline constexpr std::uint32_t invalid_lkey = 0x100;
 /// Marks an entry ahead of the producer, in the first word of each cache line but the first.
 inline constexpr std::uint32_t stamp = 0xffffffff;
 
@@ -67,17 +56,6 @@ inline constexpr auto opcodes_by_code = [] {
   }
   return table;
 }();
-
-struct RemoteSegment {
-  Be64 address;
-  Be32 rkey;
-  Be32 reserved;
-};
-
-struct AtomicSegment {
-  Be64 swap_or_add;
-  Be64 compare;
-};
 
 struct DatagramSegment {
   static constexpr std::uint8_t has_grh = 0x80;
@@ -128,22 +106,6 @@ struct LargeSendSegment {
   Be16 header_size;
 };
 
-struct DataSegment {
-  /// Set in `length`: that many bytes follow it instead of a key and an address.
-  static constexpr std::uint32_t inlined = 1U << 31;
-
-  Be32 length;
-  Be32 lkey;
-  Be64 address;
-};
-
-// Shared receive entries start with this.
-struct SrqLink {
-  Be16 reserved_1;
-  Be16 next;
-  std::array<Be32, 3> reserved_2;
-};
-
 // Completions.
 
 inline constexpr std::uint8_t log_completion_stride = 6;
@@ -186,27 +148,6 @@ enum class ReceiveOpcode : std::uint8_t {
   send_with_invalidate
 };
 
-struct Syndrome {
-  Status status;
-  std::uint8_t code;
-  std::uint8_t vendor_error;
-};
-
-inline constexpr std::array<Syndrome, 12> syndromes{{
-    {Status::local_length_error, 0x01, 0x69},
-    {Status::local_qp_operation_error, 0x02, 0x6f},
-    {Status::local_protection_error, 0x04, 0x52},
-    {Status::flushed, 0x05, 0xf9},
-    {Status::window_bind_error, 0x06, 0x78},
-    {Status::bad_response, 0x10, 0x85},
-    {Status::local_access_error, 0x11, 0x93},
-    {Status::remote_invalid_request, 0x12, 0x8a},
-    {Status::remote_access_error, 0x13, 0x88},
-    {Status::remote_operation_error, 0x14, 0x89},
-    {Status::retries_exceeded, 0x15, 0x81},
-    {Status::rnr_retries_exceeded, 0x16, 0x87},
-}};
-
 /// A CQ's doorbell record.
 struct CqRecord {
   static constexpr std::uint32_t index_mask = 0xffffff;
@@ -218,22 +159,12 @@ struct CqRecord {
   Be32 arm;
 };
 
-/// A receive queue's record counts its receives in 16 bits.
-inline constexpr std::uint32_t receive_count_mask = 0xffff;
-
 // Offsets in the doorbell page.
 inline constexpr std::size_t send_doorbell = 0x14;
 inline constexpr std::size_t cq_doorbell = 0x20;
 
-static_assert(sizeof(ControlSegment) == 16 && sizeof(RemoteSegment) == 16);
-static_assert(sizeof(AtomicSegment) == 16 && sizeof(DatagramSegment) == 48);
+static_assert(sizeof(ControlSegment) == 16 && sizeof(DatagramSegment) == 48);
 static_assert(sizeof(BindSegment) == 32 && sizeof(InvalidateSegment) == 32);
-static_assert(sizeof(DataSegment) == 16 && sizeof(SrqLink) == 16 && sizeof(CompletionEntry) == 32);
-
-/// A word that its owner may be writing.
-inline std::uint32_t read_word(const std::byte* word) {
-  return to_big_endian(
-      __atomic_load_n(reinterpret_cast<const std::uint32_t*>(word), __ATOMIC_ACQUIRE));
-}
+static_assert(sizeof(CompletionEntry) == 32);
 
 }  // namespace softhca::model::mlx4

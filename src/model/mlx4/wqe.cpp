@@ -1,6 +1,5 @@
 // Reading send and receive WQEs.
-#include <algorithm>
-
+#include "model/connectx/receives.hpp"
 #include "model/mlx4/codec.hpp"
 #include "model/mlx4/formats.hpp"
 #include "transport/burst.hpp"
@@ -192,30 +191,6 @@ bool read_segments(Reader reader, QpType type, SendWqe& wqe) {
   }
 }
 
-/// A consumer that refills a full ring writes to the very line that is being consumed. So, as the
-/// hardware does, read a line once all of its entries are posted, and take them from the copy.
-const std::byte* own_receive_entry(const RingView& ring, std::uint32_t position) {
-  static_assert(adapter::receive_note_words * sizeof *ring.notes > cache_line);
-  const std::uint32_t per_line = cache_line >> ring.log_stride;
-  if (per_line <= 1 || ring.count < per_line) return ring.entry(position);
-  const std::uint32_t within = position & (per_line - 1);
-  // The line's first position, made unlike the zero that the notes start with.
-  const std::uint64_t name = ~std::uint64_t{position - within};
-  auto* copy = reinterpret_cast<std::byte*>(ring.notes + 1);
-  if (ring.notes[0] != name) {
-    ring.notes[0] = 0;
-    if (within + ring.posted < per_line) return ring.entry(position);
-    std::atomic_signal_fence(std::memory_order_seq_cst);
-    // A compiler that takes this for a rare path makes a slow `rep movs` of one memcpy.
-    const std::byte* line = ring.entry(position - within);
-#pragma GCC unroll 4
-    for (std::size_t at = 0; at < cache_line; at += unit) std::memcpy(copy + at, line + at, unit);
-    std::atomic_signal_fence(std::memory_order_seq_cst);
-    ring.notes[0] = name;
-  }
-  return copy + (within << ring.log_stride);
-}
-
 }  // namespace
 
 std::optional<Opcode> Codec::posted_opcode(const RingView& ring, std::uint32_t index) const {
@@ -259,24 +234,16 @@ std::optional<Opcode> Codec::posted_opcode(const RingView& ring, std::uint32_t i
 }
 
 std::uint32_t Codec::receives_posted(const RingView& ring, std::uint32_t consumed) const {
-  return std::min((read_word(ring.record) - consumed) & receive_count_mask, ring.count);
+  return count_receives(ring, consumed);
 }
 
 void Codec::fetch_receive(const RingView& ring, std::uint32_t position, bool shared,
                           transport::ReceiveWqe& wqe) const {
-  const std::byte* entry = shared ? ring.entry(position) : own_receive_entry(ring, position);
-  const std::byte* end = entry + (1U << ring.log_stride);
-  wqe.id = 0;
-  wqe.sges.clear();
-  for (const std::byte* at = entry + (shared ? sizeof(SrqLink) : 0); at < end; at += unit) {
-    const auto segment = load<DataSegment>(at);
-    if (segment.lkey.get() == invalid_lkey) break;
-    wqe.sges.add({segment.address.get(), segment.length.get(), Lkey{segment.lkey.get()}});
-  }
+  read_receive(ring, position, shared, shared ? sizeof(SrqLink) : 0, wqe);
 }
 
 std::uint32_t Codec::next_shared_slot(const RingView& ring, std::uint32_t slot) const {
-  return load<SrqLink>(ring.entry(slot)).next.get() & (ring.count - 1);
+  return linked_slot(ring, slot);
 }
 
 }  // namespace softhca::model::mlx4

@@ -122,10 +122,11 @@ class Preparation {
   }
 
   Result<> operator()(const uverbs::CreateQp& request) {
+    SOFTHCA_LET(shape, model_.shape_in(request.shape, data_));
     if (allocates()) {
-      return allocate([&](ByteView at) { return model_.qp_layout(request.shape, at); });
+      return allocate([&](ByteView at) { return model_.qp_layout(shape, at); });
     }
-    SOFTHCA_LET(layout, model_.qp_layout(request.shape, data_));
+    SOFTHCA_LET(layout, model_.qp_layout(shape, data_));
     return hold_queues(layout);
   }
 

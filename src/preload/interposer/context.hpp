@@ -62,6 +62,7 @@ void wrap_creations(ibv_context& context, Context& state);
 void clear_extended_cq(ibv_cq_ex& cq);
 /// Does nothing to a plain CQ, or to one that is wrapped.
 void wrap_extended_cq(ibv_cq_ex& cq);
+/// The same for a QP.
 void wrap_extended_qp(ibv_qp_ex& qp);
 
 }  // namespace softhca::preload::interposer

@@ -17,13 +17,6 @@ struct ExtendedQp {
 
 SOFTHCA_BULKY constinit ByAddress<ExtendedQp> extended_qps;
 
-/// The calls that follow it write to the send queue.
-void wr_start(ibv_qp_ex* qp) {
-  // A child that no fork handler saw gets its own queues first.
-  static_cast<void>(Session::current());
-  extended_qps.find(qp)->provider.wr_start(qp);
-}
-
 int wr_complete(ibv_qp_ex* qp) {
   ExtendedQp& state = *extended_qps.find(qp);
   const Context& context = *state.context;
@@ -35,6 +28,18 @@ int wr_complete(ibv_qp_ex* qp) {
     return result == 0 ? 0 : explain_wr_complete(result, context, qp);
   };
   return strict::is_on ? strict::post_batch(*qp, std::exchange(state.batch, {}), post) : post();
+}
+
+/// The calls that follow it write to the send queue.
+void wr_start(ibv_qp_ex* qp) {
+  // A child that no fork handler saw gets its own queues first.
+  static_cast<void>(Session::current());
+  ibv_qp_ex& provider = extended_qps.find(qp)->provider;
+  provider.wr_start(qp);
+  // A provider may put in another function whenever the QP's state changes.
+  if (qp->wr_complete != wr_complete) [[unlikely]] {
+    provider.wr_complete = std::exchange(qp->wr_complete, wr_complete);
+  }
 }
 
 // The rest are strict mode's, which writes each request down.
@@ -102,6 +107,7 @@ void replace(Call& call, std::type_identity_t<Call> with) {
 
 void wrap_extended_qp(ibv_qp_ex& qp) {
   using Qp = ibv_qp_ex;
+  if (qp.wr_start == nullptr || qp.wr_start == wr_start) return;
   extended_qps.add(&qp) = {qp, contexts.find(qp.qp_base.context)};
   replace(qp.wr_start, wr_start);
   replace(qp.wr_complete, wr_complete);

@@ -204,23 +204,41 @@ ibv_cq_ex& cq_at(std::uint64_t address) {
 void follow(Session& session, const OpenFile& file, const uverbs::Request& request) {
   adapter::AdapterState& adapter = session.adapter(file.adapter);
   // A provider that has extended CQs has room for their calls in all its CQs.
-  const bool extended = session.engine().model_of(adapter).limits().extended_cqs;
+  const adapter::Model& model = session.engine().model_of(adapter);
+  const bool extended = model.limits().extended_cqs;
   // It has finished making a CQ by the time a queue names it.
   const auto wrap_cq = [&](uverbs::Handle handle) {
-    const adapter::CqRecord& cq = adapter.cq(adapter::Cqn{adapter::number_in(handle)});
+    adapter::CqRecord& cq = adapter.cq(adapter::Cqn{adapter::number_in(handle)});
     if (extended && cq.owner == session.engine().site().locker.self && cq.user_handle != 0) {
-      wrap_extended_cq(cq_at(cq.user_handle));
+      ibv_cq_ex& calls = cq_at(cq.user_handle);
+      wrap_extended_cq(calls);
+      // Hardware that always stamps its CQEs is not told who reads them.
+      if (model.identity().presets_extended_calls &&
+          (calls.read_completion_ts != nullptr || calls.read_completion_wallclock_ns != nullptr)) {
+        cq.timestamps = true;
+      }
     }
   };
   if (const auto* cq = std::get_if<uverbs::CreateCq>(&request); cq && cq->user_handle != 0) {
     wrap_context(*cq_at(cq->user_handle).context, session, file);
-    if (extended) clear_extended_cq(cq_at(cq->user_handle));
+    if (extended && !model.identity().presets_extended_calls) {
+      clear_extended_cq(cq_at(cq->user_handle));
+    }
   } else if (const auto* qp = std::get_if<uverbs::CreateQp>(&request)) {
     if (qp->shape.type == QpType::xrc_target) return;
     wrap_cq(qp->send_cq);
     if (qp->shape.type != QpType::xrc_initiator) wrap_cq(qp->receive_cq);
   } else if (const auto* srq = std::get_if<uverbs::CreateSrq>(&request); srq && srq->xrc) {
     wrap_cq(srq->xrc->cq);
+  } else if (const auto* wq = std::get_if<uverbs::CreateWq>(&request)) {
+    wrap_cq(wq->cq);
+  } else if (const auto* change = std::get_if<uverbs::ModifyQp>(&request);
+             change != nullptr && model.limits().extended_qps) {
+    // A provider's own creation calls pass no hook, but no QP sends before it has been modified.
+    const auto held = session.holdings.find({file.id, ObjectKind::queue_pair, raw(change->qp)});
+    if (held == session.holdings.end() || held->second.object == nullptr) return;
+    wrap_extended_qp(
+        *reinterpret_cast<ibv_qp_ex*>(pointer_to(held->second.object->value().user_handle)));
   }
 }
 

@@ -1,0 +1,25 @@
+// A ConnectX keeps a QP's read depths as logarithms.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+
+#include "softhca/types.hpp"
+
+namespace softhca::model::connectx {
+
+inline void round_depths(QpChange& change) {
+  for (auto* depth : {&change.initiator_depth, &change.responder_depth}) {
+    if (depth->value_or(0) != 0) *depth = std::bit_ceil(**depth);
+  }
+}
+
+/// It has no way to say 0 but to turn the operations off.
+inline void report_depths(QpAttributes& attributes) {
+  if (attributes.state == QpState::reset) return;
+  if (attributes.responder_depth == 0) attributes.access = attributes.access & Access::remote_write;
+  attributes.initiator_depth = std::max<std::uint8_t>(attributes.initiator_depth, 1);
+  attributes.responder_depth = std::max<std::uint8_t>(attributes.responder_depth, 1);
+}
+
+}  // namespace softhca::model::connectx
