@@ -123,6 +123,8 @@ struct QpRecord {
     transport::rc::Recovery rc;
     /// The deadline that the fabric's owner has been told of.
     Instant announced;
+    /// Until then the owner leaves posts alone, which their process is holding for a batch.
+    Instant held_until;
     std::array<Traffic, max_ports> traffic;
     /// Why a packet of its went unanswered.
     Reason last_drop;

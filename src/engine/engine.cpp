@@ -1,9 +1,9 @@
 // A doorbell's general way: lock, requester, link, timer.
 #include "engine/engine.hpp"
 
-#include "engine/send_side.hpp"
 #include "engine/tap/work_faults.hpp"
 #include "engine/wire.hpp"
+#include "engine/workspace.hpp"
 #include "link/tap/tap_link.hpp"
 #include "link/udp/udp_link.hpp"
 #include "queues/slots.hpp"
@@ -75,11 +75,18 @@ Engine::Engine(const adapter::Site& site, Surroundings& surroundings, const Tuni
   }
 }
 
+Engine::~Engine() = default;
+
+Workspace& Engine::workspace_of(const queues::LeasedExecutor& executor) {
+  std::unique_ptr<Workspace>& workspace = workspaces_[executor.number(*this)];
+  if (!workspace) workspace = std::make_unique_for_overwrite<Workspace>();
+  return *workspace;
+}
+
 /// The caller holds the sending lock. Returns the QP's deadline.
 Instant Engine::run(AdapterState& adapter, QpRecord& qp, std::optional<Instant> timer_check) {
-  // On the heap, since a program may post on a stack of 16 KiB.
-  const auto room = std::make_unique<SendSide>(*this, adapter, qp);
-  SendSide& side = *room;
+  queues::LeasedExecutor executor(*this);
+  SendSide& side = workspace_of(executor).side.emplace(*this, executor, adapter, qp);
   transport::Requester& requester = side.sender.requester;
   if (timer_check) {
     // A timeout belongs to the port that it happened on, even if it makes the QP migrate.
@@ -95,7 +102,7 @@ Instant Engine::run(AdapterState& adapter, QpRecord& qp, std::optional<Instant> 
     qp.send_cqe_owed.store(false);
   }
   if (qp.connection.events.load(std::memory_order_relaxed) != 0 && !timer_check) {
-    if (qp.connection.state.load() == QpState::error) flush_receives(side.executor, adapter, qp);
+    if (qp.connection.state.load() == QpState::error) flush_receives(executor, adapter, qp);
     delegate(adapter, qp);
   }
   return std::min(link_due, requester.waiting() ? requester.deadline(surroundings().now()) : never);
@@ -124,6 +131,10 @@ Instant Engine::attend(AdapterState& adapter, QpRecord& qp, Instant now) {
   if (qp.identity.load() == 0) return never;
   const Locked locked(qp.sending.lock, site().locker);
   if (!locked) return now + lock_retry_delay;
+  if (now < qp.sending.held_until && qp.sending.state.idle() &&
+      qp.connection.state.load() == QpState::rts && !qp.receiving.hold.load().parked) {
+    return qp.sending.announced = qp.sending.held_until;
+  }
   qp.connection.events.fetch_and(~transport::flush_owed);
   Instant deadline = run(adapter, qp, now);
   const bool failed = qp.connection.state.load() == QpState::error;
@@ -161,6 +172,7 @@ Instant Engine::attend(AdapterState& adapter, QpRecord& qp, Instant now) {
 }
 
 bool Engine::arm(AdapterState& adapter, adapter::CqRecord& cq, Notify notify) {
+  release_posts();
   if (wire_ != nullptr && notify != Notify::none) wire_->hand_back();
   adapter::CqNews news{};
   bool took_slots = false;

@@ -14,15 +14,25 @@ using queues::Surroundings;
 using queues::Tuning;
 
 class Wire;
+struct Workspace;
 
 /// Thread-safe.
 class Engine : public queues::Environment {
  public:
   Engine(const adapter::Site& site, Surroundings& surroundings, const Tuning& tuning);
+  ~Engine();
 
   /// Carries out what has been posted to the QP's send queue, from start to completion.
   void ring(AdapterState& adapter, QpRecord& qp) {
+    const KnownConnection* holder = holder_.load(std::memory_order_relaxed);
+    if (holder != nullptr && holder->sends.qp != &qp) [[unlikely]] {
+      release_holder();
+    }
     doorbells_[adapter.index].ring(*this, adapter, qp, doorbells_[adapter.index].known);
+  }
+  /// Carries out the posts that are held for a batch. False if there are none.
+  bool release_posts() {
+    return holder_.load(std::memory_order_relaxed) != nullptr && (release_holder(), true);
   }
   /// Call it after posting receives: in the error state they are flushed.
   void receives_posted(AdapterState& adapter, QpRecord& qp) {
@@ -64,6 +74,15 @@ class Engine : public queues::Environment {
   static void ring_in_general(Engine& engine, AdapterState& adapter, QpRecord& qp,
                               KnownConnection* known);
 
+  // streams.cpp has these four. The first three need the QP's sending lock.
+  using CarryPosted = bool (*)(const Engine&, KnownConnection&);
+  /// False if the general way has to go on, as for the next one.
+  bool ring_stream(KnownConnection& known, CarryPosted carry_posted);
+  bool carry_batches(KnownConnection& known);
+  bool hold_post(KnownConnection& known);
+  void release_holder();
+
+  Workspace& workspace_of(const queues::LeasedExecutor& executor);
   Instant run(AdapterState& adapter, QpRecord& qp, std::optional<Instant> timer_check);
   bool flush_receives(queues::LeasedExecutor& executor, AdapterState& adapter, QpRecord& qp);
   void attend_receives(AdapterState& adapter, QpRecord& qp);
@@ -73,6 +92,11 @@ class Engine : public queues::Environment {
   Mapping known_connections_;
   std::array<Doorbell, adapter::max_adapters> doorbells_{};
   Wire* wire_ = nullptr;
+  /// The one QP of this process whose posts may be held.
+  std::atomic<KnownConnection*> holder_{};
+  /// How often those have waited for the fabric's owner.
+  std::atomic<std::uint32_t> misses_{};
+  std::array<std::unique_ptr<Workspace>, memory::ProcessLeases::capacity> workspaces_;
 };
 
 }  // namespace softhca::engine

@@ -15,17 +15,52 @@ constexpr transport::Mode plain_rc{QpType::rc, false};
 template <class Codec>
 constexpr Codec codec_of_type{};
 
-bool still_holds(const Engine& engine, const QpRecord& qp, const KnownConnection& known) {
-  return known.pairing != 0 && known.pairing == qp.sending.route.pairing &&
-         known.topology == engine.topology() && qp.sending.state.idle() &&
-         qp.connection.state.load() == QpState::rts;
-}
-
 /// With the peer's receiving lock.
 bool has_same_peer(const KnownConnection& known) {
   const QpRecord& peer = *known.receives.qp;
   return peer.receiving.route.pairing == known.pairing && peer.identity.load() != 0 &&
          !known.peer_life->may_have_ended();
+}
+
+bool is_one_packet(const transport::SendWqe& wqe, std::uint32_t mtu) {
+  return !wqe.malformed && wqe.sges.count == 1 && wqe.sges.length - 1 < mtu;
+}
+
+/// The requester's checks. `extents` gets the WQE's own memory.
+bool check_request(const QpRecord& qp, const transport::SendWqe& wqe, memory::Reach& own_keys,
+                   transport::Extents& extents, transport::Burst& burst) {
+  namespace rc = transport::rc;
+  const transport::Parameters& parameters = qp.connection.parameters;
+  const bool fetches = transport::traits(wqe.opcode).fetches;
+  return check_wqe(QpType::rc, parameters, wqe, qp.sending.state.next) &&
+         rc::build_message(qp.connection, wqe, qp.sending.state.next_psn, own_keys, extents,
+                           burst) &&
+         (!fetches || rc::check_scatter(parameters, wqe, 0, burst.total_length, own_keys, extents));
+}
+
+/// The link's part, up to the peer's lock. Without that lock, the peer and its CQ may be going.
+bool approach(const Locker& locker, const KnownConnection& known, bool consumes_receive, bool marks,
+              link::DeliveryMark& mark) {
+  const QpRecord& peer = *known.receives.qp;
+  return peer.identity.load() != 0 && !peer.wanted.load(std::memory_order_relaxed) &&
+         (!consumes_receive || link::await_send_cqes(locker, peer, *known.receives.cq.record)) &&
+         (!marks || mark.take(locker, *known.sends.cq.record));
+}
+
+/// The requester's commit: the message has left, and has had its answer.
+void note_answered(KnownConnection& known, const transport::Burst& burst,
+                   const transport::Answer& answer, std::uint32_t span, bool fetches) {
+  const queues::Volume out = queues::volume_of(burst, QpType::rc, known.sends.qp->sending.route);
+  const queues::Volume back = queues::volume_of(answer, known.receives.qp->receiving.route);
+  adapter::Traffic& near = *known.own_traffic;
+  adapter::Traffic& far = *known.peer_traffic;
+  count_sent(near, out);
+  count_received(far, out);
+  count_sent(far, back);
+  count_received(near, back);
+  transport::RequesterState& state = known.sends.qp->sending.state;
+  state.sent_whole(span, fetches ? answer.packets : burst.packets);
+  state.unacknowledged_psn = state.unsent_psn;
 }
 
 /// What is known of a WQE when its way is compiled.
@@ -58,37 +93,26 @@ template <class Codec, class PeerCodec, class Shape>
   transport::SendWqe wqe;
   codec_of_type<Codec>.read_send(known.sends.ring, state.next, shape.opcode, QpType::rc, wqe);
   const std::uint64_t length = wqe.sges.length;
-  if (Shape::one_packet && (wqe.malformed || wqe.sges.count != 1 || length - 1 >= parameters.mtu))
-      [[unlikely]] {
+  if (Shape::one_packet && !is_one_packet(wqe, parameters.mtu)) [[unlikely]] {
     return false;
   }
   if (!Shape::one_packet && (kind.local() || length > tuning.burst_bytes)) return false;
   // The compiler loses sight of this in the codec's loops, and again at each atomic access.
   wqe.opcode = shape.opcode;
 
-  // The requester's checks.
   memory::Reach own_keys = executor.reach(*known.sends.adapter);
   transport::Extents extents;
   transport::Burst burst;
-  if (!check_wqe(QpType::rc, parameters, wqe, state.next) ||
-      !rc::build_message(qp.connection, wqe, state.next_psn, own_keys, extents, burst) ||
-      (kind.fetches && !rc::check_scatter(parameters, wqe, 0, burst.total_length, own_keys,
-                                          extents))) [[unlikely]] {
+  if (!check_request(qp, wqe, own_keys, extents, burst)) [[unlikely]] {
     return false;
   }
   if (Shape::one_packet) burst.packets = 1;
 
-  // The link's part. Without its lock, the peer and its CQ may be going.
   const bool signaled = is_signaled(parameters, wqe);
   const bool marks = link::needs_mark(*known.sends.cq.record, shape.opcode, signaled);
   if (!Shape::one_packet && marks && length > link::longest_marked_burst) return false;
-  if (peer.identity.load() == 0 || peer.wanted.load(std::memory_order_relaxed) ||
-      (kind.consumes_receive && !link::await_send_cqes(locker, peer, *known.receives.cq.record)))
-      [[unlikely]] {
-    return false;
-  }
   link::DeliveryMark mark;
-  if (marks && !mark.take(locker, *known.sends.cq.record)) [[unlikely]] {
+  if (!approach(locker, known, kind.consumes_receive, marks, mark)) [[unlikely]] {
     return false;
   }
   const Locked locked(peer.receiving.lock, locker.self, Locked::IfFree{});
@@ -108,20 +132,15 @@ template <class Codec, class PeerCodec, class Shape>
                          rc::place_response(answer, extents)))) [[unlikely]] {
     return false;
   }
-  const queues::Volume out = queues::volume_of(burst, QpType::rc, qp.sending.route);
-  const queues::Volume back = queues::volume_of(answer, peer.receiving.route);
-  adapter::Traffic& near = *known.own_traffic;
-  adapter::Traffic& far = *known.peer_traffic;
-  count_sent(near, out);
-  count_received(far, out);
-  count_sent(far, back);
-  count_received(near, back);
+  note_answered(known, burst, answer, wqe.span, kind.fetches);
   work += Shape::one_packet ? tuning.least_work() : tuning.work_of(length);
+  if (Shape::one_packet && !kind.sends && memory::CopyBatch::suits(plan.memory[0])) {
+    known.stream.costly = true;
+  }
 
-  // The requester's commit, and the completer's.
+  // The completer's commit.
   queues::SendQueue<Codec> sends(codec_of_type<Codec>, known.sends, QpType::rc);
-  state.sent_whole(wqe.span, kind.fetches ? answer.packets : burst.packets);
-  const Psn end = state.unacknowledged_psn = state.unsent_psn;
+  const Psn end = state.unsent_psn;
   if (signaled && !sends.push(cqe_of(wqe, state.oldest, Status::success))) [[unlikely]] {
     state.postpone();
     return false;
@@ -168,13 +187,86 @@ bool carry_posted(const Engine& engine, KnownConnection& known) {
 
 }  // namespace
 
+/// Nothing that these commit has a bearing on the checks of the next, so all are checked first.
+[[gnu::flatten]] std::uint32_t Batch::carry(queues::LeasedExecutor& executor,
+                                            KnownConnection& known) {
+  QpRecord& qp = *known.sends.qp;
+  QpRecord& peer = *known.receives.qp;
+  const transport::Parameters& parameters = qp.connection.parameters;
+  transport::RequesterState& state = qp.sending.state;
+  const adapter::Codec& codec = known.sends.environment->codec_of(*known.sends.adapter);
+  const adapter::RingView& ring = known.sends.ring;
+  const Locker& locker = executor.executor.locker;
+
+  const std::optional<Opcode> opcode = codec.posted_opcode(ring, state.next);
+  const bool reads = opcode == Opcode::read;
+  if (!reads && opcode != Opcode::write) return 0;
+  codec.read_send(ring, state.next, *opcode, QpType::rc, wqe_);
+  link::DeliveryMark mark;
+  if (codec.posted_opcode(ring, state.next + wqe_.span) != opcode ||
+      !copies_.start(executor.executor,
+                     reads ? memory::Direction::read : memory::Direction::write) ||
+      !approach(locker, known, false, link::needs_mark(*known.sends.cq.record, *opcode, true),
+                mark)) {
+    return 0;
+  }
+  const Locked locked(peer.receiving.lock, locker.self, Locked::IfFree{});
+  if (!locked || !has_same_peer(known) || peer.connection.parameters.mtu != parameters.mtu)
+    return 0;
+
+  queues::ReceiveQueue<> receives(known.sends.environment->codec_of(*known.receives.adapter),
+                                  known.receives, executor.lease, plain_rc);
+  memory::Reach own_keys = executor.reach(*known.sends.adapter);
+  memory::Reach peer_keys = executor.reach(*known.receives.adapter);
+  transport::rc::Responder responder =
+      link::responder_of(plain_rc, *known.receives.adapter, peer, peer_keys);
+  std::uint32_t index = state.next;
+  for (Checked& next : checked_) {
+    if (!is_one_packet(wqe_, parameters.mtu) ||
+        !check_request(qp, wqe_, own_keys, extents_, next.burst) ||
+        !responder.check(receives, next.burst, plan_) ||
+        !copies_.add(extents_[0], plan_.memory[0])) {
+      break;
+    }
+    next.cqe = cqe_of(wqe_, index, Status::success);
+    next.span = wqe_.span;
+    next.signaled = is_signaled(parameters, wqe_);
+    index += wqe_.span;
+    if (codec.posted_opcode(ring, index) != opcode) break;
+    codec.read_send(ring, index, *opcode, QpType::rc, wqe_);
+  }
+
+  const std::span copied = std::span(checked_).first(copies_.run());
+  for (const Checked& one : copied) {
+    transport::Burst placed = one.burst;
+    placed.psn = state.next_psn;
+    placed.payload = {};
+    transport::Answer answer;
+    // With no bytes left to copy, it cannot refuse.
+    static_cast<void>(responder.commit(receives, placed, known.origin, plan_, answer));
+    note_answered(known, one.burst, answer, one.span, reads);
+  }
+  queues::SendQueue<> sends(codec, known.sends, QpType::rc);
+  for (const Checked& one : copied) {
+    if (one.signaled && !sends.push(one.cqe)) {
+      state.postpone();
+      break;
+    }
+    state.retire_oldest(one.span, state.oldest_psn + 1);
+  }
+  sends.release(state.oldest);
+  return static_cast<std::uint32_t>(copied.size());
+}
+
 template <class Codec>
 [[gnu::flatten]] void Engine::ring_with(Engine& engine, AdapterState& adapter, QpRecord& qp,
                                         KnownConnection* all) {
   KnownConnection& known = all[raw(qp.connection.parameters.number) % adapter::qp_capacity];
   if (!qp.wanted.load(std::memory_order_relaxed)) [[likely]] {
     const Locked locked(qp.sending.lock, engine.site().locker.self, Locked::IfFree{});
-    if (locked && still_holds(engine, qp, known) && carry_posted<Codec>(engine, known)) [[likely]] {
+    if (locked && known.holds(engine, qp) &&
+        (known.stream.costly ? engine.ring_stream(known, carry_posted<Codec>)
+                             : carry_posted<Codec>(engine, known))) [[likely]] {
       return;
     }
   }

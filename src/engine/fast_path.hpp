@@ -3,6 +3,8 @@
 // nothing, so a WQE that fails one is simply left to the general way, which meets the same refusal.
 #pragma once
 
+#include "engine/streams.hpp"
+#include "memory/copy_batch.hpp"
 #include "queues/queue_view.hpp"
 
 namespace softhca::engine {
@@ -21,10 +23,38 @@ struct alignas(64) KnownConnection {
   queues::QueueView receives;
   transport::Origin origin;
   bool peer_has_same_codec;
+  Stream stream;
 
+  [[nodiscard]] bool holds(const queues::Environment& environment,
+                           const adapter::QpRecord& qp) const {
+    return pairing != 0 && pairing == qp.sending.route.pairing &&
+           topology == environment.topology() && qp.sending.state.idle() &&
+           qp.connection.state.load() == QpState::rts;
+  }
   /// After the general way, which may have paired the QP with its peer.
   void learn(const queues::Environment& environment, adapter::AdapterState& adapter,
              adapter::QpRecord& qp);
+};
+
+/// Short writes, or short reads, whose copies share a system call.
+class Batch {
+ public:
+  /// The next WQEs, from their checks to their CQEs. Returns how many, which may be none.
+  std::uint32_t carry(queues::LeasedExecutor& executor, KnownConnection& known);
+
+ private:
+  struct Checked {
+    transport::Burst burst;
+    transport::Cqe cqe;
+    std::uint32_t span;
+    bool signaled;
+  };
+
+  transport::SendWqe wqe_;
+  transport::Extents extents_;
+  transport::Plan plan_;
+  memory::CopyBatch copies_;
+  std::array<Checked, memory::CopyBatch::capacity> checked_;
 };
 
 }  // namespace softhca::engine

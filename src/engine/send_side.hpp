@@ -10,15 +10,13 @@ namespace softhca::engine {
 
 /// For the holder of the QP's sending lock.
 struct SendSide {
-  SendSide(const queues::Environment& environment, adapter::AdapterState& adapter,
-           adapter::QpRecord& qp)
-      : executor(environment),
-        reach(executor.reach(adapter)),
+  SendSide(const queues::Environment& environment, queues::LeasedExecutor& executor,
+           adapter::AdapterState& adapter, adapter::QpRecord& qp)
+      : reach(executor.reach(adapter)),
         view(queues::send_view(environment, adapter, qp)),
         queue(queues::send_queue_of(view)),
         sender{environment, executor, adapter, qp, make_requester(qp)} {}
 
-  queues::LeasedExecutor executor;
   memory::Reach reach;
   queues::QueueView view;
   queues::SendQueue<> queue;

@@ -17,6 +17,8 @@ namespace softhca::memory {
 
 /// The buffers of one system call, which the kernel reads from here: a probe, a head and a tail.
 using CallBuffers = std::array<iovec, 3>;
+/// The same with many heads and tails; see copy_batch.hpp.
+using BatchBuffers = std::array<iovec, 127>;
 
 /// A copy or an atomic that is under way; see transfer.hpp.
 struct alignas(128) TransferSlot {
@@ -70,6 +72,8 @@ struct Commons {
   LeaseTable leases;
   /// By object.
   std::array<TransferTable, ProcessTable::capacity> transfers;
+  /// By process, for the first few of its leases.
+  std::array<std::array<BatchBuffers, 4>, ProcessTable::capacity> batches;
   std::array<ReceiveSlots, ProcessTable::capacity> receive_slots;
   alignas(64) FlagSet<ProcessTable::capacity> slots_to_watch;
   /// The files that are open, each at its id modulo the capacity, and how many have been closed.

@@ -94,6 +94,9 @@ class Lease {
   };
 
   [[nodiscard]] LeaseSlot* slot() const { return slot_; }
+  [[nodiscard]] std::uint32_t index_in(const ProcessLeases& leases) const {
+    return static_cast<std::uint32_t>(slot_ - leases.slots.data());
+  }
   static const void* this_thread() { return &preferred_slot; }
 
  private:

@@ -13,13 +13,13 @@ namespace {
 /// The kernel refuses a length that is negative as a signed number.
 constexpr std::size_t spoilt_length = SIZE_MAX;
 
-std::atomic_ref<std::size_t> head_length(CallBuffers& buffers) {
+std::atomic_ref<std::size_t> head_length(std::span<iovec> buffers) {
   return std::atomic_ref(buffers[1].iov_len);
 }
 
 }  // namespace
 
-void spoil(CallBuffers& buffers) { head_length(buffers).store(spoilt_length); }
+void spoil(std::span<iovec> buffers) { head_length(buffers).store(spoilt_length); }
 
 Space::Space(Spaces& home, ProcessId process, SpaceHandles handles)
     : own_(process == home.locker().self),
@@ -58,13 +58,26 @@ long Space::with_file(UniqueFd SpaceHandles::*file, Use use) const {
   return window;
 }
 
+/// A pid may come to name another address space, by exec or reuse. The call holds on to one address
+/// space and stops at its first fault, so a byte to the canary goes first.
+long Space::move_by_pid(Direction direction, std::span<iovec> here, std::span<iovec> there) {
+  if (!pid_works_.load(std::memory_order_relaxed)) return -1;
+  std::byte probe{};
+  here[0] = {&probe, 1};
+  there[0] = {pointer_to(handles_.canary), 1};
+  const long moved =
+      ::syscall(direction == Direction::write ? SYS_process_vm_writev : SYS_process_vm_readv,
+                handles_.pid, here.data(), here.size(), there.data(), there.size(), 0L);
+  if (moved > 0) return moved - 1;
+  if (head_length(here).load() != spoilt_length) pid_works_.store(false, std::memory_order_relaxed);
+  return -1;
+}
+
 Reached Space::move(Direction direction, std::uint64_t address, LocalBytes local,
                     const Permit& permit) {
   const bool writes = direction == Direction::write;
   const std::size_t tail = local.tail < local.size ? local.tail : 0;
-  std::byte probe{};
   CallBuffers& buffers = permit.buffers;
-  buffers[0] = {&probe, 1};
   buffers[1].iov_base = local.data;
   buffers[2] = {local.data + local.size - tail, tail};
   // Also a fence: the owner either sees the transfer, or has changed the counter already.
@@ -75,18 +88,12 @@ Reached Space::move(Direction direction, std::uint64_t address, LocalBytes local
   // The file moves at most 4 KiB at a time, and a tail by itself. One such step is cheaper than
   // process_vm_writev, and two are dearer. But only that call heeds a page's protection.
   constexpr std::size_t step = 4096;
-  if ((local.size > step || tail != 0 || local.unpinned || !handles_.memory_file) &&
-      pid_works_.load(std::memory_order_relaxed)) {
-    // A pid may come to name another address space, by exec or reuse. The call holds on to one
-    // address space and stops at its first fault, so a byte to the canary goes first.
-    const std::array<iovec, 2> there{
-        {{pointer_to(handles_.canary), 1}, {pointer_to(address), local.size}}};
-    const long moved = ::syscall(writes ? SYS_process_vm_writev : SYS_process_vm_readv,
-                                 handles_.pid, buffers.data(), 1 + parts, there.data(), 2L, 0L);
-    if (moved == static_cast<long>(local.size + 1)) return Reached::yes;
+  if (local.size > step || tail != 0 || local.unpinned || !handles_.memory_file) {
+    std::array<iovec, 2> there{{{}, {pointer_to(address), local.size}}};
+    const long moved = move_by_pid(direction, std::span(buffers).first(1 + parts), there);
+    if (moved == static_cast<long>(local.size)) return Reached::yes;
     if (head_length(buffers).load() == spoilt_length) return Reached::busy;
-    if (moved <= 0) pid_works_.store(false, std::memory_order_relaxed);
-    if (moved > 0 && local.unpinned) return Reached::fault;
+    if (moved >= 0 && local.unpinned) return Reached::fault;
   }
   const long moved = with_file(&SpaceHandles::memory_file, [&](int file) {
     return ::syscall(writes ? SYS_pwritev : SYS_preadv, file, &buffers[1], parts, address, 0L);

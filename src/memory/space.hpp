@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <forward_list>
 #include <mutex>
+#include <span>
 
 #include "base/bytes.hpp"
 #include "base/system.hpp"
@@ -53,7 +54,7 @@ struct Permit {
 };
 
 /// Makes the next system call that takes these buffers fail.
-void spoil(CallBuffers& buffers);
+void spoil(std::span<iovec> buffers);
 
 class Space {
  public:
@@ -85,6 +86,9 @@ class Space {
 
   /// Any memory of the process, by system call. `local` need not be valid either.
   Reached move(Direction direction, std::uint64_t address, LocalBytes local, const Permit& permit);
+  /// With process_vm_writev or readv. It fills in the first of each list. Returns how many bytes of
+  /// the others it has moved, or -1 if that call does not work.
+  long move_by_pid(Direction direction, std::span<iovec> here, std::span<iovec> there);
   Reached read(std::uint64_t address, LocalBytes local) {
     CallBuffers buffers;
     return move(Direction::read, address, local, {buffers});

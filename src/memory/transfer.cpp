@@ -92,6 +92,9 @@ void Transfer::cut_off(const Spaces& owner, ObjectId object, AddressRange offset
     };
     do {
       spoil(slot.buffers);
+      for (BatchBuffers& batch : owner.commons().batches[ProcessTable::slot_of(process)]) {
+        spoil(batch);
+      }
     } while (!wait_until(owner.locker(), over) && !is_stopped(process));
   }
 }

@@ -30,7 +30,7 @@ using descriptors::is_internal;
 
 /// How long a post waits for a lock before it leaves its work to the daemon.
 constexpr Duration lock_patience = 2ms;
-constexpr engine::Tuning usual_tuning{.flight_time = 50us};
+constexpr engine::Tuning usual_tuning{.flight_time = 50us, .holds_posts = true};
 constexpr std::size_t max_channel_writers = 64;
 
 constinit ProcessMutex command_mutex;
@@ -220,6 +220,7 @@ void Session::release(const Holding& holding) {
 }
 
 Result<Message> Session::call(const Message& request) {
+  if (engine_) engine_->release_posts();
   auto reply = mailbox_.call(request);
   if (!reply) face_daemons_death();
   return checked(std::move(reply));

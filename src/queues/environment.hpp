@@ -49,6 +49,8 @@ struct Tuning {
   Duration flight_time{};
   /// QPs that have long been waiting for a receive try again no oftener than this, between them.
   Duration idle_retry_interval{};
+  /// See engine/streams.hpp.
+  bool holds_posts = false;
 
   /// What a request counts for against `burst_bytes`.
   [[nodiscard]] std::uint64_t work_of(std::uint64_t bytes) const {
@@ -114,6 +116,10 @@ struct LeasedExecutor {
       : lease(of.leases_), executor{of.state_.commons, of.site_.spaces, of.site_.locker, lease} {}
 
   memory::Reach reach(AdapterState& adapter) { return {executor, adapter.keys, adapter.index}; }
+  /// No other thread of the process has this number meanwhile.
+  [[nodiscard]] std::uint32_t number(const Environment& of) const {
+    return lease.index_in(of.leases_);
+  }
   /// Between two bursts, when nothing that has been resolved is still in use.
   void renew_if_crowded() {
     if (lease.crowded()) lease.renew();

@@ -72,7 +72,8 @@ bool DelayLine::with_tap(AdapterState& adapter, QpRecord& qp, Action action) {
   const adapter::Site& site = engine_.site();
   const Locked locked(qp.sending.lock, site.locker);
   if (!locked) return false;
-  SendSide side(engine_, adapter, qp);
+  queues::LeasedExecutor executor(engine_);
+  SendSide side(engine_, executor, adapter, qp);
   TapLink tap(side.sender, nullptr);
   return action(tap);
 }

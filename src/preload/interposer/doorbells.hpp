@@ -35,7 +35,8 @@ void offer_slots(const ibv_cq& cq);
   if (pacer.note_waiting()) [[unlikely]] {
     offer_slots(cq);
   }
-  return pacer.note_empty_poll();
+  Session* session = Session::current();
+  return (session != nullptr && session->engine().release_posts()) || pacer.note_empty_poll();
 }
 
 inline void arm(engine::Engine& engine, adapter::AdapterState& adapter, adapter::CqRecord& cq,
