@@ -48,7 +48,11 @@ softhca_folder(uverbs abi/uverbs softhca_control softhca_engine)
 softhca_folder(umad abi/umad softhca_control softhca_subnet)
 softhca_folder(ucma abi/ucma softhca_control softhca_cm)
 softhca_folder(netlink abi/netlink softhca_base)
-softhca_folder(diagnose diagnose softhca_uverbs softhca_ucma softhca_reasons nlohmann_json::nlohmann_json)
+softhca_folder(diagnose diagnose softhca_uverbs softhca_ucma softhca_config nlohmann_json::nlohmann_json
+               ${CMAKE_DL_LIBS})
+# Only its headers: the daemon loads it for its first backtrace.
+find_path(LIBDW_INCLUDE_DIR elfutils/libdwfl.h REQUIRED)
+target_include_directories(softhca_diagnose SYSTEM PRIVATE ${LIBDW_INCLUDE_DIR})
 get_target_property(diagnose_sources softhca_diagnose SOURCES)
 list(FILTER diagnose_sources EXCLUDE REGEX /diagnose/reasons/)
 set_target_properties(softhca_diagnose PROPERTIES SOURCES "${diagnose_sources}")

@@ -43,6 +43,18 @@ std::string printable(std::string_view text) {
   return result;
 }
 
-std::string in_quotes(std::string_view text) { return "'" + printable(text) + "'"; }
+std::string excerpt(std::string_view text) {
+  constexpr std::size_t longest = 160, head = 60, tail = 40;
+  std::string whole = printable(text);
+  if (whole.size() <= longest) return whole;
+  const auto character_at = [&](std::size_t at) {
+    while ((whole[at] & 0xc0) == 0x80) --at;
+    return at;
+  };
+  return whole.substr(0, character_at(head)) + "..." +
+         whole.substr(character_at(whole.size() - tail));
+}
+
+std::string in_quotes(std::string_view text) { return "'" + excerpt(text) + "'"; }
 
 }  // namespace softhca

@@ -31,7 +31,9 @@ tl::unexpected<Complaint> cannot(const char* action, std::string_view path, int 
 
 /// Somebody else's text, with all that could steer a terminal or is not UTF-8 written as \xNN.
 std::string printable(std::string_view text);
-/// The same, between single quotes.
+/// The same, without the middle if it is longer than a line.
+std::string excerpt(std::string_view text);
+/// An excerpt between single quotes.
 std::string in_quotes(std::string_view text);
 
 }  // namespace softhca

@@ -14,10 +14,12 @@ enum class Check : std::uint8_t {
   shuffle,
   rnr,
   write_order,
+  relaxed_order,
   fence,
   poison,
   lost_memory,
   dereg,
+  address_handle,
   read_depth,
   notify,
   error_fields,
@@ -28,13 +30,16 @@ enum class Check : std::uint8_t {
   keys,
   privilege,
   machine,
+  portability,
   leaks,
 };
 
 inline constexpr std::array<std::string_view, raw(Check::leaks) + 1> check_names{
-    "send-buffer",     "delay", "shuffle",    "rnr",       "write-order",  "fence",   "poison",
-    "lost-memory",     "dereg", "read-depth", "notify",    "error-fields", "cq-size", "memlock",
-    "default-memlock", "lid",   "keys",       "privilege", "machine",      "leaks"};
+    "send-buffer",    "delay",           "shuffle", "rnr",          "write-order",
+    "relaxed-order",  "fence",           "poison",  "lost-memory",  "dereg",
+    "address-handle", "read-depth",      "notify",  "error-fields", "cq-size",
+    "memlock",        "default-memlock", "lid",     "keys",         "privilege",
+    "machine",        "portability",     "leaks"};
 
 /// All zero is a fabric that is not strict.
 class Checks {

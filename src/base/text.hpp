@@ -12,6 +12,8 @@ namespace softhca {
 
 /// An empty text has one part.
 std::vector<std::string_view> split(std::string_view text, char separator);
+/// Without the white space at its ends.
+std::string_view trimmed(std::string_view text);
 std::string lowercase(std::string_view text);
 /// With commas between.
 std::string list_of(std::span<const std::string_view> words);

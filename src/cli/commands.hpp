@@ -8,6 +8,7 @@
 #include "abi/control/fabric_directory.hpp"
 #include "base/complaint.hpp"
 #include "config/options.hpp"
+#include "config/suppressions.hpp"
 
 namespace softhca::cli {
 
@@ -28,6 +29,8 @@ struct RunOptions {
   std::optional<std::string> devices;
   std::optional<std::string> no_access;
   std::optional<std::string> memory;
+  std::optional<std::string> report, trace, suppressions_file;
+  std::vector<config::Suppression> suppressions;
   bool quiet = false;
   bool sticky = false;
   bool mount_sysfs = false;
@@ -40,7 +43,10 @@ struct DaemonOptions {
 };
 
 /// Returns only if the program could not be started.
-int run(const RunOptions& options);
+int run(RunOptions options);
+/// `words` are the whole command line, without `--repeat`, `--seed` and `--private`.
+int run_repeatedly(RunOptions options, std::uint64_t runs, std::vector<std::string> words);
+int list_fabrics(bool as_json);
 int status(const FabricDirectory& fabric, bool as_json);
 int log(const FabricDirectory& fabric, bool follow, bool as_json);
 /// With 0 frames it goes on until it is ended, or prints one if there is no terminal.

@@ -15,7 +15,8 @@ Outcome<DeviceSet> find_devices(const config::Description& description, const st
   for (const model::Function& function : functions) names.emplace_back(function.name);
 
   const std::string wanted_text = lowercase(list);
-  const std::vector<std::string_view> wanted = split(wanted_text, ',');
+  std::vector<std::string_view> wanted = split(wanted_text, ',');
+  std::ranges::transform(wanted, wanted.begin(), trimmed);
   for (const std::string_view name : wanted) {
     if (std::ranges::count(names, name) != 0) continue;
     constexpr std::size_t most_listed = 16;

@@ -11,6 +11,7 @@
 #include "cli/client.hpp"
 #include "cli/inspection.hpp"
 #include "cli/join.hpp"
+#include "cli/shell_words.hpp"
 
 namespace softhca::cli {
 namespace {
@@ -23,12 +24,6 @@ struct Format {
   /// Null if it has no quoting: the value is the rest of the line.
   std::string (*quote)(std::string_view);
 };
-
-std::string quote_for_sh(std::string_view value) {
-  std::string quoted = "'";
-  for (const char c : value) quoted += c == '\'' ? std::string("'\\''") : std::string{c};
-  return quoted + "'";
-}
 
 std::string quote_for_fish(std::string_view value) {
   std::string quoted = "'";

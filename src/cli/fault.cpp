@@ -1,6 +1,8 @@
 // `softhca fault add`, `list` and `clear`.
 #include <fmt/format.h>
 
+#include <nlohmann/json.hpp>
+
 #include "abi/control/faults.hpp"
 #include "base/text.hpp"
 #include "cli/inspection.hpp"
@@ -49,12 +51,14 @@ std::string table_of(const Listing& listing) {
   return text;
 }
 
-/// The grammar has no character that JSON would need escaped.
 std::string json_of(const Listing& listing) {
+  using Text = nlohmann::json;
   std::string rows;
   for (const FaultRow& row : listing.rows) {
-    rows += fmt::format(R"({}{{"id": {}, "spec": "{}", "matched": {}, "struck": {}}})",
-                        rows.empty() ? "" : ", ", row.id, row.spec.data(), row.matched, row.struck);
+    rows += fmt::format(R"({}{{"id": {}, "spec": {}, "matched": {}, "struck": {}}})",
+                        rows.empty() ? "" : ", ", row.id,
+                        Text(row.spec.data()).dump(-1, ' ', false, Text::error_handler_t::replace),
+                        row.matched, row.struck);
   }
   return fmt::format("{{\"seed\": {}, \"faults\": [{}]}}\n", listing.seed, rows);
 }

@@ -4,11 +4,13 @@
 #include <CLI/Formatter.hpp>
 #include <cstdio>
 
+#include "base/text.hpp"
 #include "cli/client.hpp"
 #include "cli/commands.hpp"
 #include "cli/doctor.hpp"
 #include "cli/env.hpp"
 #include "cli/fabric_arguments.hpp"
+#include "cli/supervised_run.hpp"
 #include "config/adapter_option.hpp"
 
 namespace softhca::cli {
@@ -23,6 +25,8 @@ void warn(const std::string& text) { std::fprintf(stderr, "softhca: warning: %s\
 namespace {
 
 using Words = std::vector<std::string>;
+
+constexpr std::uint64_t most_repeats = 1'000'000;
 
 constexpr const char* fault_help =
     "A SPEC is a fault and then KEY=VALUE pairs, with commas between.\n"
@@ -96,16 +100,76 @@ Outcome<FabricArguments> split_off_command(const CLI::App& run, Words& words, Wo
 int fail_usage(const CLI::App& app, const std::string& text) {
   const auto chosen = app.get_subcommands();
   const std::string command = chosen.empty() ? "" : chosen.front()->get_name() + " ";
-  return fail({text + "; see 'softhca " + command + "--help'"}, exit_usage);
+  return fail(
+      {text + (text.ends_with('?') ? " See" : "; see") + " 'softhca " + command + "--help'"},
+      exit_usage);
 }
 
 std::string name_surplus(const CLI::App& app, const std::string& word) {
-  if (word.starts_with('-')) return "unknown option " + in_quotes(word);
-  return (app.get_subcommands().empty() ? "unknown command " : "unexpected argument ") +
-         in_quotes(word);
+  const CLI::App* command = &app;
+  while (!command->get_subcommands().empty()) command = command->get_subcommands().front();
+  Words names;
+  if (word.starts_with('-')) {
+    for (const CLI::Option* option : command->get_options()) {
+      for (const std::string& name : option->get_lnames()) names.push_back("--" + name);
+    }
+  } else {
+    for (const CLI::App* next : command->get_subcommands({})) {
+      if (!next->get_group().empty()) names.push_back(next->get_name());
+    }
+  }
+  const std::vector<std::string_view> choices(names.begin(), names.end());
+  return (word.starts_with('-') ? "unknown option "
+          : command == &app     ? "unknown command "
+                                : "unexpected argument ") +
+         in_quotes(word) + suggestion(word.substr(0, word.find('=')), choices);
 }
 
-int parse_and_execute(Words words) {
+/// `softhca --fabric NAME COMMAND` and `softhca help COMMAND`, in the order that the grammar has.
+void put_in_usual_order(Words& words) {
+  const std::size_t fabric = words.empty()                       ? 0
+                             : words[0] == "--fabric"            ? 2
+                             : words[0].starts_with("--fabric=") ? 1
+                                                                 : 0;
+  if (fabric != 0 && words.size() > fabric) {
+    const auto command = words.begin() + static_cast<std::ptrdiff_t>(fabric);
+    std::rotate(words.begin(), command, command + 1);
+  }
+  if (words.empty() || words[0] != "help") return;
+  words.erase(words.begin());
+  if (!words.empty() && words[0] == "help") words.clear();
+  words.emplace_back("--help");
+}
+
+/// The command line of one of the runs of `--repeat`, less its fabric and its seed.
+Words single_run(const std::string& name, const Words& words, const Words& command) {
+  Words kept{name};
+  const auto options_end = words.end() - std::ssize(command);
+  for (auto word = words.begin(); word != options_end; ++word) {
+    const std::string option = word->substr(0, word->find('='));
+    if (option == "--repeat" || option == "--seed") {
+      if (option == *word) ++word;
+    } else if (option != "--private" && option != "--") {
+      kept.push_back(*word);
+    }
+  }
+  kept.emplace_back("--");
+  kept.insert(kept.end(), command.begin(), command.end());
+  return kept;
+}
+
+/// Reads and checks the files that only `run` has.
+Outcome<> check_run_files(RunOptions& options) {
+  if (options.suppressions_file) {
+    SOFTHCA_LET(rules, config::read_suppressions(*options.suppressions_file));
+    options.suppressions = std::move(rules);
+  }
+  return check_outputs(options);
+}
+
+int parse_and_execute(const std::string& own_name, Words words) {
+  put_in_usual_order(words);
+  const Words typed = words;
   CLI::App app("An RDMA adapter made of software: no hardware, no kernel module, no root.",
                "softhca");
   app.set_version_flag("--version", "softhca " SOFTHCA_VERSION);
@@ -128,6 +192,19 @@ int parse_and_execute(Words words) {
   run_command.add_flag("--mount-sysfs", run_options.mount_sysfs,
                        "Mount the adapters' sysfs, for programs that bypass libc");
   add_joining_options(run_command, run_options);
+  add_text(run_command, "--report", run_options.report,
+           "Write findings, explanations and totals as JSON, or as JUnit for FILE.xml")
+      ->type_name("FILE");
+  add_text(run_command, "--trace", run_options.trace, "Write a timeline that Perfetto opens")
+      ->type_name("FILE");
+  add_text(run_command, "--suppressions", run_options.suppressions_file,
+           "Silence strict mode where a line CHECK:PATTERN says so")
+      ->type_name("FILE");
+  std::optional<std::string> repeat;
+  add_text(run_command, "--repeat", repeat,
+           "Run with N seeds, each in a private fabric, until one fails")
+      ->type_name("N")
+      ->excludes(named);
 
   std::string format = "sh";
   CLI::App& env_command = *app.add_subcommand(
@@ -150,6 +227,10 @@ int parse_and_execute(Words words) {
   CLI::App& status_command =
       add_command("status", "Show a fabric's adapters and processes, and what each waits for");
   status_command.add_flag("--json", as_json, "Print JSON");
+
+  CLI::App& list_command =
+      *app.add_subcommand("list", "Show the fabrics that are running")->footer("");
+  list_command.add_flag("--json", as_json, "Print JSON");
 
   double interval = 1;
   int frames = 0;
@@ -215,9 +296,12 @@ int parse_and_execute(Words words) {
   try {
     app.parse(Words(words.rbegin(), words.rend()));
   } catch (const CLI::Success& request) {
+    if (const Words surplus = app.remaining(); !surplus.empty() && typed.back() == "--help") {
+      return fail_usage(app, name_surplus(app, surplus.front()));
+    }
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
-    return fail_usage(app, printable(error.what()));
+    return fail_usage(app, excerpt(error.what()));
   }
   if (const Words surplus = app.remaining(true); !surplus.empty()) {
     return fail_usage(app, name_surplus(app, surplus.front()));
@@ -235,8 +319,15 @@ int parse_and_execute(Words words) {
     const auto wanted = fabric_arguments->wanted();
     if (!wanted) return fail(wanted.error(), exit_usage);
     run_options.wanted = *wanted;
-    return is_env ? print_environment(run_options, format) : run(run_options);
+    if (is_env) return print_environment(run_options, format);
+    if (const auto checked = check_run_files(run_options); !checked)
+      return fail(checked.error(), exit_usage);
+    if (!repeat) return run(run_options);
+    const auto runs = parse_number("--repeat", *repeat, 1, most_repeats);
+    if (!runs) return fail(runs.error(), exit_usage);
+    return run_repeatedly(run_options, *runs, single_run(own_name, typed, run_options.command));
   }
+  if (list_command.parsed()) return list_fabrics(as_json);
   if (doctor_command.parsed()) return doctor();
   if (self_test_command.parsed()) return self_test();
   if (daemon_command.parsed()) return serve(daemon_options);
@@ -272,7 +363,8 @@ int parse_and_execute(Words words) {
 
 int main(int count, char** arguments) {
   try {
-    return softhca::cli::parse_and_execute({arguments + std::min(count, 1), arguments + count});
+    return softhca::cli::parse_and_execute(count > 0 ? arguments[0] : "softhca",
+                                           {arguments + std::min(count, 1), arguments + count});
   } catch (const std::exception& error) {
     return softhca::cli::fail({softhca::printable(error.what())});
   }

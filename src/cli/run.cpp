@@ -8,6 +8,7 @@
 #include "abi/control/explaining.hpp"
 #include "abi/control/launching.hpp"
 #include "abi/control/lifetime.hpp"
+#include "abi/control/recording.hpp"
 #include "abi/control/tree_layout.hpp"
 #include "base/text.hpp"
 #include "cli/client.hpp"
@@ -16,7 +17,7 @@
 #include "cli/join.hpp"
 #include "cli/mount_sysfs.hpp"
 #include "cli/program.hpp"
-#include "cli/supervise.hpp"
+#include "cli/supervised_run.hpp"
 #include "config/files.hpp"
 
 namespace softhca::cli {
@@ -60,9 +61,21 @@ std::string sanitizer_options() {
 }
 
 /// Only a strict fabric has one here.
-Outcome<std::string> strict_seed(const control::FabricDirectory& fabric) {
+std::optional<std::uint64_t> strict_seed(const control::FabricDirectory& fabric) {
   constexpr std::size_t longest_seed = 20;
-  return config::read_file(fabric.path() + control::strict_file, longest_seed);
+  const auto text = config::read_file(fabric.path() + control::strict_file, longest_seed);
+  if (!text) return std::nullopt;
+  return parse_number("", *text, 0, UINT64_MAX).value_or(0);
+}
+
+/// A private fabric is as strict as the one around it and has its seed, unless it is given its own.
+void inherit_from_enclosing(config::Description& description) {
+  const auto enclosing = FabricDirectory::at(variable(control::directory_variable));
+  if (!enclosing) return;
+  const auto outer = config::load(enclosing->path());
+  if (!outer) return;
+  if (!description.strict) description.strict = outer->strict;
+  if (!description.seed) description.seed = outer->seed ? outer->seed : strict_seed(*enclosing);
 }
 
 /// What holds in one fabric alone.
@@ -80,7 +93,9 @@ Outcome<> set_view(const control::FabricDirectory& fabric, const RunOptions& opt
   }
   if (options.no_access) {
     SOFTHCA_TRY(find_devices(description, "--no-access", *options.no_access));
-    ::setenv(control::no_access_variable, lowercase(*options.no_access).c_str(), 1);
+    std::string list = lowercase(*options.no_access);
+    std::erase_if(list, [](unsigned char c) { return std::isspace(c) != 0; });
+    ::setenv(control::no_access_variable, list.c_str(), 1);
   }
   if (!description.allowed_users.empty()) {
     ::setenv(control::owner_variable, std::to_string(::geteuid()).c_str(), 1);
@@ -149,7 +164,7 @@ Outcome<> enter_fabric(const Wish& wish, const RunOptions& options) {
   return {};
 }
 
-int run(const RunOptions& options) {
+int run(RunOptions options) {
   const auto fabric =
       options.is_private ? control::FabricDirectory::unique() : choose_fabric(options.fabric);
   if (!fabric) return fail(fabric.error(), exit_usage);
@@ -157,14 +172,20 @@ int run(const RunOptions& options) {
   const auto program = find_program(name);
   if (!program) return fail_to_execute(name, program.error().error_number());
 
+  if (options.is_private) inherit_from_enclosing(options.wanted.description);
+  // The enclosing run knows nothing of this fabric, whose daemon has to be asked at the end.
+  const bool leaves_logged_run = !variable(control::run_log_variable).empty() &&
+                                 variable(control::directory_variable) != fabric->path();
   const Wish wish{*fabric, options.wanted, options.is_private};
   if (const Outcome<> entered = enter_fabric(wish, options); !entered) return fail(entered.error());
   if (const Outcome<> ready = prepare_for(*program, *fabric, options); !ready) {
     return fail(ready.error());
   }
-  if (const auto seed = strict_seed(*fabric)) {
-    if (const Outcome<> forked = supervise(fabric->path(), *seed); !forked)
+  if (const auto seed = strict_seed(*fabric);
+      seed || options.report || options.trace || options.suppressions_file || leaves_logged_run) {
+    if (const Outcome<> forked = fork_supervised(*fabric, options, seed); !forked) {
       return fail(forked.error());
+    }
   }
 
   // Unlike execv, this gives a script without "#!" to the shell.

@@ -1,26 +1,29 @@
 #include "cli/supervise.hpp"
 
-#include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
 #include <algorithm>
 #include <csignal>
-#include <cstdio>
-#include <cstdlib>
+#include <cstring>
+#include <vector>
 
 #include "base/system.hpp"
-#include "cli/inspection.hpp"
-#include "heapwatch/watch.hpp"
 
 namespace softhca::cli {
 namespace {
 
-/// The program's end of a pipe must be the last one.
-void close_all_but_stderr_and(int kept) {
+void close_all_but_stderr_and(std::span<const int> kept) {
+  std::vector<int> open(kept.begin(), kept.end());
+  open.push_back(STDERR_FILENO);
+  std::ranges::sort(open);
   for (const int stream : {STDIN_FILENO, STDOUT_FILENO}) ::close(stream);
-  ::syscall(SYS_close_range, STDERR_FILENO + 1, kept - 1, 0);
-  ::syscall(SYS_close_range, kept + 1, ~0U, 0);
+  int first = STDERR_FILENO;
+  for (const int fd : open) {
+    if (fd > first) ::syscall(SYS_close_range, first, fd - 1, 0);
+    first = std::max(first, fd + 1);
+  }
+  ::syscall(SYS_close_range, first, ~0U, 0);
 }
 
 /// A terminal signals the whole process group by itself, but a hang-up only the session's leader.
@@ -41,55 +44,28 @@ void suffer(int number) {
   ::sigprocmask(SIG_BLOCK, &only, nullptr);
 }
 
-int await(pid_t program, const sigset_t& all) {
+Ending await(pid_t program, const sigset_t& all) {
+  constexpr std::array interruptions{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+  bool interrupted = false;
   for (;;) {
     siginfo_t signal{};
     if (::sigwaitinfo(&all, &signal) < 0) continue;
     if (signal.si_signo != SIGCHLD) {
+      interrupted = interrupted || std::ranges::count(interruptions, signal.si_signo) != 0;
       if (needs_passing_on(signal, program)) ::kill(program, signal.si_signo);
       continue;
     }
     for (int status = 0; ::waitpid(program, &status, WNOHANG | WUNTRACED) == program;) {
-      if (!WIFSTOPPED(status)) return status;
+      if (!WIFSTOPPED(status)) return {status, interrupted};
       // The shell waits for this process to stop. Who sends SIGSTOP continues only the program.
       if (WSTOPSIG(status) != SIGSTOP) suffer(WSTOPSIG(status));
     }
   }
 }
 
-/// Not because somebody has asked it to end.
-bool has_failed(int status) {
-  if (WIFEXITED(status)) return WEXITSTATUS(status) != 0;
-  return WTERMSIG(status) == SIGABRT || WTERMSIG(status) == SIGSEGV || WTERMSIG(status) == SIGBUS;
-}
-
-void sum_up(std::ptrdiff_t findings, const std::string& seed) {
-  const std::string count = findings == 0 ? "no" : std::to_string(findings);
-  std::fprintf(stderr, "softhca: strict mode ran with --seed %s, and has %s finding%s\n",
-               printable(seed).c_str(), count.c_str(), findings == 1 ? "" : "s");
-}
-
-[[noreturn]] void end_as(int status, bool has_findings) {
-  if (WIFSIGNALED(status)) {
-    // The program has left its own core.
-    ::prctl(PR_SET_DUMPABLE, 0);
-    suffer(WTERMSIG(status));
-    ::_exit(128 + WTERMSIG(status));
-  }
-  ::_exit(WEXITSTATUS(status) == 0 && has_findings ? exit_findings : WEXITSTATUS(status));
-}
-
 }  // namespace
 
-Outcome<> supervise(const std::string& directory, const std::string& seed) {
-  std::string path = directory + "/findings-XXXXXX";
-  const UniqueFd created(::mkostemp(path.data(), O_CLOEXEC));
-  // Not in the place of a standard stream that the caller had closed.
-  const UniqueFd tally(::fcntl(created.get(), F_DUPFD_CLOEXEC, STDERR_FILENO + 2));
-  if (!tally) return cannot("create", path);
-  const std::string enclosing_tally = control::variable(heapwatch::findings_variable);
-  ::setenv(heapwatch::findings_variable, path.c_str(), 1);
-
+Outcome<std::optional<Ending>> supervise(std::optional<std::span<const int>> kept) {
   sigset_t all;
   sigset_t users_mask;
   ::sigfillset(&all);
@@ -97,26 +73,36 @@ Outcome<> supervise(const std::string& directory, const std::string& seed) {
   const auto users_handler = std::signal(SIGCHLD, SIG_DFL);
   const pid_t supervisor = ::getpid();
   const pid_t program = ::fork();
-  if (program <= 0) {
-    if (program < 0) return cannot("fork for", "--strict");
+  if (program < 0) return complain(std::string("cannot fork: ") + std::strerror(errno));
+  std::optional<Ending> ending;
+  if (program == 0) {
     ::prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (::getppid() != supervisor) ::raise(SIGKILL);
-    std::signal(SIGCHLD, users_handler);
-    ::sigprocmask(SIG_SETMASK, &users_mask, nullptr);
-    return {};
+  } else {
+    if (kept) close_all_but_stderr_and(*kept);
+    ending = await(program, all);
   }
+  std::signal(SIGCHLD, users_handler);
+  if (program == 0) ::sigprocmask(SIG_SETMASK, &users_mask, nullptr);
+  return ending;
+}
 
-  if (created.get() == STDERR_FILENO) ::close(STDERR_FILENO);
-  close_all_but_stderr_and(tally.get());
-  const int status = await(program, all);
-  const std::string marks = whole_text_of(tally);
-  ::unlink(path.c_str());
-  const UniqueFd enclosing = open_file(enclosing_tally.c_str(), O_WRONLY | O_APPEND);
-  ::syscall(SYS_write, enclosing.get(), marks.data(), marks.size());
-  // Unkind timing can fail a program without any finding, and the seed repeats that.
-  const std::ptrdiff_t findings = std::ranges::count(marks, heapwatch::finding_mark);
-  if (findings != 0 || (has_failed(status) && !marks.empty())) sum_up(findings, seed);
-  end_as(status, findings != 0);
+void end_as(int status) {
+  if (WIFEXITED(status)) ::_exit(WEXITSTATUS(status));
+  // The program has left its own core.
+  ::prctl(PR_SET_DUMPABLE, 0);
+  suffer(WTERMSIG(status));
+  ::_exit(128 + WTERMSIG(status));
+}
+
+std::string signal_name(int number) {
+  const char* name = ::sigabbrev_np(number);
+  return name != nullptr ? std::string("SIG") + name : "signal " + std::to_string(number);
+}
+
+std::string ending_of(int status) {
+  return WIFEXITED(status) ? "exited with " + std::to_string(WEXITSTATUS(status))
+                           : "was ended by " + signal_name(WTERMSIG(status));
 }
 
 }  // namespace softhca::cli

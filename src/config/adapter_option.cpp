@@ -12,12 +12,13 @@ namespace {
 
 Outcome<> set_ports(AdapterSpec& adapter, std::string_view text) {
   for (const std::string_view port : split(text, '+')) {
-    const std::string kind = lowercase(port);
-    if (kind != "ib" && kind != "eth") {
+    const std::string kind = lowercase(trimmed(port));
+    const bool infiniband = kind == "ib" || kind == "infiniband";
+    if (!infiniband && kind != "eth" && kind != "ethernet" && kind != "roce") {
       return complain("unknown port type " + in_quotes(port) +
                       "; join 'ib' and 'eth' with '+', as in ports=ib+eth");
     }
-    adapter.ports.push_back(kind == "ib" ? LinkLayer::infiniband : LinkLayer::ethernet);
+    adapter.ports.push_back(infiniband ? LinkLayer::infiniband : LinkLayer::ethernet);
   }
   return {};
 }
@@ -79,14 +80,16 @@ constexpr std::array keys{
 Outcome<AdapterSpec> adapter_of_model(std::string_view model) {
   if (model::find(model)) return AdapterSpec{.model = lowercase(model)};
   return complain("unknown adapter model " + in_quotes(model) +
-                  "; the models are: " + model_list());
+                  "; the models are: " + model_list() + suggestion(model, model::names()));
 }
 
 Outcome<> set_adapter_key(AdapterSpec& adapter, std::string_view key, std::string_view value) {
   const auto* found = std::ranges::find(keys, lowercase(key), &Key::name);
   if (found == keys.end()) {
-    return complain("unknown adapter key " + in_quotes(key) +
-                    "; the keys are: " + list_of(adapter_keys()));
+    std::vector<std::string_view> names = adapter_keys();
+    names.emplace_back("count");
+    return complain("unknown adapter key " + in_quotes(key) + "; the keys are: " + list_of(names) +
+                    suggestion(key, names));
   }
   return found->set(adapter, value);
 }
@@ -97,24 +100,37 @@ std::vector<std::string_view> adapter_keys() {
   return names;
 }
 
-Outcome<AdapterSpec> parse_adapter(std::string_view text) {
+Outcome<std::vector<AdapterSpec>> parse_adapters(std::string_view text) {
   const std::vector<std::string_view> parts = split(text, ',');
-  SOFTHCA_LET(adapter, adapter_of_model(parts.front()));
+  SOFTHCA_LET(adapter, adapter_of_model(trimmed(parts.front())));
+  std::uint64_t count = 1;
   std::vector<std::string> seen;
   for (const std::string_view part : std::span(parts).subspan(1)) {
-    const std::string_view key = part.substr(0, part.find('='));
+    const std::string_view key = trimmed(part.substr(0, part.find('=')));
+    const std::string_view value =
+        part.find('=') == part.npos ? "" : trimmed(part.substr(part.find('=') + 1));
     if (std::ranges::count(seen, lowercase(key)) != 0) {
       return complain(in_quotes(key) + " appears twice in " + in_quotes(text));
     }
     seen.push_back(lowercase(key));
-    SOFTHCA_TRY(set_adapter_key(adapter, key, part.substr(std::min(key.size() + 1, part.size()))));
+    if (seen.back() == "count") {
+      SOFTHCA_LET(number, parse_number("'count'", value, 1, model::max_adapters));
+      count = number;
+    } else {
+      SOFTHCA_TRY(set_adapter_key(adapter, key, value));
+    }
   }
   auto complete = model::complete(adapter);
   if (!complete) {
     return complain("cannot build the adapter " + in_quotes(text) + ": " +
                     describe(complete.error()));
   }
-  return *complete;
+  return std::vector(count, *complete);
+}
+
+Outcome<AdapterSpec> parse_adapter(std::string_view text) {
+  SOFTHCA_LET(adapters, parse_adapters(text));
+  return adapters.front();
 }
 
 std::string option_text(const AdapterSpec& adapter) {

@@ -8,7 +8,9 @@
 
 namespace softhca::config {
 
-/// A complete specification.
+/// Complete specifications, as many as `count=` says.
+Outcome<std::vector<AdapterSpec>> parse_adapters(std::string_view text);
+/// The first of them.
 Outcome<AdapterSpec> parse_adapter(std::string_view text);
 /// As in "mlx4,ports=ib+eth".
 std::string option_text(const AdapterSpec& adapter);

@@ -4,8 +4,6 @@
 
 #include <climits>
 
-#include "base/system.hpp"
-
 namespace softhca::config {
 
 Outcome<std::string> read_file(const std::string& path, std::size_t most_bytes) {
@@ -26,6 +24,10 @@ Outcome<std::string> read_file(const std::string& path, std::size_t most_bytes) 
 Outcome<> write_file(const std::string& path, std::string_view text) {
   const UniqueFd file(::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600));
   if (!file) return cannot("create", path);
+  return write_all(file, path, text);
+}
+
+Outcome<> write_all(const UniqueFd& file, const std::string& path, std::string_view text) {
   while (!text.empty()) {
     const ssize_t size = ::write(file.get(), text.data(), text.size());
     if (size < 0) return cannot("write", path);

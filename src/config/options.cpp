@@ -27,14 +27,14 @@ Values show_text(const Description& description) {
 }
 
 Outcome<> add_adapter(Description& description, std::string_view text) {
-  SOFTHCA_LET(adapter, parse_adapter(text));
-  std::size_t devices = adapter.functions();
+  SOFTHCA_LET(adapters, parse_adapters(text));
+  std::size_t devices = adapters.size() * adapters.front().functions();
   for (const AdapterSpec& other : description.adapters) devices += other.functions();
   if (devices > model::max_adapters) {
     return complain("too many adapters; a fabric has at most " +
                     std::to_string(model::max_adapters) + ", virtual functions included");
   }
-  description.adapters.push_back(adapter);
+  description.adapters.insert(description.adapters.end(), adapters.begin(), adapters.end());
   return {};
 }
 
@@ -158,7 +158,8 @@ Values show_allowed_users(const Description& description) {
 
 constexpr std::array table{
     Option{"adapter", Form::repeatable, "MODEL[,KEY=VALUE...]",
-           "Add an adapter; repeatable. Keys: ports=ib+eth, vfs=N, totalvfs=N, netdev=INTERFACE",
+           "Add an adapter; repeatable. Keys: ports=ib+eth, count=N, vfs=N, totalvfs=N, "
+           "netdev=INTERFACE",
            add_adapter, show_adapters},
     Option{"switch", Form::repeatable, "", "", add_switch, show_switches},
     Option{"cable", Form::repeatable, "", "", add_cable, show_cables},

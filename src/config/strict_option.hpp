@@ -6,6 +6,7 @@
 
 namespace softhca::config {
 
+Outcome<Check> parse_check(std::string_view name);
 Outcome<Checks> parse_checks(std::string_view text);
 /// One spelling for each set, so that two can be compared. Empty for the usual ones.
 std::string option_text(Checks checks);

@@ -18,6 +18,7 @@ ByteView after(ByteView body) {
 
 Debugger::Debugger(engine::Core& core) : scene_(core) {
   core.witness = this;
+  journal_.on_entry = std::bind_front(&RunLogs::add, &run_logs_);
   for (adapter::Adapter& adapter : core.adapters()) {
     adapter.on_destroy = [this](const auto& object, const auto& events) {
       destroyed(object, events);
@@ -26,6 +27,7 @@ Debugger::Debugger(engine::Core& core) : scene_(core) {
       const Qp qp(adapter, modified);
       if (asked.state == QpState::reset) incidents_.release(qp.name());
       scene_.modified(qp, asked);
+      run_logs_.note_state(qp);
     };
   }
 }
@@ -60,6 +62,7 @@ void Debugger::refused(ProcessId process, const Reason& reason) {
 
 void Debugger::ended(ProcessId process) {
   incidents_.release_all_of(process);
+  run_logs_.close(process);
   scene_.ended(process);
   journal_.remove_reader(process);
 }
@@ -70,11 +73,44 @@ void Debugger::waits(QpName qp) {
 
 void Debugger::destroyed(const adapter::Object& object, const adapter::EventsDelivered& delivered) {
   if (object.kind() == ObjectKind::queue_pair) {
-    incidents_.release(
-        Qp(object.adapter(), static_cast<const adapter::QueuePair&>(object).core()).name());
+    const Qp qp(object.adapter(), static_cast<const adapter::QueuePair&>(object).core());
+    incidents_.release(qp.name());
+    run_logs_.destroyed(qp);
   }
   hangs_.destroyed(object, delivered);
   scene_.destroyed(object);
+}
+
+void Debugger::report(const engine::Incident& incident, bool by_program) {
+  if (const auto qp = scene_.find(incident.qp)) run_logs_.note_state(*qp);
+  incidents_.report(incident, by_program);
+}
+
+void Debugger::introduce(ProcessId process, const control::Introduction& introduction,
+                         std::vector<UniqueFd>& descriptors) {
+  scene_.program(process)->waits = introduction.waits;
+  if (introduction.has_run_log != 0 && !descriptors.empty()) {
+    run_logs_.open(process, std::move(descriptors.back()), introduction.run,
+                   introduction.traced != 0);
+    descriptors.pop_back();
+  }
+  journal_.set_output(process, descriptors.empty() ? UniqueFd() : std::move(descriptors[0]),
+                      introduction.quiet != 0);
+}
+
+void Debugger::publish(ProcessId process, const control::FindingHeader& header,
+                       std::string_view text) {
+  if (header.check >= check_names.size()) return;
+  const bool fails = header.fails != 0;
+  FindingText report(static_cast<Check>(header.check), fails, text, scene_.program(process)->pid,
+                     source_lines_);
+  Tone tone = fails ? Tone::finding : Tone::explanation;
+  if (report.is_suppressed_by(run_logs_.suppressions_of(process))) {
+    run_logs_.count_suppressed(process);
+    report.explanation.headline.insert(0, "suppressed: ");
+    tone = Tone::note;
+  }
+  journal_.tell(process, tone, std::move(report.explanation), 1, std::move(report.finding));
 }
 
 void Debugger::hear(const control::ExplainHeader& header, ByteView body,
@@ -86,15 +122,13 @@ void Debugger::hear(const control::ExplainHeader& header, ByteView body,
     journal_.tell(header.process, verdict.tone, std::move(verdict.explanation));
   };
   switch (header.topic) {
-    case Topic::introduction: {
-      const auto introduction = load_prefix<control::Introduction>(body);
-      program->waits = introduction.waits;
-      auto& descriptors = request.descriptors;
-      return journal_.set_output(header.process,
-                                 descriptors.empty() ? UniqueFd() : std::move(descriptors[0]),
-                                 introduction.quiet != 0);
-    }
-    case Topic::incident: return incidents_.report(load_prefix<engine::Incident>(body), true);
+    case Topic::introduction:
+      return introduce(header.process, load_prefix<control::Introduction>(body),
+                       request.descriptors);
+    case Topic::finding:
+      return publish(header.process, load_prefix<control::FindingHeader>(body),
+                     control::text_in(after<control::FindingHeader>(body)));
+    case Topic::incident: return report(load_prefix<engine::Incident>(body), true);
     case Topic::error_completion:
       return incidents_.polled(load_prefix<control::ErrorCompletion>(body));
     case Topic::message: {
@@ -136,11 +170,19 @@ Result<> Debugger::explain(control::Message& request, control::Message& reply) {
 }
 
 Result<> Debugger::inspect(const control::Inspection& inspection, control::Message& reply) {
-  const bool wants_log = inspection.subject == control::Inspection::Subject::log;
-  const std::string lines = wants_log ? log_lines(inspection.after) : "";
-  const auto rows = wants_log ? std::vector<control::TrafficRow>() : traffic();
+  using Subject = control::Inspection::Subject;
+  std::string text;
+  std::vector<control::TrafficRow> rows;
+  if (inspection.subject == Subject::log) {
+    text = log_lines(inspection.after);
+  } else if (inspection.subject == Subject::run_logs) {
+    run_logs_.sum_up_all();
+    text = std::to_string(scene_.core().fabric().state().seed);
+  } else {
+    rows = traffic();
+  }
   const ByteView contents =
-      wants_log ? std::as_bytes(std::span(lines)) : std::as_bytes(std::span(rows));
+      rows.empty() ? std::as_bytes(std::span(text)) : std::as_bytes(std::span(rows));
   SOFTHCA_LET(file, make_shared_file("softhca-inspection", contents.size()));
   if (::pwrite(file.get(), contents.data(), contents.size(), 0) < 0) return refuse_with_errno();
   reply.descriptors.push_back(std::move(file));

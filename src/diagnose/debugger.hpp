@@ -4,6 +4,7 @@
 #include <nlohmann/json_fwd.hpp>
 
 #include "diagnose/hangs.hpp"
+#include "diagnose/run_logs.hpp"
 
 namespace softhca::daemon {
 
@@ -30,12 +31,16 @@ class Debugger final : private engine::Witness {
   void report_on(ProcessId process, nlohmann::ordered_json& entry) const;
 
  private:
-  void report(const engine::Incident& incident) override { incidents_.report(incident, false); }
+  void report(const engine::Incident& incident) override { report(incident, false); }
   void tell(ProcessId reader, Tone tone, std::string_view text) override {
     journal_.tell(reader, tone, text);
   }
   void waits(QpName qp) override;
 
+  void report(const engine::Incident& incident, bool by_program);
+  void introduce(ProcessId process, const control::Introduction& introduction,
+                 std::vector<UniqueFd>& descriptors);
+  void publish(ProcessId process, const control::FindingHeader& header, std::string_view text);
   void destroyed(const adapter::Object& object, const adapter::EventsDelivered& delivered);
   void hear(const control::ExplainHeader& header, ByteView body, control::Message& request);
 
@@ -45,6 +50,8 @@ class Debugger final : private engine::Witness {
 
   Scene scene_;
   Journal journal_;
+  RunLogs run_logs_{scene_};
+  SourceLines source_lines_;
   Incidents incidents_{scene_, journal_};
   Hangs hangs_{scene_, journal_, incidents_};
   const ucma::Device* cm_ = nullptr;

@@ -79,7 +79,8 @@ Journal::Entry* Journal::find(std::uint64_t sequence) {
   return &entries_[sequence - entries_.front().sequence];
 }
 
-void Journal::tell(ProcessId reader, Tone tone, Explanation explanation, std::uint64_t count) {
+void Journal::tell(ProcessId reader, Tone tone, Explanation explanation, std::uint64_t count,
+                   std::optional<Finding> finding) {
   const auto found = readers_.find(reader);
   Reader& to = found != readers_.end() ? found->second : nobody_;
   Lines& details = explanation.details;
@@ -91,8 +92,9 @@ void Journal::tell(ProcessId reader, Tone tone, Explanation explanation, std::ui
   add_shape(shape, explanation.headline);
   if (!details.empty()) add_shape(shape, details.front());
   const Instant now = monotonic_now();
+  // Strict mode has already told its repeats apart, by their backtraces.
   if (const auto told = to.told.find(shape);
-      told != to.told.end() && now < told->second.when + repeat_period) {
+      !finding && told != to.told.end() && now < told->second.when + repeat_period) {
     if (Entry* first = find(told->second.sequence)) first->count += count;
     return;
   }
@@ -107,7 +109,8 @@ void Journal::tell(ProcessId reader, Tone tone, Explanation explanation, std::ui
   }
   if (entries_.size() == max_entries) entries_.pop_front();
   entries_.push_back({last_sequence_, std::chrono::system_clock::now(), to.pid, to.name, tone,
-                      std::move(explanation), count});
+                      std::move(explanation), count, std::move(finding)});
+  if (on_entry) on_entry(reader, entries_.back());
 }
 
 void Journal::tell(ProcessId reader, Tone tone, std::string_view text) {

@@ -2,11 +2,13 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <map>
 #include <unordered_map>
 
 #include "base/process_table.hpp"
 #include "base/system.hpp"
+#include "diagnose/findings.hpp"
 #include "diagnose/words.hpp"
 #include "queues/incident.hpp"
 
@@ -31,14 +33,20 @@ class Journal {
     Tone tone{};
     Explanation explanation;
     std::uint64_t count = 0;
+    /// If it is a report of strict mode.
+    std::optional<Finding> finding;
   };
+
+  /// Hears of each new entry.
+  std::function<void(ProcessId reader, const Entry& entry)> on_entry;
 
   void add_reader(ProcessId reader, int pid, std::string name);
   void set_output(ProcessId reader, UniqueFd standard_error, bool quiet);
   void remove_reader(ProcessId reader);
 
   /// Logs it, and has it written to the reader's standard error. ProcessId::none only logs.
-  void tell(ProcessId reader, Tone tone, Explanation explanation, std::uint64_t count = 1);
+  void tell(ProcessId reader, Tone tone, Explanation explanation, std::uint64_t count = 1,
+            std::optional<Finding> finding = {});
   /// The same for a headline and its details, one a line.
   void tell(ProcessId reader, Tone tone, std::string_view text);
 

@@ -169,16 +169,9 @@ std::string Debugger::log_lines(std::uint64_t after) const {
   std::string text;
   for (const Journal::Entry& entry : journal_.entries()) {
     if (entry.sequence <= after) continue;
-    const Json line{{"sequence", entry.sequence},
-                    {"time", std::chrono::duration<double>(entry.time.time_since_epoch()).count()},
-                    {"pid", entry.pid},
-                    {"process", entry.process},
-                    {"kind", entry.tone == Tone::note      ? "note"
-                             : entry.tone == Tone::finding ? "finding"
-                                                           : "explanation"},
-                    {"headline", entry.explanation.headline},
-                    {"details", entry.explanation.details},
-                    {"count", entry.count}};
+    Json line{{"sequence", entry.sequence}};
+    line.update(json_of_entry(entry));
+    line["count"] = entry.count;
     text += line.dump(-1, ' ', true, Json::error_handler_t::replace) + "\n";
   }
   return text;

@@ -1,7 +1,8 @@
-// What capture and faults keep in a fabric's shared state. All zero is empty.
+// What capture, faults and reports keep in a fabric's shared state. All zero is empty.
 #pragma once
 
 #include "fabric/faults/table.hpp"
+#include "fabric/process_tally.hpp"
 
 namespace softhca::fabric {
 
@@ -103,12 +104,15 @@ struct TapState {
     fate.hold = std::max(fate.hold, due - now);
   }
 
+  ProcessTally& tally_of(ProcessId process) { return tallies[ProcessTable::slot_of(process)]; }
+
   NoticeBox notices;
   std::array<std::array<std::atomic<Instant>, 4093>, 3> last_answers;
   std::atomic<std::uint32_t> held;
   /// Packets that the capture lacks, because the box was full.
   std::atomic<std::uint64_t> unrecorded;
   FaultTable faults;
+  std::array<ProcessTally, ProcessTable::capacity> tallies;
 };
 
 inline TapState& tap_state_of(const adapter::SharedFabric& fabric) {

@@ -3,8 +3,6 @@
 #include <malloc.h>
 #include <unistd.h>
 
-#include <array>
-#include <climits>
 #include <cstdlib>
 #include <cstring>
 
@@ -50,7 +48,6 @@ constinit Next<void(int)> next_exit("_exit");
 
 /// Another allocator may hand a freed block out again through calls that pass these hooks by.
 constinit bool allocator_is_glibc = false;
-constinit std::array<char, PATH_MAX> findings_file{};
 
 std::uint64_t address_of(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
 Listener* listener() { return softhca_heap_watch.listener.load(std::memory_order_acquire); }
@@ -116,10 +113,6 @@ const void* library_of(const void* address) {
       library_of(reinterpret_cast<void*>(next_free.get())) ==
           library_of(::dlsym(RTLD_NEXT, "gnu_get_libc_version")) &&
       library_of(::dlsym(RTLD_DEFAULT, "malloc")) == library_of(&allocator_is_glibc);
-  if (const char* path = std::getenv(findings_variable)) {
-    softhca_heap_watch.findings_file =
-        std::strncpy(findings_file.data(), path, findings_file.size() - 1);
-  }
   // Registered this early, it runs after the destructors of all libraries.
   ::on_exit(announce_exit, nullptr);
 }

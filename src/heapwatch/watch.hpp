@@ -7,10 +7,6 @@
 
 namespace softhca::heapwatch {
 
-/// Set by `run`: the file that gets a mark for each finding, and for each process that is checked.
-inline constexpr const char* findings_variable = "SOFTHCA_FINDINGS";
-inline constexpr char finding_mark = '!', process_mark = '.';
-
 inline constexpr const char* watch_symbol = "softhca_heap_watch";
 
 /// Called from inside the allocator's entry points: it must not call them, and keeps errno.
@@ -31,8 +27,6 @@ struct Watch {
   std::atomic<Listener*> listener;
   /// Counts registrations.
   std::atomic<std::uint64_t> epoch;
-  /// As it was when the program started; null if it was not set.
-  const char* findings_file;
 };
 
 }  // namespace softhca::heapwatch

@@ -14,6 +14,7 @@
 
 #include "abi/control/explaining.hpp"
 #include "abi/control/launching.hpp"
+#include "abi/control/recording.hpp"
 #include "abi/control/socket.hpp"
 #include "abi/control/tree_layout.hpp"
 #include "base/device_set.hpp"
@@ -78,7 +79,8 @@ void for_each_of_our_variables(Visit visit) {
       quiet = !text->empty();
     } else if (value_in(entry, control::sticky_variable) ||
                value_in(entry, control::owner_variable) ||
-               value_in(entry, control::no_access_variable)) {
+               value_in(entry, control::no_access_variable) ||
+               value_in(entry, control::run_log_variable)) {
       has_rare_one = true;
     }
   });

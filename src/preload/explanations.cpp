@@ -1,12 +1,15 @@
 #include "preload/explanations.hpp"
 
+#include <fcntl.h>
 #include <pthread.h>
 
 #include <csignal>
 
+#include "abi/control/recording.hpp"
 #include "abi/ucma/abi.hpp"
 #include "abi/uverbs/requests.hpp"
 #include "preload/environment.hpp"
+#include "preload/recording/recording.hpp"
 #include "preload/session.hpp"
 
 namespace softhca::preload::explanations {
@@ -82,9 +85,19 @@ control::Message request_for(Session& session, Topic topic, ByteView fields, Byt
 void introduce(Session& session) {
   // The threads of a fork's parent are not here.
   for (control::Wait& slot : waits) slot.kind = control::Wait::Kind::none;
-  const control::Introduction introduction{address_of(&waits), is_quiet()};
+  control::Introduction introduction{.waits = address_of(&waits), .quiet = is_quiet()};
+  std::vector<UniqueFd> files;
+  if (UniqueFd copy = duplicate(STDERR_FILENO)) files.push_back(std::move(copy));
+  const auto place = control::RunLogPlace::in(kept_variable(control::run_log_variable));
+  if (UniqueFd log =
+          place ? open_file(place->path.data(), O_RDWR | O_APPEND | O_NONBLOCK) : UniqueFd()) {
+    introduction.run = place->run;
+    introduction.has_run_log = 1;
+    introduction.traced = recording::start(session);
+    files.push_back(std::move(log));
+  }
   control::Message request = request_for(session, Topic::introduction, bytes_in(introduction), {});
-  if (UniqueFd copy = duplicate(STDERR_FILENO)) request.descriptors.push_back(std::move(copy));
+  request.descriptors = std::move(files);
   static_cast<void>(session.look_up(request));
 }
 
@@ -99,9 +112,9 @@ void ask(Session& session, Topic topic, ByteView fields, ByteView rest) {
   const int saved = errno;
   if (const auto reply = session.look_up(request_for(session, topic, fields, rest))) {
     write_to_standard_error(reply->body);
-  } else if (static constinit std::atomic<bool> told; topic != Topic::message &&
-                                                      reply.error().is<reasons::DeviceFailed>() &&
-                                                      !is_quiet() && !told.exchange(true)) {
+  } else if (static constinit std::atomic<bool> told;
+             topic != Topic::message && topic != Topic::finding &&
+             reply.error().is<reasons::DeviceFailed>() && !is_quiet() && !told.exchange(true)) {
     constexpr std::string_view text =
         "softhca: the fabric has ended, so verbs fail with EIO\n"
         "  its daemon was stopped by 'softhca down' or by a signal; run the program again\n";
@@ -136,6 +149,7 @@ Result<> of_command(Session& session, const OpenFile& file, ByteView written, Re
 void of_cm_event(Session& session, ByteView response) {
   // ADDR_ERROR, ROUTE_ERROR, CONNECT_ERROR, UNREACHABLE, REJECTED and MULTICAST_ERROR.
   constexpr std::array failures{1U, 3U, 6U, 7U, 8U, 13U};
+  if (recording::is_on) recording::took_cm_event(response);
   const auto event = load_prefix<rdma_ucm_event_resp>(response);
   if (std::ranges::count(failures, event.event) != 0)
     ask(session, Topic::cm_event, bytes_in(event));

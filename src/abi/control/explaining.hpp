@@ -15,9 +15,10 @@ inline constexpr const char* quiet_variable = "SOFTHCA_QUIET";
 /// The start of `explain`. The reply is the text that the caller has to write to its stderr.
 struct ExplainHeader {
   enum class Topic : std::uint32_t {
-    introduction,      ///< Then an Introduction. Descriptor: the program's stderr, if it has one.
+    introduction,      ///< Then an Introduction. Descriptors: see there.
     incident,          ///< Then an engine::Incident.
     message,           ///< Then a MessageHeader, and the text.
+    finding,           ///< Then a FindingHeader, and the text.
     failed_verb,       ///< Then a FailedCommand, and the bytes that were written.
     failed_cm_call,    ///< The same.
     cm_event,          ///< Then the rdma_ucm_event_resp of a failure.
@@ -42,10 +43,24 @@ struct Wait {
 };
 using WaitTable = std::array<Wait, 64>;
 
+/// With it come the program's stderr and then its run's log, each if it has one.
 struct Introduction {
   /// The address of its WaitTable.
   std::uint64_t waits = 0;
-  std::uint32_t quiet = 0;
+  /// See recording.hpp.
+  std::uint64_t run = 0;
+  std::uint8_t has_run_log = 0;
+  std::uint8_t traced = 0;
+  std::uint8_t quiet = 0;
+};
+
+/// A report of strict mode. Its text has a headline and details, one a line. A line that starts
+/// with a tab is a frame of a backtrace: an address, a function and a path, with tabs between.
+struct FindingHeader {
+  /// A Check.
+  std::uint8_t check = 0;
+  /// Otherwise it is a warning.
+  std::uint8_t fails = 0;
 };
 
 struct MessageHeader {
@@ -110,8 +125,9 @@ struct ErrorCompletion {
 /// The body of `inspect`. The reply has a DaemonIdentity, and the descriptor of a file.
 struct Inspection {
   enum class Subject : std::uint32_t {
-    log,      ///< One JSON object a line.
-    traffic,  ///< TrafficRows.
+    log,       ///< One JSON object a line.
+    traffic,   ///< TrafficRows.
+    run_logs,  ///< The seed, as text. The daemon first brings the logs of all runs up to date.
   };
 
   Subject subject{};

@@ -78,7 +78,8 @@ struct Unit {
 
 constexpr std::array<Unit, 5> time_units{
     {{"ns", 1}, {"us", 1e3}, {"µs", 1e3}, {"ms", 1e6}, {"s", 1e9}}};
-constexpr std::array<Unit, 4> rate_units{{{"bit", 1}, {"kbit", 1e3}, {"mbit", 1e6}, {"gbit", 1e9}}};
+constexpr std::array<Unit, 5> rate_units{
+    {{"", 1}, {"k", 1e3}, {"m", 1e6}, {"g", 1e9}, {"t", 1e12}}};
 constexpr std::array<Unit, 1> percent{{{"%", FaultSpec::certain / 100.0}}};
 
 /// A decimal number with a unit, in the smallest unit.
@@ -94,7 +95,8 @@ std::optional<std::uint64_t> parse_quantity(std::string_view text, std::span<con
     if (digits[at] != '.') number = 10 * number + (digits[at] - '0');
     if (at > digits.find('.')) divisor *= 10;
   }
-  const auto unit = std::ranges::find(units, lowercase(text.substr(digits.size())), &Unit::name);
+  const auto unit =
+      std::ranges::find(units, lowercase(trimmed(text.substr(digits.size()))), &Unit::name);
   if (unit == units.end()) return std::nullopt;
   number = number * unit->size / divisor;
   if (number >= least && number <= most) return (static_cast<std::uint64_t>(2 * number) + 1) / 2;
@@ -144,8 +146,18 @@ Outcome<Duration> parse_time(std::string_view text, std::chrono::seconds most) {
 }
 
 Outcome<std::uint64_t> parse_rate(std::string_view text) {
-  if (text.ends_with("/s")) text.remove_suffix(2);
-  if (const auto bits = parse_quantity(text, rate_units, 1e3, 1e12)) return *bits;
+  if (text.ends_with("B/s") || text.ends_with("Bps") || text.ends_with("B")) {
+    return complain(in_quotes(text) + " is in bytes; write bits per second, as in 10Gbit");
+  }
+  const std::string plain = lowercase(text);
+  for (const std::string_view bits_per_second :
+       {"bit", "bits", "bit/s", "bits/s", "bps", "b/s", "b", "g"}) {
+    if (!plain.ends_with(bits_per_second)) continue;
+    // As in "100G".
+    const std::size_t unit = bits_per_second == "g" ? 0 : bits_per_second.size();
+    const auto bits = parse_quantity(text.substr(0, text.size() - unit), rate_units, 1e3, 1e12);
+    if (bits) return *bits;
+  }
   return complain(in_quotes(text) +
                   " is no rate from 1kbit to 1000Gbit; the units are bit, kbit, Mbit, Gbit");
 }

@@ -85,7 +85,7 @@ CallSite CallSite::here() {
   return walk.site;
 }
 
-std::string CallSite::backtrace(std::size_t most_frames) const {
+std::string CallSite::backtrace() const {
   std::vector<Frame> callers;
   for (const std::uint64_t address : frames) {
     if (address == 0) break;
@@ -93,13 +93,10 @@ std::string CallSite::backtrace(std::size_t most_frames) const {
     if (is_plumbing(callers.back())) callers.clear();
   }
   std::string text;
-  for (std::size_t shown = 0; const Frame& frame : callers) {
+  for (const Frame& frame : callers) {
     const std::string function = function_at(frame.file, frame.address);
-    // Without optimisation, the inline functions of verbs.h have frames.
-    if (shown == 0 && function.starts_with("ibv_")) continue;
-    text += "\n  #" + std::to_string(shown) + " " + printable(function.empty() ? "?" : function) +
-            " (" + printable(base_name(frame.file)) + "+" + hex(frame.address) + ")";
-    if (++shown == most_frames || function == "main") break;
+    text += "\n\t" + hex(frame.address) + "\t" + printable(function) + "\t" + printable(frame.file);
+    if (function == "main") break;
   }
   return text.empty() ? "\n  (no backtrace)" : text;
 }

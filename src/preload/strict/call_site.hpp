@@ -11,8 +11,9 @@ struct CallSite {
   /// The callers of this library.
   static CallSite here();
 
-  /// One line a frame, each after a line break. It reads the symbol tables, which takes a while.
-  [[nodiscard]] std::string backtrace(std::size_t most_frames = 6) const;
+  /// One line a frame, each after a line break, as control::FindingHeader describes them. It reads
+  /// the symbol tables, which takes a while.
+  [[nodiscard]] std::string backtrace() const;
 
   auto operator<=>(const CallSite&) const = default;
 

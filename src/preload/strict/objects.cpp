@@ -60,7 +60,7 @@ Sanitizer::Sanitizer(Session& session, heapwatch::Watch& watch)
       checks_(strict_state(engine_).checks),
       watch_(watch),
       regions_(strict_state(engine_).losses[ProcessTable::slot_of(engine_.site().locker.self)]),
-      reporter_(engine_, watch.findings_file),
+      reporter_(session),
       buffers_(*engine_.site().spaces.find(engine_.site().locker.self)),
       pacer_(engine_, checks_, [this](ShadowQp& qp) { check_before_sending(qp); }),
       chance_(engine_.site().fabric.state().seed) {}
@@ -262,7 +262,6 @@ void Sanitizer::forget(control::FileId file) {
 
 void Sanitizer::report_leaks() {
   constexpr std::size_t most_groups = 7;
-  constexpr std::size_t frames_each = 2;
   if (leaks_.empty()) return;
   reporter_.report(Severity::warning, Check::leaks, {}, [&] {
     std::uint64_t total = 0;
@@ -282,7 +281,7 @@ void Sanitizer::report_leaks() {
         list += std::string(kind == ObjectKind::region ? " (lkey " : " (") + hex(number) +
                 (count > 1 ? ", ...)" : ")");
       }
-      list += ", created at:" + site.backtrace(frames_each);
+      list += ", created at:" + site.backtrace();
     }
     if (unlisted != 0) list += "\nand " + std::to_string(unlisted) + " more";
     return "the program exits with " + count_of(total, "object") + " that it has not destroyed" +

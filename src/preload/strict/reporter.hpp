@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "engine/engine.hpp"
+#include "preload/session.hpp"
 #include "preload/strict/call_site.hpp"
 
 namespace softhca::preload::strict {
@@ -12,8 +12,10 @@ enum class Severity : std::uint8_t { warning, finding };
 
 class Reporter {
  public:
-  /// `findings_file` may be null.
-  Reporter(engine::Engine& engine, const char* findings_file);
+  explicit Reporter(Session& session) : session_(session) {}
+
+  /// The check has changed what the program sees, and has nothing to report.
+  void note(Check check);
 
   /// Only the first of its kind from each place in the program is put into words: `compose` gives a
   /// headline and its details, one a line.
@@ -27,11 +29,9 @@ class Reporter {
   }
 
  private:
-  void leave(char mark) const;
-  void publish(Severity severity, Check check, const std::string& text) const;
+  void publish(Severity severity, Check check, std::string_view text) const;
 
-  engine::Engine& engine_;
-  const char* findings_file_;
+  Session& session_;
   std::set<std::tuple<Severity, Check, CallSite>> made_;
 };
 
