@@ -27,7 +27,7 @@ Debugger::Debugger(engine::Core& core) : scene_(core) {
       const Qp qp(adapter, modified);
       if (asked.state == QpState::reset) incidents_.release(qp.name());
       scene_.modified(qp, asked);
-      run_logs_.note_state(qp);
+      run_logs_.note_state(qp, qp.state());
     };
   }
 }
@@ -82,7 +82,11 @@ void Debugger::destroyed(const adapter::Object& object, const adapter::EventsDel
 }
 
 void Debugger::report(const engine::Incident& incident, bool by_program) {
-  if (const auto qp = scene_.find(incident.qp)) run_logs_.note_state(*qp);
+  if (const auto qp = scene_.find(incident.qp)) {
+    // A responder reports before it changes its state.
+    const bool fails = incident.kind == engine::Incident::Kind::responder_failed;
+    run_logs_.note_state(*qp, fails ? QpState::error : qp->state());
+  }
   incidents_.report(incident, by_program);
 }
 

@@ -178,16 +178,16 @@ void RunLogs::add(ProcessId process, const Journal::Entry& entry) {
          entry.finding ? UINT64_MAX : room_for_explanations);
 }
 
-void RunLogs::note_state(const Qp& qp) {
+void RunLogs::note_state(const Qp& qp, QpState state) {
   const auto found = logs_.find(qp.owner());
   if (found == logs_.end() || !found->second.traced) return;
-  const QpState former = std::exchange(found->second.states[qp.name()], qp.state());
-  if (former == qp.state()) return;
+  const QpState former = std::exchange(found->second.states[qp.name()], state);
+  if (former == state) return;
   Record record{{"qp", raw(qp.number())},
                 {"type", explain::name_of(qp.type())},
                 {"device", qp.adapter().name()},
                 {"from", explain::name_of(former)},
-                {"to", explain::name_of(qp.state())}};
+                {"to", explain::name_of(state)}};
   const std::optional<Qp> peer = scene_.peer_of(qp);
   if (const Scene::Program* owner = peer ? scene_.program(peer->owner()) : nullptr) {
     record["peer_pid"] = owner->pid;

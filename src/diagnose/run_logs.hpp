@@ -26,8 +26,8 @@ class RunLogs {
   void count_suppressed(ProcessId process);
   void add(ProcessId process, const Journal::Entry& entry);
 
-  /// For the trace, if the QP's state is not the one that it had at the last call.
-  void note_state(const Qp& qp);
+  /// For the trace, if `state` is not the one that it had at the last call.
+  void note_state(const Qp& qp, QpState state);
   void destroyed(const Qp& qp);
 
  private:

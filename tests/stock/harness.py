@@ -28,6 +28,9 @@ correct_programs = pytest.mark.usefixtures("nothing_is_explained")
 #: For programs that earn an explanation: qperf, fio and cmtime destroy objects that are in use.
 QUIET = {"SOFTHCA_QUIET": "1"}
 
+#: A script that runs both ends of the command $0, on the TCP port $1.
+PAIR = "$0 -p $1 & until $0 -p $1 127.0.0.1; do sleep 0.05; done; wait"
+
 UNPRIVILEGED = {"user": NOBODY, "group": NOBODY, "extra_groups": []} if os.geteuid() == 0 else {}
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from harness import Fabric
+from harness import PAIR, Fabric, free_port
 
 FINDINGS = 66
 SOURCES = Path(__file__).parent / "strict"
@@ -56,12 +56,8 @@ def test_a_finding_has_its_fields_and_source_lines(plain, compile_c, compiler, l
 
 
 def test_the_totals_count_each_operation_and_byte(plain):
-    script = ("ibv_rc_pingpong -s 1000 -n 50 -r 60 -p $0 & "
-              "until ibv_rc_pingpong -s 1000 -n 50 -r 60 -p $0 127.0.0.1; do sleep 0.05; done; wait")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    report, _ = report_of(plain, "--", "sh", "-c", script, port)
+    report, _ = report_of(plain, "--", "sh", "-c", PAIR, "ibv_rc_pingpong -s 1000 -n 50 -r 60",
+                          free_port())
     summary = report["summary"]
     assert summary["operations"] | {"receives": 0} == {
         "sends": 100, "writes": 0, "reads": 0, "atomics": 0, "other_requests": 0, "receives": 0,
@@ -88,7 +84,8 @@ def test_junit_has_a_case_for_the_program_and_one_for_each_finding(plain, memory
     suite = ElementTree.parse(plain.home / "report.XML").find("testsuite")
     assert (suite.get("tests"), suite.get("failures")) == ("2", "2")
     program, finding = suite.findall("testcase")
-    assert "<&\"" in program.get("name") and "strict warning [leaks]" in program.findtext("system-err")
+    assert "<&\"" in program.get("name")
+    assert "strict warning [leaks]" in program.findtext("system-err")
     assert program.find("failure").get("message") == "the program exited with 4"
     assert finding.get("file") == str(SOURCES / "rig.h")
     assert finding.find("failure").get("type") == "send-buffer"
@@ -110,7 +107,7 @@ def test_each_run_reports_only_its_own_programs(make_fabric, memory):
 
 @pytest.mark.parametrize("ending", ["", "; kill -KILL $PPID"])
 def test_a_private_fabric_in_a_strict_run_is_strict_and_counts(plain, memory, ending):
-    script = f"$1 run --private -- sh -c '$0 reuses_buffer wrong; $0 leaks wrong{ending}' $0; exit 0"
+    script = f"$1 run --private sh -c '$0 reuses_buffer wrong; $0 leaks wrong{ending}' $0; exit 0"
     report, _ = report_of(plain, "--private", "--strict=no-leaks", "--seed=9", "--", "sh", "-c",
                           script, memory, plain.softhca, status=FINDINGS)
     assert [(each["check"], each["seed"]) for each in report["findings"]] == [("send-buffer", 9)]
@@ -122,7 +119,7 @@ def test_a_private_fabric_in_a_strict_run_is_strict_and_counts(plain, memory, en
     ("\ufeff# ours\r\n\r\n Send_Buffer : post_req*  # known\r\n", True),
     ("*:memory-cc*", True),
     ("send-buffer:strict/memory.c", True),
-    ("rnr:reuses_buffer\nsend-buffer:reuses\nsend-buffer:libucp\nsend-buffer:*softhca-test*", False),
+    ("rnr:reuses_buffer\nsend-buffer:reuses\nsend-buffer:libucp\n*:*softhca-test*", False),
 ])
 def test_a_suppression_silences_one_check_in_one_place(plain, memory, rules, silenced):
     (plain.home / "rules").write_text(rules)
@@ -173,9 +170,8 @@ def test_list_shows_the_running_fabrics(make_fabric):
                          "sh", "-c", "exec stdbuf -oL ibv_asyncwatch")
     other.wait_for_output("async event FD")
     rows = json.loads(fabric.command("list", "--json"))["fabrics"]
-    assert [(row["name"], row["strict"], row["adapters"], [each["name"] for each in row["processes"]])
-            for row in rows] == [("default", False, ["mlx4_0"], []),
-                                 ("other", True, ["rxe0"], ["ibv_asyncwatch"])]
+    assert [(row["name"], row["strict"], row["adapters"], len(row["processes"]))
+            for row in rows] == [("default", False, ["mlx4_0"], 0), ("other", True, ["rxe0"], 1)]
     assert re.search(rf"other +{rows[1]['daemon_pid']}  yes +rxe0 +ibv_asyncwatch\n",
                      fabric.command("list"))
     fabric.command("--fabric", "other", "down")

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <rdma/ib_user_verbs.h>
+#include <rdma/rdma_user_cm.h>
 #include <sys/ioctl.h>
 
 #include <string>
@@ -14,9 +15,11 @@
 #include "preload/devices/ucma_file.hpp"
 #include "preload/devices/umad_file.hpp"
 #include "preload/devices/uverbs_file.hpp"
+#include "preload/devices/verb_faults.hpp"
 #include "preload/explanations.hpp"
 #include "preload/interposer/interposer.hpp"
 #include "preload/next.hpp"
+#include "preload/recording/recording.hpp"
 #include "preload/session.hpp"
 #include "preload/strict/strict.hpp"
 
@@ -189,8 +192,11 @@ ssize_t send_cm_command(const OpenFile& file, ByteView written, UnreadEvents unr
   return as_system_call([&]() -> Result<std::size_t> {
     const std::lock_guard lock(Session::mutex());
     SOFTHCA_LET(session, Session::join());
-    SOFTHCA_TRY(explanations::of_command(*session, file, written,
-                                         write_ucma(*session, file, written, unread)));
+    const Instant began = recording::time_for_verb();
+    const Result<> result = write_ucma(*session, file, written, unread);
+    recording::called(verb_faults::cm_verb_of(load_prefix<rdma_ucm_cmd_hdr>(written).cmd), {},
+                      began, result);
+    SOFTHCA_TRY(explanations::of_command(*session, file, written, result));
     return written.size();
   });
 }
@@ -243,8 +249,13 @@ ssize_t give_command(int fd, const OpenFile& file, ByteView encoded,
     const std::lock_guard lock(Session::mutex());
     SOFTHCA_LET(session, Session::join());
     SOFTHCA_LET(own, make_own(*session, fd, file));
+    const Instant began = recording::time_for_verb();
+    const auto [verb, qp] = command && began != Instant{}
+                                ? verb_faults::name_call(*session, own, command->request)
+                                : verb_faults::NamedCall{};
     const Result<> result =
         command ? write_uverbs(*session, own, *command) : Result<>(refuse(command.error()));
+    recording::called(verb, qp, began, result);
     // It is the post that is explained, and not its doorbell.
     if (command && std::holds_alternative<uverbs::RingSendQueue>(command->request)) return result;
     return explanations::of_command(*session, own, encoded, result);

@@ -66,6 +66,8 @@ Call call_of(const Destroy& request) {
   }
 }
 
+}  // namespace
+
 std::optional<Verb> cm_verb_of(std::uint32_t command) {
   switch (command) {
     case RDMA_USER_CM_CMD_CREATE_ID: return Verb::rdma_create_id;
@@ -86,16 +88,18 @@ std::optional<Verb> cm_verb_of(std::uint32_t command) {
   }
 }
 
-}  // namespace
+NamedCall name_call(Session& session, const OpenFile& file, const uverbs::Request& request) {
+  const Call call = std::visit([](const auto& which) { return call_of(which); }, request);
+  if (!call.qp) return {call.verb};
+  return {call.verb,
+          Qpn{session.adapter(file.adapter).qp(adapter::number_in(*call.qp)).identity.load()}};
+}
 
 Result<> check(Session& session, const OpenFile& file, const uverbs::Request& request) {
   if (!is_tapped(session.engine().site().fabric, fabric::Tap::verbs)) return {};
-  const Call call = std::visit([](const auto& which) { return call_of(which); }, request);
-  if (!call.verb) return {};
-  adapter::AdapterState& adapter = session.adapter(file.adapter);
-  std::optional<Qpn> qp;
-  if (call.qp) qp = Qpn{adapter.qp(adapter::number_in(*call.qp)).identity.load()};
-  return check_verb(session.engine(), *call.verb, &adapter, qp);
+  const auto [verb, qp] = name_call(session, file, request);
+  return verb ? check_verb(session.engine(), *verb, &session.adapter(file.adapter), qp)
+              : Result<>{};
 }
 
 Result<> check_cm(Session& session, std::uint32_t command) {

@@ -8,8 +8,16 @@
 
 namespace softhca::preload::verb_faults {
 
-Result<> check(Session& session, const OpenFile& file, const uverbs::Request& request);
+/// A command as the program knows it. Some have no name.
+struct NamedCall {
+  std::optional<fabric::Verb> verb;
+  std::optional<Qpn> qp;
+};
+NamedCall name_call(Session& session, const OpenFile& file, const uverbs::Request& request);
 /// `command` is one of RDMA_USER_CM_CMD_*.
+std::optional<fabric::Verb> cm_verb_of(std::uint32_t command);
+
+Result<> check(Session& session, const OpenFile& file, const uverbs::Request& request);
 Result<> check_cm(Session& session, std::uint32_t command);
 
 /// Ordinary posts and polls must not pay for a look, so the interposer asks this once for each CQ.

@@ -2,6 +2,7 @@
 #include "engine/wire.hpp"
 #include "preload/interposer/context.hpp"
 #include "preload/interposer/doorbells.hpp"
+#include "preload/recording/recording.hpp"
 #include "preload/strict/strict.hpp"
 #include "preload/strict/verbs.hpp"
 
@@ -30,13 +31,18 @@ int start_poll(ibv_cq_ex* cq, ibv_poll_cq_attr* attributes) {
   return network != nullptr && network->poll() ? provider(cq, attributes) : result;
 }
 
-// The rest are strict mode's.
+// The rest are for strict mode, reports and traces.
+
+void hand_over(ibv_cq_ex* cq, ExtendedCq& state) {
+  if (recording::is_on) recording::polled(cq, state.provider);
+  state.junk = strict::hand_over(cq, state.provider);
+}
 
 int checked_start_poll(ibv_cq_ex* cq, ibv_poll_cq_attr* attributes) {
   ExtendedCq& state = *extended_cqs.find(cq);
   const int result = start_poll(cq, attributes);
   if (result == 0) {
-    state.junk = strict::hand_over(cq, state.provider);
+    hand_over(cq, state);
   } else {
     strict::end_poll(cq->handle, false);
   }
@@ -46,7 +52,7 @@ int checked_start_poll(ibv_cq_ex* cq, ibv_poll_cq_attr* attributes) {
 int next_poll(ibv_cq_ex* cq) {
   ExtendedCq& state = *extended_cqs.find(cq);
   const int result = state.provider.next_poll(cq);
-  if (result == 0) state.junk = strict::hand_over(cq, state.provider);
+  if (result == 0) hand_over(cq, state);
   return result;
 }
 
@@ -86,14 +92,15 @@ void clear_extended_cq(ibv_cq_ex& cq) {
 }
 
 void wrap_extended_cq(ibv_cq_ex& cq) {
-  const auto wrapper = strict::is_on ? checked_start_poll : start_poll;
+  const bool watched = strict::is_on || recording::is_on;
+  const auto wrapper = watched ? checked_start_poll : start_poll;
   if (cq.start_poll == nullptr || cq.start_poll == wrapper) return;
   extended_cqs.add(&cq) = {cq};
   // Another thread may be polling.
   std::atomic_thread_fence(std::memory_order_release);
   cq.start_poll = wrapper;
+  if (watched) cq.next_poll = next_poll;
   if (!strict::is_on) return;
-  cq.next_poll = next_poll;
   cq.end_poll = end_poll;
   UndefinedFields::wrap(cq);
 }

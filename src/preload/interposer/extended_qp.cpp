@@ -2,6 +2,7 @@
 #include "preload/interposer/context.hpp"
 #include "preload/interposer/doorbells.hpp"
 #include "preload/interposer/refusals.hpp"
+#include "preload/recording/recording.hpp"
 #include "preload/strict/strict.hpp"
 #include "preload/strict/verbs.hpp"
 
@@ -11,11 +12,29 @@ namespace {
 struct ExtendedQp {
   ibv_qp_ex provider;
   const Context* context;
-  /// Only in strict mode.
+  /// Strict mode, or a report, wants each request written down.
+  bool watched = false;
   strict::Requests batch;
+  std::vector<recording::Send> sends;
 };
 
 SOFTHCA_BULKY constinit ByAddress<ExtendedQp> extended_qps;
+
+template <class Post>
+[[gnu::noinline]] int complete_watched(ibv_qp_ex* qp, ExtendedQp& state, Post post) {
+  // The provider lets the next thread in before this is done. One request needs no allocation.
+  std::vector<recording::Send> several;
+  const std::optional one = state.sends.size() == 1 ? std::optional(state.sends[0]) : std::nullopt;
+  if (!one) several.swap(state.sends);
+  state.sends.clear();
+  const Instant began = recording::time_for_work();
+  const int result =
+      strict::is_on ? strict::post_batch(*qp, std::exchange(state.batch, {}), post) : post();
+  if (result != 0) return result;
+  if (one) recording::posted(&qp->qp_base, *one, began);
+  for (const recording::Send& send : several) recording::posted(&qp->qp_base, send, began);
+  return 0;
+}
 
 int wr_complete(ibv_qp_ex* qp) {
   ExtendedQp& state = *extended_qps.find(qp);
@@ -27,7 +46,7 @@ int wr_complete(ibv_qp_ex* qp) {
     const int result = post_and_ring(context, *record, provider);
     return result == 0 ? 0 : explain_wr_complete(result, context, qp);
   };
-  return strict::is_on ? strict::post_batch(*qp, std::exchange(state.batch, {}), post) : post();
+  return state.watched ? complete_watched(qp, state, post) : post();
 }
 
 /// The calls that follow it write to the send queue.
@@ -42,26 +61,32 @@ void wr_start(ibv_qp_ex* qp) {
   }
 }
 
-// The rest are strict mode's, which writes each request down.
+// The rest write each request down.
+
+/// Returns the provider's calls.
+const ibv_qp_ex& begin_request(ibv_qp_ex* qp, ibv_wr_opcode opcode, std::uint32_t rkey,
+                               std::uint64_t address) {
+  ExtendedQp& state = *extended_qps.find(qp);
+  if (strict::is_on) strict::begin_request(state.batch, *qp, opcode, rkey, address);
+  if (recording::is_on) state.sends.push_back({qp->wr_id, opcode, qp->wr_flags});
+  return state.provider;
+}
 
 template <auto Call, ibv_wr_opcode Code, class... Arguments>
 void wr_plain(ibv_qp_ex* qp, Arguments... arguments) {
-  ExtendedQp& state = *extended_qps.find(qp);
-  strict::begin_request(state.batch, *qp, Code, 0, 0);
-  (state.provider.*Call)(qp, arguments...);
+  (begin_request(qp, Code, 0, 0).*Call)(qp, arguments...);
 }
 
 template <auto Call, ibv_wr_opcode Code, class... Arguments>
 void wr_remote(ibv_qp_ex* qp, std::uint32_t rkey, std::uint64_t address, Arguments... arguments) {
-  ExtendedQp& state = *extended_qps.find(qp);
-  strict::begin_request(state.batch, *qp, Code, rkey, address);
-  (state.provider.*Call)(qp, rkey, address, arguments...);
+  (begin_request(qp, Code, rkey, address).*Call)(qp, rkey, address, arguments...);
 }
 
 /// Returns the provider's calls.
 const ibv_qp_ex& set_buffers(ibv_qp_ex* qp, const ibv_sge* list, std::size_t count, bool inlined) {
   ExtendedQp& state = *extended_qps.find(qp);
   if (!state.batch.empty()) strict::set_buffers(state.batch.back(), list, count, inlined);
+  if (!state.sends.empty()) state.sends.back().length = recording::length_of(list, count);
   return state.provider;
 }
 
@@ -95,6 +120,7 @@ void wr_set_inline_data_list(ibv_qp_ex* qp, std::size_t count, const ibv_data_bu
 void wr_abort(ibv_qp_ex* qp) {
   ExtendedQp& state = *extended_qps.find(qp);
   state.batch.clear();
+  state.sends.clear();
   state.provider.wr_abort(qp);
 }
 
@@ -108,10 +134,11 @@ void replace(Call& call, std::type_identity_t<Call> with) {
 void wrap_extended_qp(ibv_qp_ex& qp) {
   using Qp = ibv_qp_ex;
   if (qp.wr_start == nullptr || qp.wr_start == wr_start) return;
-  extended_qps.add(&qp) = {qp, contexts.find(qp.qp_base.context)};
+  const bool watched = strict::is_on || recording::is_on;
+  extended_qps.add(&qp) = {qp, contexts.find(qp.qp_base.context), watched};
   replace(qp.wr_start, wr_start);
   replace(qp.wr_complete, wr_complete);
-  if (!strict::is_on) return;
+  if (!watched) return;
   replace(qp.wr_send, wr_plain<&Qp::wr_send, IBV_WR_SEND>);
   replace(qp.wr_send_imm, wr_plain<&Qp::wr_send_imm, IBV_WR_SEND_WITH_IMM>);
   replace(qp.wr_send_inv, wr_plain<&Qp::wr_send_inv, IBV_WR_SEND_WITH_INV>);

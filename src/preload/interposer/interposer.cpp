@@ -9,6 +9,7 @@
 #include "preload/interposer/doorbells.hpp"
 #include "preload/interposer/poll_pacer.hpp"
 #include "preload/interposer/refusals.hpp"
+#include "preload/recording/recording.hpp"
 #include "preload/strict/strict.hpp"
 #include "preload/strict/verbs.hpp"
 
@@ -52,7 +53,12 @@ int bind_mw(ibv_qp* qp, ibv_mw* window, ibv_mw_bind* bind) {
     const int result = post_and_ring(*context, *record, provider);
     return result == 0 ? 0 : explain_post(result, *context, qp, &request);
   };
-  return strict::is_on ? strict::post_bind(qp, *bind, post) : post();
+  const Instant began = recording::time_for_work();
+  const int result = strict::is_on ? strict::post_bind(qp, *bind, post) : post();
+  if (recording::is_on && result == 0) {
+    recording::posted(qp, {bind->wr_id, IBV_WR_BIND_MW, bind->send_flags}, began);
+  }
+  return result;
 }
 
 int post_recv(ibv_qp* qp, ibv_recv_wr* list, ibv_recv_wr** bad) {
@@ -141,14 +147,21 @@ int checked_post(Queue* queue, Request* list, Request** bad) {
     *bad = list;
     return error;
   };
-  return strict::is_on ? strict::post_list(queue, list, bad, post) : post();
+  const Instant began = recording::time_for_work();
+  const int result = strict::is_on ? strict::post_list(queue, list, bad, post) : post();
+  if (recording::is_on) {
+    recording::posted(queue, list, result == 0 ? nullptr : first_refused(list, bad), began);
+  }
+  return result;
 }
 
 template <auto Unchecked>
 int checked_poll(ibv_cq* cq, int most, ibv_wc* completions) {
   if (const int error = injected_error(cq->context, Verb::poll_cq); error != 0) return -error;
   const int polled = Unchecked(cq, most, completions);
-  if (strict::is_on) strict::polled(*cq, std::span(completions, std::max(polled, 0)));
+  const std::span found(completions, std::max(polled, 0));
+  if (recording::is_on) recording::polled(found);
+  if (strict::is_on) strict::polled(*cq, found);
   return polled;
 }
 
@@ -187,7 +200,9 @@ void wrap_context(ibv_context& context, Session& session, const OpenFile& file) 
       }
     }
   }
-  if (state.checked || !(strict::is_on || verb_faults::any_on_data_path(session))) return;
+  if (state.checked ||
+      !(strict::is_on || recording::is_on || verb_faults::any_on_data_path(session)))
+    return;
   state.checked = true;
   ops.post_send = checked_post<Verb::post_send, post_send<true>>;
   ops.post_recv = checked_post<Verb::post_recv, post_recv>;

@@ -1,5 +1,5 @@
 // Counting a program's work for `run --report`, and writing it down for `run --trace`.
-// All of it keeps errno. The calls after `start` are only made if it is on.
+// All of it keeps errno. `posted` and `polled` are only called if it is on.
 #pragma once
 
 #include <infiniband/verbs.h>
