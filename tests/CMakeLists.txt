@@ -22,7 +22,7 @@ set_source_files_properties(unit/packet_test.cpp PROPERTIES COMPILE_DEFINITIONS
                             CAPTURES="${CMAKE_CURRENT_SOURCE_DIR}/captures")
 softhca_tests(simulation_tests simulation softhca_subnet softhca_cm softhca_reasons)
 # These know nothing of softhca's code: they are ordinary RDMA programs.
-softhca_tests(program_tests programs ibumad ibverbs mlx4 rdmacm uring)
+softhca_tests(program_tests programs ibumad ibverbs mlx4 mlx5 rdmacm uring)
 
 foreach(name unit_tests simulation_tests)
   if(TARGET ${name})
@@ -53,6 +53,7 @@ if(TARGET program_tests AND TARGET softhca_cli)
   softhca_run_program_tests(mthca --adapter mthca --adapter mlx4,ports=ib)
   softhca_run_program_tests(qedr --adapter qedr --adapter mlx4,ports=eth)
   softhca_run_program_tests(rxe --adapter rxe)
+  softhca_run_program_tests(mlx5 --adapter mlx5 --adapter mlx5,ports=eth)
   # tools/test installs it.
   set(rdma_core_65 ${PROJECT_BINARY_DIR}/rdma-core-65/lib)
   if(EXISTS ${rdma_core_65}/libibverbs.so.1)

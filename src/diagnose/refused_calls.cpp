@@ -89,13 +89,13 @@ Lines post_send_cause(const Scene& scene, const Qp& qp, const RefusedCall& call)
             "ask for more when the QP is created, or send from a region without the flag"};
   }
   if (!opcode) return {say("opcode {} is none that this adapter has", {call.opcode})};
+  if (qp.state() < QpState::rts && (error != ENOMEM || qp.sends_outstanding() == 0)) {
+    return {say("the QP is in {}, and takes sends only from RTS on", {qp.state()}),
+            "take it through INIT and RTR to RTS with ibv_modify_qp first"};
+  }
   if (error == ENOMEM || error == ENOSPC ||
       (call.error == -1 && *opcode <= Opcode::fetch_and_add)) {
     return full_send_queue(scene, qp, granted.send_requests);
-  }
-  if (qp.state() < QpState::rts) {
-    return {say("the QP is in {}, and takes sends only from RTS on", {qp.state()}),
-            "take it through INIT and RTR to RTS with ibv_modify_qp first"};
   }
   if (call.verb == Verb::wr_complete) {
     return {say("a request since ibv_wr_start is above max_send_sge {} or max_inline_data {}",

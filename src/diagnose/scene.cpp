@@ -75,12 +75,22 @@ std::optional<RequestFacts> Qp::oldest_request() const {
 
 std::uint32_t Qp::unsignaled_run(std::uint32_t most) const {
   SendQueueReader queue(*this);
-  const std::uint32_t end = record().sending.state.oldest + sends_outstanding();
-  std::uint32_t run = 0;
-  while (!parameters().signal_all && run < most && queue.read(end - run - 1) &&
-         !queue.request.signaled) {
-    ++run;
+  std::uint32_t end = record().sending.state.oldest;
+  for (std::uint32_t left = sends_outstanding(); left != 0 && queue.read(end); --left) {
+    end += queue.request.span;
   }
+  // A WQE may take several positions, and only its first says how many.
+  const auto step_back = [&] {
+    constexpr std::uint32_t longest_span = 16;
+    for (std::uint32_t span = 1; span <= longest_span && queue.read(end - span); ++span) {
+      if (queue.request.malformed || queue.request.span != span) continue;
+      end -= span;
+      return true;
+    }
+    return false;
+  };
+  std::uint32_t run = 0;
+  while (!parameters().signal_all && run < most && step_back() && !queue.request.signaled) ++run;
   return run;
 }
 

@@ -10,12 +10,6 @@
 namespace programs::daemon_death_test {
 namespace {
 
-pid_t daemon_pid() {
-  const std::string key = "\"daemon_pid\":";
-  const std::string status = softhca({"status", "--json"});
-  return std::stoi(status.substr(status.find(key) + key.size()));
-}
-
 void kill_daemon() { must(::kill(daemon_pid(), SIGKILL)); }
 
 /// Dead objects cannot be destroyed, so a test makes them in a child and leaves them as they are.

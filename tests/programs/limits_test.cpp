@@ -37,6 +37,11 @@ ibv_srq* create_srq(const Device& device, std::uint32_t requests, std::uint32_t 
   return ibv_create_srq(device.pd(), &shape);
 }
 
+/// On mlx5, max_qp_wr counts blocks of 64 bytes. An RC request needs three, and 16 bytes an SGE.
+std::uint32_t most_sends(const Device& device, std::uint32_t segments) {
+  return device.limits.max_qp_wr / (is_model(device, "mlx5") ? 3 + (segments + 3) / 4 : 1);
+}
+
 /// Ten bytes each, with gaps.
 std::vector<ibv_sge> pieces(const Buffer& buffer, std::size_t count) {
   std::vector<ibv_sge> all;
@@ -59,7 +64,7 @@ TEST(Limits, OfProtectionDomains) {
 
 TEST(Limits, OfRequestsInBothQueuesOfAQp) {
   const std::uint32_t most = Device().limits.max_qp_wr;
-  Pair pair(any_port(), {.capacity = {most, most, 1, 1, 0}});
+  Pair pair(any_port(), {.capacity = {most_sends(Device(), 1), most, 1, 1, 0}});
   auto& [a, b] = pair;
   const int full = is_model(a.device, "mthca") ? -1 : ENOMEM;
   for (std::uint32_t id = 0; id < b.qp.capacity.max_recv_wr; ++id) b.qp.receive({}, id);
@@ -68,15 +73,17 @@ TEST(Limits, OfRequestsInBothQueuesOfAQp) {
     EXPECT_EQ(b.qp.try_receive({}), full);
   }
   // Some devices free an entry as soon as it is done, and have CQs smaller than their queues.
-  const std::uint32_t sends = std::min<std::uint32_t>(most, a.device.limits.max_cqe);
-  if (sends < most) a.qp.move_to(IBV_QPS_SQD);
+  const std::uint32_t sends =
+      std::min<std::uint32_t>(most_sends(a.device, 1), a.device.limits.max_cqe);
+  const bool drains = sends < most_sends(a.device, 1);
+  if (drains) a.qp.move_to(IBV_QPS_SQD);
   for (std::uint32_t id = 0; id < a.qp.capacity.max_send_wr; ++id) {
     a.qp.post({.opcode = id < sends ? IBV_WR_SEND : IBV_WR_RDMA_WRITE,
                .flags = id < sends ? unsigned{IBV_SEND_SIGNALED} : 0U,
                .id = id});
   }
   EXPECT_EQ(a.qp.try_post({}), is_model(a.device, "qedr") ? -full : full);
-  if (sends < most) a.qp.move_to(IBV_QPS_RTS);
+  if (drains) a.qp.move_to(IBV_QPS_RTS);
   for (std::uint32_t id = 0; id < sends; ++id) {
     ASSERT_EQ(a.qp.sent().wr_id, id);
     ASSERT_EQ(b.qp.received().wr_id, id);
@@ -110,14 +117,19 @@ TEST(Limits, OfGatherAndScatterLists) {
     EXPECT_NE(a.qp.try_post({.local = pieces(a.buffer, granted + 1)}), 0);
   }
   EXPECT_NE(a.qp.try_receive(pieces(a.buffer, a.qp.capacity.max_recv_sge + 1)), 0);
-  EXPECT_EQ(error_of(create_qp(a.device, a.qp->send_cq, {1, 1, most + 1, 1, 0})), EINVAL);
-  EXPECT_EQ(error_of(create_qp(a.device, a.qp->send_cq, {1, 1, 1, most + 1, 0})), EINVAL);
+  // libmlx5 goes by the size of an entry, which has room for a few more.
+  const bool by_size = is_model(a.device, "mlx5");
+  EXPECT_EQ(error_of(create_qp(a.device, a.qp->send_cq, {1, 1, by_size ? 53 : most + 1, 1, 0})),
+            EINVAL);
+  EXPECT_EQ(error_of(create_qp(a.device, a.qp->send_cq, {1, 1, 1, by_size ? 33 : most + 1, 0})),
+            EINVAL);
 }
 
 TEST(Limits, OfTheLargestQpAllAtOnce) {
   const Device device;
   const std::uint32_t requests = device.limits.max_qp_wr, segments = device.limits.max_sge;
-  Pair pair(any_port(), {.capacity = {requests, requests, segments, segments, 0}});
+  Pair pair(any_port(),
+            {.capacity = {most_sends(device, segments), requests, segments, segments, 0}});
   expect_delivery(pair.a, pair.b, 1);
 }
 

@@ -9,6 +9,7 @@ class Migration : public testing::Test {
   void SetUp() override {
     const Device device;
     if (!advertises(device, IBV_DEVICE_AUTO_PATH_MIG)) GTEST_SKIP() << "no path migration";
+    if (is_model(device, "mlx5")) GTEST_SKIP() << "it has one port";
     const std::string& name = device.port.device;
     const std::string model = is_model(device, "mlx4") ? "mlx4" : name.substr(0, name.size() - 1);
     inside = in_own_fabric({"--adapter", model + ",ports=ib+ib"});

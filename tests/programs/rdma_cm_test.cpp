@@ -85,13 +85,7 @@ Address infiniband_address(const ibv_gid& gid, std::uint16_t port) {
   return address;
 }
 
-ibv_gid infiniband_gid() {
-  ibv_context** devices = rdma_get_devices(nullptr);
-  ibv_gid gid{};
-  require(devices != nullptr && ibv_query_gid(devices[0], 1, 0, &gid) == 0, "ibv_query_gid");
-  rdma_free_devices(devices);
-  return gid;
-}
+ibv_gid infiniband_gid() { return programs::Device().address().gid; }
 
 TEST_F(RdmaCm, AConnectionCarriesPrivateDataAndMessagesAndEndsInOrder) {
   const Id listener = server.listen();

@@ -22,6 +22,8 @@ ibv_qp* open_target(ibv_xrcd* domain, std::uint32_t number) {
 
 bool opens_targets(const Port& port) {
   const Device device(port);
+  // libmlx5 crashes when it destroys a QP that it has opened.
+  if (is_model(device, "mlx5")) return false;
   const auto domain = own(open_domain(device, -1, O_CREAT));
   return error_of(open_target(domain.get(), 0)) != EOPNOTSUPP;
 }

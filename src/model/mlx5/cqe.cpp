@@ -95,6 +95,8 @@ std::uint32_t Codec::switch_completions(const RingView& from, const RingView& to
                                         std::uint32_t produced) const {
   clear_completions({to.entries, nullptr, to.count, to.log_stride}, 0);
   hand_over(from, produced, CompletionOpcode::resize);
+  // It passes over the mark without saying so, and is not polling now.
+  publish(from.record, (read_word(from.record) + 1) & low_24_bits);
   return produced + 1;
 }
 

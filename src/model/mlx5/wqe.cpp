@@ -101,19 +101,27 @@ bool read_atomic(WqeReader& reader, SendWqe& wqe) {
 
 /// Inline data may stand between the pointers, which is how UCX sends a header with a buffer.
 bool read_data(WqeReader& reader, SendWqe& wqe) {
+  std::uint64_t keyless = 0;
   for (DataSegment segment; reader.peek(segment);) {
     const std::uint32_t length = segment.length.get();
     if ((length & DataSegment::inlined) != 0) {
       if (!reader.take_inline(sizeof(Be32), length & ~DataSegment::inlined, wqe)) return false;
       continue;
     }
-    // Key 0 would pass for inline data, and to the hardware a length of 0 is 2 GiB.
-    const std::uint32_t key = segment.lkey.get();
+    if (segment.lkey.get() == 0) [[unlikely]] {
+      keyless |= 1ULL << wqe.sges.count;
+    }
+    // To the hardware a length of 0 is 2 GiB.
     wqe.sges.add({segment.address.get(), length != 0 ? length : DataSegment::inlined,
-                  Lkey{key != 0 ? key : invalid_lkey}});
+                  Lkey{segment.lkey.get()}});
     reader.skip(unit);
   }
-  return !wqe.inlined || !transport::traits(wqe.opcode).fetches;
+  if (!wqe.inlined) return true;
+  // Those would pass for inline data.
+  for (; keyless != 0; keyless &= keyless - 1) {
+    wqe.sges.entries[std::countr_zero(keyless)].key = Lkey{invalid_lkey};
+  }
+  return !transport::traits(wqe.opcode).fetches;
 }
 
 bool read_segments(WqeReader reader, QpType type, bool ethernet, SendWqe& wqe) {

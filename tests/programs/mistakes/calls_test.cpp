@@ -89,7 +89,9 @@ MISTAKE(Mistake, ASendQueueAboveTheLimit) {
 
 MISTAKE(Mistake, AFirstCqAboveTheLimit) {
   const Device device;
-  const int entries = wrong ? device.limits.max_cqe + 2 : 64;
+  // libmlx5 leaves the limit to the driver, and hands it a power of two, less one.
+  const int excess = is_model(device, "mlx5") ? device.limits.max_cqe + 1 : 2;
+  const int entries = wrong ? device.limits.max_cqe + excess : 64;
   ASSERT_EQ(!Owned<ibv_cq>(ibv_create_cq(device.context(), entries, nullptr, nullptr, 0)), wrong);
   if (!wrong) return;
   expect_told({"ibv_create_cq", " is " + to_string(entries),

@@ -118,6 +118,12 @@ std::string softhca(std::vector<std::string> arguments) {
   return output;
 }
 
+pid_t daemon_pid() {
+  const std::string key = "\"daemon_pid\":";
+  const std::string status = softhca({"status", "--json"});
+  return std::stoi(status.substr(status.find(key) + key.size()));
+}
+
 bool in_own_fabric(std::vector<std::string> options) {
   const std::string marker = "PROGRAM_TESTS_OWN_FABRIC";
   if (std::getenv(marker.c_str()) != nullptr) return true;

@@ -65,6 +65,8 @@ void in_child(const std::function<void()>& body);
 /// Runs the `softhca` command of this build, expects it to succeed, and gives its output.
 std::string softhca(std::vector<std::string> arguments);
 
+pid_t daemon_pid();
+
 /// Runs the current test again in a new fabric with these options of `softhca run`, and is true
 /// only there: `if (!in_own_fabric()) return;`.
 bool in_own_fabric(std::vector<std::string> options = {"--adapter", "mlx4"});
