@@ -325,6 +325,12 @@ struct RetriesExceeded {
 struct RnrRetriesExceeded {
   std::uint8_t retries;
 };
+/// An SRD request has been given up.
+struct NoResponse {
+  bool answered_before;
+};
+/// The target of an SRD read or write has no address handle for its sender.
+struct UnknownPeer {};
 struct CqOverrun {
   std::uint32_t capacity;
 };
@@ -474,13 +480,13 @@ using All =
          KeyRefused, MemoryUnreachable, MalformedEntry, OpcodeNotAllowed, BadMessageLength,
          WindowRefused, ReceiveTooSmall, OperationDisabled, OpcodeOutOfSequence, MtuMismatch,
          LengthMismatch, MisalignedAtomic, BadXrcSrq, RefusedByPeer, BadResponse, RetriesExceeded,
-         RnrRetriesExceeded, CqOverrun, PortDown, NoRoute, RouteBroken, NoSuchQp, PeerNotReady,
-         TooManyFunctions, FunctionsEnabled, TunnelClosed, TransactionMarked, PeerOnOtherPort,
-         ServiceMismatch, PkeyMismatch, QkeyMismatch, OutOfSequence, NoReceive, AnswerMisdirected,
-         UnknownHandle, UnknownOption, OutOfTurn, AlreadyConnected, NoEvent, FamiliesDiffer,
-         WrongPortSpace, PortInUse, PortOverlapsWildcard, NoFreePort, ForeignAddress,
-         NoPortForAddress, AddressUnreachable, NoListener, CannotListen, NoSuchInterface,
-         NotListening, NotRoceV2, SendFailed, NoAnswer, HostSilent, WrongSender>;
+         RnrRetriesExceeded, NoResponse, UnknownPeer, CqOverrun, PortDown, NoRoute, RouteBroken,
+         NoSuchQp, PeerNotReady, TooManyFunctions, FunctionsEnabled, TunnelClosed,
+         TransactionMarked, PeerOnOtherPort, ServiceMismatch, PkeyMismatch, QkeyMismatch,
+         OutOfSequence, NoReceive, AnswerMisdirected, UnknownHandle, UnknownOption, OutOfTurn,
+         AlreadyConnected, NoEvent, FamiliesDiffer, WrongPortSpace, PortInUse, PortOverlapsWildcard,
+         NoFreePort, ForeignAddress, NoPortForAddress, AddressUnreachable, NoListener, CannotListen,
+         NoSuchInterface, NotListening, NotRoceV2, SendFailed, NoAnswer, HostSilent, WrongSender>;
 
 template <class Kind, class... Kinds>
 constexpr int index_in(List<Kinds...> /*list*/) {

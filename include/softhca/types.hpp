@@ -10,7 +10,8 @@
 
 namespace softhca {
 
-enum class LinkLayer : std::uint8_t { infiniband = 1, ethernet = 2 };
+/// No port has `unspecified`. It is what programs are told of EFA's, which is Ethernet underneath.
+enum class LinkLayer : std::uint8_t { unspecified = 0, infiniband = 1, ethernet = 2 };
 
 enum class QpType : std::uint8_t {
   smi = 0,
@@ -21,14 +22,20 @@ enum class QpType : std::uint8_t {
   raw_packet = 8,
   xrc_initiator = 9,
   xrc_target = 10,
+  /// EFA's scalable reliable datagrams. To the kernel it is a driver's own type.
+  srd = 12,
 };
 
 constexpr bool is_special(QpType type) { return type == QpType::smi || type == QpType::gsi; }
-constexpr bool is_datagram(QpType type) { return type == QpType::ud || is_special(type); }
+constexpr bool is_datagram(QpType type) {
+  return type == QpType::ud || type == QpType::srd || is_special(type);
+}
 constexpr bool is_reliable(QpType type) {
   return type == QpType::rc || type == QpType::xrc_initiator || type == QpType::xrc_target;
 }
 constexpr bool is_connected(QpType type) { return is_reliable(type) || type == QpType::uc; }
+/// Its requests are answered, and sent again if they are not.
+constexpr bool is_acknowledged(QpType type) { return is_reliable(type) || type == QpType::srd; }
 
 enum class QpState : std::uint8_t { reset, init, rtr, rts, sqd, sqe, error };
 enum class MigrationState : std::uint8_t { migrated, rearm, armed };
@@ -90,6 +97,9 @@ enum class Status : std::uint8_t {
   remote_operation_error = 11,
   retries_exceeded = 12,
   rnr_retries_exceeded = 13,
+  // Only on SRD.
+  no_remote_qp = 15,
+  response_timeout = 20,
 };
 
 enum class EventType : std::uint8_t {

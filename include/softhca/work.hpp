@@ -104,6 +104,8 @@ struct Sender {
   std::uint16_t pkey_index = 0;
   /// The receive buffer starts with a routing header.
   bool global = false;
+  /// Only on EFA, which has no LIDs.
+  Gid gid;
 };
 
 /// After an error only `id`, `status`, `reason`, `qp` and `is_receive` mean anything.

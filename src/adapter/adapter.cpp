@@ -27,27 +27,40 @@ NumberPool share_of(const AdapterState& state, ObjectKind kind, std::uint32_t fi
   return {kind, start, start + quota, gate};
 }
 
+NumberPool ordinary_qps(const AdapterState& state, const Model& model, AllocationGate& gate) {
+  if (model.identity().closed_network) {
+    const std::uint32_t first = first_closed_network_qp(state.index);
+    return {ObjectKind::queue_pair, first, first + closed_network_quota, gate};
+  }
+  return share_of(state, ObjectKind::queue_pair, state.first_ordinary_qp(),
+                  std::min(first_port_address_qp(state), model.limits().qp_numbers), gate);
+}
+
+std::uint32_t end_of_domains(const Model& model) {
+  return model.identity().closed_network ? first_domain + closed_network_quota : domain_capacity;
+}
+
 }  // namespace
 
 Adapter::Adapter(const Site& site, AdapterState& state, const Model& model, std::string name,
                  std::span<const LinkLayer> ports)
-    : domain_numbers(
-          share_of(state, ObjectKind::protection_domain, first_domain, domain_capacity, gate)),
+    : domain_numbers(share_of(state, ObjectKind::protection_domain, first_domain,
+                              end_of_domains(model), gate)),
       xrc_domain_numbers(share_of(state, ObjectKind::xrc_domain, 1, domain_capacity, gate)),
       key_numbers(share_of(state, ObjectKind::region, first_key,
                            std::min(memory::key_capacity, model.limits().key_numbers), gate)),
       cq_numbers(share_of(state, ObjectKind::completion_queue, first_cq, cq_capacity, gate)),
       srq_numbers(share_of(state, ObjectKind::shared_receive_queue, first_srq,
                            std::min(srq_capacity, model.limits().srq_numbers), gate)),
-      qp_numbers(share_of(state, ObjectKind::queue_pair, state.first_ordinary_qp(),
-                          std::min(first_port_address_qp(state), model.limits().qp_numbers), gate)),
+      qp_numbers(ordinary_qps(state, model, gate)),
       steering_qp_numbers(share_of(state, ObjectKind::queue_pair, first_steering_qp(state),
                                    end_of_qps(state), gate)),
       key_memory(site.fabric, state.keys, gate),
       cq_memory(site.fabric, state.cqs, gate),
       srq_memory(site.fabric, state.srqs, gate),
       qp_memory(site.fabric, state.qps, gate, bytes_in(state.atomic_histories)),
-      address_numbers(ObjectKind::address_handle, 1, address_capacity, gate),
+      address_numbers(ObjectKind::address_handle, 1,
+                      std::min(model.limits().address_handles + 1, address_capacity), gate),
       address_memory(site.fabric, state.addresses, gate),
       multicast(state.multicast, model.limits(), gate),
       site_(site),
@@ -57,6 +70,7 @@ Adapter::Adapter(const Site& site, AdapterState& state, const Model& model, std:
   state.guid = Guid{std::uint64_t{model.identity().vendor_id} << 40 | 0x0300500000ULL |
                     (state.index + 1ULL) << 8};
   state.guid = Guid{raw(state.guid) ^ std::uint64_t{site.fabric.state().network.host_number} << 17};
+  state.closed_network = model.identity().closed_network;
   state.port_count = static_cast<std::uint8_t>(ports.size());
   for (const LinkLayer link_layer : ports) {
     ports_.emplace_back(*this, ports_.size() + 1, link_layer);

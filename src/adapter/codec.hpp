@@ -27,6 +27,9 @@ inline constexpr Opcode unknown_opcode{0xff};
 /// Stateless. Every ring is hostile: read each field once, and stay inside the ring.
 class Codec {
  public:
+  /// The type of QP for which the fast path is compiled.
+  static constexpr QpType fast_type = QpType::rc;
+
   /// See unshared_rings.hpp.
   [[nodiscard]] virtual bool reaches_unshared_rings() const { return false; }
 

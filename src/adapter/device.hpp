@@ -11,6 +11,8 @@
 
 namespace softhca::adapter {
 
+struct AdapterState;
+struct TrafficTotals;
 class Driver;
 class PageSource;
 
@@ -48,7 +50,7 @@ struct Identity {
   /// ibv_device_attr::fw_ver, for a provider that does not take it as three 16-bit numbers.
   std::uint64_t packed_firmware = 0;
   /// The device allocates the queues, and the provider maps them from the device file, at the
-  /// offset that equals their address. A layout's `data` is then the address of their first page.
+  /// offset that equals their address. A layout's `data` is then `allocated_at` their first page.
   bool allocates_queues = false;
   /// The provider maps fresh pages for each ring, unless the program has given it an allocator.
   bool maps_queues = false;
@@ -56,6 +58,9 @@ struct Identity {
   bool rings_by_command = false;
   /// Whether its Ethernet ports have RoCE v1 rows beside the v2 ones.
   bool roce_v1 = true;
+  /// Its one port is Ethernet, and reaches only others of its kind: it has no IP interface, no QP1
+  /// and no rdma_cm, and shows no link layer. See closed_network.hpp.
+  bool closed_network = false;
   /// The most that it can have, and the PCI device id that they show.
   std::uint8_t virtual_functions = 0;
   std::uint16_t virtual_pci_device = 0;
@@ -107,6 +112,9 @@ struct Limits {
   bool ignorable_overrun = false;
   /// The most work queues in an indirection table; 0 if it has neither.
   std::uint32_t indirection_entries = 0;
+  bool atomics = true;
+  /// The longest datagram, where that is not the MTU. The port shows it as its longest message.
+  std::uint32_t datagram_bytes = 0;
 
   [[nodiscard]] constexpr bool has(QpType type) const {
     return raw(type) < 32 && (qp_types >> raw(type) & 1) != 0;
@@ -140,6 +148,18 @@ struct ReceiveHash {
   /// The addresses of these; and then the ports of these.
   bool ipv4, ipv6, tcp, udp;
 };
+
+struct NamedCount {
+  std::string_view name;
+  std::uint64_t value;
+};
+
+/// For a device that allocates its queues: their address, and then the provider's own fields.
+inline Bytes allocated_at(std::uint64_t address, ByteView provider) {
+  Bytes data = to_bytes(address);
+  data.insert(data.end(), provider.begin(), provider.end());
+  return data;
+}
 
 struct Doorbells {
   bool send = false;
@@ -215,6 +235,13 @@ class Device {
   /// Prepares `to`, with the receives of `from` that lie beyond the first `consumed`.
   virtual void move_receives(const RingView& /*from*/, const RingView& /*to*/,
                              std::uint32_t /*consumed*/) const {}
+
+  /// A port's hw_counters, under the driver's names. None: they are those of mlx4.
+  [[nodiscard]] virtual std::vector<NamedCount> hw_counters(
+      const AdapterState& /*adapter*/, PortNumber /*port*/,
+      const TrafficTotals& /*traffic*/) const {
+    return {};
+  }
 
   /// Rounds a checked modify as the adapter does.
   virtual void adjust(QpChange& change) const = 0;

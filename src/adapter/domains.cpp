@@ -12,8 +12,29 @@ Result<> ProtectionDomain::create() {
   return {};
 }
 
-AddressHandle::~AddressHandle() {
-  if (number_.value() != 0) adapter().state().addresses[number_.value()].live.store(false);
+AddressEntry::AddressEntry(ProtectionDomain& domain, Number number, const Address& address)
+    : domain_(domain),
+      number_(std::move(number)),
+      record_(domain.adapter().state().addresses[number_.value()]) {
+  record_.domain = domain.number();
+  record_.address = address;
+  record_.address.service_level %= 16;
+  record_.live.store(true);
+  show_as_peer(number_.value());
+}
+
+AddressEntry::~AddressEntry() {
+  show_as_peer(0);
+  record_.live.store(false);
+  if (record_.address.global) domain_.peers.erase(record_.address.global->destination);
+}
+
+void AddressEntry::show_as_peer(std::uint32_t number) const {
+  AdapterState& state = domain_.adapter().state();
+  if (!state.closed_network) return;
+  if (const auto peer = closed_network_index(record_.address.global->destination)) {
+    state.peers.of(domain_.number(), *peer).store(static_cast<std::uint16_t>(number));
+  }
 }
 
 Result<> AddressHandle::create(ProtectionDomain& domain, const Address& address) {
@@ -21,15 +42,16 @@ Result<> AddressHandle::create(ProtectionDomain& domain, const Address& address)
     return refuse(reasons::Unsupported{Quantity::command, IB_USER_VERBS_CMD_CREATE_AH});
   }
   SOFTHCA_TRY(adapter().check(address));
-  SOFTHCA_LET(number, Number::take(adapter().address_numbers, &adapter().address_memory));
-  number_ = std::move(number);
+  const bool shared = adapter().state().closed_network;
+  if (shared && domain.peers.contains(address.global->destination)) {
+    entry_ = domain.peers[address.global->destination].lock();
+  } else {
+    SOFTHCA_LET(number, Number::take(adapter().address_numbers, &adapter().address_memory));
+    entry_ = std::make_shared<AddressEntry>(domain, std::move(number), address);
+    if (shared) domain.peers[address.global->destination] = entry_;
+  }
   domain_ = Use(&domain);
   source_ = adapter().ports()[address.port - 1].hold_source_of(address);
-  AddressRecord& record = adapter().state().addresses[number_.value()];
-  record.domain = domain.number();
-  record.address = address;
-  record.address.service_level %= 16;
-  record.live.store(true);
   return {};
 }
 

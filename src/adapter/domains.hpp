@@ -5,6 +5,8 @@
 
 namespace softhca::adapter {
 
+class AddressEntry;
+
 class ProtectionDomain : public Object {
  public:
   static constexpr ObjectKind object_kind = ObjectKind::protection_domain;
@@ -13,8 +15,29 @@ class ProtectionDomain : public Object {
   Result<> create();
   [[nodiscard]] memory::Domain number() const { return memory::Domain{number_.value()}; }
 
+  /// On a closed network, its address handles for one GID share their number.
+  std::map<Gid, std::weak_ptr<AddressEntry>> peers;
+
  private:
   Number number_;
+};
+
+/// A row of the adapter's table of addresses, for as long as it lives.
+class AddressEntry {
+ public:
+  AddressEntry(ProtectionDomain& domain, Number number, const Address& address);
+  AddressEntry(const AddressEntry&) = delete;
+  AddressEntry& operator=(const AddressEntry&) = delete;
+  ~AddressEntry();
+
+  [[nodiscard]] std::uint32_t number() const { return number_.value(); }
+
+ private:
+  void show_as_peer(std::uint32_t number) const;
+
+  ProtectionDomain& domain_;
+  Number number_;
+  AddressRecord& record_;
 };
 
 /// An address that send requests name by number.
@@ -22,17 +45,16 @@ class AddressHandle : public Object {
  public:
   static constexpr ObjectKind object_kind = ObjectKind::address_handle;
   explicit AddressHandle(Context& context) : Object(context, object_kind) {}
-  ~AddressHandle() override;
 
   Result<> create(ProtectionDomain& domain, const Address& address);
   [[nodiscard]] transport::AddressNumber number() const {
-    return transport::AddressNumber{number_.value()};
+    return transport::AddressNumber{entry_->number()};
   }
 
  private:
   Use<ProtectionDomain> domain_;
   GidHold source_;
-  Number number_;
+  std::shared_ptr<AddressEntry> entry_;
 };
 
 /// What the contexts that have opened one XRC domain share.

@@ -80,7 +80,8 @@ class DriverQp {
   virtual void reset() = 0;
 
   /// The opcode is an enumerator, the address is valid, and the segments are no more than were
-  /// granted. `headers` is null except on a special QP.
+  /// granted. `headers` is null except on a special QP. On a closed network, the address has the
+  /// number of its handle in place of a LID, as a completion's sender does.
   virtual Result<> post_send(const SendRequest& request, const BuiltHeaders* headers) = 0;
   virtual Result<> post_receive(const ReceiveRequest& request) = 0;
 };

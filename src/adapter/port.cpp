@@ -97,13 +97,23 @@ Port::Port(Adapter& adapter, PortNumber number, LinkLayer link_layer)
   record_.link.state = link_.state;
   record_.mtu = mtu();
   record_.up = true;
+  if (!identity.closed_network) return;
+  // Its type keeps it apart from RoCE's GIDs, and off the real network.
+  record_.gids[0] = {.gid = closed_network_gid(adapter.state().index), .mac = record_.mac};
+  record_.gids_used = 1;
+  link_.capabilities = 0;
+  link_.lid_mask_count = 1;
+}
+
+LinkLayer Port::shown_link_layer() const {
+  return adapter_.state().closed_network ? LinkLayer::unspecified : record_.link_layer;
 }
 
 Mtu Port::mtu() const {
   // Linux leaves room for IPv6, UDP, BTH, XRCETH, AtomicETH and ICRC.
   constexpr std::uint32_t headers = 40 + 8 + 12 + 4 + 28 + 4;
   Mtu mtu = link_.mtu;
-  if (!ethernet()) return mtu;
+  if (shown_link_layer() != LinkLayer::ethernet) return mtu;
   while (mtu > Mtu::bytes_256 && bytes_of(mtu) + headers > interface_mtu_) {
     mtu = static_cast<Mtu>(raw(mtu) - 1);
   }
@@ -154,6 +164,8 @@ PortCounters Port::counters() const {
     if (cleared != cleared_.end()) value -= std::min(value, cleared->second);
   }
   for (const std::string_view name : faultless_counters) result.counters.push_back({name, 0});
+  result.hw_counters = adapter_.model().hw_counters(adapter_.state(), number_, traffic);
+  if (!result.hw_counters.empty()) return result;
   for (const auto& [name, what] : hw_counter_names)
     result.hw_counters.push_back({name, count(what)});
   if (ethernet() && adapter_.site().fabric.state().network.listening) {
@@ -249,6 +261,7 @@ void Port::clear_counter(std::string_view name) {
 }
 
 void Port::set_gids(std::span<const GidEntry> gids) {
+  if (adapter_.state().closed_network) return;
   if (gids_in_store_) return gids_in_store_->assign(gids.begin(), gids.end());
   const std::span table(record_.gids.data(), adapter_.limits().gids);
   bool changed = false;

@@ -20,11 +20,6 @@ struct TrafficTotals {
   void add(const Traffic& traffic);
 };
 
-struct NamedCount {
-  std::string_view name;
-  std::uint64_t value;
-};
-
 /// Under the names that sysfs gives them.
 struct PortCounters {
   std::vector<NamedCount> counters;
@@ -71,6 +66,8 @@ class Port {
   [[nodiscard]] PortNumber number() const { return number_; }
   [[nodiscard]] PortRecord& record() const { return record_; }
   [[nodiscard]] bool ethernet() const { return record_.link_layer == LinkLayer::ethernet; }
+  /// What programs are told.
+  [[nodiscard]] LinkLayer shown_link_layer() const;
   [[nodiscard]] bool up() const { return record_.up.load(); }
   [[nodiscard]] const LinkStatus& link() const { return link_; }
   // The next four as PortInfo has them.

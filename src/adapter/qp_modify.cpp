@@ -195,6 +195,7 @@ void QpCore::reset() {
   const transport::Parameters fixed = qp.connection.parameters;
   const PortNumber port = is_special(fixed.type) ? qp.port() : 0;
   std::uint32_t mtu = is_datagram(fixed.type) ? bytes_of(adapter_.limits().mtu) : 0;
+  if (adapter_.limits().datagram_bytes != 0) mtu = adapter_.limits().datagram_bytes;
   if (fixed.type == QpType::raw_packet) mtu = max_frame_size;
 
   const Checks checks = adapter_.site().fabric.state().strict.checks;
@@ -212,6 +213,10 @@ void QpCore::reset() {
                               .domain = fixed.domain,
                               .mtu = mtu,
                               .max_message = adapter_.limits().max_message};
+  if (fixed.type == QpType::srd) {
+    qp.connection.parameters.rnr_retry_count = transport::rc::retry_for_ever;
+    adapter_.state().annex_of(qp).srd.reset();
+  }
   qp.destination = {};
   qp.paths = {Path{.address = {.port = port}}, Path{}};
   qp.sending.route = qp.receiving.route = {};

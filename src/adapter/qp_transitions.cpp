@@ -19,6 +19,8 @@ struct Transition {
   [[nodiscard]] constexpr Attributes of(QpType type) const {
     switch (type) {
       case QpType::ud: return ud;
+      case QpType::srd:
+        return {ud.required, ud.optional | (from == QpState::rtr ? rnr_retry_count : 0)};
       case QpType::uc: return uc;
       case QpType::rc: return rc;
       case QpType::xrc_initiator: return xrc_initiator;

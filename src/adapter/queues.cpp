@@ -62,7 +62,7 @@ Result<> CompletionQueue::create(const CqOptions& options) {
   cq.arm_record = options.layout.arm_record;
   cq.owner = context().owner();
   cq.timestamps = options.timestamps;
-  cq.ignores_overrun = options.ignore_overrun;
+  cq.ignores_overrun = options.ignore_overrun || options.layout.index_may_lag;
   cq.user_handle = options.user_handle;
   cq.channel = channel_ ? channel_->id() : ChannelId::none;
   adapter().cqs.emplace(number(), this);

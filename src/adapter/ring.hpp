@@ -135,6 +135,9 @@ struct CqLayout {
   std::optional<Lkey> region;
   /// Where the consumer asks for notification, if not in the ring's record.
   std::uint64_t arm_record = 0;
+  /// Only ibv_poll_cq is sure to keep the consumer's index up to date. For any other consumer there
+  /// is no telling an overrun.
+  bool index_may_lag = false;
 };
 
 }  // namespace softhca::adapter

@@ -1,6 +1,7 @@
 // The state that a fabric's processes share: one sparse file, with offsets and no pointers.
 #pragma once
 
+#include "adapter/closed_network.hpp"
 #include "adapter/network_state.hpp"
 #include "adapter/records.hpp"
 #include "adapter/strict_records.hpp"
@@ -50,6 +51,8 @@ struct AdapterState {
   /// Hosts are counted from 0.
   std::uint8_t host;
   std::atomic<HostState> host_state;
+  /// See Identity.
+  bool closed_network;
   /// The low bits of a QPN, which are an index into `qps`. The same for a fabric's adapters.
   std::uint32_t qp_index_mask;
   Guid guid;
@@ -58,6 +61,7 @@ struct AdapterState {
   MulticastTable multicast;
   FlowTable steering;
   alignas(table_alignment) std::array<AddressRecord, address_capacity> addresses;
+  PeerTable peers;
   std::array<PortRecord, max_ports> ports;
 
   /// Objects with something for the fabric's owner: an event, a flush or a timer.
@@ -69,6 +73,7 @@ struct AdapterState {
   std::array<std::atomic<Cqn>, 1024> recent_tickets;
 
   std::array<DestinationTable, max_ports> destinations;
+  std::array<QpAnnex, closed_network_quota> annexes;
   alignas(table_alignment) std::array<QpRecord, qp_capacity> qps;
   alignas(table_alignment) std::array<transport::rc::AtomicHistory, qp_capacity> atomic_histories;
   alignas(table_alignment) std::array<CqRecord, cq_capacity> cqs;
@@ -89,8 +94,14 @@ struct AdapterState {
   [[nodiscard]] std::uint32_t index_of_qp(std::uint32_t identity) const {
     return identity & qp_index_mask;
   }
-  [[nodiscard]] std::uint32_t qp_number_base() const { return index * (qp_index_mask + 1); }
+  [[nodiscard]] std::uint32_t qp_number_base() const {
+    return closed_network ? 0 : index * (qp_index_mask + 1);
+  }
   QpRecord& qp(std::uint32_t identity) { return qps[index_of_qp(identity)]; }
+  /// On a closed network.
+  QpAnnex& annex_of(const QpRecord& record) {
+    return annexes[raw(record.connection.parameters.number) % annexes.size()];
+  }
   [[nodiscard]] bool has_qp_record(std::uint32_t at) const {
     return (qp_records[at / 64].load() >> at % 64 & 1) != 0;
   }

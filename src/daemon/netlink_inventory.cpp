@@ -16,7 +16,7 @@ using netlink::Attributes;
 using netlink::Resource;
 using netlink::ResourceKind;
 
-constexpr std::uint8_t channel_adapter = 1;
+constexpr std::uint8_t channel_adapter = 1, unspecified_node = 7;
 
 Attributes node(const std::string& name, dev_t number, std::uint64_t abi_version) {
   const std::uint64_t low = minor(number);
@@ -160,7 +160,8 @@ Attributes NetlinkInventory::describe_device(std::uint32_t device) const {
                 std::to_string(major) + "." + std::to_string(minor) + "." + std::to_string(build))
       .add_u64(RDMA_NLDEV_ATTR_NODE_GUID, raw(adapter.state().guid))
       .add_u64(RDMA_NLDEV_ATTR_SYS_IMAGE_GUID, raw(adapter.system_image_guid()))
-      .add_u8(RDMA_NLDEV_ATTR_DEV_NODE_TYPE, channel_adapter)
+      .add_u8(RDMA_NLDEV_ATTR_DEV_NODE_TYPE,
+              identity.closed_network ? unspecified_node : channel_adapter)
       .add_text(RDMA_NLDEV_ATTR_DEV_PROTOCOL, adapter.ports().front().ethernet() ? "roce" : "ib");
 }
 

@@ -6,7 +6,7 @@ namespace softhca::daemon {
 namespace {
 
 sysfs::Port describe(const adapter::Port& port) {
-  return {.link_layer = port.record().link_layer,
+  return {.link_layer = port.shown_link_layer(),
           .state = sysfs::PortState{port.state()},
           .physical_state = sysfs::PhysicalState{port.physical_state()},
           .lid = port.record().lid,
@@ -38,6 +38,7 @@ sysfs::Device describe(adapter::Adapter& adapter) {
                        .node_guid = adapter.state().guid,
                        .system_image_guid = adapter.system_image_guid(),
                        .node_description = "softhca " + adapter.name()};
+  device.channel_adapter = !identity.closed_network;
   if (identity.virtual_functions != 0) {
     device.most_virtual_functions = adapter.state().virtual_functions;
   }

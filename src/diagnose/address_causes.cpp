@@ -141,6 +141,12 @@ Lines address_cause(const Scene& scene, adapter::Adapter& adapter, const Address
 
   if (const auto silent = reason.as<HostSilent>()) return {silent_host_cause(scene, *silent)};
   if (reason.is<PortDown>()) return {say("port {} {}", {name, inactivity_of(port)})};
+  if (reason.is<GrhRequired>() && adapter.state().closed_network) {
+    return {
+        say("ah_attr.is_global is 0, and {} finds its peers by GID alone: set it to 1, and "
+            "ah_attr.grh.dgid to the peer's GID 0",
+            {name})};
+  }
   if (reason.is<GrhRequired>()) {
     return with(say("ah_attr.is_global is 0, and {} is RoCE, which needs a GRH: set it to 1, and "
                     "fill in ah_attr.grh",

@@ -1,6 +1,7 @@
 #include "diagnose/incidents.hpp"
 
 #include "diagnose/causes.hpp"
+#include "diagnose/srd_causes.hpp"
 #include "transport/verdict.hpp"
 
 namespace softhca::daemon {
@@ -18,14 +19,15 @@ std::string_view event_name(EventType type) {
   return type == EventType::qp_invalid_request ? "IBV_EVENT_QP_REQ_ERR" : "IBV_EVENT_QP_FATAL";
 }
 
-std::string consequence(QpState state) {
+std::string consequence(const Qp& qp, QpState state) {
+  if (qp.type() == QpType::srd) return "an SRD QP stays usable: only this request has failed";
   return say("the QP is now in {}, which flushes its other {} with IBV_WC_WR_FLUSH_ERR",
              {state, state == QpState::sqe ? "sends" : "requests"});
 }
 
-/// Entries that the kernel would allocate have the wr_id in them.
+/// Entries that the kernel itself would read have the wr_id in them.
 std::optional<std::uint64_t> id_of(const Qp& qp, const RequestFacts& request) {
-  if (!qp.adapter().model().identity().allocates_queues) return std::nullopt;
+  if (!qp.adapter().model().identity().rings_by_command) return std::nullopt;
   return request.id;
 }
 
@@ -61,7 +63,9 @@ void Incidents::report(const Incident& incident, bool by_program) {
   if (incident.kind == Incident::Kind::dropped) return dropped(qp, incident);
   if (!qp || scene_.program(qp->owner()) == nullptr) return;
   switch (incident.kind) {
-    case Incident::Kind::request_failed: return request_failed(*qp, incident);
+    case Incident::Kind::stalled:
+    case Incident::Kind::request_failed:
+      return qp->type() == QpType::srd ? troubled(*qp, incident) : request_failed(*qp, incident);
     case Incident::Kind::request_flushed: return request_flushed(*qp, incident, by_program);
     case Incident::Kind::responder_failed: return responder_failed(*qp, incident);
     default:
@@ -95,8 +99,46 @@ void Incidents::request_failed(const Qp& qp, const Incident& incident) {
   note_error(qp, what, kept.cause, 1);
   scene_.notes(qp.name()).failure = what;
   scene_.notes(qp.name()).refusal.clear();
-  kept.cause.push_back(consequence(qp.state()));
+  kept.cause.push_back(consequence(qp, qp.state()));
   completes(qp, qp.record().send_cq, std::move(kept), id_of(qp, incident.request));
+}
+
+void Incidents::troubled(const Qp& qp, const Incident& incident) {
+  const RequestFacts& request = incident.request;
+  const std::string_view operation = operation_name(request.opcode);
+  const std::optional<Qp> target = target_of(scene_, qp, request);
+  Lines cause = srd_cause(scene_, qp, incident.reason, request);
+  const bool not_ready =
+      incident.status == Status::rnr_retries_exceeded || incident.reason.is<reasons::NoReceive>();
+  if (incident.status == Status::success) {
+    const Explanation stall{
+        say("{} on {} is stalled, {}",
+            {operation, qp.number(),
+             not_ready ? "since the receiver is not ready (RNR)" : "without an answer"}),
+        cause};
+    note_error(qp, say("{} was stalled", {operation}), cause, 0);
+    journal_.tell(qp.owner(), Tone::explanation, stall, incident.count);
+    if (not_ready && target && target->owner() != qp.owner()) {
+      journal_.tell(target->owner(), Tone::explanation, stall, incident.count);
+    }
+    return;
+  }
+  note_error(qp, say("{} completed with {}", {operation, incident.status}), cause, incident.count);
+  cause.push_back(consequence(qp, qp.state()));
+  Kept kept{qp.owner(), operation, qp.number(), incident.status, cause, Tone::explanation};
+  // Libraries that read the CQ by other means send again after an RNR, and outlive their peers.
+  const bool handled = !qp.adapter().state().cq(qp.record().send_cq).polls_are_heard.load();
+  if (!handled || !(not_ready || has_left(scene_, request.destination))) {
+    return completes(qp, qp.record().send_cq, std::move(kept), std::nullopt);
+  }
+  tell(kept, Tone::note, std::nullopt);
+  if (!not_ready || !target) return;
+  const Instant due = scene_.core().now() + 2 * patience;
+  const Explanation lasting{
+      say("{} on {} completed with {}", {operation, qp.number(), incident.status}), cause};
+  backlogs_.try_emplace(target->name(),
+                        Backlog{receives_of(*target).consumed, qp.owner(), lasting, due});
+  look_again_by(due);
 }
 
 /// After an error, its explanation has covered the flushes. After a disconnection, only a request
@@ -142,9 +184,10 @@ void Incidents::responder_failed(const Qp& qp, const Incident& incident) {
           : say("refused its peer's {}, with {}",
                 {operation, event_name(transport::responder_verdict(incident.reason).event)});
   note_error(qp, what, cause, 1);
-  scene_.notes(qp.name()).failure = by_completion ? what : "it " + what;
+  if (qp.type() != QpType::srd)
+    scene_.notes(qp.name()).failure = by_completion ? what : "it " + what;
   if (sender) cause.push_back(say("the {} came from {}", {operation, scene_.who(*sender)}));
-  cause.push_back(consequence(QpState::error));
+  cause.push_back(consequence(qp, QpState::error));
   if (!by_completion) {
     return journal_.tell(qp.owner(), Tone::explanation,
                          {say("{} {}", {qp.number(), what}), std::move(cause)});

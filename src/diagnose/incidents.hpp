@@ -58,6 +58,8 @@ class Incidents {
   };
 
   void request_failed(const Qp& qp, const engine::Incident& incident);
+  /// An SRD request has failed or is stalled.
+  void troubled(const Qp& qp, const engine::Incident& incident);
   void request_flushed(const Qp& qp, const engine::Incident& incident, bool by_program);
   void posted_early(const Qp& qp, const engine::Incident& incident);
   void responder_failed(const Qp& qp, const engine::Incident& incident);

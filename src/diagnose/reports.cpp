@@ -124,7 +124,7 @@ void set_totals(control::TrafficRow& row, const adapter::TrafficTotals& totals) 
 control::TrafficRow row_of(const adapter::Adapter& adapter, const adapter::Port& port) {
   control::TrafficRow row{.device = field_of<16>(adapter.name()),
                           .port = port.number(),
-                          .kind = field_of<8>(port.ethernet() ? "RoCE" : "IB"),
+                          .kind = field_of<8>(port.shown_link_layer() == LinkLayer::unspecified ? "SRD" : port.ethernet() ? "RoCE" : "IB"),
                           .state = field_of<8>(port.up() ? "up" : "down")};
   adapter::TrafficTotals totals = port.past_traffic;
   for (const auto& [index, qp] : adapter.qps) qp->add_traffic(port.number(), totals);

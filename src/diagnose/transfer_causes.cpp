@@ -50,7 +50,7 @@ Lines no_receive_cause(const Scene& scene, const Qp& qp, const RequestFacts& req
 Lines too_small_cause(const Scene& scene, const Qp& qp, ReceiveTooSmall sizes) {
   Lines lines{say("the receive at {} has {}, and the message needs {}",
                   {scene.who(qp), count_of(sizes.posted, "byte"), sizes.needed})};
-  if (is_datagram(qp.type())) {
+  if (is_datagram(qp.type()) && qp.type() != QpType::srd) {
     lines.push_back(say("a UD receive needs 40 bytes for the GRH before the {} of payload",
                         {sizes.needed - wire::grh_size}));
   } else {

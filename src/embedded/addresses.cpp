@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "embedded/states.hpp"
 #include "fabric/envelopes.hpp"
 #include "wire/formats.hpp"
 
@@ -62,9 +63,30 @@ Result<adapter::BuiltHeaders> build_headers(adapter::Adapter& adapter, const ada
   return adapter::BuiltHeaders{headers, wire::pack(headers, payload_size)};
 }
 
+Result<Lid> DomainState::handle_for(const Address& address) {
+  SOFTHCA_TRY(device.adapter.check(address));
+  const Gid& gid = address.global->destination;
+  if (!handles.contains(gid)) {
+    SOFTHCA_LET(handle, device.context->create<adapter::AddressHandle>(get(), address));
+    handles[gid] = handle;
+  }
+  return static_cast<Lid>(handles[gid]->number());
+}
+
+Result<> DomainState::release() {
+  for (const auto& [gid, handle] : std::exchange(handles, {})) {
+    if (device.context) SOFTHCA_TRY(device.context->destroy(*handle));
+  }
+  return Resource::release();
+}
+
 Result<Destination> reply_to(const adapter::Port& port, const Sender& sender, ByteView buffer) {
   Destination to{
       .address = {.port = port.number()}, .qp = sender.qp, .pkey_index = sender.pkey_index};
+  if (!sender.gid.empty()) {
+    to.address.global = {.destination = sender.gid, .hop_limit = any_distance};
+    return to;
+  }
   if (!port.ethernet()) {
     to.address.lid = sender.lid;
     to.address.service_level = sender.service_level;

@@ -22,6 +22,9 @@ Result<Region> make_region(const ProtectionDomain& domain, adapter::Pages pages,
   const auto region = device.runtime.make<embedded::RegionState>(device);
   region->pages = std::move(pages);
   region->bytes = bytes;
+  if (access == full_access && !device.adapter.limits().atomics) {
+    access = Access::local_write | Access::remote_write | Access::remote_read;
+  }
   SOFTHCA_LET(owner, region->use(domain));
   SOFTHCA_TRY(region->create<adapter::Region>(
       owner->get(), translation_of(bytes, region->pages || device.runtime.alone()), access));

@@ -31,7 +31,8 @@ std::vector<GidEntry> Port::gids() const {
 
 Result<> Port::set_gids(std::span<const GidEntry> gids) const {
   adapter::Port& port = port_of(device_, number_);
-  if (!port.ethernet()) return refuse(reasons::WrongLinkLayer{number_, LinkLayer::ethernet});
+  if (port.shown_link_layer() != LinkLayer::ethernet)
+    return refuse(reasons::WrongLinkLayer{number_, LinkLayer::ethernet});
   if (!gids.empty()) {
     SOFTHCA_TRY(at_most(Quantity::gid_index, gids.size() - 1, port.gids().size() - 1));
   }

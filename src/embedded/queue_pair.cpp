@@ -78,6 +78,7 @@ std::array<QpChange, 3> steps_to_rts(QpType type, const ReadyOptions& options) {
     rtr.destination = options.destination;
     rtr.receive_psn = options.receive_psn;
   }
+  if (type == QpType::srd) rts.rnr_retry_count = options.rnr_retry_count;
   if (is_reliable(type)) rts.timeout = options.timeout;
   if (is_reliable(type) && type != QpType::xrc_initiator) {
     rtr.responder_depth = options.responder_depth;
@@ -107,6 +108,12 @@ Result<> write_send(PairState& qp, const SendRequest& request) {
                       qp.queues->layout().granted.send_segments));
   if (is_datagram(type) && request.opcode != Opcode::no_op) {
     SOFTHCA_TRY(adapter.check(request.to.address));
+  }
+  if (adapter.state().closed_network) {
+    SendRequest named = request;
+    SOFTHCA_LET(handle, qp.domain->handle_for(request.to.address));
+    named.to.address.lid = handle;
+    return qp.queues->post_send(named, nullptr);
   }
   if (!is_special(type)) return qp.queues->post_send(request, nullptr);
   SOFTHCA_LET(headers, build_headers(adapter, record, request, qp.psn));
@@ -152,6 +159,7 @@ Result<QueuePair> ProtectionDomain::create_qp(const QpOptions& options) const {
                            .send_cq = send_cq->queue.get(),
                            .receive_cq = receive_cq != nullptr ? receive_cq->queue.get() : nullptr,
                            .srq = srq != nullptr ? srq->queue.get() : nullptr}));
+  qp->domain = domain;
   qp->queues = std::move(queues);
   SOFTHCA_TRY(qp->create<adapter::QueuePair>(
       adapter::QpOptions{.type = options.type,
@@ -212,6 +220,10 @@ Result<> QueuePair::modify(const QpChange& change) const {
 Result<> QueuePair::make_ready(const ReadyOptions& options) const {
   if (const QpState now = state().record().connection.state.load(); now != QpState::reset) {
     return refuse(reasons::WrongCurrentState{QpState::reset, now});
+  }
+  // An SRD QP serves reads and writes only for the peers that its domain knows.
+  if (type() == QpType::srd && options.address.global) {
+    SOFTHCA_TRY(state().domain->handle_for(options.address));
   }
   for (const QpChange& step : embedded::steps_to_rts(type(), options)) {
     if (const Result<> taken = modify(step); !taken) {

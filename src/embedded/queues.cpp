@@ -71,6 +71,13 @@ std::optional<Completion> CqState::poll() {
   Completion& completion = polled->completion;
   if (polled->clock_bits != 0)
     completion.timestamp = whole_time(*polled, device.runtime.core().now());
+  if (Sender& sender = completion.sender; device.adapter.state().closed_network) {
+    // The entry has the GID, or else the number of an address handle in place of the LID.
+    const std::uint32_t number = raw(std::exchange(sender.lid, {}));
+    if (number != 0 && number < adapter::address_capacity) {
+      sender.gid = device.adapter.state().addresses[number].address.global->destination;
+    }
+  }
   // An XRC target may have gone since.
   const adapter::QpRecord& qp = device.adapter.state().qp(raw(completion.qp));
   if (qp.identity.load() != raw(completion.qp)) return completion;

@@ -23,6 +23,12 @@ Kind* object_of(const StateOf<Kind>* state) {
 
 struct DomainState : StateOf<adapter::ProtectionDomain> {
   using StateOf::StateOf;
+  Result<> release() override;
+
+  /// On a closed network: the number of an address handle, which lasts as long as the domain.
+  Result<Lid> handle_for(const Address& address);
+
+  std::map<Gid, adapter::AddressHandle*> handles;
 };
 
 struct XrcDomainState : StateOf<adapter::XrcDomain> {
@@ -92,7 +98,8 @@ struct PairState : StateOf<adapter::QueuePair> {
   /// A message that is cut off half way has taken an SRQ entry that no completion will name.
   void give_back(adapter::Hold hold) const;
 
-  /// Null for an XRC target.
+  /// Both are null for an XRC target.
+  DomainState* domain = nullptr;
   std::unique_ptr<adapter::DriverQp> queues;
   /// Of a special QP's next datagram.
   Psn psn;

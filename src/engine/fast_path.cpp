@@ -1,5 +1,6 @@
 #include "engine/fast_path.hpp"
 
+#include "engine/datagram_path.hpp"
 #include "engine/engine.hpp"
 #include "link/local/local_link.hpp"
 #include "model/concrete.hpp"
@@ -264,13 +265,15 @@ template <class Codec>
   KnownConnection& known = all[raw(qp.connection.parameters.number) % adapter::qp_capacity];
   if (!qp.wanted.load(std::memory_order_relaxed)) [[likely]] {
     const Locked locked(qp.sending.lock, engine.site().locker.self, Locked::IfFree{});
-    if (locked && known.holds(engine, qp) &&
-        (known.stream.costly ? engine.ring_stream(known, carry_posted<Codec>)
-                             : carry_posted<Codec>(engine, known))) [[likely]] {
+    if constexpr (Codec::fast_type == QpType::srd) {
+      if (locked && carry_datagrams(codec_of_type<Codec>, engine, adapter, qp, known)) return;
+    } else if (locked && known.holds(engine, qp) &&
+               (known.stream.costly ? engine.ring_stream(known, carry_posted<Codec>)
+                                    : carry_posted<Codec>(engine, known))) [[likely]] {
       return;
     }
   }
-  ring_in_general(engine, adapter, qp, &known);
+  ring_in_general(engine, adapter, qp, Codec::fast_type == QpType::rc ? &known : nullptr);
 }
 
 Engine::Ring Engine::ring_for(adapter::ModelId model) {

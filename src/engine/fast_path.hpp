@@ -15,6 +15,8 @@ struct alignas(64) KnownConnection {
   /// It holds while both QPs' routes have this pairing, and the fabric this topology.
   std::uint32_t pairing;
   std::uint32_t topology;
+  /// On SRD, the peer has a pairing of its own; see datagram_path.hpp.
+  std::uint32_t peer_pairing;
   const ProcessTable::Life* peer_life;
   adapter::Traffic* own_traffic;
   adapter::Traffic* peer_traffic;

@@ -4,6 +4,7 @@
 #include "link/link.hpp"
 #include "queues/send_queue.hpp"
 #include "transport/rc/requester.hpp"
+#include "transport/srd/requester.hpp"
 #include "transport/ud/requester.hpp"
 
 namespace softhca::engine {
@@ -23,6 +24,7 @@ struct SendSide {
   // One of these is set.
   std::optional<transport::rc::Requester> rc;
   std::optional<transport::ud::Requester> ud;
+  std::optional<transport::srd::Requester> srd;
   link::Sender sender;
 
  private:
@@ -30,7 +32,18 @@ struct SendSide {
     if (is_connected(qp.connection.parameters.type)) {
       return rc.emplace(qp.connection, qp.sending.state, qp.sending.rc, queue, reach);
     }
+    if (qp.connection.parameters.type == QpType::srd) {
+      return srd.emplace(qp.connection, qp.sending.state, view.adapter->annex_of(qp).srd,
+                         adapter::flights_of(qp.send_ring, view.ring), qp.port(), shuffle_for(qp),
+                         queue, reach);
+    }
     return ud.emplace(qp.connection, qp.sending.state, queue, reach);
+  }
+
+  [[nodiscard]] std::optional<Chance> shuffle_for(const adapter::QpRecord& qp) const {
+    const adapter::FabricState& fabric = view.environment->fabric().state();
+    if (!fabric.strict.checks.has(Check::shuffle)) return std::nullopt;
+    return Chance(fabric.seed).about(qp.identity.load()).about(qp.sending.state.next);
   }
 };
 

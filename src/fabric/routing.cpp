@@ -141,6 +141,14 @@ Endpoint find_on_ethernet(const adapter::SharedFabric& fabric, Endpoint from, co
   return first;
 }
 
+/// The GID alone names the adapter, which answers for a QP that it does not have.
+Endpoint find_on_closed_network(const adapter::SharedFabric& fabric, const Gid& gid) {
+  const auto index = adapter::closed_network_index(gid);
+  if (!index || *index >= fabric.adapters().size()) return {};
+  AdapterState& adapter = fabric.adapters()[*index];
+  return adapter.closed_network && adapter.port(1).up ? Endpoint{&adapter, 1} : Endpoint{};
+}
+
 }  // namespace
 
 Route depart(AdapterState& from, const Path& path, Reason& why, PortState least) {
@@ -184,7 +192,8 @@ Route resolve(const adapter::SharedFabric& fabric, AdapterState& from, const Pat
       reasons::NoRoute{address.lid, address.global ? address.global->destination : Gid{}};
   if (port.link_layer == LinkLayer::infiniband) route.to_lid = lid_of(fabric, address);
   const Endpoint to =
-      port.link_layer == LinkLayer::infiniband
+      from.closed_network ? find_on_closed_network(fabric, address.global->destination)
+      : port.link_layer == LinkLayer::infiniband
           ? find_on_infiniband(fabric, port, address, route.to_lid, destination, failure)
           : find_on_ethernet(fabric, {&from, address.port}, address.global->destination,
                              port.gids[address.global->source_gid_index], destination, failure);
@@ -195,7 +204,7 @@ Route resolve(const adapter::SharedFabric& fabric, AdapterState& from, const Pat
   }
   route.reachable = to.adapter != nullptr && to.serves;
   if (!route.reachable) why = failure;
-  if (to.adapter == nullptr && port.link_layer == LinkLayer::ethernet &&
+  if (to.adapter == nullptr && !from.closed_network && port.link_layer == LinkLayer::ethernet &&
       is_foreign(fabric, address.global->destination)) {
     why = why_not_sent(port.gids[address.global->source_gid_index], address.global->destination);
   }

@@ -1,5 +1,6 @@
 #include "link/receiver.hpp"
 
+#include "transport/srd/responder.hpp"
 #include "transport/ud/responder.hpp"
 
 namespace softhca::link {
@@ -28,6 +29,7 @@ bool Receiver::admit(const Source& source) {
       link::admit(view_.environment->fabric(), adapter, qp, source);
   if (admitted) {
     pkey_index_ = *admitted;
+    if (source.adapter != nullptr) from_adapter_ = source.adapter->index;
   } else {
     qp.receiving.records.last_refusal = admitted.error();
   }
@@ -37,6 +39,10 @@ bool Receiver::admit(const Source& source) {
 Outcome Receiver::receive(const Burst& burst, transport::Origin origin, const wire::Grh* grh,
                           Answer& answer) {
   origin.pkey_index = pkey_index_;
+  if (adapter.closed_network) {
+    origin.adapter = from_adapter_;
+    origin.lid = adapter.peers.name_of(qp.connection.parameters.domain, from_adapter_);
+  }
   if (grh != nullptr && origin.ethernet) {
     origin.roce = packet_of(*grh);
     if (qp.allowances.load().has(adapter::Allowance::header_type_in_sl)) {
@@ -51,9 +57,15 @@ Outcome Receiver::receive(const Burst& burst, transport::Origin origin, const wi
   }
   transport::ResponderRecords& records = qp.receiving.records;
   const Outcome outcome =
-      is_connected(qp.connection.parameters.type)
+      qp.connection.parameters.type == QpType::srd
+          ? transport::srd::receive(qp.connection, qp.receiving.state, records, queue_, reach_,
+                                    burst, origin, plan_, answer)
+      : is_connected(qp.connection.parameters.type)
           ? responder().receive(records, queue_, burst, origin, plan_, answer)
           : transport::ud::receive(qp.connection, records, queue_, reach_, burst, origin, grh);
+  if (adapter.closed_network && outcome == Outcome::accepted) {
+    adapter.annex_of(qp).served.count(burst.opcode, burst.total_length);
+  }
   return outcome == Outcome::failed ? Outcome::refused : outcome;
 }
 

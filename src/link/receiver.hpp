@@ -55,6 +55,7 @@ class Receiver {
   queues::QueueView view_;
   queues::ReceiveQueue<> queue_;
   std::uint16_t pkey_index_ = 0;
+  std::uint8_t from_adapter_ = 0;
   transport::Plan plan_;
 };
 

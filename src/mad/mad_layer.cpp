@@ -41,6 +41,7 @@ Result<std::unique_ptr<MadLayer>> MadLayer::open(const Fabric& fabric) {
 Result<> MadLayer::follow_adapters() {
   std::erase_if(gsi_ports_, [&](const GsiPort& open) { return !port(open.id()).present; });
   for (const Adapter& adapter : fabric_.adapters()) {
+    if (!adapter.state().adapter.limits().has(QpType::gsi)) continue;
     for (const adapter::Port& hardware : adapter.state().adapter.ports()) {
       const PortId id{adapter.state().adapter.state().index, hardware.number()};
       const auto place = adapter::PortAddress::of_adapter(id.adapter, id.number);
@@ -72,6 +73,7 @@ std::span<const PortInfo> MadLayer::ports() const {
   if (std::exchange(seen_topology_, topology) != topology) {
     ports_.clear();
     for (adapter::Adapter& adapter : core.adapters()) {
+      if (!adapter.limits().has(QpType::gsi)) continue;
       for (const adapter::Port& port : adapter.ports()) ports_.push_back(describe(adapter, port));
     }
   }

@@ -15,6 +15,17 @@ constexpr std::uint32_t bits_of(std::initializer_list<QpType> types) {
   return bits;
 }
 
+/// The parts of what `adapter::allocated_at` has joined.
+struct Allocated {
+  std::uint64_t address;
+  ByteView provider;
+};
+
+inline Allocated allocated_in(ByteView data) {
+  return {load_prefix<std::uint64_t>(data),
+          data.subspan(std::min(data.size(), sizeof(Allocated::address)))};
+}
+
 template <class Command>
 Result<Command> command_in(ByteView data) {
   if (data.size() < sizeof(Command)) {

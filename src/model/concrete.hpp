@@ -3,6 +3,7 @@
 
 #include <tuple>
 
+#include "model/efa/device.hpp"
 #include "model/mlx4/device.hpp"
 #include "model/mlx5/device.hpp"
 #include "model/mthca/device.hpp"
@@ -11,7 +12,8 @@
 
 namespace softhca::model {
 
-inline constexpr std::tuple<mlx4::Device, qedr::Device, mthca::Device, rxe::Device, mlx5::Device>
+inline constexpr std::tuple<mlx4::Device, qedr::Device, mthca::Device, rxe::Device, mlx5::Device,
+                            efa::Device>
     concrete;
 
 }  // namespace softhca::model

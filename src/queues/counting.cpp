@@ -14,9 +14,11 @@ using adapter::Count;
     case Status::flushed: return port.count(Count::sq_flushed);
     case Status::window_bind_error: return port.count(Count::sq_window_bind);
     case Status::bad_response: return port.count(Count::sq_bad_response);
+    case Status::no_remote_qp:
     case Status::remote_invalid_request: return port.count(Count::sq_remote_invalid_request);
     case Status::remote_access_error: return port.count(Count::sq_remote_access);
     case Status::remote_operation_error: return port.count(Count::sq_remote_operation);
+    case Status::response_timeout:
     case Status::retries_exceeded: return port.count(Count::sq_retries_exceeded);
     case Status::rnr_retries_exceeded: return port.count(Count::sq_rnr_retries_exceeded);
     case Status::success:
@@ -34,7 +36,7 @@ using adapter::Count;
     return;
   }
   if (reason.is<NoReceive>()) {
-    return port.count(is_reliable(type) ? Count::rq_rnr : Count::rq_datagram_dropped);
+    return port.count(is_acknowledged(type) ? Count::rq_rnr : Count::rq_datagram_dropped);
   }
   if (reason.is<OutOfSequence>()) {
     // A gap counts once, however many packets follow it.

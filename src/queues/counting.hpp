@@ -18,7 +18,9 @@ inline Volume volume_of(const transport::Burst& burst, QpType type, const adapte
   if (type == QpType::xrc_initiator) each += wire::xrceth_size;
   if (is_datagram(type)) each += wire::deth_size;
   std::uint32_t once = 0;
-  if (!kind.sends && burst.first) {
+  if (type == QpType::srd) {
+    each += wire::rdeth_size + (kind.sends ? 0 : wire::reth_size);
+  } else if (!kind.sends && burst.first) {
     once += transport::is_atomic(burst.opcode) ? wire::atomic_eth_size : wire::reth_size;
   }
   if (burst.opcode == Opcode::flush) once += wire::feth_size;
@@ -34,6 +36,13 @@ inline Volume volume_of(const transport::Answer& answer, const adapter::Route& r
   if (answer.kind == transport::Answer::Kind::atomic_data) extra += wire::atomic_ack_eth_size;
   return {answer.packets, std::uint64_t{answer.packets} * route.overhead + extra +
                               wire::padded(answer.payload.length)};
+}
+
+/// Each packet of an SRD answer is complete in itself.
+inline Volume srd_volume_of(const transport::Answer& answer, const adapter::Route& route) {
+  const std::uint32_t each = route.overhead + wire::rdeth_size + wire::aeth_size;
+  return {answer.packets,
+          std::uint64_t{answer.packets} * each + wire::padded(answer.payload.length)};
 }
 
 using PortTraffic = std::array<adapter::Traffic, adapter::max_ports>;

@@ -25,10 +25,11 @@ RequestFacts facts_of(const transport::SendWqe& wqe, QpType type) {
   RequestFacts facts{.opcode = wqe.opcode, .length = wqe.sges.length, .id = wqe.id};
   if (wqe.malformed) return facts;
   const transport::OpcodeTraits& kind = transport::traits(wqe.opcode);
-  if (type == QpType::ud && kind.sends) {
+  if (type == QpType::srd || (type == QpType::ud && kind.sends)) {
     facts.destination = wqe.target.datagram.qp;
     facts.address = wqe.target.datagram.address;
-  } else if (is_reliable(type) ? kind.writes || kind.fetches : type == QpType::uc && kind.writes) {
+  }
+  if (is_acknowledged(type) ? kind.writes || kind.fetches : type == QpType::uc && kind.writes) {
     facts.remote_address = wqe.remote_address;
     facts.rkey = wqe.rkey;
   }

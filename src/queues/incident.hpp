@@ -50,6 +50,8 @@ struct Incident {
     responder_failed,
     /// A packet is lost, and no timer will notice. `qp` sent it, unless it came from outside.
     dropped,
+    /// An SRD request has been waiting for long, and goes on.
+    stalled,
     overrun,
     /// The reason is a StaleKey.
     stale_key,

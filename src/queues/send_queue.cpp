@@ -47,6 +47,8 @@ RequestFacts facts_at(QueueView& view, std::uint32_t index) {
 void report_failure(QueueView& view, const transport::Cqe& cqe) {
   Incident incident{.qp = name_of(*view.adapter, *view.qp), .status = cqe.status};
   if (cqe.status != Status::flushed) {
+    // An SRD request has been reported as `troubled`.
+    if (view.qp->connection.parameters.type == QpType::srd) return;
     incident.kind = Incident::Kind::request_failed;
     incident.reason = view.qp->sending.state.last_failure;
     incident.request = facts_at(view, cqe.index);
@@ -63,16 +65,7 @@ void report_failure(QueueView& view, const transport::Cqe& cqe) {
 
 void complete_address(const QueueView& view, transport::SendWqe& wqe) {
   const QpRecord& qp = *view.qp;
-  if (const std::uint32_t number = raw(wqe.address_number); number != 0) {
-    const adapter::AddressRecord& record =
-        view.adapter->addresses[number % adapter::address_capacity];
-    if (number < adapter::address_capacity && record.live.load(std::memory_order_acquire) &&
-        record.domain == qp.connection.parameters.domain) {
-      wqe.target.datagram.address = record.address;
-    } else {
-      wqe.malformed = true;
-    }
-  }
+  look_up_address(view, wqe);
   if (is_special(qp.connection.parameters.type)) {
     interpret_headers(view.adapter->port(qp.port()), qp.port(), wqe);
   }
@@ -98,6 +91,18 @@ void complete_address(const QueueView& view, transport::SendWqe& wqe) {
        .request = facts_of(wqe, view.qp->connection.parameters.type)});
 }
 
+[[gnu::cold, gnu::noinline]] void report_trouble(const QueueView& view,
+                                                 const transport::SendWqe& wqe, Status status,
+                                                 const Reason& cause) {
+  // The QP goes on, so there can be one for each request.
+  view.environment->report_sparingly(
+      {.kind = status == Status::success ? Incident::Kind::stalled : Incident::Kind::request_failed,
+       .qp = name_of(*view.adapter, *view.qp),
+       .reason = cause,
+       .status = status,
+       .request = facts_of(wqe, QpType::srd)});
+}
+
 bool peek_wqe(const Environment& environment, AdapterState& adapter, QpRecord& qp,
               std::uint32_t index, transport::SendWqe& wqe) {
   std::uint64_t notes = std::atomic_ref(qp.sending.notes).load(std::memory_order_relaxed);
@@ -113,7 +118,7 @@ bool peek_wqe(const Environment& environment, AdapterState& adapter, QpRecord& q
   const QpType type = sender.connection.parameters.type;
   // A reliable QP sends it again, and its timer brings the matter to the fabric's owner.
   const bool timed = reason.is<reasons::NoReceive>() || sender.path().timeout != 0;
-  if (is_special(type) || (is_reliable(type) && timed)) return;
+  if (is_special(type) || type == QpType::srd || (is_reliable(type) && timed)) return;
   QueueView view = send_view(environment, adapter, sender);
   environment.report_sparingly({.kind = Incident::Kind::dropped,
                                 .qp = name_of(adapter, sender),

@@ -56,11 +56,15 @@ constexpr bool is_atomic(Opcode opcode) { return traits(opcode).needs == Access:
 constexpr bool is_placement(Opcode opcode) { return opcode >= Opcode::atomic_write; }
 
 constexpr bool allowed_on(QpType type, Opcode opcode) {
+  if (type == QpType::srd) return opcode <= Opcode::read;
   if (is_reliable(type)) return opcode != Opcode::large_send;
   if (type == QpType::uc) return traits(opcode).on_uc;
   if (type == QpType::raw_packet) return opcode == Opcode::send || opcode == Opcode::no_op;
   return traits(opcode).on_datagram && (type == QpType::ud || opcode != Opcode::large_send);
 }
+
+/// In place of a sender's LID on a closed network, if the receiver has no address handle for it.
+inline constexpr Lid no_address_handle{0xffff};
 
 struct Burst {
   /// As on the wire, only the last packet tells of an immediate or an invalidation.
@@ -84,6 +88,8 @@ struct Burst {
   memory::Flush flush;
   Srqn srq;
   Qkey qkey;
+  /// On SRD: names its request, and says how many bytes of that come before it.
+  std::uint32_t message, offset;
   memory::Payload payload;
 
   /// `count` of its packets, after skipping `skipped`.

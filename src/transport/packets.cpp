@@ -92,7 +92,7 @@ Kind kind_of(const wire::Packet& packet) {
 wire::Packet packet_of(const Burst& burst, const Addressing& addressing) {
   const OpcodeTraits& kind = traits(burst.opcode);
   const bool reliable =
-      addressing.service == wire::Service::rc || addressing.service == wire::Service::xrc;
+      addressing.service != wire::Service::uc && addressing.service != wire::Service::ud;
   wire::Packet packet{.service = addressing.service,
                       .operation = operations[raw(burst.opcode)][place_of(burst.first, burst.last)],
                       .solicited = burst.solicited && burst.last && kind.consumes_receive,
@@ -103,7 +103,7 @@ wire::Packet packet_of(const Burst& burst, const Addressing& addressing) {
                       .psn = burst.psn,
                       .payload_size = burst.payload.length};
   // A burst has only the fields that its opcode uses.
-  if (addressing.service == wire::Service::ud) {
+  if (addressing.service == wire::Service::ud || addressing.service == wire::Service::rd) {
     packet.qkey = burst.qkey;
     packet.source_qp = addressing.source_qp;
   } else if (addressing.service == wire::Service::xrc) {

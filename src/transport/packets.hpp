@@ -8,6 +8,7 @@ namespace softhca::transport {
 
 constexpr wire::Service service_of(QpType type) {
   if (type == QpType::rc) return wire::Service::rc;
+  if (type == QpType::srd) return wire::Service::rd;
   if (type == QpType::uc) return wire::Service::uc;
   return is_reliable(type) ? wire::Service::xrc : wire::Service::ud;
 }

@@ -13,6 +13,8 @@ inline constexpr std::int64_t max_outstanding_packets = (1 << 23) - 1;
 
 enum class Timer : std::uint8_t {
   none,
+  /// Some SRD requests wait for a receive, and hold up no others.
+  retry,
   acknowledgement,
   receiver_not_ready,
   /// Something on this machine was busy. Waiting for it uses up no retry.
@@ -70,6 +72,11 @@ struct RequesterState {
     next = unbegun += span;
     next_psn = unsent_psn += psns;
   }
+  /// On SRD: the next WQE has been copied, or is finished with.
+  void pass(std::uint32_t span, std::uint32_t psns) {
+    oldest = next = unbegun += span;
+    start_at(unsent_psn + psns);
+  }
   void retire_oldest(std::uint32_t span, Psn end) {
     oldest += span;
     oldest_psn = end;
@@ -85,7 +92,9 @@ inline Result<> check_wqe(QpType type, const Parameters& parameters, const SendW
   }
   if (!allowed_on(type, wqe.opcode)) return refuse(reasons::OpcodeNotAllowed{wqe.opcode, type});
   const std::uint64_t length = wqe.sges.length;
-  const bool one_packet = !is_connected(type) && wqe.opcode != Opcode::large_send;
+  const bool one_packet = type == QpType::srd
+                              ? traits(wqe.opcode).sends
+                              : !is_connected(type) && wqe.opcode != Opcode::large_send;
   const std::uint32_t limit = one_packet ? parameters.mtu : parameters.max_message;
   if (length > limit) [[unlikely]] {
     return refuse(reasons::BadMessageLength{length, limit});
@@ -133,6 +142,11 @@ inline void fill_headers(const Connection& connection, const SendWqe& wqe, Psn p
   burst.payload = {};
 }
 
+/// With its top bit set, a WQE's Q_Key stands for the QP's own.
+inline Qkey qkey_for(const Parameters& parameters, const DatagramTarget& target) {
+  return raw(target.qkey) >> 31 != 0 ? parameters.qkey : target.qkey;
+}
+
 inline bool is_signaled(const Parameters& parameters, const SendWqe& wqe) {
   return wqe.signaled || parameters.signal_all;
 }
@@ -146,26 +160,30 @@ class Requester {
   /// Gives a burst of at most `max_packets`, or carries out a WQE that sends nothing. Follow a
   /// burst at once with `sent`, `postpone` or `fail_unsent`; its payload is good until the next
   /// call.
-  Step next_step(Burst& burst, std::uint32_t max_packets);
+  virtual Step next_step(Burst& burst, std::uint32_t max_packets);
   // Of the burst in hand. Only a datagram has a target.
   [[nodiscard]] const DatagramTarget& target() const { return wqe_.target.datagram; }
   [[nodiscard]] bool signaled() const { return is_signaled(parameters_, wqe_); }
+  /// Its WQE's position, unless a part of that has been sent before.
+  [[nodiscard]] virtual std::optional<std::uint32_t> unsent_position() const {
+    return begun(state_.next) ? std::nullopt : std::optional(state_.next);
+  }
 
   virtual void sent(const Burst& burst) = 0;
   /// Stops sending until the timer has run out.
   void postpone() { state_.postpone(); }
   /// Nothing more is sent now. Unless `reason` is Busy, the WQE in hand fails in its turn.
-  void fail_unsent(const Reason& reason);
+  virtual void fail_unsent(const Reason& reason);
   virtual void receive(const Answer& /*answer*/) {}
 
   /// Flushes, if the QP's state says so, and notices a drained queue. Call it after all input.
-  void settle();
+  virtual void settle();
   /// Whether `deadline` has anything to say, so that the usual case reads no clock.
   [[nodiscard]] bool waiting() const {
     return state_.timer != Timer::none || state_.unacknowledged_psn != state_.unsent_psn;
   }
   /// Starts the timer that is needed, and says when to call `expire`.
-  Instant deadline(Instant now);
+  virtual Instant deadline(Instant now);
   /// The timer that has run out, if any.
   Timer expire(Instant now);
 

@@ -19,7 +19,7 @@ namespace softhca::transport {
     return Outcome::refused;
   }
 
-  // An unreliable QP fails only for a fault of its own receive.
+  // An unreliable QP fails only for a fault of its own receive, and an SRD QP not even then.
   const ResponderVerdict verdict = responder_verdict(reason);
   const bool bad_receive = verdict.status == Status::local_length_error ||
                            verdict.status == Status::local_protection_error ||
@@ -28,7 +28,7 @@ namespace softhca::transport {
 
   records.failure = reason;
   queue.failed(burst, reason, plan.has_receive ? verdict.status : Status::success);
-  connection.fail();
+  if (connection.parameters.type != QpType::srd) connection.fail();
   if (plan.has_receive) {
     queue.complete({.status = verdict.status, .opcode = burst.opcode, .id = plan.receive.id});
   } else {

@@ -2,6 +2,7 @@
 // then commits that. It has no clock and does no I/O.
 #pragma once
 
+#include "memory/out_of_order.hpp"
 #include "transport/burst.hpp"
 #include "transport/connection.hpp"
 #include "transport/work.hpp"
@@ -77,7 +78,32 @@ inline Result<> check_scatter(const Parameters& parameters, const ReceiveWqe& re
                               Access::local_write, offset, length, extents.data());
 }
 
+/// An rkey's PD, QP, access and range. An empty range needs no valid key.
+inline Result<> check_remote_range(Mode mode, const Parameters& parameters, memory::Domain domain,
+                                   memory::Reach& reach, Access needed, Rkey key,
+                                   RemoteAddress address, std::uint32_t length, Plan& plan) {
+  if (length == 0) [[unlikely]] {
+    return {};
+  }
+  if (mode.watched && parameters.strict && reach.is_only_local(raw(key))) {
+    return refuse(reasons::KeyRefused{KeyUse::remote, KeyFault::unknown, needed, raw(key),
+                                      raw(address), length});
+  }
+  return reach.resolve({KeyUse::remote, domain, parameters.number}, raw(key), needed, raw(address),
+                       length, plan.memory[0]);
+}
+
 // Committing.
+
+inline memory::Copied place_write(Mode mode, const Parameters& parameters,
+                                  const ResponderState& state, memory::Reach& reach,
+                                  const Burst& burst, const Plan& plan) {
+  const memory::Payload source = burst.payload;
+  const memory::Payload target{plan.memory.data(), 0, source.length};
+  return mode.watched && parameters.shuffles_writes
+             ? memory::copy_out_of_order(target, source, reach.chance().about(state.message_count))
+             : memory::copy(target, source, memory::Order::last_byte_last);
+}
 
 /// `address` is the target's.
 inline Result<> check_copy(memory::Copied copied, KeyUse use, std::uint64_t address) {

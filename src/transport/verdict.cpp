@@ -27,6 +27,7 @@ Status requester_status(const Reason& reason) {
   if (reason.is<BadMessageLength>()) return Status::local_length_error;
   if (reason.is<WindowRefused>()) return Status::window_bind_error;
   if (reason.is<BadResponse>() || reason.is<MtuMismatch>()) return Status::bad_response;
+  if (reason.is<NoResponse>()) return Status::response_timeout;
   if (reason.is<RetriesExceeded>()) return Status::retries_exceeded;
   if (reason.is<RnrRetriesExceeded>()) return Status::rnr_retries_exceeded;
   return Status::local_qp_operation_error;

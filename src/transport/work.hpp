@@ -130,6 +130,8 @@ struct Origin {
   bool global = false;
   bool ethernet = false;
   Inspection inspection{};
+  /// On a closed network: the sender's. `lid` is then the receiver's address handle for it.
+  std::uint8_t adapter = 0;
   /// Of a datagram.
   RocePacket roce{};
 };
@@ -139,6 +141,8 @@ struct Cqe {
   /// For a receive: the sender's.
   Opcode opcode = Opcode::send;
   bool solicited = false;
+  /// Of an SRD request: its peer has never answered this QP.
+  bool never_answered = false;
   /// The request's position in its queue.
   std::uint32_t index = 0;
   std::uint64_t id = 0;
@@ -163,6 +167,9 @@ class SendQueue {
   virtual bool complete(const Cqe& cqe) = 0;
   /// The request stays where it is, since the QP has not reached RTS.
   virtual void posted_early(const SendWqe& /*wqe*/) {}
+  /// For SRD, whose WQE may be gone by now: the request is about to complete with `status`. If that
+  /// is success, it has been waiting for long.
+  virtual void troubled(const SendWqe& /*wqe*/, Status /*status*/, const Reason& /*cause*/) {}
 
  protected:
   ~SendQueue() = default;

@@ -16,6 +16,7 @@ inline constexpr std::uint32_t grh_size = 40;
 inline constexpr std::uint32_t ipv4_header_size = 20;
 inline constexpr std::uint32_t udp_header_size = 8;
 inline constexpr std::uint32_t bth_size = 12;
+inline constexpr std::uint32_t rdeth_size = 4;
 inline constexpr std::uint32_t deth_size = 8;
 inline constexpr std::uint32_t reth_size = 16;
 inline constexpr std::uint32_t aeth_size = 4;

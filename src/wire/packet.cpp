@@ -11,21 +11,30 @@ namespace {
 /// In the order in which they follow the BTH.
 enum Part : std::uint16_t {
   bth = 1 << 0,
-  deth = 1 << 1,
-  xrceth = 1 << 2,
-  feth = 1 << 3,
-  reth = 1 << 4,
-  atomic_eth = 1 << 5,
-  aeth = 1 << 6,
-  atomic_ack_eth = 1 << 7,
-  immediate = 1 << 8,
-  written_word = 1 << 9,
-  payload = 1 << 10,
+  rdeth = 1 << 1,
+  deth = 1 << 2,
+  xrceth = 1 << 3,
+  feth = 1 << 4,
+  reth = 1 << 5,
+  atomic_eth = 1 << 6,
+  aeth = 1 << 7,
+  atomic_ack_eth = 1 << 8,
+  immediate = 1 << 9,
+  written_word = 1 << 10,
+  payload = 1 << 11,
 };
 
-constexpr std::array<std::uint32_t, 10> part_sizes{
-    bth_size,        deth_size, xrceth_size,         feth_size,      reth_size,
-    atomic_eth_size, aeth_size, atomic_ack_eth_size, immediate_size, sizeof(std::uint64_t)};
+constexpr std::array<std::uint32_t, 11> part_sizes{bth_size,
+                                                   rdeth_size,
+                                                   deth_size,
+                                                   xrceth_size,
+                                                   feth_size,
+                                                   reth_size,
+                                                   atomic_eth_size,
+                                                   aeth_size,
+                                                   atomic_ack_eth_size,
+                                                   immediate_size,
+                                                   sizeof(std::uint64_t)};
 
 constexpr unsigned parts_of(Operation operation) {
   using enum Operation;
@@ -64,6 +73,9 @@ constexpr unsigned parts_of(Service service, Operation operation) {
   switch (service) {
     case Service::rc: return parts;
     case Service::uc: return operation < Operation::read_request ? parts : 0;
+    case Service::rd:
+      if (operation > Operation::acknowledge) return 0;
+      return parts | rdeth | (is_response(operation) ? 0U : unsigned{deth});
     case Service::ud:
       return operation == Operation::send_only || operation == Operation::send_only_with_immediate
                  ? parts | deth
@@ -141,6 +153,7 @@ struct Reader {
 void extended_headers(auto io, unsigned parts, auto& packet) {
   if (parts == (bth | payload)) return;
   if (parts == (bth | aeth)) return io.byte_and_rest(packet.syndrome, packet.message_count);
+  if (std::uint32_t context = 0; (parts & rdeth) != 0) io.word(context);
   if ((parts & deth) != 0) {
     io.word(packet.qkey);
     io.word(packet.source_qp, low_24_bits);
@@ -193,7 +206,8 @@ Decoded<void> decode_packet(ByteView bytes, Packet& packet) {
   const auto header = load<Bth>(bytes.data());
   if ((header.flags & Bth::version_mask) != 0) return tl::unexpected(Defect::bad_version);
   const Layout layout = layouts[header.opcode];
-  if (layout.parts == 0) return tl::unexpected(Defect::unknown_opcode);
+  if (layout.parts == 0 || (layout.parts & rdeth) != 0)
+    return tl::unexpected(Defect::unknown_opcode);
   const std::uint32_t pad = header.flags >> Bth::pad_shift & 3;
   if (bytes.size() < layout.headers_size + pad + icrc_size) {
     return tl::unexpected(Defect::truncated);

@@ -11,8 +11,9 @@
 
 namespace softhca::wire {
 
-/// The upper three bits of an opcode.
-enum class Service : std::uint8_t { rc = 0x00, uc = 0x20, ud = 0x60, xrc = 0xa0 };
+/// The upper three bits of an opcode. SRD's own packets are not public, so captures show those of
+/// RD, which are never decoded.
+enum class Service : std::uint8_t { rc = 0x00, uc = 0x20, rd = 0x40, ud = 0x60, xrc = 0xa0 };
 
 /// The lower five.
 enum class Operation : std::uint8_t {

@@ -57,6 +57,11 @@ const char* name_of(PhysicalState state) {
   return "<unknown>";
 }
 
+const char* link_layer_text(LinkLayer link_layer) {
+  if (link_layer == LinkLayer::unspecified) return "Unknown\n";
+  return link_layer == LinkLayer::ethernet ? "Ethernet\n" : "InfiniBand\n";
+}
+
 std::string rate_text(const Port& port) {
   const auto rate = [&](double per_lane, const char* name) {
     return fmt::format("{} Gb/sec ({}X {})\n", per_lane * port.lanes, port.lanes, name);
@@ -200,7 +205,7 @@ Attributes rdma_cm_attributes(std::uint32_t abi_version) {
 
 Attributes node_attributes(const Device& device) {
   return {
-      {"node_type", "1: CA\n"},
+      {"node_type", device.channel_adapter ? "1: CA\n" : "7: unspecified\n"},
       {"node_guid", guid_text(device.node_guid)},
       {"sys_image_guid", guid_text(device.system_image_guid)},
       {"node_desc", device.node_description + "\n"},
@@ -214,7 +219,7 @@ Attributes node_attributes(const Device& device) {
 
 Attributes port_attributes(const Port& port) {
   return {
-      {"link_layer", port.link_layer == LinkLayer::ethernet ? "Ethernet\n" : "InfiniBand\n"},
+      {"link_layer", link_layer_text(port.link_layer)},
       {"lid", fmt::format("0x{:x}\n", raw(port.lid))},
       {"lid_mask_count", fmt::format("{}\n", port.lid_mask_count)},
       {"sm_lid", fmt::format("0x{:x}\n", raw(port.sm_lid))},

@@ -71,6 +71,8 @@ struct Device {
   Guid node_guid{};
   Guid system_image_guid{};
   std::string node_description;
+  /// Or else its node type is unspecified.
+  bool channel_adapter = true;
   /// Port 1 first.
   std::vector<Port> ports;
 

@@ -31,6 +31,7 @@ class ManagerClaim final : public control::DeviceFile {
 std::vector<adapter::PortAddress> ports_of(engine::Core& core) {
   std::vector<adapter::PortAddress> ports;
   for (adapter::Adapter& adapter : core.adapters()) {
+    if (!adapter.limits().has(QpType::gsi)) continue;
     for (const adapter::Port& port : adapter.ports()) {
       ports.push_back(adapter::PortAddress::of_adapter(adapter.state().index, port.number()));
     }

@@ -241,13 +241,13 @@ ib_uverbs_ex_query_device_resp response_for(adapter::Adapter& adapter) {
                    .max_qp_rd_atom = limits.responder_depth,
                    .max_res_rd_atom = limits.responder_depth * adapter.qp_numbers.size(),
                    .max_qp_init_rd_atom = limits.initiator_depth,
-                   .atomic_cap = atomic_among_its_own_qps,
+                   .atomic_cap = limits.atomics ? atomic_among_its_own_qps : 0,
                    .max_mw = limits.windows ? keys : 0,
                    .max_mcast_grp = limits.multicast_groups,
                    .max_mcast_qp_attach = limits.multicast_members,
                    .max_total_mcast_qp_attach = limits.multicast_groups * limits.multicast_members,
                    .max_ah = limits.address_handles != 0 ? limits.address_handles : INT32_MAX,
-                   .max_srq = adapter.srq_numbers.size(),
+                   .max_srq = limits.srq_requests == 0 ? 0 : adapter.srq_numbers.size(),
                    .max_srq_wr = limits.srq_requests,
                    .max_srq_sge = limits.srq_segments,
                    .max_pkeys = static_cast<std::uint16_t>(adapter.ports().front().pkeys().size()),
@@ -270,7 +270,7 @@ ib_uverbs_query_port_resp response_for(const adapter::Port& port, const adapter:
         std::min<std::uint64_t>(port.record().counts[raw(what)], 0xffff));
   };
   return {.port_cap_flags = port.capabilities(),
-          .max_msg_sz = limits.max_message,
+          .max_msg_sz = limits.datagram_bytes != 0 ? limits.datagram_bytes : limits.max_message,
           .bad_pkey_cntr = count(adapter::Count::bad_pkey),
           .qkey_viol_cntr = count(adapter::Count::bad_qkey),
           .gid_tbl_len = limits.gids,
@@ -287,8 +287,9 @@ ib_uverbs_query_port_resp response_for(const adapter::Port& port, const adapter:
           .active_width = port.lanes() == 1 ? one_lane : four_lanes,
           .active_speed = port.speed(),
           .phys_state = port.physical_state(),
-          .link_layer = raw(port.record().link_layer),
-          .flags = static_cast<std::uint8_t>(port.ethernet() ? IB_UVERBS_QPF_GRH_REQUIRED : 0)};
+          .link_layer = raw(port.shown_link_layer()),
+          .flags = static_cast<std::uint8_t>(
+              port.shown_link_layer() == LinkLayer::ethernet ? IB_UVERBS_QPF_GRH_REQUIRED : 0)};
 }
 
 }  // namespace softhca::uverbs

@@ -72,8 +72,10 @@ Result<> Device::write(control::Message& request, control::Message& reply) {
   const ByteView body = request.body;
   SOFTHCA_LET(command, decode(body.subspan(std::min(body.size(), sizeof(CommandPrefix)))));
   const auto prefix = load_prefix<CommandPrefix>(body);
-  if (context_->adapter().model().identity().allocates_queues) {
-    command.data = bytes_in(prefix.queue_address);
+  Bytes placed;
+  if (prefix.queue_address != 0) {
+    placed = adapter::allocated_at(prefix.queue_address, command.data);
+    command.data = placed;
   }
   SOFTHCA_LET(response, execute({subsystem_.core, subsystem_.channel_writers, files_, context_,
                                  command, prefix, request, reply}));

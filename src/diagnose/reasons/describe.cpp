@@ -152,6 +152,10 @@ string words(RetriesExceeded r) { return format("no answer after {} retries", r.
 string words(RnrRetriesExceeded r) {
   return format("the peer had no receive after {} retries", r.retries);
 }
+string words(NoResponse r) {
+  return r.answered_before ? "the peer has stopped answering" : "the peer has never answered";
+}
+string words(UnknownPeer /*r*/) { return "the target has no address handle for the sender"; }
 string words(CqOverrun r) { return format("the CQ overran its {} entries", r.capacity); }
 string words(PortDown r) { return format("port {} is down", r.port); }
 string words(NoRoute r) {

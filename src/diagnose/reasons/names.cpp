@@ -107,6 +107,7 @@ std::string_view name_of(Quantity quantity) {
 }
 
 std::string_view name_of(QpType type) {
+  if (type == QpType::srd) return "SRD";
   return nth({"SMI", "GSI", "RC", "UC", "UD", "", "", "", "raw packet", "XRC send", "XRC receive"},
              raw(type));
 }
@@ -125,6 +126,8 @@ std::string_view name_of(Opcode opcode) {
 }
 
 std::string_view name_of(Status status) {
+  if (status == Status::no_remote_qp) return "IBV_WC_REM_INV_RD_REQ_ERR";
+  if (status == Status::response_timeout) return "IBV_WC_RESP_TIMEOUT_ERR";
   return nth(
       {"IBV_WC_SUCCESS", "IBV_WC_LOC_LEN_ERR", "IBV_WC_LOC_QP_OP_ERR", "", "IBV_WC_LOC_PROT_ERR",
        "IBV_WC_WR_FLUSH_ERR", "IBV_WC_MW_BIND_ERR", "IBV_WC_BAD_RESP_ERR", "IBV_WC_LOC_ACCESS_ERR",

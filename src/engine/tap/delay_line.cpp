@@ -84,10 +84,10 @@ bool DelayLine::release(const HeldRequest& held, ByteView payload) {
   const auto send = [&](TapLink& tap) { return tap.release(held, payload); };
   if (is_still_sender(qp, held)) {
     // The answer may leave it something to do.
-    if (is_reliable(held.parameters.type)) engine_.delegate(adapter, qp);
+    if (is_acknowledged(held.parameters.type)) engine_.delegate(adapter, qp);
     return with_tap(adapter, qp, send);
   }
-  if (is_reliable(held.parameters.type)) return true;
+  if (is_acknowledged(held.parameters.type)) return true;
   const auto stand_in = std::make_unique<QpRecord>();
   stand_in->identity = held.sender.identity;
   stand_in->connection.parameters = held.parameters;

@@ -15,9 +15,8 @@ bool may_leave(const link::Sender& sender, const transport::Burst& burst) {
     sender.requester.postpone();
     return false;
   }
-  const transport::RequesterState& state = qp.sending.state;
-  if (!is_tapped(shared, Tap::requests) || state.next != state.unbegun ||
-      is_special(qp.connection.parameters.type)) {
+  const std::optional<std::uint32_t> position = sender.requester.unsent_position();
+  if (!is_tapped(shared, Tap::requests) || !position || is_special(qp.connection.parameters.type)) {
     return true;
   }
   adapter::TapNotes& notes = qp.sending.tapped;
@@ -31,7 +30,7 @@ bool may_leave(const link::Sender& sender, const transport::Burst& burst) {
     waits_for_owner |=
         link::post_notice(sender.environment, {link::NoticeKind::strike}, bytes_in(notice));
   };
-  if (std::exchange(notes.requests_judged, state.next + 1) != state.next + 1) {
+  if (std::exchange(notes.requests_judged, *position + 1) != *position + 1) {
     notes.failing_fault = 0;
     taps.faults.strike(
         queues::occasion_of(Tap::requests, sender.adapter, qp, fabric::class_of(burst.opcode)),

@@ -43,7 +43,7 @@ constexpr std::array<std::string_view, 16> key_names{
 constexpr std::array<std::string_view, 10> opcode_names{
     "send",          "write",           "read", "atomic", "flush",
     "read-response", "atomic-response", "ack",  "nak",    "recv"};
-constexpr std::array<std::string_view, 6> type_names{"rc", "uc", "ud", "xrc", "raw", "mad"};
+constexpr std::array<std::string_view, 7> type_names{"rc", "uc", "ud", "xrc", "raw", "mad", "srd"};
 
 constexpr unsigned set_of(auto... members) { return (0U | ... | bit_for(members)); }
 

@@ -103,7 +103,7 @@ enum class OpcodeClass : std::uint8_t {
 };
 
 /// What `type=` tells apart.
-enum class TrafficClass : std::uint8_t { rc, uc, ud, xrc, raw, mad };
+enum class TrafficClass : std::uint8_t { rc, uc, ud, xrc, raw, mad, srd };
 
 constexpr std::uint16_t bit_for(auto member) {
   return static_cast<std::uint16_t>(1U << raw(member));

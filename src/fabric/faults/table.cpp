@@ -53,6 +53,7 @@ TrafficClass class_of(QpType type) {
     case QpType::rc: return TrafficClass::rc;
     case QpType::uc: return TrafficClass::uc;
     case QpType::ud: return TrafficClass::ud;
+    case QpType::srd: return TrafficClass::srd;
     case QpType::raw_packet: return TrafficClass::raw;
     default: return is_special(type) ? TrafficClass::mad : TrafficClass::xrc;
   }

@@ -53,6 +53,8 @@ void LocalLink::exchange(const Burst& burst, const Route& route, Volume volume,
         refresh(peer.receiving.route, environment_, receiver.adapter, peer, qp_.sending.last_drop);
     back.addressee = peer.destination;
     back.from_adapter = receiver.adapter.index;
+    back.responder = peer.connection.parameters.number;
+    back.address = peer.path().address;
     count_sent(peer.receiving.traffic, back.route.from_port, volume_of(answer, back.route));
   }
   // Asking for the rest of a long read is this link's doing, and no duplicate.
@@ -60,13 +62,10 @@ void LocalLink::exchange(const Burst& burst, const Route& route, Volume volume,
     outcome = Outcome::accepted;
   }
   conclude(receiver, outcome, answer.kind);
-  if (report(burst, outcome, route, volume) && answer.kind != Answer::Kind::none) {
-    carry_back(back, peer);
+  if (report(burst, outcome, route, volume) && answer.kind != Answer::Kind::none &&
+      carry_back(back) && answer.kind <= Answer::Kind::atomic_data) {
+    pair_with(peer);
   }
-}
-
-void LocalLink::carry_back(const Return& back, QpRecord& responder) {
-  if (hear(back) && back.answer.kind <= Answer::Kind::atomic_data) pair_with(responder);
 }
 
 bool LocalLink::hear(const Return& back) {
@@ -84,7 +83,7 @@ bool LocalLink::hear(const Return& back) {
     drop({}, reasons::AnswerMisdirected{back.addressee});
     return false;
   }
-  count_received(qp_.sending.traffic, route.to_port, volume_of(back.answer, route));
+  count_received(qp_.sending.traffic, route.to_port, volume_of_answer(back));
   queues::count_nak(adapter_.port(route.to_port), back.answer.kind);
   requester_.receive(back.answer);
   return true;

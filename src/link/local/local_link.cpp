@@ -18,7 +18,7 @@ bool is_late_with_receives(AdapterState& adapter, const QpRecord& receiver) {
 
 LocalLink::LocalLink(const Sender& sender, Link* remote) : Link(sender), remote_(remote) {
   const std::uint32_t mtu = std::max(qp_.connection.parameters.mtu, 1U);
-  max_packets_ = std::max(environment_.tuning().burst_bytes >> std::countr_zero(mtu), 1U);
+  max_packets_ = std::max(environment_.tuning().burst_bytes >> (std::bit_width(mtu) - 1), 1U);
 }
 
 bool LocalLink::send(Burst& burst) {
@@ -28,6 +28,8 @@ bool LocalLink::send(Burst& burst) {
       burst = burst.slice(0, burst.packets - 1);
     }
     send_on_connection(burst);
+  } else if (type() == QpType::srd) {
+    send_reliable_datagram(burst);
   } else if (type() == QpType::raw_packet) {
     send_frame(burst);
   } else if (type() == QpType::gsi && adapter_.virtual_functions != 0) {
@@ -63,7 +65,7 @@ void LocalLink::conclude(Receiver& receiver, Outcome outcome, Answer::Kind nak) 
     if (nak == Answer::Kind::receiver_not_ready) {
       qp_.sending.state.unkindness.receive_was_late = is_late_with_receives(receiver.adapter, peer);
     }
-  } else if (outcome == Outcome::duplicate && !peer.has_heard_peer()) {
+  } else if (outcome == Outcome::duplicate && is_connected(type()) && !peer.has_heard_peer()) {
     // It repeats nothing: the two ends started at different PSNs.
     environment_.report_sparingly(
         {.kind = queues::Incident::Kind::dropped,

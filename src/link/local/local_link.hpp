@@ -1,5 +1,5 @@
 // The link inside a fabric: the sender's thread runs the peer's responder, and has its answer at
-// once. See connections.cpp, datagrams.cpp and tunnel.cpp.
+// once. See connections.cpp, datagrams.cpp, reliable_datagrams.cpp and tunnel.cpp.
 #pragma once
 
 #include "fabric/routing.hpp"
@@ -23,6 +23,9 @@ struct Return {
   Route route;
   Qpn addressee;
   std::uint8_t from_adapter;
+  Qpn responder;
+  /// What the responder sends it to.
+  Address address;
 };
 
 class LocalLink : public Link {
@@ -50,11 +53,17 @@ class LocalLink : public Link {
   virtual void postpone() { requester_.postpone(); }
   /// Tells the requester. False if the burst has not left.
   virtual bool report(const Burst& burst, Outcome outcome, const Route& route, Volume volume);
-  virtual void carry_back(const Return& back, QpRecord& responder);
+  /// True if the requester has heard it, and no tap had a part in that.
+  virtual bool carry_back(const Return& back) { return hear(back); }
 
   void send_on_connection(const Burst& burst);
   void send_datagram(const Burst& burst);
+  void send_reliable_datagram(const Burst& burst);
   void send_frame(const Burst& burst);
+  [[nodiscard]] Volume volume_of_answer(const Return& back) const {
+    return type() == QpType::srd ? queues::srd_volume_of(back.answer, back.route)
+                                 : volume_of(back.answer, back.route);
+  }
   /// Hands an answer to the requester. False if it is not admitted.
   bool hear(const Return& back);
   /// Notes and reports why the burst in hand goes unanswered.

@@ -44,6 +44,8 @@ TapLink::TapLink(const Sender& sender, Link* remote)
 }
 
 std::uint32_t TapLink::room() {
+  // Each of its packets is complete in itself, and it has a window of its own.
+  if (type() == QpType::srd) return 1;
   const transport::RequesterState& state = qp_.sending.state;
   return state.next_psn - state.unacknowledged_psn < std::int32_t{window} ? UINT32_MAX : 0;
 }
@@ -165,16 +167,17 @@ bool TapLink::report(const Burst& burst, Outcome outcome, const Route& route, Vo
   return LocalLink::report(burst, outcome, route, volume);
 }
 
-void TapLink::carry_back(const Return& back, QpRecord& responder) {
-  if (!fabric_.adapters()[back.from_adapter].port(back.route.from_port).up) return;
+bool TapLink::carry_back(const Return& back) {
+  if (!fabric_.adapters()[back.from_adapter].port(back.route.from_port).up) return false;
   Return one = back;
   for (std::uint32_t i = 0; i < back.answer.packets; ++i) {
     one.answer = back.answer.slice(i, 1);
-    carry_back_one(one, responder);
+    carry_back_one(one);
   }
+  return false;
 }
 
-void TapLink::carry_back_one(const Return& back, const QpRecord& responder) {
+void TapLink::carry_back_one(const Return& back) {
   AdapterState& there = fabric_.adapters()[back.from_adapter];
   Packet packet;
   packet.now = environment_.surroundings().now();
@@ -183,14 +186,14 @@ void TapLink::carry_back_one(const Return& back, const QpRecord& responder) {
   packet.occasion = {.tap = Tap::packets,
                      .place = place_of(there, back.route.from_port),
                      .peer = destination_of(back.route),
-                     .qp = raw(responder.connection.parameters.number),
+                     .qp = raw(back.responder),
                      .type = fabric::class_of(type()),
                      .opcode = fabric::class_of(packet.headers)};
-  const auto size = static_cast<std::uint32_t>(volume_of(back.answer, back.route).bytes);
+  const auto size = static_cast<std::uint32_t>(volume_of_answer(back).bytes);
   packet.fate = state_.faults.judge(packet.occasion, size, packet.now, fabric_.state().seed);
   // The completer knows what to make of read data that cannot be read.
   if (stage(packet, back.answer.payload) == memory::Copied::yes) {
-    record(packet, there, responder.path().address, back.route);
+    record(packet, there, back.address, back.route);
     if (is_lost(packet)) return;
     const HeldAnswer held{name_of(adapter_, qp_), back};
     hold_up(environment_, NoticeKind::answer, {fabric::Stream::Way::local, back.addressee}, true,
@@ -206,7 +209,7 @@ bool TapLink::release(const HeldRequest& held, ByteView payload) {
   burst.payload = memory::payload_of(bytes);
   held_ = &held;
   // A datagram has been through its sender's tunnel already.
-  if (is_datagram(type())) {
+  if (is_datagram(type()) && type() != QpType::srd) {
     send_datagram(burst);
   } else {
     LocalLink::send(burst);

@@ -47,12 +47,12 @@ class TapLink final : public LocalLink {
   bool reaches(const fabric::Recipient& recipient) override;
   void postpone() override;
   bool report(const Burst& burst, Outcome outcome, const Route& route, Volume volume) override;
-  void carry_back(const Return& back, QpRecord& responder) override;
+  bool carry_back(const Return& back) override;
 
   memory::Copied stage(Packet& packet, const memory::Payload& payload) const;
   void record(Packet& packet, AdapterState& from, const Address& address, const Route& route) const;
   bool is_lost(const Packet& packet);
-  void carry_back_one(const Return& back, const QpRecord& responder);
+  void carry_back_one(const Return& back);
 
   const adapter::SharedFabric& fabric_;
   fabric::TapState& state_;

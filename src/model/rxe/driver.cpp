@@ -3,29 +3,12 @@
 
 #include "base/big_endian.hpp"
 #include "base/result.hpp"
+#include "model/placing.hpp"
 #include "model/rxe/device.hpp"
 #include "model/rxe/formats.hpp"
 
 namespace softhca::model::rxe {
 namespace {
-
-template <class Layout>
-struct Placed {
-  adapter::Pages pages;
-  Layout layout;
-};
-
-std::uint64_t end_of(const adapter::QpLayout& layout) { return layout.receive.entry_range().end; }
-std::uint64_t end_of(const auto& layout) { return layout.ring.entry_range().end; }
-
-/// Laid out from address 0, the queues end at their size.
-template <class Layout, class LayOut>
-Result<Placed<Layout>> place(adapter::PageSource& source, LayOut lay_out) {
-  SOFTHCA_LET(from_zero, lay_out(ByteView{}));
-  SOFTHCA_LET(pages, source.allocate(end_of(from_zero)));
-  SOFTHCA_LET(layout, lay_out(bytes_in(address_of(pages.get()))));
-  return Placed<Layout>{pages, layout};
-}
 
 /// Has `write` fill the next entry, and hands it over.
 template <class Write>

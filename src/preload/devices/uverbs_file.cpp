@@ -162,13 +162,13 @@ class Preparation {
   /// Laid out from address 0, the queues end at their size.
   template <class LayOut>
   Result<> allocate(LayOut lay_out) {
-    SOFTHCA_LET(from_zero, lay_out(bytes_in(prefix.queue_address)));
+    SOFTHCA_LET(from_zero, lay_out(adapter::allocated_at(0, data_)));
     const Rings sized = rings_of(from_zero);
     SOFTHCA_LET(hold, session_.queue_pages().allocate(
                           std::max(sized[0].entry_range().end, sized[1].entry_range().end)));
     prefix.queue_address = hold.begin;
     holding.queues.push_back({hold});
-    SOFTHCA_LET(layout, lay_out(bytes_in(prefix.queue_address)));
+    SOFTHCA_LET(layout, lay_out(adapter::allocated_at(prefix.queue_address, data_)));
     const Rings placed = rings_of(layout);
     queue_data = model_.queue_data(placed[0], placed[1]);
     return {};

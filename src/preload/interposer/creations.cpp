@@ -123,7 +123,11 @@ SOFTHCA_HOOK ibv_cq* ibv_create_cq(ibv_context* context, int entries, void* user
                      SOFTHCA_VERB(ibv_create_cq, context), context, entries, user, channel, vector);
   const Context* state = cq != nullptr ? contexts.find(context) : nullptr;
   if (state == nullptr || !state->is_own()) return cq;
-  if (adapter::CqRecord* record = state->record_of(*cq)) record->polls_are_heard = true;
+  if (adapter::CqRecord* record = state->record_of(*cq)) {
+    record->polls_are_heard = true;
+    // See CqLayout::index_may_lag.
+    record->ignores_overrun = false;
+  }
   if (strict::is_on) strict::note_cq_size(*cq, entries);
   return cq;
 }

@@ -92,7 +92,10 @@ bool Sanitizer::retire_send(ShadowCq& cq, const Polled& completion) {
     buffers_.restore(*request, std::nullopt);
   }
   Requests retired;
-  retired.splice(retired.end(), qp->sends, qp->sends.begin(), std::next(request));
+  // On SRD a completion says nothing of earlier requests.
+  const bool in_order = qp->record.connection.parameters.type != QpType::srd;
+  retired.splice(retired.end(), qp->sends, in_order ? qp->sends.begin() : request,
+                 std::next(request));
   drop(retired);
   return true;
 }

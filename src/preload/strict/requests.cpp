@@ -293,7 +293,10 @@ void Sanitizer::check_rnr(ShadowQp& qp) {
   if (request == qp.sends.end()) return;
   const bool late = load_shared(noted.receive_was_late);
   reporter_.report(late ? Severity::finding : Severity::warning, Check::rnr, request->site, [&] {
-    return request->title() + " met RNR: QP " + hex(raw(qp.record.destination)) +
+    return request->title() + " met RNR: " +
+           (is_connected(qp.record.connection.parameters.type)
+                ? "QP " + hex(raw(qp.record.destination))
+                : "its target") +
            " had no receive posted\n" +
            (late
                 ? "a retry hides that, and costs the RNR timer each time; post each receive before "

@@ -108,7 +108,6 @@ Result<> Responder::check_write(Queue& queue, const Burst& burst, Plan& plan) co
   return immediate && burst.packets != 1 ? find_receive(queue, burst, plan) : Result<>{};
 }
 
-/// The key's PD, QP, access and range. An empty range needs no valid key.
 template <class Queue>
 Result<> Responder::check_rkey(Queue& queue, const Burst& burst, Rkey key, RemoteAddress address,
                                std::uint32_t length, Plan& plan) const {
@@ -119,15 +118,7 @@ Result<> Responder::check_rkey(Queue& queue, const Burst& burst, Rkey key, Remot
     if (!of_srq) return refuse(reasons::BadXrcSrq{burst.srq});
     domain = *of_srq;
   }
-  if (length == 0) [[unlikely]] {
-    return {};
-  }
-  if (mode_.watched && parameters_.strict && reach_.is_only_local(raw(key))) {
-    return refuse(reasons::KeyRefused{KeyUse::remote, KeyFault::unknown, needed, raw(key),
-                                      raw(address), length});
-  }
-  return reach_.resolve({KeyUse::remote, domain, parameters_.number}, raw(key), needed,
-                        raw(address), length, plan.memory[0]);
+  return check_remote_range(mode_, parameters_, domain, reach_, needed, key, address, length, plan);
 }
 
 }  // namespace softhca::transport::rc

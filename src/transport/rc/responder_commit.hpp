@@ -1,7 +1,6 @@
 // Carrying out a plan: the memory access, then the QP's state, the CQE and the answer.
 #pragma once
 
-#include "memory/out_of_order.hpp"
 #include "transport/rc/responder.hpp"
 
 namespace softhca::transport::rc {
@@ -66,12 +65,7 @@ inline Result<> Responder::execute(const Burst& burst, const Plan& plan, Answer&
 }
 
 inline Result<> Responder::write(const Burst& burst, const Plan& plan) {
-  const memory::Payload source = burst.payload;
-  const memory::Payload target{plan.memory.data(), 0, source.length};
-  const memory::Copied copied =
-      mode_.watched && parameters_.shuffles_writes
-          ? memory::copy_out_of_order(target, source, reach_.chance().about(state_.message_count))
-          : memory::copy(target, source, memory::Order::last_byte_last);
+  const memory::Copied copied = place_write(mode_, parameters_, state_, reach_, burst, plan);
   const RemoteAddress start = burst.first ? burst.address : sequence_.write_address;
   return check_copy(copied, KeyUse::remote, raw(start) + offset_of(burst));
 }

@@ -14,10 +14,9 @@ std::uint32_t Requester::count_psns() const {
 }
 
 [[gnu::flatten]] Result<> Requester::build(Burst& burst, std::uint32_t /*max_packets*/) {
-  constexpr std::uint32_t controlled_qkey = 1U << 31;
   fill_headers(connection_, wqe_, state_.next_psn, burst);
   if (parameters_.type != QpType::raw_packet) {
-    burst.qkey = (raw(target().qkey) & controlled_qkey) != 0 ? parameters_.qkey : target().qkey;
+    burst.qkey = qkey_for(parameters_, target());
   } else if (burst.total_length < wire::ethernet_header_size) {
     return refuse(reasons::BadMessageLength{burst.total_length, wire::ethernet_header_size});
   }
