@@ -1,5 +1,6 @@
 """Probes of the control path: what objects cost, one at a time and in great numbers."""
 
+import copy
 import json
 import os
 from dataclasses import dataclass
@@ -8,6 +9,9 @@ from pathlib import Path
 from limits import own_program
 from probes import Probe, figure
 from rig import SOFTHCA, Program, Rig
+
+#: As in programs/control.cpp.
+QPS_OF_AN_ADAPTER = 125_000
 
 
 def round_of(what: str, *arguments: int) -> Probe:
@@ -51,6 +55,9 @@ def cost_among(rig: Rig, kind: str, count: int) -> Cost:
         os.write(program.process.stdin.fileno(), b"\n")
         return held
 
+    if count > QPS_OF_AN_ADAPTER:
+        rig = copy.copy(rig)
+        rig.fabric_options = ["--adapter=mlx4"] * -(-count // QPS_OF_AN_ADAPTER)
     with rig.fabric("scale"):
         daemon = json.loads(rig.run(SOFTHCA, "status", "--fabric=scale", "--json"))["daemon_pid"]
         inside = ["--fabric=scale" if word == "--fabric=bench" else word for word in rig.inside]

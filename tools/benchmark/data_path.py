@@ -30,8 +30,12 @@ def on_shared_files(program: str, size: int, iterations: int, *options: str) -> 
     return Probe(" ".join([program, *options]), sample)
 
 
-def on_model(model: str, probe: Probe) -> Probe:
+def on_fabric(name: str, probe: Probe, *options: str) -> Probe:
     def sample(rig: Rig) -> float:
-        with rig.with_model(model) as other:
+        with rig.with_options(*options) as other:
             return probe.sample(other)
-    return Probe(model, sample)
+    return Probe(name, sample)
+
+
+def on_model(model: str, probe: Probe) -> Probe:
+    return on_fabric(model, probe, f"--adapter={model}")

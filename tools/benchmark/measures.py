@@ -10,6 +10,7 @@ from middleware import mpi_on, ucx_on
 from network import perftest_across, segmented_udp, ucx_tcp_latency
 from probes import MIB, Probe, cmtime, idle_mebibytes, perftest, rate_of, start_milliseconds, ucx
 from soft_roce import on_soft_roce, on_softhca
+from survey import SIZES, pairs_of
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,10 @@ MEASURES = [
             at_most=1.2),
     Measure("fork-1G", Unit("ms", 1e-3), round_of("fork", 1024), round_of("fork", 0), at_most=1.1),
     Measure("connect-qp", MICROSECONDS, round_of("connect"), limit_time("unix-socket"), at_most=12),
+    Measure("connect-qp-8-threads", MICROSECONDS, round_of("churn", 8), round_of("churn", 1),
+            at_most=1.5),
+    Measure("create-cq", MICROSECONDS, round_of("cq", 100), limit_time("unix-socket")),
+    Measure("create-cq-1M", Unit("ms", 1e-3), round_of("cq", 1_000_000)),
     *(Measure(f"{kind}-time-{count}", MICROSECONDS, time_among(kind, count), time_among(kind, 1000),
               at_most=2) for kind in ("qps", "regions") for count in (10_000, 100_000)),
     *(Measure(f"{kind}-memory-{count}", Unit("B"), memory_among(kind, count), at_most=most)
@@ -129,6 +134,11 @@ def middleware_beside(own: str) -> list[Measure]:
 
 #: Taken only when they are named.
 OPTIONAL_MEASURES = [
+    *(Measure(f"wide-{name}-{size}", MESSAGE_RATE, probe, peer)
+      for size, count in SIZES.items() for name, probe, peer in pairs_of(size, count)),
+    Measure("million-qps-time", MICROSECONDS, time_among("qps", 1_000_000), time_among("qps", 1000),
+            at_most=2),
+    Measure("million-qps-memory", Unit("B"), memory_among("qps", 1_000_000), at_most=2048),
     *middleware_beside("sm"),
     *middleware_beside("tcp"),
     *(Measure(f"emulated-{name}", unit, on_softhca(probe), on_soft_roce(probe))

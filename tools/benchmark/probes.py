@@ -91,7 +91,7 @@ def cmtime(connections: int) -> Probe:
 
 def start_milliseconds(rig: Rig) -> float:
     """With no daemon running yet."""
-    command = [SOFTHCA, "run", "--fabric=start", *rig.adapter_options, "--", "true"]
+    command = [SOFTHCA, "run", "--fabric=start", *rig.fabric_options, "--", "true"]
     start = time.perf_counter()
     # No timeout, because Python would then poll for the end.
     status = subprocess.call(command, env=rig.environment)

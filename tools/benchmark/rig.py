@@ -81,7 +81,7 @@ def two_cpus() -> tuple[int, int]:
 
 class Rig:
     def __init__(self, runtime: str, adapters: Sequence[str], memory: str, port: int) -> None:
-        self.adapter_options = [f"--adapter={adapter}" for adapter in adapters]
+        self.fabric_options = [f"--adapter={adapter}" for adapter in adapters]
         self.port = port
         self.cpus = two_cpus()
         self.environment = os.environ | {"SOFTHCA_RUNTIME_DIR": runtime, "LC_ALL": "C"}
@@ -89,14 +89,18 @@ class Rig:
         self.inside = [SOFTHCA, "run", "--fabric=bench", f"--memory={memory}", "--"]
 
     @contextlib.contextmanager
-    def with_model(self, model: str) -> Iterator["Rig"]:
-        """On a fabric of its own, which has one such adapter."""
+    def with_options(self, *options: str) -> Iterator["Rig"]:
+        """On a fabric of its own, which `softhca run` starts with these.
+
+        In them, "{runtime}" becomes a temporary folder.
+        """
         other = copy.copy(self)
-        other.adapter_options = [f"--adapter={model}"]
+        other.fabric_options = [option.format(runtime=self.environment["SOFTHCA_RUNTIME_DIR"])
+                                for option in options]
         other.port = 1
-        other.inside = ["--fabric=model" if word.startswith("--fabric=") else word
+        other.inside = ["--fabric=other" if word.startswith("--fabric=") else word
                         for word in self.inside]
-        with other.fabric("model"):
+        with other.fabric("other"):
             yield other
 
     @contextlib.contextmanager
@@ -117,7 +121,7 @@ class Rig:
     def fabric(self, name: str) -> Iterator[None]:
         """Keeps a fabric running. Its daemon is not pinned."""
         try:
-            with self.start(SOFTHCA, "run", f"--fabric={name}", *self.adapter_options, "--",
+            with self.start(SOFTHCA, "run", f"--fabric={name}", *self.fabric_options, "--",
                             "sh", "-c", "echo ready; exec cat") as holder:
                 holder.wait_until(lambda: "ready" in holder.output())
                 yield

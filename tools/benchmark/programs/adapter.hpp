@@ -1,4 +1,4 @@
-// The first adapter, as the benchmark's programs use it.
+// An adapter, as the benchmark's programs use it.
 #pragma once
 
 #include <infiniband/verbs.h>
@@ -12,10 +12,11 @@ namespace bench {
 /// Its objects go with the process.
 class Adapter {
  public:
-  explicit Adapter(std::uint8_t port) : port_(port) {
-    ibv_device** devices = ::ibv_get_device_list(nullptr);
-    require(devices != nullptr && devices[0] != nullptr, "ibv_get_device_list");
-    ibv_context* context = ::ibv_open_device(devices[0]);
+  explicit Adapter(std::uint8_t port, int index = 0) : port_(port) {
+    int count = 0;
+    ibv_device** devices = ::ibv_get_device_list(&count);
+    require(index < count, "ibv_get_device_list");
+    ibv_context* context = ::ibv_open_device(devices[index]);
     require(context != nullptr, "ibv_open_device");
     ibv_port_attr attributes{};
     require(ibv_query_port(context, port, &attributes) == 0, "ibv_query_port");
@@ -43,10 +44,11 @@ class Adapter {
     return made;
   }
 
-  [[nodiscard]] ibv_qp* qp(ibv_cq* send_cq, ibv_cq* receive_cq, std::uint32_t depth) const {
+  [[nodiscard]] ibv_qp* qp(ibv_cq* send_cq, ibv_cq* receive_cq, std::uint32_t depth,
+                           std::uint32_t segments = 1) const {
     ibv_qp_init_attr shape{.send_cq = send_cq,
                            .recv_cq = receive_cq,
-                           .cap = {depth, depth, 1, 1, 0},
+                           .cap = {depth, depth, segments, 1, 0},
                            .qp_type = IBV_QPT_RC};
     ibv_qp* made = ::ibv_create_qp(domain_, &shape);
     require(made != nullptr, "ibv_create_qp");

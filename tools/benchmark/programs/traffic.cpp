@@ -1,7 +1,8 @@
 // Traffic between two processes in shapes that perftest lacks. Each prints one message's
 // microseconds.
 //   bench-traffic pingpong PORT BYTES             one way, on buffers from malloc
-//   bench-traffic writes PORT BYTES [polled]      a stream of writes, whose target may be polling
+//   bench-traffic writes PORT BYTES [polled|gathered]
+//       a stream of writes, whose target may be polling, or which have 16 SGEs each
 //   bench-traffic stream PORT BYTES WORKING_SET   sends through so many bytes; the receiver reads
 //   bench-traffic writers PORT THREADS [contexts]
 //       8-byte writes to shared files. Each thread has a QP, and with `contexts` a context too.
@@ -21,14 +22,17 @@ namespace {
 
 constexpr std::uint32_t depth = 256;
 constexpr std::size_t signal_every = 64;
+constexpr std::uint32_t most_segments = 16;
 
 /// One end of a connection to the other process.
 class End {
  public:
-  End(const Adapter& adapter, int socket, char* buffer, std::size_t size)
-      : buffer_(buffer),
+  End(const Adapter& adapter, int socket, char* buffer, std::size_t size,
+      std::uint32_t segments = 1)
+      : segments_(segments),
+        buffer_(buffer),
         region_(adapter.region(buffer, size)),
-        qp_(adapter.qp(adapter.cq(depth), adapter.cq(depth), depth)) {
+        qp_(adapter.qp(adapter.cq(depth), adapter.cq(depth), depth, segments)) {
     peer_ = exchange(socket, {qp_->qp_num, region_->rkey, reinterpret_cast<std::uint64_t>(buffer)});
     adapter.connect(qp_, peer_.qp);
     exchange(socket, {});
@@ -46,9 +50,11 @@ class End {
 
   void post(ibv_wr_opcode opcode, std::size_t offset, std::size_t size) {
     const bool signaled = ++posted_ % signal_every == 0;
-    ibv_sge segment = segment_at(offset, size);
-    ibv_send_wr request{.sg_list = &segment,
-                        .num_sge = 1,
+    std::array<ibv_sge, most_segments> list;
+    const std::size_t part = size / segments_;
+    for (std::uint32_t i = 0; i < segments_; ++i) list[i] = segment_at(offset + i * part, part);
+    ibv_send_wr request{.sg_list = list.data(),
+                        .num_sge = static_cast<int>(segments_),
                         .opcode = opcode,
                         .send_flags = signaled ? unsigned{IBV_SEND_SIGNALED} : 0U};
     request.wr.rdma = {peer_.address + offset, peer_.rkey};
@@ -83,6 +89,7 @@ class End {
             region_->lkey};
   }
 
+  std::uint32_t segments_;
   char* buffer_;
   ibv_mr* region_;
   ibv_qp* qp_;
@@ -101,9 +108,10 @@ double in_two_processes(const Role& role) {
 }
 
 /// As most programs have it: in use, from malloc, in a process with a second thread.
-End ordinary_end(const Adapter& adapter, int socket, std::size_t size) {
+End ordinary_end(const Adapter& adapter, int socket, std::size_t size, std::uint32_t segments = 1) {
   std::thread([] { ::pause(); }).detach();
-  return {adapter, socket, static_cast<char*>(std::memset(std::malloc(size), 1, size)), size};
+  return {adapter, socket, static_cast<char*>(std::memset(std::malloc(size), 1, size)), size,
+          segments};
 }
 
 double pingpong(std::uint8_t port, std::size_t size) {
@@ -124,13 +132,14 @@ double pingpong(std::uint8_t port, std::size_t size) {
   });
 }
 
-double writes(std::uint8_t port, std::size_t size, bool target_polls) {
+double writes(std::uint8_t port, std::size_t size, std::string_view how) {
   return in_two_processes([&](int socket, bool leads) {
     const Adapter adapter(port);
-    End end = ordinary_end(adapter, socket, signal_every * size);
-    while (!leads) target_polls ? void(end.receive()) : void(::pause());
+    End end =
+        ordinary_end(adapter, socket, signal_every * size, how == "gathered" ? most_segments : 1);
+    while (!leads) how == "polled" ? void(end.receive()) : void(::pause());
     std::size_t sent = 0;
-    return fastest(100 * signal_every,
+    return fastest((size < 4096 ? 100 : 4) * signal_every,
                    [&] { end.post(IBV_WR_RDMA_WRITE, sent++ % signal_every * size, size); });
   });
 }
@@ -210,7 +219,7 @@ int main(int argc, char** argv) {
   if (in_range && word(1) == "pingpong") {
     seconds = bench::pingpong(port, number(3));
   } else if (in_range && word(1) == "writes") {
-    seconds = bench::writes(port, number(3), word(4) == "polled");
+    seconds = bench::writes(port, number(3), word(4));
   } else if (in_range && word(1) == "stream") {
     seconds = bench::stream(port, number(3), number(4));
   } else if (in_range && word(1) == "writers" && number(3) <= 64) {
