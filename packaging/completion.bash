@@ -20,15 +20,17 @@ _softhca_value() {
   case $1 in
     --config | --capture) _softhca_files ;;
     --adapter) IFS=', ' read -ra words < <(sed -n 's/^Adapter models: //p' <<<"$help") ;;
-    --devices) mapfile -t words < <(_softhca_devices) ;;
+    --devices) mapfile -t words < <(_softhca_names model | sed 's|.*/||' | sort -u) ;;
+    --host) mapfile -t words < <(_softhca_names address) ;;
     *) IFS='|' read -ra words < <(sed -En "s/^ +$1 ([a-z]+(\|[a-z]+)+).*/\1/p" <<<"$help") ;;
   esac
   _softhca_offer "${words[@]}"
 }
 
-_softhca_devices() {
-  "$program" status --json 2>/dev/null | tr -d ' \n' | grep -Eo '"name":"[a-z0-9_]+","model"' |
-    cut -d '"' -f 4
+# _softhca_names KEY: of whatever has this key after its name in the status.
+_softhca_names() {
+  "$program" status --json 2>/dev/null | tr -d ' \n' |
+    grep -Eo '"name":"[a-z0-9_/-]+","'"$1"'"' | cut -d '"' -f 4
 }
 
 _softhca() {
@@ -67,12 +69,17 @@ _softhca() {
   elif [[ $command == port && ${COMP_WORDS[COMP_CWORD - 2]} == : ]]; then
     _softhca_offer down up
   elif [[ $command == port ]]; then
-    mapfile -t words < <(_softhca_devices)
+    mapfile -t words < <(_softhca_names model)
     _softhca_offer "${words[@]/%/:}"
     compopt -o nospace 2>/dev/null
   elif [[ $command == vfs ]] && ((COMP_CWORD == 2)); then
-    mapfile -t words < <(_softhca_devices)
+    mapfile -t words < <(_softhca_names model)
     _softhca_offer "${words[@]}"
+  elif [[ $command == host ]] && ((COMP_CWORD == 2)); then
+    mapfile -t words < <(_softhca_names address)
+    _softhca_offer "${words[@]}"
+  elif [[ $command == host ]] && ((COMP_CWORD == 3)); then
+    _softhca_offer crash freeze resume boot
   elif [[ $command == fault ]] && ((COMP_CWORD == 2)); then
     _softhca_offer add list clear
   fi

@@ -12,8 +12,6 @@ namespace softhca::cli {
 
 using control::RuntimeLock;
 
-namespace {
-
 Outcome<UniqueFd> connect_if_running(const FabricDirectory& fabric) {
   SOFTHCA_LET(mounted, control::connect_if_mounted(fabric));
   if (mounted) return std::move(mounted);
@@ -23,8 +21,6 @@ Outcome<UniqueFd> connect_if_running(const FabricDirectory& fabric) {
   if (!daemon) lock->sweep();
   return std::move(daemon);
 }
-
-}  // namespace
 
 Outcome<FabricDirectory> choose_fabric(const FabricName& name) {
   if (name) return FabricDirectory::named(*name);

@@ -17,6 +17,9 @@ Outcome<control::FabricDirectory> choose_fabric(const FabricName& name);
 /// "fabric 'NAME'".
 std::string mention(const control::FabricDirectory& fabric);
 
+/// None if it is not.
+Outcome<UniqueFd> connect_if_running(const control::FabricDirectory& fabric);
+
 /// The reply, which may hold an error; nothing if the daemon has ended instead.
 Outcome<std::optional<control::Message>> ask(const control::FabricDirectory& fabric,
                                              const UniqueFd& daemon,

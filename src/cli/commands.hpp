@@ -26,6 +26,7 @@ struct RunOptions {
   FabricName fabric;
   bool is_private = false;
   config::Wanted wanted;
+  std::optional<std::string> host;
   std::optional<std::string> devices;
   std::optional<std::string> no_access;
   std::optional<std::string> memory;
@@ -55,6 +56,7 @@ int down(const FabricDirectory& fabric);
 int switch_port(const FabricDirectory& fabric, const std::string& port, bool up);
 int set_functions(const FabricDirectory& fabric, const std::string& device,
                   const std::string& count);
+int change_host(const FabricDirectory& fabric, const std::string& name, const std::string& change);
 int add_fault(const FabricDirectory& fabric, const std::string& spec);
 int list_faults(const FabricDirectory& fabric, bool json);
 /// No ids: all.

@@ -14,6 +14,7 @@
 #include "base/system.hpp"
 #include "cli/doctor.hpp"
 #include "config/files.hpp"
+#include "daemon/hosts/ethernet.hpp"
 
 namespace softhca::cli {
 namespace {
@@ -134,6 +135,21 @@ Finding udp_port() {
   return {Level::fine, "UDP port 4791", "free for --listen"};
 }
 
+Finding host_namespaces() {
+  const Outcome<> tried = daemon::try_namespaces();
+  if (tried) return {Level::fine, "namespaces", "each of --hosts has its own network and /dev/shm"};
+  const bool apparmor =
+      contents_of("/proc/sys/kernel/apparmor_restrict_unprivileged_userns") == "1\n";
+  return {
+      Level::warning, "namespaces",
+      "--hosts will share this machine's TCP ports and /dev/shm: " + tried.error().text,
+      apparmor
+          ? "sysctl kernel.apparmor_restrict_unprivileged_userns=0"
+          : "in Docker, add --security-opt seccomp=unconfined --security-opt "
+            "apparmor=unconfined --security-opt systempaths=unconfined; elsewhere, allow "
+            "user namespaces (sysctl user.max_user_namespaces) and the modules veth and bridge"};
+}
+
 }  // namespace
 
 std::vector<Finding> examine_machine() {
@@ -148,6 +164,7 @@ std::vector<Finding> examine_machine() {
   for (const Limit& limit : limits) findings.push_back(check(limit));
   findings.push_back(mappings());
   findings.push_back(udp_port());
+  findings.push_back(host_namespaces());
   return findings;
 }
 

@@ -9,6 +9,7 @@
 #include "abi/control/launching.hpp"
 #include "abi/control/tree_layout.hpp"
 #include "cli/client.hpp"
+#include "cli/hosts.hpp"
 #include "cli/inspection.hpp"
 #include "cli/join.hpp"
 #include "cli/shell_words.hpp"
@@ -88,6 +89,11 @@ int print_environment(const RunOptions& options, const std::string& format_name)
   }
   const auto fabric = choose_fabric(options.fabric);
   if (!fabric) return fail(fabric.error(), exit_usage);
+  if (options.wanted.description.has_hosts() ||
+      running_description(*fabric).value_or(config::Description{}).has_hosts()) {
+    return fail({"variables cannot put a program on a host; use 'softhca run --host NAME -- sh'"},
+                exit_usage);
+  }
   const Variables before = environment();
   const Wish wish{.fabric = *fabric, .wanted = options.wanted, .until_down = true};
   if (const auto entered = enter_fabric(wish, options); !entered) return fail(entered.error());

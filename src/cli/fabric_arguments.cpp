@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "config/file.hpp"
+#include "config/hosts.hpp"
 #include "config/taps.hpp"
 
 namespace softhca::cli {
@@ -21,7 +22,7 @@ bool is_optional_value(const Option& option, std::span<const std::string> rest) 
 Complaint with_place(const Complaint& complaint, const config::Wanted& wanted,
                      const std::string& file) {
   for (const auto& [option, value, line] : wanted.lines) {
-    config::Description alone{.adapters = wanted.description.adapters};
+    config::Description alone{.adapters = config::adapters_of(wanted.description)};
     const Outcome<> checked =
         option->set(alone, value).and_then([&alone] { return config::check_taps(alone); });
     if (checked || checked.error().text != complaint.text) continue;
@@ -68,6 +69,7 @@ Outcome<config::Wanted> FabricArguments::wanted() const {
     if (option != &file_option) SOFTHCA_TRY(wanted.set(*option, value));
   }
   wanted.finish();
+  SOFTHCA_TRY(config::check_hosts(wanted.description));
   if (const Outcome<> checked = config::check_taps(wanted.description); !checked) {
     return refuse(with_place(checked.error(), wanted, file));
   }

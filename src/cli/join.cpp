@@ -17,12 +17,6 @@ namespace {
 
 using control::RuntimeLock;
 
-void close_from(int first) {
-  if (::syscall(SYS_close_range, first, ~0U, 0) == 0) return;
-  const long limit = std::min(::sysconf(_SC_OPEN_MAX), 1L << 20);
-  for (int fd = first; fd < limit; ++fd) ::close(fd);
-}
-
 [[noreturn]] void become_daemon(const std::vector<std::string>& command, const std::string& log,
                                 int listener) {
   // Out of the way first: if the caller had closed its standard streams, it is one of them.
@@ -76,8 +70,9 @@ Contact compare(const Wish& wish, UniqueFd daemon) {
   }
   const auto running = config::load(wish.fabric.path());
   if (!running) return {std::move(daemon), true, "with options that this softhca cannot read"};
-  return {std::move(daemon), *running != wish.wanted.description || !config::is_reusable(*running),
-          config::contradiction(wish.wanted, *running)};
+  const auto contradiction = config::contradiction(wish.wanted, *running);
+  const bool would_differ = *running != wish.wanted.description || !config::is_reusable(*running);
+  return {std::move(daemon), would_differ && !wish.only_joins, contradiction};
 }
 
 Outcome<Contact> connect_or_start(const Wish& wish, const std::string& executable) {
@@ -87,6 +82,7 @@ Outcome<Contact> connect_or_start(const Wish& wish, const std::string& executabl
   SOFTHCA_LET(running, lock->connect());
   if (running) return compare(wish, std::move(running));
   lock->sweep();
+  if (wish.only_joins) return complain(mention(wish.fabric) + " is not running");
   SOFTHCA_LET(listener, lock->create_fabric());
   // The connection waits in the socket's queue while the daemon starts.
   auto connection = lock->connect();
@@ -127,6 +123,12 @@ Outcome<int> join(const Wish& wish, const std::string& executable) {
         wish.fabric.name() + "'");
   }
   return refuse(complaint_about_hang_ups(wish.fabric));
+}
+
+void close_from(int first) {
+  if (::syscall(SYS_close_range, first, ~0U, 0) == 0) return;
+  const long limit = std::min(::sysconf(_SC_OPEN_MAX), 1L << 20);
+  for (int fd = first; fd < limit; ++fd) ::close(fd);
 }
 
 std::vector<char*> exec_arguments(const std::vector<std::string>& words) {

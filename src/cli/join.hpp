@@ -14,6 +14,8 @@ struct Wish {
   config::Wanted wanted;
   bool is_private = false;
   bool until_down = false;
+  /// It neither starts a fabric nor replaces an idle one.
+  bool only_joins = false;
 };
 
 /// `executable` is softhca itself. Returns the daemon's pid.
@@ -29,6 +31,8 @@ Outcome<Installation> find_installation();
 struct RunOptions;
 /// Joins, and sets this process's environment to that of a program in the fabric.
 Outcome<> enter_fabric(const Wish& wish, const RunOptions& options);
+
+void close_from(int first);
 
 /// A null-terminated array for `exec`, pointing into `words`.
 std::vector<char*> exec_arguments(const std::vector<std::string>& words);

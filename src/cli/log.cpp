@@ -27,6 +27,7 @@ std::string render_entry(const Json& entry) {
   const auto text_at = [](const Json& value) { return printable(value.get<std::string>()); };
   std::string text = time_of_day(entry.at("time").get<double>()) + " ";
   if (entry.at("pid") != 0) {
+    if (!entry.at("host").is_null()) text += text_at(entry.at("host")) + " ";
     text += text_at(entry.at("process")) + "[" + entry.at("pid").dump() + "]: ";
   }
   if (entry.at("kind") == "note") text += "note: ";

@@ -3,6 +3,7 @@
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
 #include <cstdio>
+#include <cstring>
 
 #include "base/text.hpp"
 #include "cli/client.hpp"
@@ -10,6 +11,7 @@
 #include "cli/doctor.hpp"
 #include "cli/env.hpp"
 #include "cli/fabric_arguments.hpp"
+#include "cli/hosts.hpp"
 #include "cli/supervised_run.hpp"
 #include "config/adapter_option.hpp"
 
@@ -34,7 +36,7 @@ constexpr const char* fault_help =
     "  verbs     fail=reg_mr,errno=ENOMEM  fail=any,nth=3\n"
     "  objects   status=REM_ACCESS_ERR  qp-error  cq-overrun\n"
     "  ports     down  flap=1s  partition  fatal\n"
-    "  filters   device= port= peer= qp= type= opcode= nth= count= after= for=";
+    "  filters   host= device= port= peer= qp= type= opcode= nth= count= after= for=";
 
 CLI::Option* add_text(CLI::App& command, const char* name, std::optional<std::string>& value,
                       const char* help) {
@@ -189,6 +191,9 @@ int parse_and_execute(const std::string& own_name, Words words) {
       .add_flag("--private", run_options.is_private,
                 "Start a fabric for this program and its children alone")
       ->excludes(named);
+  add_text(run_command, "--host", run_options.host,
+           "Run it on this host (default: that of the enclosing run, or the first)")
+      ->type_name("NAME");
   run_command.add_flag("--mount-sysfs", run_options.mount_sysfs,
                        "Mount the adapters' sysfs, for programs that bypass libc");
   add_joining_options(run_command, run_options);
@@ -260,6 +265,13 @@ int parse_and_execute(const std::string& own_name, Words words) {
   CLI::App& vfs_command = add_command("vfs", "Remove an adapter's virtual functions, or make them");
   vfs_command.add_option("device", device, "As in mlx4_0")->type_name("DEVICE")->required();
   vfs_command.add_option("count", function_count, "0 removes them all")->type_name("N")->required();
+
+  std::string host;
+  CLI::App& host_command = add_command("host", "Cut a host's power, stop it, or bring it back");
+  host_command.add_option("name", host, "As in host2")->type_name("NAME")->required();
+  host_command.add_option("change", state, "What happens to it")
+      ->type_name("crash|freeze|resume|boot")
+      ->required();
 
   std::string spec;
   Words fault_ids;
@@ -341,6 +353,7 @@ int parse_and_execute(const std::string& own_name, Words words) {
     }
     return switch_port(*fabric, port, state == "up");
   }
+  if (host_command.parsed()) return change_host(*fabric, host, state);
   if (vfs_command.parsed()) return set_functions(*fabric, device, function_count);
   if (status_command.parsed()) return status(*fabric, as_json);
   if (top_command.parsed()) {
@@ -363,6 +376,9 @@ int parse_and_execute(const std::string& own_name, Words words) {
 
 int main(int count, char** arguments) {
   try {
+    if (count > 0 && std::string_view(::basename(arguments[0])) == "ssh") {
+      return softhca::cli::ssh({arguments + 1, arguments + count});
+    }
     return softhca::cli::parse_and_execute(count > 0 ? arguments[0] : "softhca",
                                            {arguments + std::min(count, 1), arguments + count});
   } catch (const std::exception& error) {

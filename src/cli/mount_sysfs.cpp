@@ -11,20 +11,14 @@
 
 #include "abi/control/tree_layout.hpp"
 #include "base/system.hpp"
-#include "config/files.hpp"
+#include "host/user_namespace.hpp"
 
 namespace softhca::cli {
 namespace {
 
 Outcome<> enter_mount_namespace() {
-  if (::unshare(CLONE_NEWNS) != 0) {
-    const std::string user = std::to_string(::geteuid()), group = std::to_string(::getegid());
-    if (::unshare(CLONE_NEWUSER | CLONE_NEWNS) != 0) {
-      return cannot("make a namespace, which --mount-sysfs needs to mount on", "/sys");
-    }
-    SOFTHCA_TRY(config::write_file("/proc/self/setgroups", "deny"));
-    SOFTHCA_TRY(config::write_file("/proc/self/uid_map", user + " " + user + " 1"));
-    SOFTHCA_TRY(config::write_file("/proc/self/gid_map", group + " " + group + " 1"));
+  if (const auto made = host::unshare_as_any_user(CLONE_NEWNS); !made) {
+    return complain("--mount-sysfs needs a mount namespace: " + made.error().text);
   }
   // So that the machine sees none of the mounts.
   if (::mount(nullptr, "/", nullptr, MS_REC | MS_SLAVE, nullptr) == 0) return {};

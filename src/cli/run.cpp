@@ -14,11 +14,13 @@
 #include "cli/client.hpp"
 #include "cli/commands.hpp"
 #include "cli/device_view.hpp"
+#include "cli/hosts.hpp"
 #include "cli/join.hpp"
 #include "cli/mount_sysfs.hpp"
 #include "cli/program.hpp"
 #include "cli/supervised_run.hpp"
 #include "config/files.hpp"
+#include "config/hosts.hpp"
 
 namespace softhca::cli {
 namespace {
@@ -78,15 +80,30 @@ void inherit_from_enclosing(config::Description& description) {
   if (!description.seed) description.seed = outer->seed ? outer->seed : strict_seed(*enclosing);
 }
 
+Outcome<> go_to_host(const FabricDirectory& fabric, const config::Description& description,
+                     const RunOptions& options) {
+  if (!description.has_hosts() && !options.host) return {};
+  const std::optional<std::uint32_t> here = enclosing_host(fabric, description);
+  SOFTHCA_LET(host,
+              options.host ? config::find_host(description, *options.host) : here.value_or(0));
+  if (host == here) return {};
+  SOFTHCA_LET(warning, enter_host(fabric, description, host));
+  if (!warning.empty() && !options.quiet && variable(control::quiet_variable).empty())
+    warn(warning);
+  return {};
+}
+
 /// What holds in one fabric alone.
 Outcome<> set_view(const control::FabricDirectory& fabric, const RunOptions& options) {
   if (variable(control::directory_variable) != fabric.path()) {
     for (const char* name :
-         {control::view_variable, control::no_access_variable, control::owner_variable}) {
+         {control::view_variable, control::no_access_variable, control::owner_variable,
+          control::host_variable, control::host_address_variable}) {
       ::unsetenv(name);
     }
   }
   SOFTHCA_LET(description, config::load(fabric.path()));
+  SOFTHCA_TRY(go_to_host(fabric, description, options));
   if (options.devices) {
     SOFTHCA_LET(view, make_view(fabric, description, *options.devices));
     ::setenv(control::view_variable, view.c_str(), 1);
@@ -106,7 +123,7 @@ Outcome<> set_view(const control::FabricDirectory& fabric, const RunOptions& opt
 Outcome<> prepare_for(const std::string& program, const control::FabricDirectory& fabric,
                       const RunOptions& options) {
   const std::string root =
-      fabric.path() + std::string(control::tree_root) + variable(control::view_variable);
+      tree_directory(fabric) + std::string(control::tree_root) + variable(control::view_variable);
   if (options.mount_sysfs) SOFTHCA_TRY(mount_sysfs(root));
   const control::ProgramFile file(program.c_str());
   const auto unmounted = options.mount_sysfs ? std::nullopt : std::optional(root + "/sys");
@@ -169,15 +186,31 @@ int run(RunOptions options) {
       options.is_private ? control::FabricDirectory::unique() : choose_fabric(options.fabric);
   if (!fabric) return fail(fabric.error(), exit_usage);
   const std::string& name = options.command.front();
-  const auto program = find_program(name);
-  if (!program) return fail_to_execute(name, program.error().error_number());
+  auto program = find_program(name);
+  const bool is_ssh = name == "ssh" || control::is_machines_ssh(name);
+  if (!program && !is_ssh) return fail_to_execute(name, program.error().error_number());
 
   if (options.is_private) inherit_from_enclosing(options.wanted.description);
   // The enclosing run knows nothing of this fabric, whose daemon has to be asked at the end.
   const bool leaves_logged_run = !variable(control::run_log_variable).empty() &&
                                  variable(control::directory_variable) != fabric->path();
-  const Wish wish{*fabric, options.wanted, options.is_private};
+  const Wish wish{
+      .fabric = *fabric,
+      .wanted = options.wanted,
+      .is_private = options.is_private,
+      .only_joins = options.host && !options.is_private && !options.wanted.description.has_hosts()};
+  if (options.host) {
+    const auto described =
+        wish.only_joins ? running_description(*fabric) : options.wanted.description;
+    if (!described) return fail(described.error());
+    const auto host = config::find_host(*described, *options.host);
+    if (!host) return fail(host.error(), exit_usage);
+  }
   if (const Outcome<> entered = enter_fabric(wish, options); !entered) return fail(entered.error());
+  if (is_ssh && !variable(control::host_variable).empty()) {
+    program = fabric->path() + std::string(control::ssh_file);
+  }
+  if (!program) return fail_to_execute(name, program.error().error_number());
   if (const Outcome<> ready = prepare_for(*program, *fabric, options); !ready) {
     return fail(ready.error());
   }

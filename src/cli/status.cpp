@@ -149,8 +149,10 @@ std::string render_list(const Json& process, const char* kind,
 }
 
 std::string render_process(const Json& process) {
-  std::string text = paragraph(2, text_of(process.at("pid")) + " " + text_of(process.at("name")) +
-                                      ": " + count_objects(process.at("objects")));
+  std::string text =
+      paragraph(2, text_of(process.at("pid")) + " " + text_of(process.at("name")) +
+                       (process.at("host").is_null() ? "" : " on " + text_of(process.at("host"))) +
+                       ": " + count_objects(process.at("objects")));
   for (const Json& wait : process.at("waiting")) {
     text += paragraph(4, "waiting: " + text_of(wait.at("headline")));
     for (const Json& line : wait.at("details")) text += paragraph(6, text_of(line));
@@ -183,6 +185,11 @@ std::string render(const Json& status) {
   if (status.at("running") == false) return text + "not running\n";
   text += "running in " + text_of(status.at("directory")) + " (daemon " +
           text_of(status.at("daemon_pid")) + ")\n";
+  if (!status.at("hosts").empty()) text += "\nhosts\n";
+  for (const Json& host : status.at("hosts")) {
+    text += paragraph(2, text_of(host.at("name")) + "  " + text_of(host.at("address")) + ", " +
+                             text_of(host.at("state")));
+  }
   for (const Json& adapter : status.at("adapters")) {
     text += "\n" + paragraph(0, text_of(adapter.at("name")) + "  " + text_of(adapter.at("model")) +
                                     ", GUID " + text_of(adapter.at("guid")) + ", " +

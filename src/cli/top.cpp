@@ -102,10 +102,13 @@ constexpr std::array<Column, 11> qp_columns{{{"QP", -8},
                                              {"ERR", 4},
                                              {"RETRY", 5}}};
 
-std::string line_of(std::span<const Column> columns, const std::vector<std::string>& cells) {
+/// `host_width` is the room that the names of hosts need in front of a port's.
+std::string line_of(std::span<const Column> columns, std::size_t host_width,
+                    const std::vector<std::string>& cells) {
   std::string line;
   for (std::size_t at = 0; at < columns.size(); ++at) {
-    const auto width = static_cast<std::size_t>(std::abs(columns[at].width));
+    const auto width = static_cast<std::size_t>(std::abs(columns[at].width)) +
+                       (columns[at].title == std::string_view("PORT") ? host_width : 0);
     const std::string cell = (cells.empty() ? columns[at].title : cells[at]).substr(0, width);
     const std::string padding(width - cell.size(), ' ');
     line += (at == 0 ? "" : " ") + (columns[at].width < 0 ? cell + padding : padding + cell);
@@ -113,7 +116,7 @@ std::string line_of(std::span<const Column> columns, const std::vector<std::stri
   return line;
 }
 
-Screen::Line line_of(const Rates& rates) {
+Screen::Line line_of(const Rates& rates, std::size_t host_width) {
   const TrafficRow& row = *rates.row;
   const std::string port =
       ascii(row.device) + (row.port != 0 ? ":" + std::to_string(row.port) : "");
@@ -125,12 +128,13 @@ Screen::Line line_of(const Rates& rates) {
                      : rates.new_retries ? Screen::Style::warning
                                          : Screen::Style::plain;
   if (row.qp == 0) {
-    return {line_of(port_columns, {port, ascii(row.kind), state, scaled(rates.sent_bytes),
-                                   scaled(rates.received_bytes), scaled(rates.sent_packets),
-                                   scaled(rates.received_packets), errors, retries}),
+    return {line_of(port_columns, host_width,
+                    {port, ascii(row.kind), state, scaled(rates.sent_bytes),
+                     scaled(rates.received_bytes), scaled(rates.sent_packets),
+                     scaled(rates.received_packets), errors, retries}),
             style};
   }
-  return {line_of(qp_columns,
+  return {line_of(qp_columns, host_width,
                   {fmt::format("{:#x}", row.qp), port, std::to_string(row.pid), ascii(row.process),
                    ascii(row.kind), state, scaled(rates.sent_bytes), scaled(rates.received_bytes),
                    scaled(rates.sent_packets + rates.received_packets), errors, retries}),
@@ -147,9 +151,12 @@ void add_table(std::vector<Screen::Line>& lines, std::span<const Column> columns
   const bool fits = rows.size() <= room;
   if (!fits || columns.data() == qp_columns.data()) std::ranges::stable_sort(rows, {}, rank);
   const std::size_t shown = fits ? rows.size() : std::max<std::size_t>(room, 1) - 1;
+  std::size_t host_width = 0;
+  for (const Rates& rates : rows)
+    host_width = std::max(host_width, ascii(rates.row->device).find('/') + 1);
   lines.push_back({});
-  lines.push_back({line_of(columns, {}), Screen::Style::heading});
-  for (const Rates& rates : rows.first(shown)) lines.push_back(line_of(rates));
+  lines.push_back({line_of(columns, host_width, {}), Screen::Style::heading});
+  for (const Rates& rates : rows.first(shown)) lines.push_back(line_of(rates, host_width));
   if (!fits) lines.push_back({"and " + std::to_string(rows.size() - shown) + " more"});
 }
 

@@ -6,15 +6,29 @@
 #include <string>
 #include <vector>
 
+#include "base/host_names.hpp"
 #include "softhca/topology.hpp"
 #include "softhca/types.hpp"
 
 namespace softhca::config {
 
+struct HostSpec {
+  std::string name;
+  /// 0: the lowest that no other host has.
+  HostNumber number{};
+  /// Empty: those of the description.
+  std::vector<AdapterSpec> adapters;
+
+  bool operator==(const HostSpec&) const = default;
+};
+
 /// A new field needs a row in options.cpp.
 struct Description {
-  /// Complete ones.
+  /// Complete ones. With hosts, each has these; see `adapters_of`.
   std::vector<AdapterSpec> adapters;
+  /// Of `--hosts`.
+  std::uint32_t host_count = 0;
+  std::vector<HostSpec> named_hosts;
   Topology topology;
   /// An IP address in its usual spelling, or empty for all of the machine's.
   std::optional<std::string> listen;
@@ -28,6 +42,7 @@ struct Description {
   /// The uids that may join, beside the owner's.
   std::vector<std::uint32_t> allowed_users;
 
+  [[nodiscard]] bool has_hosts() const { return host_count != 0 || !named_hosts.empty(); }
   bool operator==(const Description&) const = default;
 };
 

@@ -30,6 +30,7 @@
 #include "config/adapter_option.hpp"
 #include "config/cabling.hpp"
 #include "config/files.hpp"
+#include "config/hosts.hpp"
 #include "model/catalog.hpp"
 
 namespace softhca::config {
@@ -171,6 +172,49 @@ Outcome<> read_adapter(const toml::table& table, Wanted& wanted) {
   return {};
 }
 
+Outcome<> read_adapters(const toml::table& parent, Wanted& wanted) {
+  Keys keys = adapter_keys();
+  keys.insert(keys.begin(), {"model", "count"});
+  SOFTHCA_LET(adapters, tables_in(parent, "adapter", keys));
+  for (const toml::table* table : adapters) SOFTHCA_TRY(read_adapter(*table, wanted));
+  return {};
+}
+
+Outcome<> read_host(const toml::table& table, Description& description) {
+  SOFTHCA_LET(names, required_names(table, "name"));
+  const toml::node* address = table.get("address");
+  SOFTHCA_LET(addresses, address != nullptr ? required_names(table, "address") : Values{});
+  if (address != nullptr && addresses.size() != names.size()) {
+    return on_line(line_of(*address), "'name' stands for " + std::to_string(names.size()) +
+                                          " hosts, and 'address' for " +
+                                          std::to_string(addresses.size()));
+  }
+  Wanted own;
+  for (const toml::node* element : elements_of(table.get("adapters"))) {
+    SOFTHCA_LET(text, text_of(*element, "adapters"));
+    SOFTHCA_TRY(at(*element, own.set(*find_option("adapter"), text)));
+  }
+  SOFTHCA_TRY(read_adapters(table, own));
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    SOFTHCA_LET(name, at(*table.get("name"), parse_host_name(names[i])));
+    SOFTHCA_LET(number,
+                address != nullptr ? at(*address, parse_host_address(addresses[i])) : HostNumber{});
+    SOFTHCA_TRY(at(table, add_host(description, {name, number, own.description.adapters})));
+  }
+  return {};
+}
+
+Outcome<> read_hosts(const toml::table& root, Wanted& wanted) {
+  if (const toml::node* count = root.get("hosts")) {
+    SOFTHCA_LET(text, text_of(*count, "hosts"));
+    SOFTHCA_TRY(at(*count, wanted.set(*find_option("hosts"), text)));
+  }
+  SOFTHCA_LET(hosts, tables_in(root, "host", {"name", "address", "adapters", "adapter"}));
+  for (const toml::table* table : hosts) SOFTHCA_TRY(read_host(*table, wanted.description));
+  if (!hosts.empty()) wanted.named.push_back(find_option("host"));
+  return {};
+}
+
 Outcome<> read_switch(const toml::table& table, Cabling& cabling, Topology& topology) {
   SOFTHCA_LET(names, required_names(table, "name"));
   SOFTHCA_LET(ports, number_in(table, "ports", SwitchSpec{}.ports, max_switch_ports));
@@ -198,18 +242,18 @@ Outcome<> read_cable(const toml::table& table, Cabling& cabling, Topology& topol
 }
 
 Outcome<> read_hardware(const toml::table& root, Wanted& wanted) {
-  Keys keys = adapter_keys();
-  keys.insert(keys.begin(), {"model", "count"});
-  SOFTHCA_LET(adapters, tables_in(root, "adapter", keys));
+  SOFTHCA_TRY(read_adapters(root, wanted));
+  SOFTHCA_TRY(read_hosts(root, wanted));
   SOFTHCA_LET(switches, tables_in(root, "switch", {"name", "ports"}));
   SOFTHCA_LET(cables, tables_in(root, "cable", {"from", "to"}));
-  for (const toml::table* table : adapters) SOFTHCA_TRY(read_adapter(*table, wanted));
-  Cabling cabling(wanted.description.adapters);
+  Wanted with_defaults = wanted;
+  if (wanted.description.has_hosts()) with_defaults.finish();
+  Cabling cabling(adapters_of(with_defaults.description));
   Topology& topology = wanted.description.topology;
   for (const toml::table* table : switches) SOFTHCA_TRY(read_switch(*table, cabling, topology));
   for (const toml::table* table : cables) SOFTHCA_TRY(read_cable(*table, cabling, topology));
   // Hardware without cables says as much about the cabling as hardware with them.
-  if (!adapters.empty() || !switches.empty()) {
+  if (!with_defaults.description.adapters.empty() || !switches.empty()) {
     wanted.named.insert(wanted.named.end(), {find_option("switch"), find_option("cable")});
   }
   return {};
@@ -246,7 +290,7 @@ Outcome<Wanted> parse_text(std::string_view text) {
                    std::string("this softhca reads only files of version ") + format_version);
   }
   const auto plain = plain_options();
-  Keys keys{"version", "adapter", "switch", "cable"};
+  Keys keys{"version", "adapter", "host", "switch", "cable"};
   for (const auto& [key, option] : plain) keys.emplace_back(key);
   SOFTHCA_TRY(check_keys(root, keys, ""));
 

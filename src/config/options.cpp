@@ -9,6 +9,7 @@
 #include "base/text.hpp"
 #include "config/adapter_option.hpp"
 #include "config/files.hpp"
+#include "config/hosts.hpp"
 #include "config/strict_option.hpp"
 #include "config/taps.hpp"
 #include "model/catalog.hpp"
@@ -41,6 +42,36 @@ Outcome<> add_adapter(Description& description, std::string_view text) {
 Values show_adapters(const Description& description) {
   Values values;
   for (const AdapterSpec& adapter : description.adapters) values.push_back(option_text(adapter));
+  return values;
+}
+
+Outcome<> set_host_count(Description& description, std::string_view text) {
+  SOFTHCA_LET(count, parse_number("the number of hosts", text, 1, max_hosts));
+  description.host_count = static_cast<std::uint32_t>(count);
+  return {};
+}
+
+Values show_host_count(const Description& description) {
+  return description.host_count != 0 ? Values{std::to_string(description.host_count)} : Values{};
+}
+
+/// Lines with its name, its number, and each of its adapters.
+Outcome<> add_named_host(Description& description, std::string_view text) {
+  const std::vector<std::string_view> lines = split(text, '\n');
+  SOFTHCA_LET(name, parse_host_name(lines.front()));
+  SOFTHCA_LET(number, parse_number("a host", lines.size() > 1 ? lines[1] : "", 0, max_hosts));
+  Description own;
+  for (const std::string_view line : std::span(lines).subspan(2))
+    SOFTHCA_TRY(add_adapter(own, line));
+  return add_host(description, {name, static_cast<HostNumber>(number), own.adapters});
+}
+
+Values show_named_hosts(const Description& description) {
+  Values values;
+  for (const HostSpec& host : description.named_hosts) {
+    std::string& text = values.emplace_back(host.name + "\n" + std::to_string(raw(host.number)));
+    for (const AdapterSpec& adapter : host.adapters) text += "\n" + option_text(adapter);
+  }
   return values;
 }
 
@@ -161,6 +192,9 @@ constexpr std::array table{
            "Add an adapter; repeatable. Keys: ports=ib+eth, count=N, vfs=N, totalvfs=N, "
            "netdev=INTERFACE",
            add_adapter, show_adapters},
+    Option{"hosts", Form::one_value, "N", "Make N hosts, host1 to hostN, each with those adapters",
+           set_host_count, show_host_count},
+    Option{"host", Form::repeatable, "", "", add_named_host, show_named_hosts},
     Option{"switch", Form::repeatable, "", "", add_switch, show_switches},
     Option{"cable", Form::repeatable, "", "", add_cable, show_cables},
     Option{"subnet-manager", Form::one_value, "builtin|none",
@@ -228,8 +262,9 @@ std::optional<std::string> contradiction(const Wanted& wanted, const Description
 }
 
 bool is_reusable(const Description& description) {
-  return !description.capture && description.faults.empty() && !description.seed &&
-         !description.strict && description.topology.subnet_manager == SubnetManager::builtin;
+  return !description.has_hosts() && !description.capture && description.faults.empty() &&
+         !description.seed && !description.strict &&
+         description.topology.subnet_manager == SubnetManager::builtin;
 }
 
 Outcome<> save(const Description& description, const std::string& directory) {

@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "config/hosts.hpp"
 #include "fabric/faults/spec.hpp"
 #include "model/catalog.hpp"
 
@@ -14,7 +15,8 @@ Outcome<> check_faults(const Description& description) {
     return complain("a fabric has at most " + std::to_string(fabric::max_faults) + " faults");
   }
   std::vector<fabric::DeviceName> devices;
-  for (const model::Function& function : model::functions_of(description.adapters)) {
+  const std::vector<AdapterSpec> adapters = adapters_of(description);
+  for (const model::Function& function : model::functions_of(adapters)) {
     devices.push_back({function.name, static_cast<PortNumber>(function.adapter->ports.size())});
   }
   for (const std::string& text : description.faults) {

@@ -204,6 +204,7 @@ void EventLoop::read_request(ConnectionId id, Way way) {
     case Request::status:
     case Request::inspect:
     case Request::fault:
+    case Request::host:
     case Request::set_functions:
     case Request::set_port: break;
     default:
@@ -246,8 +247,8 @@ void EventLoop::join(ConnectionId id, Connection& connection, const Message& req
   const auto terms = load<control::JoinTerms>(request.body.data());
   if (terms.prefers_new != 0) {
     if (ever_joined_ && !has_known_users() && !idle_watch_.has_unseen_users()) return stop();
-    if (terms.contradicts != 0) return reply_with_error(id, EEXIST, "");
   }
+  if (terms.contradicts != 0) return reply_with_error(id, EEXIST, "");
 
   // The connection closes when `run` becomes the program, so the process is watched by itself.
   UniqueFd pidfd = std::move(connection.owner);

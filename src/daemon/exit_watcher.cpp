@@ -26,7 +26,7 @@ bool is_event_pipe(DIR* descriptors, const char* name) {
          (::fcntl(std::atoi(name), F_GETFL) & O_ACCMODE) == O_RDWR;
 }
 
-[[noreturn]] void outlive(pid_t daemon) {
+void outlive(pid_t daemon) {
   ::prctl(PR_SET_NAME, "softhca-watch");
   sigset_t all;
   ::sigfillset(&all);
@@ -34,7 +34,9 @@ bool is_event_pipe(DIR* descriptors, const char* name) {
   ::setpgid(0, 0);
   ::prctl(PR_SET_PDEATHSIG, SIGHUP);
   while (::getppid() == daemon) ::sigwaitinfo(&all, nullptr);
+}
 
+void wake_sleepers() {
   // The daemon may have used up its descriptors.
   ::close(STDIN_FILENO);
   if (DIR* descriptors = ::opendir("/proc/self/fd")) {
@@ -43,14 +45,18 @@ bool is_event_pipe(DIR* descriptors, const char* name) {
       ::syscall(SYS_write, std::atoi(entry->d_name), tokens.data(), tokens.size());
     }
   }
-  ::_exit(0);
 }
 
 }  // namespace
 
-void start_exit_watcher() {
+void run_after_exit(const std::function<void()>& work) {
   const pid_t daemon = ::getpid();
-  if (::syscall(SYS_clone, CLONE_FILES | SIGCHLD, 0L, 0L, 0L, 0L) == 0) outlive(daemon);
+  if (::syscall(SYS_clone, CLONE_FILES | SIGCHLD, 0L, 0L, 0L, 0L) != 0) return;
+  outlive(daemon);
+  work();
+  ::_exit(0);
 }
+
+void start_exit_watcher() { run_after_exit(wake_sleepers); }
 
 }  // namespace softhca::daemon

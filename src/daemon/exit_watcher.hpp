@@ -5,7 +5,12 @@
 // gone, and leaves tokens in each pipe. Their readers then find the daemon dead.
 #pragma once
 
+#include <functional>
+
 namespace softhca::daemon {
+
+/// Has another such process do `work`, with the daemon's memory as it is now.
+void run_after_exit(const std::function<void()>& work);
 
 /// Call it on the main thread. If there can be no such process, the daemon does without.
 void start_exit_watcher();

@@ -1,12 +1,12 @@
 #include "daemon/netlink_inventory.hpp"
 
-#include <net/if.h>
 #include <rdma/rdma_netlink.h>
 
 #include "abi/control/device_nodes.hpp"
 #include "abi/ucma/marshal.hpp"
 #include "adapter/queue_pair.hpp"
 #include "adapter/regions.hpp"
+#include "host/own_interface.hpp"
 
 namespace softhca::daemon {
 namespace {
@@ -143,7 +143,7 @@ bool NetlinkInventory::present(std::uint32_t device) const {
 }
 
 std::string_view NetlinkInventory::name(std::uint32_t device) const {
-  return core_.adapters()[device].name();
+  return name_on_host(core_.adapters()[device].name());
 }
 
 PortNumber NetlinkInventory::port_count(std::uint32_t device) const {
@@ -178,7 +178,8 @@ Attributes NetlinkInventory::describe_port(std::uint32_t device, PortNumber numb
         .add_u32(RDMA_NLDEV_ATTR_SM_LID, raw(port.subnet_manager()))
         .add_u8(RDMA_NLDEV_ATTR_LMC, port.link().lid_mask_count);
   }
-  if (const unsigned index = ::if_nametoindex(first.interface.data()); index != 0) {
+  if (const unsigned index = host::interface_index(core_.adapters()[device].name(), first);
+      index != 0) {
     line.add_u32(RDMA_NLDEV_ATTR_NDEV_INDEX, index)
         .add_text(RDMA_NLDEV_ATTR_NDEV_NAME, first.interface.data());
   }

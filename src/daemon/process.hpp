@@ -17,7 +17,12 @@ class Process final : public control::FileTable {
 
   [[nodiscard]] ProcessId process() const override { return id_; }
   [[nodiscard]] DeviceSet devices() const override { return devices_; }
-  void confine_to(const DeviceSet& devices) { devices_ = devices; }
+  void confine_to(const DeviceSet& devices, std::string_view host) {
+    devices_ = devices;
+    host_ = host;
+  }
+  /// Empty in a fabric without hosts.
+  [[nodiscard]] const std::string& host() const { return host_; }
   [[nodiscard]] int pid() const { return pid_; }
   [[nodiscard]] const std::string& name() const { return name_; }
 
@@ -54,6 +59,7 @@ class Process final : public control::FileTable {
   int pid_;
   std::string name_;
   DeviceSet devices_;
+  std::string host_;
   std::uint32_t& last_file_;
   std::map<control::FileId, std::unique_ptr<control::DeviceFile>> files_;
 };

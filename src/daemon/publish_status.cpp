@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "adapter/context.hpp"
+#include "daemon/hosts/cluster.hpp"
 #include "daemon/publishing.hpp"
 #include "diagnose/debugger.hpp"
 #include "diagnose/reasons/names.hpp"
@@ -25,6 +26,8 @@ constexpr std::array<std::pair<const char*, ObjectKind>, 8> counted_kinds{{
 }};
 
 using Contexts = std::vector<const adapter::Context*>;
+
+Json text_or_null(std::string_view text) { return text.empty() ? Json() : Json(text); }
 
 Json objects_of(const Contexts& contexts) {
   Json objects{{"contexts", contexts.size()}};
@@ -86,7 +89,7 @@ Json report_on(const adapter::Port& port) {
           {"hw_counters", values_of(counters.hw_counters)}};
 }
 
-Json report_on(Management& agents) {
+Json report_on(engine::Core& core, Management& agents) {
   const auto& ids = agents.rdma_cm().cm().ids();
   Json listeners = Json::array();
   for (const auto& [handle, id] : ids) {
@@ -94,6 +97,8 @@ Json report_on(Management& agents) {
     listeners.push_back({{"address", explain::address_text(id.source.address)},
                          {"port", id.source.port},
                          {"port_space", name_of(id.space)}});
+    const std::string_view host = host_of_device(core.adapters()[id.devices.first()].name());
+    if (!host.empty()) listeners.back()["host"] = host;
   }
   return {{"ids", ids.size()},
           {"listeners", listeners},
@@ -103,9 +108,11 @@ Json report_on(Management& agents) {
 }  // namespace
 
 std::string status_report(engine::Core& core, Management& agents, const Debugger& debugger,
-                          std::span<const Process* const> processes) {
-  Json report{
-      {"adapters", Json::array()}, {"switches", Json::array()}, {"processes", Json::array()}};
+                          std::span<const Process* const> processes, const Cluster* cluster) {
+  Json report{{"hosts", cluster != nullptr ? cluster->report() : Json::array()},
+              {"adapters", Json::array()},
+              {"switches", Json::array()},
+              {"processes", Json::array()}};
   std::map<ProcessId, Contexts> by_process;
   for (adapter::Adapter& adapter : core.adapters()) {
     if (!adapter.present()) continue;
@@ -119,6 +126,7 @@ std::string status_report(engine::Core& core, Management& agents, const Debugger
     for (const adapter::Port& port : adapter.ports()) ports.push_back(report_on(port));
     report["adapters"].push_back({{"name", adapter.name()},
                                   {"model", adapter.model().identity().name},
+                                  {"host", text_or_null(host_of_device(adapter.name()))},
                                   {"guid", text_of(adapter.state().guid)},
                                   {"ports", ports},
                                   {"objects", objects_of(of_programs)}});
@@ -126,13 +134,14 @@ std::string status_report(engine::Core& core, Management& agents, const Debugger
   for (const Process* process : processes) {
     report["processes"].push_back({{"pid", process->pid()},
                                    {"name", process->name()},
+                                   {"host", text_or_null(process->host())},
                                    {"objects", objects_of(by_process[process->process()])}});
     debugger.report_on(process->process(), report["processes"].back());
   }
   for (const fabric::SubnetNode& node : core.subnet().switches()) {
     report["switches"].push_back(report_on(core.subnet(), node));
   }
-  report["rdma_cm"] = report_on(agents);
+  report["rdma_cm"] = report_on(core, agents);
   return report.dump(-1, ' ', true, Json::error_handler_t::replace);
 }
 

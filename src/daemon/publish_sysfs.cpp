@@ -1,5 +1,6 @@
 // Describing the adapters to the sysfs tree.
 #include "abi/umad/devices.hpp"
+#include "base/host_names.hpp"
 #include "daemon/publishing.hpp"
 
 namespace softhca::daemon {
@@ -23,7 +24,9 @@ sysfs::Port describe(const adapter::Port& port) {
 sysfs::Device describe(adapter::Adapter& adapter) {
   const adapter::Identity& identity = adapter.model().identity();
   const auto [major, minor, build] = identity.firmware;
-  sysfs::Device device{.name = adapter.name(),
+  const std::string name(name_on_host(adapter.name()));
+  const std::string_view host = host_of_device(adapter.name());
+  sysfs::Device device{.name = name,
                        .index = adapter.state().index,
                        .pci_vendor = identity.pci_vendor,
                        .pci_device = adapter.pci_device(),
@@ -37,7 +40,8 @@ sysfs::Device describe(adapter::Adapter& adapter) {
                                            "." + std::to_string(build),
                        .node_guid = adapter.state().guid,
                        .system_image_guid = adapter.system_image_guid(),
-                       .node_description = "softhca " + adapter.name()};
+                       .node_description =
+                           std::string(host.empty() ? "softhca" : host) + " " + name};
   device.channel_adapter = !identity.closed_network;
   if (identity.virtual_functions != 0) {
     device.most_virtual_functions = adapter.state().virtual_functions;
@@ -56,28 +60,29 @@ std::vector<sysfs::Counter> describe(const std::vector<adapter::NamedCount>& cou
 
 }  // namespace
 
-Result<> publish_devices(sysfs::Tree& tree, engine::Core& core) {
+Result<> publish_devices(Trees trees, engine::Core& core) {
   for (adapter::Adapter& adapter : core.adapters()) {
     if (adapter.present()) {
-      SOFTHCA_TRY(tree.update(describe(adapter)));
+      SOFTHCA_TRY(trees[adapter.state().host].update(describe(adapter)));
     } else {
-      tree.remove(adapter.state().index);
+      trees[adapter.state().host].remove(adapter.state().index);
     }
   }
-  return publish_counters(tree, core);
+  return publish_counters(trees, core);
 }
 
-Result<> publish_changed_ports(sysfs::Tree& tree, engine::Core& core) {
+Result<> publish_changed_ports(Trees trees, engine::Core& core) {
   for (adapter::Adapter& adapter : core.adapters()) {
     if (!std::exchange(adapter.ports_changed, false) || !adapter.present()) continue;
-    SOFTHCA_TRY(tree.update(describe(adapter)));
+    SOFTHCA_TRY(trees[adapter.state().host].update(describe(adapter)));
   }
   return {};
 }
 
-Result<> publish_mad_devices(sysfs::Tree& tree, engine::Core& core) {
+Result<> publish_mad_devices(Trees trees, engine::Core& core) {
   std::uint32_t index = 0;
   for (const adapter::PortAddress port : umad::ports_of(core)) {
+    sysfs::Tree& tree = trees[core.adapters()[port.node].state().host];
     if (core.adapters()[port.node].present()) {
       SOFTHCA_TRY(tree.add_mad_node({index, false}, port.node, port.port));
     }
@@ -89,13 +94,13 @@ Result<> publish_mad_devices(sysfs::Tree& tree, engine::Core& core) {
   return {};
 }
 
-Result<> publish_counters(sysfs::Tree& tree, engine::Core& core) {
+Result<> publish_counters(Trees trees, engine::Core& core) {
   for (adapter::Adapter& adapter : core.adapters()) {
     if (!adapter.present()) continue;
     for (const adapter::Port& port : adapter.ports()) {
       const adapter::PortCounters now = port.counters();
-      SOFTHCA_TRY(tree.update_counters(adapter.state().index, port.number(), describe(now.counters),
-                                       describe(now.hw_counters)));
+      SOFTHCA_TRY(trees[adapter.state().host].update_counters(
+          adapter.state().index, port.number(), describe(now.counters), describe(now.hw_counters)));
     }
   }
   return {};

@@ -11,17 +11,21 @@
 
 namespace softhca::daemon {
 
+class Cluster;
 class Debugger;
 
-Result<> publish_devices(sysfs::Tree& tree, engine::Core& core);
-/// Only the devices whose ports have changed since, and no counters.
-Result<> publish_changed_ports(sysfs::Tree& tree, engine::Core& core);
-/// After the devices.
-Result<> publish_mad_devices(sysfs::Tree& tree, engine::Core& core);
-Result<> publish_counters(sysfs::Tree& tree, engine::Core& core);
+/// One for each host.
+using Trees = std::span<sysfs::Tree>;
 
-/// JSON.
+Result<> publish_devices(Trees trees, engine::Core& core);
+/// Only the devices whose ports have changed since, and no counters.
+Result<> publish_changed_ports(Trees trees, engine::Core& core);
+/// After the devices.
+Result<> publish_mad_devices(Trees trees, engine::Core& core);
+Result<> publish_counters(Trees trees, engine::Core& core);
+
+/// JSON. `cluster` is null in a fabric without hosts.
 std::string status_report(engine::Core& core, Management& agents, const Debugger& debugger,
-                          std::span<const Process* const> processes);
+                          std::span<const Process* const> processes, const Cluster* cluster);
 
 }  // namespace softhca::daemon

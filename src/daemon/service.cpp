@@ -2,6 +2,7 @@
 #include "daemon/service.hpp"
 
 #include <sys/eventfd.h>
+#include <sys/stat.h>
 
 #include "abi/control/device_nodes.hpp"
 #include "abi/control/functions.hpp"
@@ -13,10 +14,12 @@
 #include "base/chance.hpp"
 #include "base/complaint.hpp"
 #include "config/files.hpp"
+#include "config/hosts.hpp"
 #include "config/strict_option.hpp"
 #include "daemon/aftermath.hpp"
 #include "daemon/faults.hpp"
 #include "daemon/function_count.hpp"
+#include "daemon/hosts/cluster.hpp"
 #include "daemon/links.hpp"
 #include "daemon/netlink_inventory.hpp"
 #include "daemon/port_switch.hpp"
@@ -54,51 +57,56 @@ std::uint64_t fresh_seed() {
 }
 
 /// librdmacm lists devices by index, and libfabric fails if the first has no IP address.
-void put_ethernet_first(engine::Core& core) {
-  const auto found = std::ranges::find_if(core.adapters(), [](adapter::Adapter& adapter) {
-    return adapter.present() && std::ranges::any_of(adapter.ports(), &adapter::Port::ethernet);
+void put_ethernet_first(engine::Core& core, const DeviceSet& of_host) {
+  const auto found = std::ranges::find_if(core.adapters(), [&](adapter::Adapter& adapter) {
+    return adapter.present() && of_host.has(adapter.state().index) &&
+           std::ranges::any_of(adapter.ports(), &adapter::Port::ethernet);
   });
   if (found != core.adapters().end())
-    std::swap(found->kernel_index, core.adapters()[0].kernel_index);
+    std::swap(found->kernel_index, core.adapters()[of_host.first()].kernel_index);
 }
 
 class FabricService final : public Service, private netlink::LinkEditor {
  public:
   FabricService(std::unique_ptr<UdpListener> network, std::unique_ptr<engine::Core> core,
-                sysfs::Tree tree, UniqueFd wake)
+                UniqueFd wake)
       : network_(std::move(network)),
         core_(std::move(core)),
-        tree_(std::move(tree)),
         wake_(std::move(wake)),
         uverbs_{*core_} {}
 
-  Result<> start(const config::Description& description, const std::vector<GidEntry>& host_gids) {
-    const std::size_t described = model::functions_of(description.adapters).size();
+  Result<> start(const std::string& directory, const config::Description& description,
+                 const std::vector<GidEntry>& host_gids) {
+    const std::vector<AdapterSpec> adapters = config::adapters_of(description);
+    const std::size_t described = model::functions_of(adapters).size();
     for (adapter::Adapter& adapter : core_->adapters()) {
       if (adapter.state().index >= described) adapter.remove();
     }
-    put_ethernet_first(*core_);
     SOFTHCA_LET(mads, mad::MadLayer::open(embedded::attach(*core_)));
     // A peer on another machine must not take a new daemon's connections for the last one's, nor
     // a stranger guess their PSNs.
     const std::uint64_t seed = network_->socket() != nullptr
                                    ? adapter::secret_number()
                                    : core_->now().time_since_epoch().count();
-    host_.emplace(seed);
-    for (std::size_t index = 0; const AdapterSpec& spec : description.adapters) {
-      for (std::size_t function = 0; function < spec.functions(); ++function) {
-        SOFTHCA_TRY(host_->add_adapter(core_->adapters()[index++], spec.netdev));
-      }
+    for (std::size_t index = 0; const model::Function& function : model::functions_of(adapters)) {
+      if (function.host == hosts_.size())
+        SOFTHCA_TRY(add_host(directory, function.adapter->host, seed));
+      SOFTHCA_TRY(hosts_.back().add_adapter(core_->adapters()[index++], function.adapter->netdev));
     }
-    management_.emplace(*core_, std::move(mads), host_->cm_tables(), seed);
+    for (host::Host& host : hosts_) host.cm_tables().all_hosts = cm_tables_;
+    management_.emplace(*core_, std::move(mads), hosts_.front().cm_tables(), seed);
     debugger_.watch(management_->rdma_cm());
+    if (description.has_hosts()) {
+      cluster_.emplace(*core_, hosts_, management_->rdma_cm().cm(),
+                       std::bind_front(&FabricService::attached_on, this), directory);
+      SOFTHCA_TRY(cluster_->start(description));
+    }
     give_gids(host_gids);
     SOFTHCA_LET(poller, Poller::create());
     stand_ins_.emplace(std::move(poller));
     SOFTHCA_TRY(start_taps(*core_, description));
-    SOFTHCA_TRY(tree_.add_rdma_cm(RDMA_USER_CM_ABI_VERSION));
-    SOFTHCA_TRY(publish_devices(tree_, *core_));
-    return publish_mad_devices(tree_, *core_);
+    SOFTHCA_TRY(publish_devices(trees_, *core_));
+    return publish_mad_devices(trees_, *core_);
   }
 
   std::optional<Message> handle(const Caller& caller, Message& request) override {
@@ -139,9 +147,10 @@ class FabricService final : public Service, private netlink::LinkEditor {
       counters_stale_ = device->take_activity() || counters_stale_;
     }
     deadline = std::min(deadline, aftermath_.step(now));
+    if (cluster_) deadline = std::min(deadline, cluster_->step(now));
     deadline = std::min(deadline, settle(now));
     network_->watch(*core_);
-    static_cast<void>(publish_changed_ports(tree_, *core_));
+    static_cast<void>(publish_changed_ports(trees_, *core_));
     deadline = std::min(deadline, debugger_.step(now));
     deadline = std::min(deadline, keep_counters_fresh(now));
     return deadline == never ? never : std::max(deadline, now + least_rest);
@@ -152,7 +161,7 @@ class FabricService final : public Service, private netlink::LinkEditor {
 
   void set_host_gids(const std::vector<GidEntry>& gids) override {
     give_gids(gids);
-    static_cast<void>(publish_devices(tree_, *core_));
+    static_cast<void>(publish_devices(trees_, *core_));
   }
 
   [[nodiscard]] StandInSockets* stand_ins() override { return &*stand_ins_; }
@@ -163,6 +172,39 @@ class FabricService final : public Service, private netlink::LinkEditor {
   }
 
  private:
+  /// A fabric without hosts has one without a name: the machine.
+  Result<> add_host(const std::string& directory, const std::string& name, std::uint64_t seed) {
+    const std::size_t index = hosts_.size();
+    cm::HostTables& tables = hosts_.emplace_back(seed + index).cm_tables();
+    cm_tables_.push_back(&tables);
+    for (const adapter::Adapter& adapter : core_->adapters()) {
+      if (adapter.state().host != index) tables.devices.remove(adapter.state().index);
+    }
+    put_ethernet_first(*core_, tables.devices);
+    const std::string folder =
+        name.empty() ? directory : directory + std::string(control::host_folder_prefix) + name;
+    if (!name.empty() && ::mkdir(folder.c_str(), 0755) != 0) return refuse_with_errno();
+    SOFTHCA_LET(tree, sysfs::Tree::create(folder));
+    SOFTHCA_TRY(tree.add_rdma_cm(RDMA_USER_CM_ABI_VERSION));
+    // A program's view is also what tells its host.
+    return trees_.emplace_back(std::move(tree)).add_view(tables.devices);
+  }
+
+  /// A device of the host that a program with this view is on.
+  [[nodiscard]] const adapter::Adapter& first_of(const DeviceSet& view) const {
+    return core_->adapters()[view.first() % core_->adapters().size()];
+  }
+
+  [[nodiscard]] Pids attached_on(std::size_t host) const {
+    Pids pids;
+    for (const auto& [connection, process] : processes_) {
+      if (process->pid() > 0 && first_of(process->devices()).state().host == host) {
+        pids.insert(process->pid());
+      }
+    }
+    return pids;
+  }
+
   /// Flushes, events and datagrams lead to a few more; what is left then waits its turn.
   Instant settle(Instant now) {
     for (int round = 0; round < 5; ++round) {
@@ -183,14 +225,17 @@ class FabricService final : public Service, private netlink::LinkEditor {
         return debugger_.inspect(load_prefix<control::Inspection>(request.body), reply);
       case Request::fault:
         reply = serve_fault_request(*core_, request.body);
-        return publish_changed_ports(tree_, *core_);
-      case Request::refresh_counters: return publish_counters(tree_, *core_);
+        return publish_changed_ports(trees_, *core_);
+      case Request::refresh_counters: return publish_counters(trees_, *core_);
       case Request::open_netlink: return open_netlink(request.body, reply);
       case Request::open_function_count:
         return open_function_count(load_prefix<std::uint64_t>(request.body), reply);
       case Request::set_functions:
         return set_named_functions(load_prefix<control::FunctionCount>(request.body), reply);
       case Request::add_view: return add_view(load_prefix<DeviceSet>(request.body), reply);
+      case Request::host:
+        if (!cluster_) return refuse(reasons::SystemError{EINVAL});
+        return cluster_->serve(caller.pid, load_prefix<control::HostRequest>(request.body), reply);
       case Request::attach: return attach(caller, request, reply);
       case Request::find_fabric: return find_fabric(reply);
       case Request::find_file: return find_file(load_prefix<memory::FileId>(request.body), reply);
@@ -237,7 +282,7 @@ class FabricService final : public Service, private netlink::LinkEditor {
     if (control::mad_node_of(name)) {
       SOFTHCA_LET(file, umad::open(management_->subnet(), name, reply));
       reply.header.other_file = process.add(std::move(file));
-      return publish_changed_ports(tree_, *core_);
+      return publish_changed_ports(trees_, *core_);
     }
     const auto index = control::uverbs_index_of(name);
     if (!index || *index >= core_->adapters().size() || !core_->adapters()[*index].present()) {
@@ -261,8 +306,12 @@ class FabricService final : public Service, private netlink::LinkEditor {
     processes_.emplace(caller.connection,
                        std::make_unique<Process>(
                            id, caller.pid, std::string(text_in(attachment.name)), last_file_));
-    debugger_.attached(id, caller.pid, std::string(text_in(attachment.name)));
-    processes_.at(caller.connection)->confine_to(attachment.devices);
+    const adapter::Adapter& own = first_of(attachment.devices);
+    DeviceSet devices = attachment.devices;
+    devices.keep_only(cm_tables_[own.state().host]->devices);
+    Process& process = *processes_.at(caller.connection);
+    process.confine_to(devices, host_of_device(own.name()));
+    debugger_.attached(id, caller.pid, process.name(), process.host());
     reply.body = to_bytes(id);
     return {};
   }
@@ -363,7 +412,8 @@ class FabricService final : public Service, private netlink::LinkEditor {
   Result<> report_status(Message& reply) {
     std::vector<const Process*> processes;
     for (const auto& [connection, process] : processes_) processes.push_back(process.get());
-    const std::string report = status_report(*core_, *management_, debugger_, processes);
+    const std::string report =
+        status_report(*core_, *management_, debugger_, processes, cluster_ ? &*cluster_ : nullptr);
     SOFTHCA_LET(file, make_shared_file("softhca-status", report.size()));
     if (::pwrite(file.get(), report.data(), report.size(), 0) < 0) return refuse_with_errno();
     reply.descriptors.push_back(std::move(file));
@@ -373,13 +423,16 @@ class FabricService final : public Service, private netlink::LinkEditor {
   Result<> set_port(const control::PortSwitch& change, Message& reply) {
     const Outcome<> switched =
         switch_port(*core_, text_in(change.device), change.port, change.up != 0);
-    if (switched) return publish_devices(tree_, *core_);
+    if (switched) return publish_devices(trees_, *core_);
     reply = control::refusal(ENODEV, switched.error().text);
     return {};
   }
 
   Result<> open_function_count(std::uint64_t inode, Message& reply) {
-    const std::optional<std::uint32_t> index = tree_.owner_of_function_count(inode);
+    std::optional<std::uint32_t> index;
+    for (const sysfs::Tree& tree : trees_) {
+      if (!index) index = tree.owner_of_function_count(inode);
+    }
     if (!index) return refuse(reasons::SystemError{EACCES});
     SOFTHCA_LET(socket, stand_ins_->open(function_count_writer(std::bind_front(
                             &FabricService::set_functions, this, &core_->adapters()[*index]))));
@@ -405,13 +458,14 @@ class FabricService final : public Service, private netlink::LinkEditor {
 
   Result<> add_link(std::string_view name, std::string_view type,
                     std::string_view interface) override {
+    if (cluster_) return refuse(reasons::SystemError{EOPNOTSUPP});
     // Linux has one link for each interface.
     for (const auto& [index, taken] : link_interfaces_) {
       if (taken == interface) return refuse(reasons::SystemError{EEXIST});
     }
     SOFTHCA_LET(link, find_spare_link(*core_, name, type, interface));
     return change_devices({}, [&]() -> Result<> {
-      SOFTHCA_TRY(host_->add_adapter(*link, std::string(interface)));
+      SOFTHCA_TRY(hosts_.front().add_adapter(*link, std::string(interface)));
       link_interfaces_[link->state().index] = interface;
       give_gids(host_gids_);
       link->restore_as(std::string(name));
@@ -420,12 +474,13 @@ class FabricService final : public Service, private netlink::LinkEditor {
   }
 
   Result<> delete_link(std::uint32_t device) override {
+    if (cluster_) return refuse(reasons::SystemError{EOPNOTSUPP});
     adapter::Adapter& link = core_->adapters()[device];
     if (!is_link(link)) return refuse(reasons::SystemError{EINVAL});
     return change_devices({device}, [&] {
       link.remove();
       link_interfaces_.erase(device);
-      host_->remove_adapter(link);
+      hosts_.front().remove_adapter(link);
       give_gids(host_gids_);
       return Result<>{};
     });
@@ -442,8 +497,8 @@ class FabricService final : public Service, private netlink::LinkEditor {
     for (const std::uint32_t index : leaving) {
       for (const auto& [connection, process] : processes_) process->adapter_removed(index);
     }
-    SOFTHCA_TRY(publish_devices(tree_, *core_));
-    SOFTHCA_TRY(publish_mad_devices(tree_, *core_));
+    SOFTHCA_TRY(publish_devices(trees_, *core_));
+    SOFTHCA_TRY(publish_mad_devices(trees_, *core_));
     return management_->mads().follow_adapters();
   }
 
@@ -457,7 +512,7 @@ class FabricService final : public Service, private netlink::LinkEditor {
                                            " does not exist now; 'softhca vfs' makes it");
       return {};
     }
-    const Result<> added = tree_.add_view(shown);
+    const Result<> added = trees_[first_of(shown).state().host].add_view(shown);
     if (added) return {};
     reply = control::refusal(added.error().error_number(),
                              "--devices: cannot make the view: " + describe(added.error()) +
@@ -468,7 +523,7 @@ class FabricService final : public Service, private netlink::LinkEditor {
 
   void give_gids(const std::vector<GidEntry>& host_gids) {
     host_gids_ = host_gids;
-    host_->set_addresses(network_->own_gids(host_gids));
+    if (!cluster_) hosts_.front().set_addresses(network_->own_gids(host_gids));
   }
 
   void clean_up() {
@@ -486,7 +541,7 @@ class FabricService final : public Service, private netlink::LinkEditor {
         std::exchange(seen_activity_, core_->activity()) != core_->activity() || counters_stale_;
     if (!counters_stale_) return never;
     if (now < next_counters_) return next_counters_;
-    static_cast<void>(publish_counters(tree_, *core_));
+    static_cast<void>(publish_counters(trees_, *core_));
     // With very many QPs, summing must stay a small share of the time.
     next_counters_ = now + std::max(counter_period, 50 * (monotonic_now() - now));
     counters_stale_ = false;
@@ -496,15 +551,19 @@ class FabricService final : public Service, private netlink::LinkEditor {
   std::unique_ptr<UdpListener> network_;
   std::unique_ptr<engine::Core> core_;
   Debugger debugger_{*core_};
-  sysfs::Tree tree_;
+  /// These three by host.
+  std::vector<sysfs::Tree> trees_;
+  std::deque<host::Host> hosts_;
+  std::vector<cm::HostTables*> cm_tables_;
   UniqueFd wake_;
   uverbs::Subsystem uverbs_;
   Aftermath aftermath_{*core_, uverbs_.channel_writers};
-  std::optional<host::Host> host_;
   std::vector<GidEntry> host_gids_;
   /// Of the devices that `rdma link add` has made, by their indexes.
   std::map<std::uint32_t, std::string> link_interfaces_;
   std::optional<Management> management_;
+  /// None in a fabric without hosts.
+  std::optional<Cluster> cluster_;
   std::optional<StandInSockets> stand_ins_;
   std::uint32_t last_file_ = 0;
   std::map<ConnectionId, std::unique_ptr<Process>> processes_;
@@ -526,24 +585,25 @@ Result<std::unique_ptr<Service>> start_service(const std::string& directory,
   auto network = std::make_unique<UdpListener>();
   if (description.listen) SOFTHCA_TRY(network->listen(*description.listen, host_gids));
   // One burst a turn, so that one program's long retry holds nobody else up.
-  SOFTHCA_LET(core, engine::Core::create(
-                        {.adapters = with_spare_links(description.adapters),
-                         .topology = description.topology,
-                         .tuning = {.bursts_per_turn = 1, .idle_retry_interval = least_rest},
-                         .seed = description.seed.value_or(fresh_seed()),
-                         .uplink = network->socket()}));
+  SOFTHCA_LET(core,
+              engine::Core::create(
+                  {.adapters = description.has_hosts() ? config::adapters_of(description)
+                                                       : with_spare_links(description.adapters),
+                   .topology = description.topology,
+                   .tuning = {.bursts_per_turn = 1, .idle_retry_interval = least_rest},
+                   .seed = description.seed.value_or(fresh_seed()),
+                   .uplink = network->socket()}));
   core->fabric().processes().tie_to_this_thread(core->self());
   if (description.strict) {
     engine::start_strict_mode(*core, *config::parse_checks(*description.strict));
     const std::string seed = std::to_string(core->fabric().state().seed);
     if (!config::write_file(directory + control::strict_file, seed)) return refuse_with_errno();
   }
-  SOFTHCA_LET(tree, sysfs::Tree::create(directory));
   UniqueFd wake(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   if (!wake) return refuse_with_errno();
-  auto service = std::make_unique<FabricService>(std::move(network), std::move(core),
-                                                 std::move(tree), std::move(wake));
-  SOFTHCA_TRY(service->start(description, host_gids));
+  auto service =
+      std::make_unique<FabricService>(std::move(network), std::move(core), std::move(wake));
+  SOFTHCA_TRY(service->start(directory, description, host_gids));
   return service;
 }
 

@@ -51,9 +51,10 @@ void Debugger::watch(ucma::Device& cm) {
   };
 }
 
-void Debugger::attached(ProcessId process, int pid, const std::string& name) {
-  scene_.attached(process, pid, name);
-  journal_.add_reader(process, pid, name);
+void Debugger::attached(ProcessId process, int pid, const std::string& name,
+                        const std::string& host) {
+  scene_.attached(process, pid, name, host);
+  journal_.add_reader(process, pid, name, host);
 }
 
 void Debugger::refused(ProcessId process, const Reason& reason) {

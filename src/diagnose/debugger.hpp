@@ -18,7 +18,7 @@ class Debugger final : private engine::Witness {
   /// Before any program comes.
   void watch(ucma::Device& cm);
 
-  void attached(ProcessId process, int pid, const std::string& name);
+  void attached(ProcessId process, int pid, const std::string& name, const std::string& host);
   /// The program will ask for the words next, with the command.
   void refused(ProcessId process, const Reason& reason);
   /// Before its objects go.

@@ -59,8 +59,8 @@ bool was_redirected(int fd, const std::string& path) {
 
 }  // namespace
 
-void Journal::add_reader(ProcessId reader, int pid, std::string name) {
-  readers_[reader] = {.pid = pid, .name = std::move(name)};
+void Journal::add_reader(ProcessId reader, int pid, std::string name, std::string host) {
+  readers_[reader] = {.pid = pid, .name = std::move(name), .host = std::move(host)};
 }
 
 void Journal::set_output(ProcessId reader, UniqueFd standard_error, bool quiet) {
@@ -108,8 +108,8 @@ void Journal::tell(ProcessId reader, Tone tone, Explanation explanation, std::ui
     if (reader != caller_) write_out(to);
   }
   if (entries_.size() == max_entries) entries_.pop_front();
-  entries_.push_back({last_sequence_, std::chrono::system_clock::now(), to.pid, to.name, tone,
-                      std::move(explanation), count, std::move(finding)});
+  entries_.push_back({last_sequence_, std::chrono::system_clock::now(), to.pid, to.name, to.host,
+                      tone, std::move(explanation), count, std::move(finding)});
   if (on_entry) on_entry(reader, entries_.back());
 }
 

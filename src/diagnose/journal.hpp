@@ -30,6 +30,7 @@ class Journal {
     /// 0 and empty, if it concerns no program.
     int pid = 0;
     std::string process;
+    std::string host;
     Tone tone{};
     Explanation explanation;
     std::uint64_t count = 0;
@@ -40,7 +41,7 @@ class Journal {
   /// Hears of each new entry.
   std::function<void(ProcessId reader, const Entry& entry)> on_entry;
 
-  void add_reader(ProcessId reader, int pid, std::string name);
+  void add_reader(ProcessId reader, int pid, std::string name, std::string host = {});
   void set_output(ProcessId reader, UniqueFd standard_error, bool quiet);
   void remove_reader(ProcessId reader);
 
@@ -66,6 +67,7 @@ class Journal {
   struct Reader {
     int pid = 0;
     std::string name;
+    std::string host;
     UniqueFd standard_error;
     bool quiet = false;
     std::string unwritten;

@@ -122,10 +122,13 @@ void set_totals(control::TrafficRow& row, const adapter::TrafficTotals& totals) 
 }
 
 control::TrafficRow row_of(const adapter::Adapter& adapter, const adapter::Port& port) {
-  control::TrafficRow row{.device = field_of<16>(adapter.name()),
-                          .port = port.number(),
-                          .kind = field_of<8>(port.shown_link_layer() == LinkLayer::unspecified ? "SRD" : port.ethernet() ? "RoCE" : "IB"),
-                          .state = field_of<8>(port.up() ? "up" : "down")};
+  control::TrafficRow row{
+      .device = field_of<48>(adapter.name()),
+      .port = port.number(),
+      .kind = field_of<8>(port.shown_link_layer() == LinkLayer::unspecified ? "SRD"
+                          : port.ethernet()                                 ? "RoCE"
+                                                                            : "IB"),
+      .state = field_of<8>(port.up() ? "up" : "down")};
   adapter::TrafficTotals totals = port.past_traffic;
   for (const auto& [index, qp] : adapter.qps) qp->add_traffic(port.number(), totals);
   set_totals(row, totals);
@@ -171,6 +174,7 @@ std::string Debugger::log_lines(std::uint64_t after) const {
     if (entry.sequence <= after) continue;
     Json line{{"sequence", entry.sequence}};
     line.update(json_of_entry(entry));
+    line["host"] = entry.host.empty() ? Json() : Json(entry.host);
     line["count"] = entry.count;
     text += line.dump(-1, ' ', true, Json::error_handler_t::replace) + "\n";
   }
@@ -187,7 +191,7 @@ std::vector<control::TrafficRow> Debugger::traffic() const {
       const Scene::Program* owner = scene_.program(qp.owner());
       if (owner == nullptr) continue;
       const std::string_view type = explain::name_of(qp.type());
-      rows.push_back({.device = field_of<16>(adapter.name()),
+      rows.push_back({.device = field_of<48>(adapter.name()),
                       .port = qp.record().port(),
                       .qp = raw(qp.number()),
                       .pid = owner->pid,

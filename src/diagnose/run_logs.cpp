@@ -105,7 +105,7 @@ void RunLogs::append(ProcessId process, const Log& log, const char* type, Record
               {"run", log.run},
               {"at", scene_.core().now().time_since_epoch().count()},
               {"seed", scene_.core().fabric().state().seed},
-              {"host", host_name()},
+              {"host", program.host.empty() ? host_name() : program.host},
               {"pid", program.pid},
               {"process", program.name}};
   line.update(record);

@@ -126,8 +126,8 @@ std::string port_name(const adapter::Adapter& adapter, PortNumber port) {
 
 std::string cq_name(adapter::Cqn cq) { return "CQ " + hex(raw(cq)); }
 
-void Scene::attached(ProcessId process, int pid, const std::string& name) {
-  programs_[process] = {.pid = pid, .name = name};
+void Scene::attached(ProcessId process, int pid, const std::string& name, const std::string& host) {
+  programs_[process] = {.pid = pid, .name = name, .host = host};
 }
 
 void Scene::ended(ProcessId process) {
@@ -261,7 +261,9 @@ const Scene::Departure* Scene::former_key(std::uint32_t adapter, std::uint32_t k
 std::string Scene::who(ProcessId process) const {
   if (process == core_.self()) return "the fabric's own agents";
   const Program* known = program(process);
-  return known != nullptr ? say("process {} ({})", {known->pid, known->name}) : "a former process";
+  if (known == nullptr) return "a former process";
+  return say("process {} ({}){}{}",
+             {known->pid, known->name, known->host.empty() ? "" : " on ", known->host});
 }
 
 std::string Scene::who(const Qp& qp) const {

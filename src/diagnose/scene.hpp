@@ -64,6 +64,8 @@ class Scene {
   struct Program {
     int pid = 0;
     std::string name;
+    /// Empty in a fabric without hosts.
+    std::string host;
     std::optional<Instant> ended;
     /// The address of its control::WaitTable.
     std::uint64_t waits = 0;
@@ -104,7 +106,7 @@ class Scene {
 
   explicit Scene(engine::Core& core) : core_(core) {}
 
-  void attached(ProcessId process, int pid, const std::string& name);
+  void attached(ProcessId process, int pid, const std::string& name, const std::string& host);
   void ended(ProcessId process);
   void modified(const Qp& qp, const QpChange& asked);
   void destroyed(const adapter::Object& object);

@@ -18,17 +18,17 @@ Result<> Host::add_adapter(adapter::Adapter& adapter, const std::string& interfa
   return {};
 }
 
-void Host::set_addresses(std::vector<GidEntry> addresses) {
+void Host::set_addresses(std::vector<GidEntry> addresses, std::optional<std::uint32_t> mtu) {
   for (const Slot& slot : slots_) {
     std::vector<GidEntry> gids = addresses;
     if (!slot.interface.empty()) {
       std::erase_if(gids,
                     [&](const GidEntry& row) { return row.interface.data() != slot.interface; });
     }
-    const std::uint32_t mtu = interface_mtu(gids);
+    const std::uint32_t bytes = mtu ? *mtu : interface_mtu(gids);
     for (adapter::Port& port : slot.adapter->ports()) {
       if (!port.ethernet()) continue;
-      port.set_interface_mtu(mtu);
+      port.set_interface_mtu(bytes);
       port.set_gids(gids);
     }
   }

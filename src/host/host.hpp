@@ -1,6 +1,7 @@
 // One machine of a fabric: its adapters, its IP addresses and its rdma_cm ports.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -20,8 +21,9 @@ class Host {
   void remove_adapter(const adapter::Adapter& adapter) {
     std::erase_if(slots_, [&](const Slot& slot) { return slot.adapter == &adapter; });
   }
-  /// Gives them to rdma_cm, and as GIDs to the Ethernet ports. They follow the MTU of their first.
-  void set_addresses(std::vector<GidEntry> addresses);
+  /// Gives them to rdma_cm, and as GIDs to the Ethernet ports. Without `mtu`, they follow that of
+  /// their first.
+  void set_addresses(std::vector<GidEntry> addresses, std::optional<std::uint32_t> mtu = {});
 
   [[nodiscard]] cm::HostTables& cm_tables() { return cm_tables_; }
 

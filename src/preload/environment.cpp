@@ -13,11 +13,13 @@
 #include <string_view>
 
 #include "abi/control/explaining.hpp"
+#include "abi/control/hosts.hpp"
 #include "abi/control/launching.hpp"
 #include "abi/control/recording.hpp"
 #include "abi/control/socket.hpp"
 #include "abi/control/tree_layout.hpp"
 #include "base/device_set.hpp"
+#include "base/host_names.hpp"
 #include "base/placement.hpp"
 
 namespace softhca::preload {
@@ -26,6 +28,8 @@ namespace {
 // Threads that race to fill these in write the same values.
 SOFTHCA_BULKY_START_USED std::array<char, PATH_MAX> directory_path;
 std::array<char, DeviceSet::max_text_size + 1> view_text;
+std::array<char, control::host_folder_prefix.size() + max_host_name + 1> host_folder_text;
+std::array<char, sizeof(control::HostEntry::address)> host_address_text;
 bool use_pointers = true;
 bool quiet = false;
 bool locked_out = false;
@@ -62,6 +66,12 @@ void for_each_of_our_variables(Visit visit) {
   }
 }
 
+[[gnu::noinline]] void note_host(std::string_view name) {
+  char* folder = host_folder_text.data();
+  name.copy(folder + control::host_folder_prefix.copy(folder, control::host_folder_prefix.size()),
+            max_host_name);
+}
+
 [[gnu::flatten]] SOFTHCA_EVERYDAY void capture() {
   // A sanitizer may call a hook before libc has set `environ`.
   if (captured.load(std::memory_order_acquire) || environ == nullptr) return;
@@ -73,6 +83,10 @@ void for_each_of_our_variables(Visit visit) {
       }
     } else if (const auto view = value_in(entry, control::view_variable)) {
       if (DeviceSet::is_text(*view)) view->copy(view_text.data(), view->size());
+    } else if (const auto host = value_in(entry, control::host_variable)) {
+      if (!host->empty()) note_host(*host);
+    } else if (const auto address = value_in(entry, control::host_address_variable)) {
+      address->copy(host_address_text.data(), host_address_text.size() - 1);
     } else if (const auto memory = value_in(entry, control::memory_variable)) {
       use_pointers = *memory != "copy";
     } else if (const auto text = value_in(entry, control::quiet_variable)) {
@@ -147,6 +161,22 @@ bool is_quiet() {
 std::string_view device_view() {
   capture();
   return view_text.data();
+}
+
+SOFTHCA_EVERYDAY std::string_view host_folder() {
+  return fabric_directory() != nullptr ? host_folder_text.data() : "";
+}
+
+SOFTHCA_EVERYDAY std::string_view host_name() {
+  const std::string_view folder = host_folder();
+  return folder.empty() ? folder : folder.substr(control::host_folder_prefix.size());
+}
+
+std::string_view host_address() { return host_name().empty() ? "" : host_address_text.data(); }
+
+SOFTHCA_EVERYDAY bool shares_machine() {
+  capture();
+  return std::string_view(host_address_text.data(), 4) == "127." && !host_name().empty();
 }
 
 bool may_use_pointers() {

@@ -23,6 +23,14 @@ bool is_quiet();
 /// The text of the DeviceSet that `--devices` has chosen.
 std::string_view device_view();
 
+/// Of the host that the program is on, with a null character after each. Empty without hosts.
+std::string_view host_name();
+std::string_view host_address();
+/// What follows the fabric's directory in the path of the host's own.
+std::string_view host_folder();
+/// Whether it is on a host that has no namespaces.
+bool shares_machine();
+
 /// False under `--memory copy`.
 bool may_use_pointers();
 

@@ -10,6 +10,7 @@
 #include <cstring>
 #include <string>
 
+#include "abi/control/hosts.hpp"
 #include "abi/control/launching.hpp"
 #include "abi/control/program_file.hpp"
 #include "abi/control/protocol.hpp"
@@ -151,12 +152,29 @@ template <class Start>
   return start(const_cast<Words>(entries));
 }
 
-/// Calls `start` with the environment that the program is to have.
+/// Some launchers name the machine's ssh by its path.
+template <class Start>
+[[gnu::noinline]] int start_own_ssh(Words environment, Start start) {
+  PathBuffer path;
+  path.append(fabric_directory());
+  path.append(control::ssh_file);
+  return start(path.c_str(), environment);
+}
+
+SOFTHCA_EVERYDAY bool means_own_ssh(const char* name, Words environment) {
+  return name != nullptr && !host_name().empty() && control::is_machines_ssh(name) &&
+         is_in_fabric(environment);
+}
+
+/// Calls `start` with the program and the environment that it is to have.
 template <class Start>
 [[gnu::always_inline]] inline int starting(const char* name, Search search, Words environment,
                                            Start start) {
   const Change change = change_for(name, search, environment);
-  return change == Change::none ? start(environment) : start_changed(environment, change, start);
+  const auto with = [=](Words given) {
+    return means_own_ssh(name, given) ? start_own_ssh(given, start) : start(name, given);
+  };
+  return change == Change::none ? with(environment) : start_changed(environment, change, with);
 }
 
 /// Calls `start` with the arguments of `execl` as an array, and leaves `rest` after their null.
@@ -179,13 +197,15 @@ int with_listed_arguments(const char* first, va_list& rest, Start start) {
 using namespace softhca::preload;
 
 SOFTHCA_HOOK int execve(const char* path, Words arguments, Words environment) noexcept {
-  return starting(path, Search::no, environment,
-                  [=](Words given) { return SOFTHCA_NEXT(execve)(path, arguments, given); });
+  return starting(path, Search::no, environment, [=](const char* real, Words given) {
+    return SOFTHCA_NEXT(execve)(real, arguments, given);
+  });
 }
 
 SOFTHCA_HOOK int execvpe(const char* name, Words arguments, Words environment) noexcept {
-  return starting(name, Search::yes, environment,
-                  [=](Words given) { return SOFTHCA_NEXT(execvpe)(name, arguments, given); });
+  return starting(name, Search::yes, environment, [=](const char* real, Words given) {
+    return SOFTHCA_NEXT(execvpe)(real, arguments, given);
+  });
 }
 
 SOFTHCA_HOOK int execv(const char* path, Words arguments) noexcept {
@@ -214,8 +234,8 @@ SOFTHCA_LISTED_EXEC_HOOK(execle, execve(path, arguments, va_arg(rest, Words)))
   SOFTHCA_HOOK int function(                                                             \
       pid_t* child, const char* path, const posix_spawn_file_actions_t* actions,         \
       const posix_spawnattr_t* attributes, Words arguments, Words environment) {         \
-    return starting(path, search, environment, [=](Words given) {                        \
-      return SOFTHCA_NEXT(function)(child, path, actions, attributes, arguments, given); \
+    return starting(path, search, environment, [=](const char* real, Words given) {      \
+      return SOFTHCA_NEXT(function)(child, real, actions, attributes, arguments, given); \
     });                                                                                  \
   }
 

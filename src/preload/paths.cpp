@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "abi/control/device_nodes.hpp"
+#include "abi/control/hosts.hpp"
 #include "abi/control/tree_layout.hpp"
 #include "base/placement.hpp"
 #include "base/system.hpp"
@@ -67,6 +68,8 @@ std::size_t tree_prefix_of(std::string_view path) {
   const char* fabric = fabric_directory();
   if (fabric == nullptr || !path.starts_with(fabric)) return 0;
   std::size_t size = std::strlen(fabric);
+  if (!path.substr(size).starts_with(host_folder())) return 0;
+  size += host_folder().size();
   if (!path.substr(size).starts_with(control::tree_root)) return 0;
   size += control::tree_root.size();
   // A view's links lead into the whole tree.
@@ -112,6 +115,15 @@ bool is_claimed_only_if_present(std::string_view path) {
   });
 }
 
+/// What a host without namespaces has in place of this file of the machine; empty for any other.
+std::string_view host_file_for(const char* path) {
+  if (!shares_machine()) return {};
+  for (const control::HostFile& file : control::host_files) {
+    if (std::strcmp(path, file.path) == 0) return file.own;
+  }
+  return {};
+}
+
 std::string_view parent_of(std::string_view path) { return path.substr(0, path.rfind('/')); }
 
 }  // namespace
@@ -130,14 +142,15 @@ void PathBuffer::shorten_to(std::size_t size) {
 
 std::size_t PathBuffer::move_into_tree() {
   const std::string_view fabric = fabric_directory();
-  const std::string_view view = device_view();
-  const std::size_t added = fabric.size() + control::tree_root.size() + view.size();
+  const std::string_view host = host_folder(), view = device_view();
+  const std::size_t added = fabric.size() + host.size() + control::tree_root.size() + view.size();
   valid_ = valid_ && size_ + added < text_.size();
   if (!valid_) return 0;
   std::memmove(text_.data() + added, text_.data(), size_);
-  fabric.copy(text_.data(), fabric.size());
-  control::tree_root.copy(text_.data() + fabric.size(), control::tree_root.size());
-  view.copy(text_.data() + added - view.size(), view.size());
+  char* end = text_.data();
+  for (const std::string_view part : {fabric, host, control::tree_root, view}) {
+    end += part.copy(end, part.size());
+  }
   shorten_to(size_ + added);
   return added;
 }
@@ -158,6 +171,13 @@ void PathBuffer::assign_directory(int directory) {
 }
 
 Place::Place(int directory, const char* path) : original_(path) {
+  if (const std::string_view own = host_file_for(path); !own.empty()) {
+    for (const std::string_view part : {std::string_view(fabric_directory()), host_folder(), own}) {
+      real_.append(part);
+    }
+    rewritten_ = real_.valid();
+    return;
+  }
   const int saved = errno;
   std::string_view rest = path;
   if (rest.starts_with('/')) {
@@ -215,7 +235,8 @@ bool Place::is_function_count() const {
 }
 
 [[gnu::flatten]] SOFTHCA_EVERYDAY bool may_lead_to_fabric(const char* path) {
-  if (path == nullptr || !starts_towards_fabric(path)) return false;
+  if (path == nullptr) return false;
+  if (!starts_towards_fabric(path)) return !host_file_for(path).empty();
   for (const char* part = path; part != nullptr; part = std::strchr(part, '/')) {
     while (*part == '/') ++part;
     if (starts_with_one_of<telltales>(part)) return fabric_directory() != nullptr;

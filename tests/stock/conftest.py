@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "two_hosts", "across", "users")
+pytest.register_assert_rewrite("harness", "two_hosts", "across", "users", "clusters")
 
+from clusters import cluster, make_cluster, namespaces  # noqa: E402, F401
 from harness import BUILD, UNPRIVILEGED, Fabric  # noqa: E402
 from two_hosts import two_hosts  # noqa: E402
 from users import User  # noqa: E402

@@ -1,4 +1,5 @@
-// Runs a command under a seccomp filter that refuses what strict containers refuse.
+// Runs a command under a seccomp filter that refuses what strict containers refuse, or with
+// -DNAMESPACES only what Docker refuses by default: making and entering namespaces.
 #include <errno.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -15,10 +16,14 @@
 int main(int count, char** command) {
   struct sock_filter rules[] = {
       BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+#ifdef NAMESPACES
+      REFUSE(SYS_unshare), REFUSE(SYS_setns),
+#else
       REFUSE(SYS_process_vm_writev),
       REFUSE(SYS_process_vm_readv),
       REFUSE(SYS_pidfd_open),
       REFUSE(SYS_ptrace),
+#endif
       BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
   const struct sock_fprog filter = {sizeof rules / sizeof rules[0], rules};
   if (count > 1 && prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&

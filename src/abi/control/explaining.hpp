@@ -137,7 +137,7 @@ struct Inspection {
 
 /// The running totals of a port, or of a program's QP.
 struct TrafficRow {
-  std::array<char, 16> device{};
+  std::array<char, 48> device{};
   std::uint32_t port = 0;
   /// 0 for a port.
   std::uint32_t qp = 0;

@@ -54,6 +54,7 @@ enum class Request : std::uint32_t {
   // From the command line.
   set_functions,
   add_view,  ///< Body: the DeviceSet of `--devices`.
+  host,      ///< See hosts.hpp.
 };
 
 /// An open device file or event channel; unique in the fabric.

@@ -2,6 +2,8 @@
 // They are hooks on libibverbs' symbols, and on the context where verbs.h calls through that.
 #include <dlfcn.h>
 
+#include "base/host_names.hpp"
+#include "preload/environment.hpp"
 #include "preload/explanations.hpp"
 #include "preload/interposer/context.hpp"
 #include "preload/interposer/refusals.hpp"
@@ -148,6 +150,20 @@ SOFTHCA_HOOK ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* wanted) {
 SOFTHCA_HOOK ibv_ah* ibv_create_ah(ibv_pd* pd, ibv_ah_attr* wanted) {
   const RefusedCall asked{.verb = RefusedCall::Verb::create_ah, .address = address_in(*wanted)};
   return watch(pd->context, asked, SOFTHCA_VERB(ibv_create_ah, pd->context), pd, wanted);
+}
+
+/// libibverbs would ask the kernel, which does not have the hosts' link-local addresses, and
+/// without namespaces has none of theirs.
+SOFTHCA_HOOK int ibv_resolve_eth_l2_from_gid(ibv_context* context, ibv_ah_attr* wanted,
+                                             std::uint8_t mac[ETHERNET_LL_SIZE],
+                                             std::uint16_t* vlan) {
+  const HostNumber host{wanted->grh.dgid.raw[sizeof(ibv_gid) - 1]};
+  if (host_name().empty() || host == HostNumber{}) {
+    return SOFTHCA_VERB(ibv_resolve_eth_l2_from_gid, context)(context, wanted, mac, vlan);
+  }
+  std::ranges::copy(mac_of(host), mac);
+  if (vlan != nullptr) *vlan = no_vlan;
+  return 0;
 }
 
 SOFTHCA_HOOK int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
