@@ -18,6 +18,12 @@ struct FlowFields {
   std::uint16_t source_port = 0;
   std::uint16_t destination_port = 0;
   std::uint32_t ip_protocol = 0;
+  // Not every adapter can match these.
+  Gid source_ipv6{};
+  Gid destination_ipv6{};
+  std::uint32_t flow_label = 0;
+  std::uint16_t traffic_class = 0;
+  std::uint16_t hop_limit = 0;
 };
 
 enum class FlowKind : std::uint8_t {
@@ -39,6 +45,8 @@ struct FlowRule {
   bool dont_trap = false;
   FlowFields value;
   FlowFields mask;
+  /// It matches IPv6, or more of an IPv4 header than its addresses.
+  bool extended = false;
 };
 
 }  // namespace softhca

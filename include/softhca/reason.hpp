@@ -29,6 +29,11 @@ enum class ObjectKind : std::uint8_t {
   address_handle,
   work_queue,
   indirection_table,
+  device_memory,
+  indirect_key,
+  /// What a firmware command has made, and memory that such commands can name.
+  firmware_object,
+  user_memory,
   mac_entry,
   vlan_entry,
   process,
@@ -93,6 +98,14 @@ enum class Quantity : std::uint8_t {
   management_class,
   message_size,
   hop_count,
+  method_attribute,
+  alignment,
+  dmabuf,
+  key_parts,
+  key_mode,
+  user_memory_end,
+  subscriptions,
+  firmware_feature,
 };
 
 /// A call on an rdma_cm id.
@@ -115,7 +128,15 @@ enum class CmCall : std::uint8_t {
 /// What a key was presented for. It decides the status at both ends.
 enum class KeyUse : std::uint8_t { request, receive, remote };
 
-enum class KeyFault : std::uint8_t { unknown, other_domain, other_qp, out_of_range, no_access };
+enum class KeyFault : std::uint8_t {
+  unknown,
+  other_domain,
+  other_qp,
+  out_of_range,
+  no_access,
+  /// Of an indirect key.
+  bad_layout,
+};
 
 enum class WindowFault : std::uint8_t {
   unknown_window,
@@ -126,6 +147,7 @@ enum class WindowFault : std::uint8_t {
   unknown_region,
   region_forbids,
   out_of_range,
+  too_many_parts,
 };
 
 /// Each reason is a plain struct. `error`, where present, is its errno; the rest give EINVAL.
@@ -229,6 +251,9 @@ struct ShortCommand {
 };
 struct DeviceFailed {
   static constexpr int error = EIO;
+};
+struct FirmwareCommandsOff {
+  static constexpr int error = EOPNOTSUPP;
 };
 struct TooManyFunctions {
   static constexpr int error = ERANGE;
@@ -486,7 +511,8 @@ using All =
          OutOfSequence, NoReceive, AnswerMisdirected, UnknownHandle, UnknownOption, OutOfTurn,
          AlreadyConnected, NoEvent, FamiliesDiffer, WrongPortSpace, PortInUse, PortOverlapsWildcard,
          NoFreePort, ForeignAddress, NoPortForAddress, AddressUnreachable, NoListener, CannotListen,
-         NoSuchInterface, NotListening, NotRoceV2, SendFailed, NoAnswer, HostSilent, WrongSender>;
+         NoSuchInterface, NotListening, NotRoceV2, SendFailed, NoAnswer, HostSilent, WrongSender,
+         FirmwareCommandsOff>;
 
 template <class Kind, class... Kinds>
 constexpr int index_in(List<Kinds...> /*list*/) {

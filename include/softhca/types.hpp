@@ -57,6 +57,8 @@ enum class Access : std::uint16_t {
   on_demand = 64,
   flush_global = 256,
   flush_persistent = 512,
+  /// Of a region. It is only noted: writes stay in order.
+  relaxed_ordering = 1024,
 };
 constexpr Access operator|(Access a, Access b) { return static_cast<Access>(raw(a) | raw(b)); }
 constexpr Access operator&(Access a, Access b) { return static_cast<Access>(raw(a) & raw(b)); }
@@ -80,6 +82,11 @@ enum class Opcode : std::uint8_t {
   no_op,
   atomic_write,
   flush,
+  // Only mlx5's direct verbs post these.
+  masked_compare_and_swap,
+  masked_fetch_and_add,
+  change_key,
+  copy,
 };
 
 /// How a request ended.
@@ -239,6 +246,8 @@ struct AdapterSpec {
   std::string netdev;
   /// How many virtual functions it can be given later. Never fewer than it starts with.
   std::uint8_t total_virtual_functions = 0;
+  /// Whether programs may give its firmware commands of their own, if the model has such: DEVX.
+  bool firmware_commands = true;
   /// If it is set, the device is called "HOST/DEVICE". A host's adapters stand together.
   std::string host;
 

@@ -55,7 +55,7 @@ Adapter::Adapter(const Site& site, AdapterState& state, const Model& model, std:
       qp_numbers(ordinary_qps(state, model, gate)),
       steering_qp_numbers(share_of(state, ObjectKind::queue_pair, first_steering_qp(state),
                                    end_of_qps(state), gate)),
-      key_memory(site.fabric, state.keys, gate),
+      key_memory(site.fabric, state.keys.entries, gate, bytes_in(state.keys.layouts)),
       cq_memory(site.fabric, state.cqs, gate),
       srq_memory(site.fabric, state.srqs, gate),
       qp_memory(site.fabric, state.qps, gate, bytes_in(state.atomic_histories)),
@@ -63,6 +63,12 @@ Adapter::Adapter(const Site& site, AdapterState& state, const Model& model, std:
                       std::min(model.limits().address_handles + 1, address_capacity), gate),
       address_memory(site.fabric, state.addresses, gate),
       multicast(state.multicast, model.limits(), gate),
+      device_pages(ObjectKind::device_memory, 0,
+                   static_cast<std::uint32_t>(model.limits().device_memory / page_size()), gate),
+      key_parts(ObjectKind::indirect_key, 0, static_cast<std::uint32_t>(state.keys.parts.size()),
+                gate),
+      spreading_rows(ObjectKind::indirection_table, 0,
+                     static_cast<std::uint32_t>(state.steering.spreading_rows.size()), gate),
       site_(site),
       state_(state),
       model_(model),
@@ -71,6 +77,10 @@ Adapter::Adapter(const Site& site, AdapterState& state, const Model& model, std:
                     (state.index + 1ULL) << 8};
   state.guid = Guid{raw(state.guid) ^ std::uint64_t{site.fabric.state().network.host_number} << 17};
   state.closed_network = model.identity().closed_network;
+  if (const std::uint32_t key = model.limits().null_key) {
+    state.keys[memory::index_of_key(key)].kind = memory::KeyKind::null;
+    state.keys[memory::index_of_key(key)].key.store(key);
+  }
   state.port_count = static_cast<std::uint8_t>(ports.size());
   for (const LinkLayer link_layer : ports) {
     ports_.emplace_back(*this, ports_.size() + 1, link_layer);

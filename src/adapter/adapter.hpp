@@ -84,6 +84,9 @@ class Adapter {
   NumberPool address_numbers;
   RecordMemory address_memory;
   MulticastGroups multicast;
+  NumberPool device_pages, key_parts, spreading_rows;
+  /// See AdapterSpec.
+  bool takes_firmware_commands = true;
   std::uint64_t cq_overruns = 0;
   /// Set when a port's state or tables change, and reset by whoever shows them.
   bool ports_changed = false;

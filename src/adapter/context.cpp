@@ -6,11 +6,21 @@ namespace softhca::adapter {
 namespace {
 
 /// Users before what they use.
-constexpr std::array closing_order{
-    ObjectKind::flow,       ObjectKind::queue_pair,           ObjectKind::indirection_table,
-    ObjectKind::work_queue, ObjectKind::shared_receive_queue, ObjectKind::window,
-    ObjectKind::region,     ObjectKind::completion_queue,     ObjectKind::address_handle,
-    ObjectKind::xrc_domain, ObjectKind::protection_domain};
+constexpr std::array closing_order{ObjectKind::flow,
+                                   ObjectKind::queue_pair,
+                                   ObjectKind::indirection_table,
+                                   ObjectKind::work_queue,
+                                   ObjectKind::shared_receive_queue,
+                                   ObjectKind::window,
+                                   ObjectKind::indirect_key,
+                                   ObjectKind::region,
+                                   ObjectKind::device_memory,
+                                   ObjectKind::completion_queue,
+                                   ObjectKind::address_handle,
+                                   ObjectKind::xrc_domain,
+                                   ObjectKind::protection_domain,
+                                   ObjectKind::firmware_object,
+                                   ObjectKind::user_memory};
 
 /// Beyond this, a consumer that never reads its events loses the newest.
 constexpr std::size_t max_queued_events = 1U << 18;
@@ -28,7 +38,7 @@ Context::Context(Adapter& adapter, ProcessId owner, Privilege privilege)
 }
 
 Context::~Context() {
-  on_events_removed = nullptr;
+  for (auto& [id, queue] : event_queues_) queue.reader = {};
   close();
   for (const ObjectKind kind : closing_order) objects_[raw(kind)].clear();
   adapter_.contexts.erase(this);
@@ -45,6 +55,7 @@ Object* Context::adopt(std::unique_ptr<Object> object) {
     handle = Handle{number ? (last << handle_number_bits | *number) & INT32_MAX : last};
   } while (objects.contains(handle));
   object->handle_ = handle;
+  object->event_queue_ = event_queue;
   return objects.emplace(handle, std::move(object)).first->second.get();
 }
 
@@ -60,8 +71,11 @@ Result<EventsDelivered> Context::destroy(Object& object) {
   SOFTHCA_TRY(object.retire());
   const EventsDelivered delivered{object.events_delivered_, object.completion_events_delivered()};
   if (adapter_.on_destroy) adapter_.on_destroy(object, delivered);
-  for (const std::uint64_t event : object.queued_events_) events_.erase(event);
-  if (!object.queued_events_.empty() && on_events_removed) on_events_removed();
+  if (!object.queued_events_.empty() && event_queues_.contains(object.event_queue_)) {
+    auto& [reader, events] = event_queues_[object.event_queue_];
+    for (const std::uint64_t event : object.queued_events_) events.erase(event);
+    if (reader.on_removed) reader.on_removed();
+  }
   const Handle handle = object.handle();
   if (reclaimed_) reclaimed_objects_[{object.kind(), handle}] = delivered;
   objects_[raw(object.kind())].erase(handle);
@@ -92,7 +106,9 @@ void Context::disassociate() {
     }
   }
   disassociated_ = !privileged();
-  if (on_events_removed) on_events_removed();
+  for (const auto& [id, queue] : event_queues_) {
+    if (queue.reader.on_removed) queue.reader.on_removed();
+  }
 }
 
 bool Context::reclaim() {
@@ -106,23 +122,44 @@ std::optional<EventsDelivered> Context::take_reclaimed(Handle handle, ObjectKind
 }
 
 void Context::post(const Event& event) {
-  if (disassociated_ || events_.size() >= max_queued_events) return;
-  events_.emplace(++events_posted_, event);
-  if (event.object != nullptr) event.object->queued_events_.push_back(events_posted_);
-  if (on_event_added) on_event_added();
+  for (auto& [id, queue] : event_queues_) {
+    if (disassociated_ || queue.events.size() >= max_queued_events ||
+        (event.object != nullptr && event.object->event_queue_ != id)) {
+      continue;
+    }
+    queue.events.emplace(++events_posted_, event);
+    if (event.object != nullptr) event.object->queued_events_.push_back(events_posted_);
+    if (queue.reader.on_added) queue.reader.on_added();
+  }
 }
 
-std::optional<Event> Context::take_event() {
+std::optional<Event> Context::take_event(EventQueueId queue) {
+  auto& [reader, events] = event_queues_.at(queue);
   std::optional<Event> event;
-  if (!events_.empty()) {
-    event = events_.extract(events_.begin()).mapped();
+  if (!events.empty()) {
+    event = events.extract(events.begin()).mapped();
     if (Object* object = event->object) {
       object->queued_events_.erase(object->queued_events_.begin());
       ++object->events_delivered_;
     }
   }
-  if (on_events_removed) on_events_removed();
+  if (reader.on_removed) reader.on_removed();
   return event;
+}
+
+std::size_t Context::events_queued(EventQueueId queue) const {
+  return event_queues_.at(queue).events.size();
+}
+
+EventQueueId Context::add_event_queue(EventReader reader) {
+  const EventQueueId id{++event_queues_added_};
+  event_queues_[id].reader = std::move(reader);
+  return id;
+}
+
+void Context::remove_event_queue(EventQueueId queue) {
+  reader_of(queue) = {};
+  if (queue != EventQueueId::first) event_queues_.erase(queue);
 }
 
 }  // namespace softhca::adapter

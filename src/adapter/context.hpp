@@ -23,6 +23,9 @@ constexpr std::uint32_t number_in(Handle handle) {
 class Context;
 struct WqRange;
 
+/// An imported context reads its events apart from the first one, and so may a model.
+enum class EventQueueId : std::uint32_t { first };
+
 class Object {
  public:
   Object(Context& context, ObjectKind kind) : context_(context), kind_(kind) {}
@@ -63,6 +66,7 @@ class Object {
   bool outlived_adapter_ = false;
   std::uint32_t users_ = 0;
   std::uint32_t events_delivered_ = 0;
+  EventQueueId event_queue_{};
   std::vector<std::uint64_t> queued_events_;
 };
 
@@ -100,6 +104,17 @@ struct Event {
 struct EventsDelivered {
   std::uint32_t asynchronous = 0;
   std::uint32_t completion = 0;
+};
+
+/// Either may be empty.
+struct EventReader {
+  std::function<void()> on_added;
+  std::function<void()> on_removed;
+};
+
+/// What a model keeps for a context.
+struct ModelState {
+  virtual ~ModelState() = default;
 };
 
 enum class Privilege : std::uint8_t { user, privileged };
@@ -158,9 +173,14 @@ class Context {
   /// Once, for each object that `reclaim` has destroyed.
   std::optional<EventsDelivered> take_reclaimed(Handle handle, ObjectKind kind);
 
+  /// An object's goes to its queue, and any other to all.
   void post(const Event& event);
-  std::optional<Event> take_event();
-  [[nodiscard]] std::size_t events_queued() const { return events_.size(); }
+  std::optional<Event> take_event(EventQueueId queue = {});
+  [[nodiscard]] std::size_t events_queued(EventQueueId queue) const;
+  EventQueueId add_event_queue(EventReader reader);
+  /// The first one goes on without its reader.
+  void remove_event_queue(EventQueueId queue);
+  EventReader& reader_of(EventQueueId queue) { return event_queues_.at(queue).reader; }
 
   /// Where its owner shares what the provider writes to the doorbell pages; 0 if it does not.
   std::uint64_t doorbell_pages = 0;
@@ -168,10 +188,18 @@ class Context {
   Unshared unshared{};
   /// The range in which its next work queue gets a number, if that has room.
   std::weak_ptr<WqRange> wq_range;
-  std::function<void()> on_event_added;
-  std::function<void()> on_events_removed;
+  /// For the objects that the present command makes.
+  EventQueueId event_queue{};
+  /// False for one that stands in for a parent's, in the child of a fork.
+  bool opened = false;
+  std::unique_ptr<ModelState> model_state;
 
  private:
+  struct EventQueue {
+    EventReader reader;
+    std::map<std::uint64_t, Event> events;
+  };
+
   Object* adopt(std::unique_ptr<Object> object);
 
   Adapter& adapter_;
@@ -184,7 +212,8 @@ class Context {
   std::map<std::pair<ObjectKind, Handle>, EventsDelivered> reclaimed_objects_;
   std::array<std::unordered_map<Handle, std::unique_ptr<Object>>, raw(ObjectKind::process)>
       objects_;
-  std::map<std::uint64_t, Event> events_;
+  std::map<EventQueueId, EventQueue> event_queues_{{EventQueueId::first, {}}};
+  std::uint32_t event_queues_added_ = 0;
   std::uint64_t events_posted_ = 0;
 };
 

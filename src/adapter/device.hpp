@@ -15,10 +15,12 @@ struct AdapterState;
 struct TrafficTotals;
 class Driver;
 class PageSource;
+struct Method;
 
 enum class ModelId : std::uint8_t {};
 
 inline constexpr std::size_t max_ports = 2;
+inline constexpr std::uint32_t completion_vectors = 16;
 
 struct Identity {
   std::string_view name;
@@ -115,6 +117,15 @@ struct Limits {
   bool atomics = true;
   /// The longest datagram, where that is not the MTU. The port shows it as its longest message.
   std::uint32_t datagram_bytes = 0;
+  /// A table may name any work queues, and an RSS QP receives as soon as it has been made.
+  bool free_indirection = false;
+  /// See FlowRule::extended.
+  bool extended_flows = false;
+  /// Its size, and the page of the device file at which it starts.
+  std::uint32_t device_memory = 0;
+  std::uint32_t device_memory_page = 0;
+  /// See KeyKind::null; 0 if it has none. It is one of the firmware's.
+  std::uint32_t null_key = 0;
 
   [[nodiscard]] constexpr bool has(QpType type) const {
     return raw(type) < 32 && (qp_types >> raw(type) & 1) != 0;
@@ -147,6 +158,8 @@ struct ReceiveHash {
   std::array<std::uint8_t, 40> key;
   /// The addresses of these; and then the ports of these.
   bool ipv4, ipv6, tcp, udp;
+  /// Of those, a bit for each that is left out: source address, destination address, then ports.
+  std::uint8_t omitted = 0;
 };
 
 struct NamedCount {
@@ -178,7 +191,11 @@ class Device {
 
   // The provider's private parts of commands and responses.
 
-  [[nodiscard]] virtual Result<> check_context(ByteView /*data*/) const { return {}; }
+  /// The answer to opening a context. `firmware_commands`: see AdapterSpec.
+  [[nodiscard]] virtual Result<Bytes> open_context(ByteView /*data*/,
+                                                   bool /*firmware_commands*/) const {
+    return context_data();
+  }
   [[nodiscard]] virtual Bytes context_data() const = 0;
   [[nodiscard]] virtual Bytes device_data() const = 0;
   [[nodiscard]] virtual Bytes object_data(ObjectKind kind, std::uint32_t number) const = 0;
@@ -203,6 +220,9 @@ class Device {
                                             ByteView /*data*/) const {
     return false;
   }
+
+  /// The ioctl methods of its own driver; see methods.hpp.
+  [[nodiscard]] virtual std::span<const Method> methods() const { return {}; }
 
   // Only for a device with indirection tables.
 

@@ -48,13 +48,14 @@ Result<> QueuePair::create(ProtectionDomain& domain, IndirectionTable& table,
   SOFTHCA_TRY(create({.type = QpType::raw_packet, .domain = &domain}));
   table_ = Use(&table);
   hash_ = std::make_unique<ReceiveHash>(hash);
-  return {};
+  if (!adapter().limits().free_indirection) return {};
+  SOFTHCA_TRY(modify({.state = QpState::init, .port = 1}));
+  return modify({.state = QpState::rtr});
 }
 
 Spreading QueuePair::spreading() const {
   if (!hash_) return {};
-  return {table_->queues().front()->core().identity(),
-          static_cast<std::uint32_t>(table_->queues().size()), *hash_};
+  return {table_->first_row(), static_cast<std::uint32_t>(table_->queues().size()), *hash_};
 }
 
 /// Work queues are on the port of their RSS QPs, which must agree.
@@ -145,12 +146,13 @@ Flow::~Flow() { Flow::withdraw_from_tables(); }
 void Flow::withdraw_from_tables() {
   if (record_ == nullptr) return;
   std::exchange(record_, nullptr)->qp.store(0);
-  auto& [used, flows] = adapter().state().steering;
+  auto& [used, flows, rows] = adapter().state().steering;
   while (used != 0 && flows[used - 1].qp.load() == 0) --used;
 }
 
 Result<> Flow::create(QueuePair& qp, const FlowRule& rule) {
-  if (!adapter().limits().flow_steering || (rule.dont_trap && rule.kind != FlowKind::normal)) {
+  if (!adapter().limits().flow_steering || (rule.extended && !adapter().limits().extended_flows) ||
+      (rule.dont_trap && rule.kind != FlowKind::normal)) {
     return refuse(reasons::Unsupported{Quantity::flow_rule, raw(rule.kind)});
   }
   const QpType type = qp.core().type();
@@ -163,7 +165,7 @@ Result<> Flow::create(QueuePair& qp, const FlowRule& rule) {
   }
   SOFTHCA_TRY(adapter().gate.pass());
 
-  auto& [used, flows] = adapter().state().steering;
+  auto& [used, flows, rows] = adapter().state().steering;
   auto* gap = std::ranges::find_if(flows, [](const FlowRecord& flow) { return flow.qp == 0; });
   if (gap == flows.end()) return refuse(reasons::Exhausted{object_kind, flows.size()});
   qp_ = Use(&qp);

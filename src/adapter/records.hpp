@@ -382,8 +382,9 @@ struct MulticastTable {
   std::array<Members, max_groups> members;
 };
 
-/// Receive-side scaling: the hash picks one of consecutive work queues.
+/// Receive-side scaling: the hash picks one of the work queues in its table's rows.
 struct Spreading {
+  /// In `FlowTable::spreading_rows`.
   std::uint32_t first;
   /// A power of two; 0 for a QP that receives by itself.
   std::uint32_t count;
@@ -400,6 +401,8 @@ struct FlowRecord {
 struct FlowTable {
   std::atomic<std::uint32_t> used;
   std::array<FlowRecord, 4096> flows;
+  /// The identities of work queues.
+  std::array<std::uint32_t, 1U << 17> spreading_rows;
 };
 
 }  // namespace softhca::adapter

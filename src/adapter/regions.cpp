@@ -65,7 +65,8 @@ Result<> Region::check(const Translation& translation) {
 Result<> Region::check(Access access, const Limits& limits) {
   const Access lacking = Access::flush_persistent |
                          (limits.placement ? Access::none : Access::flush_global) |
-                         (limits.on_demand_paging ? Access::none : Access::on_demand);
+                         (limits.on_demand_paging ? Access::none : Access::on_demand) |
+                         (limits.atomics ? Access::none : Access::remote_atomic);
   if ((access & lacking) != Access::none) {
     return refuse(reasons::Unsupported{Quantity::access_flags, raw(access & lacking)});
   }
@@ -74,6 +75,24 @@ Result<> Region::check(Access access, const Limits& limits) {
     return refuse(reasons::InvalidValue{Quantity::access_flags, raw(access)});
   }
   return {};
+}
+
+Result<> Region::check_prefetch(const ProtectionDomain& domain, const memory::Segment& segment,
+                                bool to_write, bool waits) {
+  if (!domain.adapter().limits().on_demand_paging) {
+    return refuse(reasons::Unsupported{Quantity::access_flags, raw(Access::on_demand)});
+  }
+  const std::uint32_t key = raw(segment.key);
+  const memory::KeyEntry& region = domain.adapter().state().keys[memory::index_of_key(key)];
+  if (key == 0 || region.key.load() != key) return refuse(reasons::UnknownHandle{object_kind, key});
+  if (region.kind != memory::KeyKind::region || !allows(region.access, Access::on_demand)) {
+    return refuse(reasons::InvalidValue{Quantity::access_flags, raw(region.access)});
+  }
+  if (region.domain != domain.number() || (to_write && !writes(region.access))) {
+    return refuse(reasons::SystemError{EPERM});
+  }
+  if (!waits || region.covers(segment.address, segment.length)) return {};
+  return refuse(reasons::BadMemory{segment.address, true});
 }
 
 void Region::translate(const Translation& translation) {
@@ -88,6 +107,23 @@ void Region::translate(const Translation& translation) {
 Result<> Region::create(ProtectionDomain& domain, const Translation& translation, Access access) {
   SOFTHCA_TRY(check(access, adapter().limits()));
   SOFTHCA_TRY(check(translation));
+  return publish(domain, translation, access);
+}
+
+Result<> Region::create(ProtectionDomain& domain, DeviceMemory& memory, std::uint64_t mapped_at,
+                        std::uint64_t offset, std::uint64_t length, Access access) {
+  SOFTHCA_TRY(check(access, adapter().limits()));
+  if (!allows(access, Access::zero_based) ||
+      !allows(Access::zero_based | Access::local_write | remote_access, access)) {
+    return refuse(reasons::InvalidValue{Quantity::access_flags, raw(access)});
+  }
+  SOFTHCA_TRY(at_most(Quantity::region_address, offset, memory.length()));
+  SOFTHCA_TRY(at_most(Quantity::region_length, length, memory.length() - offset));
+  device_memory_ = Use(&memory);
+  return publish(domain, {mapped_at + memory.first_page() * page_size() + offset, length}, access);
+}
+
+Result<> Region::publish(ProtectionDomain& domain, const Translation& translation, Access access) {
   SOFTHCA_TRY(take_key(domain, memory::KeyKind::region));
   translate(translation);
   entry().access = access;
@@ -111,6 +147,7 @@ Result<> Region::retire() {
 
 Result<> Region::change(const RegionChange& change) {
   SOFTHCA_TRY(check_alive());
+  if (device_memory_.get() != nullptr) return refuse(reasons::Unsupported{Quantity::flags, 0});
   if (change.access) SOFTHCA_TRY(check(*change.access, adapter().limits()));
   if (change.translation) SOFTHCA_TRY(check(*change.translation));
   SOFTHCA_TRY(retire());
@@ -143,6 +180,48 @@ Result<> Window::retire() {
   entry().key.store(0);
   SOFTHCA_TRY(await_users());
   memory::unbind(adapter().state().keys, entry());
+  return {};
+}
+
+IndirectKey::~IndirectKey() { adapter().key_parts.release(first_part_, capacity_); }
+
+memory::KeyLayout& IndirectKey::layout() const {
+  return adapter().state().keys.layouts[memory::index_of_key(key())];
+}
+
+Result<> IndirectKey::create(ProtectionDomain& domain, const IndirectKeyOptions& options) {
+  SOFTHCA_TRY(at_most(Quantity::key_parts, options.capacity, memory::max_key_parts));
+  SOFTHCA_TRY(at_most(Quantity::key_parts, options.parts.size(), options.capacity));
+  if (options.capacity != 0) {
+    // The first gap that fits, since the pages of the table are never given back.
+    adapter().key_parts.skip(0);
+    SOFTHCA_LET(first, adapter().key_parts.reserve(options.capacity));
+    first_part_ = first;
+    capacity_ = options.capacity;
+  }
+  SOFTHCA_TRY(take_key(domain, memory::KeyKind::indirect));
+  set_tag(options.tag);
+  layout().first = first_part_;
+  layout().capacity = static_cast<std::uint16_t>(capacity_);
+  layout().peers_invalidate = options.peers_invalidate;
+  memory::set_parts(adapter().state().keys, memory::index_of_key(key()), options.parts, 1);
+  entry().address = memory::index_of_key(key());
+  entry().way.store(memory::Way::system_call);
+  entry().access = options.access;
+  entry().iova = options.iova;
+  entry().length = options.length;
+  layout().changeable.store(options.changeable);
+  if (options.valid) entry().key.store(key());
+  return {};
+}
+
+Result<> IndirectKey::retire() {
+  layout().changeable.store(false);
+  // A change that was under way makes it valid again.
+  do {
+    entry().key.store(0);
+    SOFTHCA_TRY(await_users());
+  } while (entry().key.load() != 0);
   return {};
 }
 

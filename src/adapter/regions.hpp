@@ -1,6 +1,7 @@
-// Memory regions and windows.
+// Memory regions, windows and indirect keys.
 #pragma once
 
+#include "adapter/device_memory.hpp"
 #include "adapter/domains.hpp"
 
 namespace softhca::adapter {
@@ -23,6 +24,7 @@ class KeyedObject : public Object {
 
  protected:
   Result<> take_key(ProtectionDomain& domain, memory::KeyKind kind);
+  void set_tag(std::uint8_t tag) { key_ = (key_ & ~0xffU) | tag; }
   /// Call it after making the entry unusable. Busy until nobody who used it still does.
   Result<> await_users();
   void set_domain(ProtectionDomain& domain);
@@ -46,6 +48,9 @@ class Region : public KeyedObject {
   explicit Region(Context& context) : KeyedObject(context, object_kind) {}
 
   Result<> create(ProtectionDomain& domain, const Translation& translation, Access access);
+  /// Its addresses count from 0. `mapped_at` is where its owner has all of the adapter's memory.
+  Result<> create(ProtectionDomain& domain, DeviceMemory& memory, std::uint64_t mapped_at,
+                  std::uint64_t offset, std::uint64_t length, Access access);
   /// The keys stay the same. After Busy, repeat the call.
   Result<> change(const RegionChange& change);
 
@@ -55,10 +60,16 @@ class Region : public KeyedObject {
     return (access & (Access::local_write | Access::bind_window)) != Access::none;
   }
   static Result<> check(Access access, const Limits& limits);
+  /// Only one that `waits` learns that its bytes are not the region's.
+  static Result<> check_prefetch(const ProtectionDomain& domain, const memory::Segment& segment,
+                                 bool to_write, bool waits);
 
  private:
   Result<> retire() override;
   void translate(const Translation& translation);
+  Result<> publish(ProtectionDomain& domain, const Translation& translation, Access access);
+
+  Use<DeviceMemory> device_memory_;
 };
 
 class Window : public KeyedObject {
@@ -70,6 +81,34 @@ class Window : public KeyedObject {
 
  private:
   Result<> retire() override;
+};
+
+struct IndirectKeyOptions {
+  std::uint32_t capacity = 0;
+  std::uint8_t tag = 0;
+  /// If not, a request has to change it before it can be used.
+  bool valid = false;
+  bool changeable = false;
+  bool peers_invalidate = false;
+  Access access = Access::none;
+  std::uint64_t iova = 0, length = 0;
+  std::span<const memory::KeyPart> parts;
+};
+
+/// See memory/indirect_keys.hpp. It does not keep the keys that it names alive.
+class IndirectKey : public KeyedObject {
+ public:
+  static constexpr ObjectKind object_kind = ObjectKind::indirect_key;
+  explicit IndirectKey(Context& context) : KeyedObject(context, object_kind) {}
+  ~IndirectKey() override;
+
+  Result<> create(ProtectionDomain& domain, const IndirectKeyOptions& options);
+
+ private:
+  Result<> retire() override;
+  [[nodiscard]] memory::KeyLayout& layout() const;
+
+  std::uint32_t first_part_ = 0, capacity_ = 0;
 };
 
 }  // namespace softhca::adapter

@@ -58,20 +58,30 @@ Result<> WorkQueue::drive_qp(WqState state) {
   return is_in(QpState::init) ? modify({.state = QpState::rtr}) : Result<>{};
 }
 
+IndirectionTable::~IndirectionTable() {
+  adapter().spreading_rows.release(first_row_, static_cast<std::uint32_t>(queues_.size()));
+}
+
 Result<> IndirectionTable::create(std::span<WorkQueue* const> queues) {
   SOFTHCA_TRY(at_most(Quantity::qp_number, queues.size(), adapter().limits().indirection_entries));
   std::uint64_t expected = queues.front()->core().identity() / queues.size() * queues.size();
-  for (WorkQueue* queue : queues) {
-    if (queue->core().identity() != expected++) {
+  for (const WorkQueue* queue : queues) {
+    if (queue->core().identity() != expected++ && !adapter().limits().free_indirection) {
       return refuse(reasons::InvalidValue{Quantity::qp_number, queue->core().identity()});
     }
+  }
+  SOFTHCA_LET(first, adapter().spreading_rows.reserve(static_cast<std::uint32_t>(queues.size())));
+  first_row_ = first;
+  for (WorkQueue* queue : queues) {
+    adapter().state().steering.spreading_rows[first + queues_.size()] = queue->core().identity();
     queues_.emplace_back(queue);
   }
   return {};
 }
 
 bool IndirectionTable::overlaps(const IndirectionTable& other) const {
-  return first() < other.first() + other.queues_.size() && other.first() < first() + queues_.size();
+  return std::ranges::find_first_of(queues_, other.queues_, {}, &Use<WorkQueue>::get,
+                                    &Use<WorkQueue>::get) != queues_.end();
 }
 
 }  // namespace softhca::adapter

@@ -50,17 +50,19 @@ class IndirectionTable : public Object {
  public:
   static constexpr ObjectKind object_kind = ObjectKind::indirection_table;
   explicit IndirectionTable(Context& context) : Object(context, object_kind) {}
+  ~IndirectionTable() override;
 
-  /// They are a power of two, and their numbers must run on from a multiple of that.
+  /// They are a power of two. Unless `Limits::free_indirection` says otherwise, their numbers must
+  /// run on from a multiple of that.
   Result<> create(std::span<WorkQueue* const> queues);
 
   [[nodiscard]] const std::vector<Use<WorkQueue>>& queues() const { return queues_; }
   [[nodiscard]] bool overlaps(const IndirectionTable& other) const;
+  [[nodiscard]] std::uint32_t first_row() const { return first_row_; }
 
  private:
-  [[nodiscard]] std::uint32_t first() const { return queues_.front()->core().identity(); }
-
   std::vector<Use<WorkQueue>> queues_;
+  std::uint32_t first_row_ = 0;
 };
 
 }  // namespace softhca::adapter

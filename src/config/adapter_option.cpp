@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "adapter/methods.hpp"
 #include "base/text.hpp"
 #include "model/catalog.hpp"
 
@@ -61,6 +62,22 @@ Outcome<> set_netdev(AdapterSpec& adapter, std::string_view name) {
   return {};
 }
 
+Outcome<> set_devx(AdapterSpec& adapter, std::string_view text) {
+  const std::string word = lowercase(text);
+  if (word != "on" && word != "off")
+    return complain("'devx' is 'on' or 'off', not " + in_quotes(text));
+  SOFTHCA_TRY(adapter_of_model(adapter.model));
+  if (std::ranges::none_of(
+          model::get(*model::find(adapter.model)).methods(),
+          [](const adapter::Method& method) { return method.firmware != nullptr; })) {
+    return complain("the model " + in_quotes(adapter.model) + " has no DEVX");
+  }
+  adapter.firmware_commands = word == "on";
+  return {};
+}
+
+std::string show_devx(const AdapterSpec& adapter) { return adapter.firmware_commands ? "" : "off"; }
+
 struct Key {
   std::string_view name;
   Outcome<> (*set)(AdapterSpec&, std::string_view);
@@ -73,6 +90,7 @@ constexpr std::array keys{
     Key{"vfs", set_functions, show_functions},
     Key{"totalvfs", set_total_functions, show_total_functions},
     Key{"netdev", set_netdev, [](const AdapterSpec& adapter) { return adapter.netdev; }},
+    Key{"devx", set_devx, show_devx},
 };
 
 }  // namespace

@@ -2,7 +2,7 @@
 #include <rdma/ib_user_verbs.h>
 #include <sys/resource.h>
 
-#include "abi/uverbs/requests.hpp"
+#include "abi/uverbs/methods.hpp"
 #include "adapter/qp_transitions.hpp"
 #include "adapter/queue_pair.hpp"
 #include "diagnose/calls.hpp"
@@ -182,6 +182,45 @@ class VerbInquiry {
     }
   }
 
+  void operator()(const uverbs::RegisterDmabuf& request) {
+    // That is how programs ask whether it could work.
+    if (request.fd < 0) tone = Tone::note;
+    cause = {"softhca cannot reach the memory of a GPU or another device (no dma-buf)",
+             "register host memory with ibv_reg_mr, and copy to and from it"};
+  }
+
+  void operator()(const uverbs::AdviseRegions& /*request*/) {
+    if (const auto unknown = reason_.as<UnknownHandle>();
+        unknown && unknown->what == ObjectKind::region) {
+      cause = {say("lkey {} names no region", {hex(unknown->number)})};
+    } else if (reason_.is<SystemError>() && reason_.error_number() == EPERM) {
+      cause = {
+          "a region is in another protection domain, or is prefetched for writing and lacks "
+          "IBV_ACCESS_LOCAL_WRITE"};
+    } else if (const auto invalid = reason_.as<InvalidValue>();
+               invalid && invalid->what == Quantity::access_flags) {
+      cause = {"a region was registered without IBV_ACCESS_ON_DEMAND"};
+    }
+  }
+
+  void operator()(const uverbs::CallModel& /*request*/) {
+    // UCX takes some in each process, and does without.
+    const auto none_left = reason_.as<Exhausted>();
+    if (none_left && none_left->what == ObjectKind::device_memory) tone = Tone::note;
+  }
+
+  void name_firmware_command(const adapter::Firmware& firmware, ByteView command) {
+    const std::uint16_t opcode = firmware.opcode_in(command);
+    const std::string_view name = firmware.name_of(opcode);
+    arguments = name.empty() ? "opcode " + hex(opcode) : say("{}, opcode {}", {name, hex(opcode)});
+    const auto lacking = reason_.as<Unsupported>();
+    if (lacking && lacking->what == Quantity::opcode) {
+      cause = {say("the firmware of {} does not have that command, or not for this call",
+                   {adapter_.name()}),
+               "softhca's commands are listed in docs/devx.md"};
+    }
+  }
+
   void operator()(const uverbs::CreateIndirectionTable& /*request*/) {
     if (!reason_.is<InvalidValue>()) return;
     cause = {"the work queues' numbers must be consecutive, from a multiple of the table's size",
@@ -357,8 +396,16 @@ bool searches_inline_limit(const Scene& scene, ProcessId caller, const adapter::
 Verdict explain_verb(const Scene& scene, ProcessId caller, adapter::Adapter& adapter,
                      ByteView written, const Reason& reason) {
   VerbInquiry inquiry(scene, caller, adapter, reason);
-  const auto command = uverbs::decode(written);
+  const auto command = uverbs::decode(written, adapter.model());
   if (command) std::visit(inquiry, command->request);
+  const adapter::Method* method = uverbs::method_of(written, adapter.model());
+  int error = reason.error_number();
+  if (method != nullptr && method->firmware != nullptr) {
+    if (command) inquiry.name_firmware_command(*method->firmware, command->data);
+    error = method->firmware->report(reason, {});
+  }
+  const std::string_view verb =
+      method != nullptr ? method->verb : verb_of(load_prefix<ib_uverbs_cmd_hdr>(written).command);
   if (reason.is<Injected>()) {
     inquiry.cause = injected_cause(scene, reason);
     inquiry.tone = Tone::explanation;
@@ -368,12 +415,13 @@ Verdict explain_verb(const Scene& scene, ProcessId caller, adapter::Adapter& ada
   const auto lacking = reason.as<Unsupported>();
   const bool opens = command && std::holds_alternative<uverbs::GetContext>(command->request);
   if (lacking && (opens || lacking->what == Quantity::command)) inquiry.tone = Tone::note;
-  return {
-      {say("{}{} failed with {}", {verb_of(load_prefix<ib_uverbs_cmd_hdr>(written).command),
-                                   inquiry.arguments.empty() ? "" : "(" + inquiry.arguments + ")",
-                                   error_name(reason.error_number())}),
-       inquiry.cause},
-      inquiry.tone};
+  // The provider asks at each opening.
+  if (reason.is<FirmwareCommandsOff>()) inquiry.tone = Tone::note;
+  return {{say("{}{} failed with {}",
+               {verb, inquiry.arguments.empty() ? "" : "(" + inquiry.arguments + ")",
+                error_name(error)}),
+           inquiry.cause},
+          inquiry.tone};
 }
 
 }  // namespace softhca::daemon

@@ -89,7 +89,10 @@ ChannelView view_of(adapter::Adapter& adapter, adapter::ChannelId channel) {
 }  // namespace
 
 void Hangs::destroyed(const adapter::Object& object, const adapter::EventsDelivered& delivered) {
-  if (object.context().closing() || delivered.asynchronous + delivered.completion == 0) return;
+  if (object.context().closing() || object.user_handle == 0 ||
+      delivered.asynchronous + delivered.completion == 0) {
+    return;
+  }
   const auto owe = [&](const std::string& call, std::string_view remedy, std::uint32_t events,
                        std::size_t counter, std::size_t handle) {
     add({object.context().owner(), call, remedy, object.user_handle + counter, events,

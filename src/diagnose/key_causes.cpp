@@ -12,6 +12,7 @@ std::string range_of(std::uint64_t start, std::uint64_t length) {
 }
 
 std::string_view kind_of(const KeyEntry& entry) {
+  if (entry.kind == memory::KeyKind::indirect) return "layout";
   return entry.kind == memory::KeyKind::region ? "region" : "window";
 }
 
@@ -26,6 +27,10 @@ class KeyInquiry {
 
   [[nodiscard]] Lines cause() const {
     const KeyEntry* entry = find_key(bearer_.adapter(), refused_.key);
+    if (refused_.fault == KeyFault::bad_layout) return {describe(refused_)};
+    if (entry != nullptr && entry->kind == memory::KeyKind::null) {
+      return {key_ + " is that of ibv_alloc_null_mr, which a peer cannot use"};
+    }
     // A swapped key can happen to be another one, of now or of old.
     if (const KeyEntry* meant = find_swapped();
         meant != nullptr && fits(*meant) && (entry == nullptr || !fits(*entry))) {
@@ -94,6 +99,10 @@ class KeyInquiry {
                   {key_, scene_.who(slot.owner),
                    slot.key.load() == 0 ? "is not bound: it never was, or it has been invalidated"
                                         : "has been bound anew, as " + hex(slot.key.load())})};
+    }
+    if (slot.kind == memory::KeyKind::indirect && slot.key.load() == 0) {
+      return {say("{} is an indirect key of {} that has no layout yet, or has been invalidated",
+                  {key_, scene_.who(slot.owner)})};
     }
     for (adapter::Adapter& other : scene_.core().adapters()) {
       const KeyEntry* entry = find_key(other, refused_.key);

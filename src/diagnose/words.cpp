@@ -74,6 +74,10 @@ std::string_view operation_name(Opcode opcode) {
     case Opcode::large_send: return "large send";
     case Opcode::atomic_write: return "atomic write";
     case Opcode::flush: return "flush";
+    case Opcode::masked_compare_and_swap: return "masked compare-and-swap";
+    case Opcode::masked_fetch_and_add: return "masked fetch-and-add";
+    case Opcode::change_key: return "UMR";
+    case Opcode::copy: return "memcpy";
     default: return "request";
   }
 }

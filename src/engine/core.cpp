@@ -56,6 +56,7 @@ Result<> Core::start() {
     state.virtual_functions = static_cast<std::uint8_t>(spec.functions() - 1);
     adapters_.emplace_back(site_, state, model::get(state.model), function.name, spec.ports);
     adapters_.back().kernel_index = state.index;
+    adapters_.back().takes_firmware_commands = spec.firmware_commands;
     if (state.is_virtual()) {
       adapters_.back().physical_function = &adapters_[state.physical];
       adapters_[state.physical].virtual_functions.push_back(&adapters_.back());

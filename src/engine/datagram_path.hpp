@@ -90,7 +90,7 @@ template <class Codec, class Code>
   if (!srd::check(mode, peer.connection, receives, peer_keys, burst, origin, plan) ||
       !srd::commit(mode, peer.connection, peer.receiving.state, receives, peer_keys, burst, origin,
                    plan, answer) ||
-      (kind.fetches && !transport::rc::place_response(answer, extents))) [[unlikely]] {
+      (kind.fetches && !transport::rc::place_response(wqe, answer, extents))) [[unlikely]] {
     return false;
   }
   there.annex_of(peer).served.count(opcode, burst.total_length);

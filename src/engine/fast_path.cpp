@@ -130,7 +130,7 @@ template <class Codec, class PeerCodec, class Shape>
   if (!responder.check(receives, burst, plan) ||
       !responder.commit(receives, burst, known.origin, plan, answer) ||
       (kind.fetches && !(rc::check_response(parameters, wqe, answer, 0) &&
-                         rc::place_response(answer, extents)))) [[unlikely]] {
+                         rc::place_response(wqe, answer, extents)))) [[unlikely]] {
     return false;
   }
   note_answered(known, burst, answer, wqe.span, kind.fetches);

@@ -34,7 +34,11 @@ std::optional<std::uint32_t> rank_of(const FlowRule& rule, const FlowFields& fra
 std::uint32_t toeplitz(const adapter::ReceiveHash& hash, ByteView addresses, ByteView ports) {
   std::uint32_t sum = 0;
   std::size_t at = 0;
-  for (const ByteView part : {addresses, ports}) {
+  unsigned omitted = hash.omitted;
+  for (const ByteView part :
+       {addresses.first(addresses.size() / 2), addresses.last(addresses.size() / 2),
+        ports.first(ports.size() / 2), ports.last(ports.size() / 2)}) {
+    if ((std::exchange(omitted, omitted >> 1) & 1) != 0) continue;
     for (const std::byte byte : part) {
       const std::uint64_t window =
           std::uint64_t{load<Be32>(&bytes_in(hash.key)[at]).get()} << 8 | hash.key[at + 4];
@@ -49,7 +53,7 @@ std::uint32_t toeplitz(const adapter::ReceiveHash& hash, ByteView addresses, Byt
 }
 
 /// What is not hashed goes to the first.
-std::uint32_t work_queue_for(const adapter::Spreading& spreading, const wire::IpHeaders& ip) {
+std::uint32_t row_for(const adapter::Spreading& spreading, const wire::IpHeaders& ip) {
   const adapter::ReceiveHash& hash = spreading.hash;
   if (!(ip.version == wire::IpHeaders::Version::v4 ? hash.ipv4 : hash.ipv6)) return spreading.first;
   const bool by_ports = ip.protocol == IPPROTO_TCP ? hash.tcp : hash.udp;
@@ -81,7 +85,8 @@ bool steer_in_port(AdapterState& adapter, PortNumber port, const Frame& frame, b
       // An RSS QP that is not ready refuses the frame itself.
       const bool spreads =
           flow.spreading.count != 0 && adapter.qp(qp).connection.state.load() == QpState::rtr;
-      visit({&adapter, spreads ? work_queue_for(flow.spreading, frame.ip) : qp, port});
+      const auto& rows = adapter.steering.spreading_rows;
+      visit({&adapter, spreads ? rows[row_for(flow.spreading, frame.ip) % rows.size()] : qp, port});
     }
   }
   return best != UINT32_MAX;
@@ -109,6 +114,15 @@ Frame::Frame(ByteView start, const wire::IpHeaders& headers, LinkLayer link_laye
   if (ip.version == wire::IpHeaders::Version::v4) {
     fields.source_ip = load<Be32>(ip.addresses.data()).get();
     fields.destination_ip = load<Be32>(&ip.addresses[4]).get();
+    fields.traffic_class = load<std::uint8_t>(&start[ip.begin + 1]);
+    fields.hop_limit = load<std::uint8_t>(&start[ip.begin + 8]);
+  } else if (ip.version == wire::IpHeaders::Version::v6) {
+    const std::uint32_t first_word = load<Be32>(&start[ip.begin]).get();
+    fields.source_ipv6 = load<Gid>(ip.addresses.data());
+    fields.destination_ipv6 = load<Gid>(&ip.addresses[sizeof(Gid)]);
+    fields.flow_label = first_word & 0xfffff;
+    fields.traffic_class = first_word >> 20 & 0xff;
+    fields.hop_limit = load<std::uint8_t>(&start[ip.begin + 7]);
   }
   if (!ip.ports.empty()) {
     fields.source_port = load<Be16>(ip.ports.data()).get();

@@ -30,7 +30,16 @@ struct AddressRange {
   bool operator==(const AddressRange&) const = default;
 };
 
-enum class KeyKind : std::uint8_t { free, region, window_one, window_two };
+enum class KeyKind : std::uint8_t {
+  free,
+  region,
+  window_one,
+  window_two,
+  /// See indirect_keys.hpp.
+  indirect,
+  /// An lkey of every domain. It reads as zero, and what is written to it is dropped.
+  null,
+};
 
 /// How a region's own addresses are reached.
 enum class Way : std::uint8_t {
@@ -86,7 +95,8 @@ struct alignas(64) KeyEntry {
   /// Where the key's users think that it starts.
   std::uint64_t iova;
   std::uint64_t length;
-  /// Where it starts in its owner, or for a window in its region's iovas.
+  /// Where it starts in its owner, or for a window in its region's iovas. Of an indirect key: its
+  /// own index.
   std::uint64_t address;
   /// Its PageExtents, if it has any: an offset in the owner's shared file. The owner writes them.
   std::atomic<std::uint64_t> extents;
@@ -104,10 +114,44 @@ struct alignas(64) KeyEntry {
 };
 static_assert(sizeof(KeyEntry) == 64);
 
+inline bool is_window(const KeyEntry& entry) {
+  return entry.kind == KeyKind::window_one || entry.kind == KeyKind::window_two;
+}
+
+/// Bytes of another key, which an indirect one stands for.
+struct KeyPart {
+  std::uint64_t address;
+  std::uint32_t length;
+  /// How far `address` moves on with each round.
+  std::uint32_t stride;
+  Lkey key;
+  /// The length of the parts before it.
+  std::uint64_t start = 0;
+};
+
+/// The rest of an indirect key's entry.
+struct KeyLayout {
+  /// Its room in the table's parts.
+  std::uint32_t first;
+  std::uint16_t capacity, count;
+  std::uint32_t rounds;
+  /// Requests may change and invalidate it.
+  std::atomic<bool> changeable;
+  bool peers_invalidate;
+};
+
 /// A key is an index and an 8-bit tag.
 inline constexpr std::uint32_t key_capacity = 1U << 19;
 constexpr std::uint32_t index_of_key(std::uint32_t key) { return (key >> 8) % key_capacity; }
 
-using KeyTable = std::array<KeyEntry, key_capacity>;
+struct KeyTable {
+  std::array<KeyEntry, key_capacity> entries;
+  std::array<KeyLayout, key_capacity> layouts;
+  std::array<KeyPart, key_capacity / 2> parts;
+
+  KeyEntry& operator[](std::size_t index) { return entries[index]; }
+  const KeyEntry& operator[](std::size_t index) const { return entries[index]; }
+  [[nodiscard]] const KeyEntry* data() const { return entries.data(); }
+};
 
 }  // namespace softhca::memory

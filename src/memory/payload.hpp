@@ -18,6 +18,8 @@ struct Extent {
   std::uint32_t length;
   /// Others reach the same bytes by system call, so a write by `direct` must be announced.
   bool exposed;
+  /// Of an indirect key or the null one: it is the target of a copy.
+  bool written;
   /// The rest is unset for bytes that belong to no region.
   Space* space;
   std::uint64_t address;
@@ -26,6 +28,21 @@ struct Extent {
 
 inline Extent extent_of(const void* bytes, std::size_t length) {
   return {.direct = pointer_to(address_of(bytes)), .length = static_cast<std::uint32_t>(length)};
+}
+
+/// Of bytes that the region covers. `space` is its owner's.
+inline Extent extent_in(const KeyEntry& region, Space& space, std::uint64_t iova,
+                        std::uint32_t length) {
+  const std::uint64_t address = region.address + (iova - region.iova);
+  Extent extent{nullptr, length, false, false, &space, address, &region};
+  const Way way = region.way.load();
+  if (way == Way::own_pointer && space.is_own() && region.extent_count.load() == 0) {
+    extent.direct = pointer_to(address);
+    extent.exposed = true;
+  } else if (way == Way::pointer && length <= Space::contiguous_bytes) {
+    extent.direct = space.queue(address);
+  }
+  return extent;
 }
 
 /// `length` bytes of a list of extents, from `offset` on. It owns nothing.

@@ -2,6 +2,9 @@
 
 #include <span>
 
+#include "base/placement.hpp"
+#include "memory/indirect_keys.hpp"
+
 namespace softhca::memory {
 namespace {
 
@@ -47,8 +50,24 @@ void follow(Piece& piece, const PageExtent& pages, Way way) {
   }
 }
 
+/// The null key's bytes. Nobody writes the first, and nobody reads the second.
+SOFTHCA_BULKY constinit std::array<std::byte, 32 * std::size_t{1024}> zeroes{}, sink{};
+
+// NOLINTNEXTLINE(misc-no-recursion): a run lies in a region.
+[[gnu::noinline]] Piece piece_without_pages(const Extent& extent, std::size_t start) {
+  Run run{extent.region, extent.address + start, extent.length - start};
+  if (run.key->kind == KeyKind::indirect) run = first_run(*run.key, run.iova);
+  const auto length = static_cast<std::uint32_t>(std::min(run.length, extent.length - start));
+  if (run.key->kind == KeyKind::region) {
+    return piece_of(extent_in(*run.key, *extent.space, run.iova, length), 0);
+  }
+  return {.length = std::min<std::size_t>(length, sink.size()),
+          .pointer = extent.written ? sink.data() : zeroes.data()};
+}
+
 }  // namespace
 
+// NOLINTNEXTLINE(misc-no-recursion)
 Piece piece_of(const Extent& extent, std::size_t start) {
   Piece piece{.length = extent.length - start,
               .space = extent.space,
@@ -58,6 +77,9 @@ Piece piece_of(const Extent& extent, std::size_t start) {
   if (extent.region == nullptr) return piece;
 
   const KeyEntry& region = *extent.region;
+  if (region.kind >= KeyKind::indirect) [[unlikely]] {
+    return piece_without_pages(extent, start);
+  }
   const Way way = region.way.load();
   if (way == Way::pointer) {
     piece.length = std::min<std::size_t>(piece.length, Space::contiguous_bytes);

@@ -1,20 +1,20 @@
 // The rarer uses of keys: refusals, windows and atomics.
 #include "memory/reach.hpp"
 
+#include "base/big_endian.hpp"
 #include "memory/bus_errors.hpp"
 #include "memory/piece.hpp"
 
 namespace softhca::memory {
 namespace {
 
-bool is_window(const KeyEntry& entry) {
-  return entry.kind == KeyKind::window_one || entry.kind == KeyKind::window_two;
-}
-
 std::optional<KeyFault> fault_in(const KeyEntry* entry, const Bearer& bearer, Access wanted,
                                  std::uint64_t address, std::uint32_t length) {
   if (entry == nullptr || (is_window(*entry) && bearer.use != KeyUse::remote)) {
     return KeyFault::unknown;
+  }
+  if (entry->kind == KeyKind::null) {
+    return bearer.use == KeyUse::remote ? std::optional(KeyFault::unknown) : std::nullopt;
   }
   if (entry->domain != bearer.domain) return KeyFault::other_domain;
   if (entry->kind == KeyKind::window_two && entry->qp != bearer.qp) return KeyFault::other_qp;
@@ -60,6 +60,60 @@ Result<> check_word(Reached reached, const Extent& word) {
   return refuse(reasons::MemoryUnreachable{KeyUse::remote, word.address});
 }
 
+/// Gives the word's former value. `in_place` is the processor's way to do what `next` says.
+template <class Word>
+Result<std::uint64_t> change_word(const Extent& word, auto next, auto in_place) {
+  if (!word.space->place_waiting()) return refuse(reasons::Busy{});
+  Piece piece = piece_of(word, 0);
+  SOFTHCA_TRY(check_word(piece.state, word));
+  Word original = 0;
+  if (piece.pointer != nullptr && address_of(piece.pointer) % sizeof original == 0) {
+    // The processor's own atomic needs no more protection than a write.
+    const Transfer transfer(piece, sizeof original, Transfer::Kind::write);
+    if (!transfer) return refuse(reasons::Busy{});
+    const bool done = touch(piece.may_fault, [&] {
+      original = in_place(std::atomic_ref(*reinterpret_cast<Word*>(piece.pointer)));
+    });
+    if (done) return original;
+  }
+
+  const Transfer transfer(piece, sizeof original, Transfer::Kind::atomic);
+  if (!transfer) return refuse(reasons::Busy{});
+  SOFTHCA_TRY(check_word(piece.move(Direction::read, 0,
+                                    {pointer_to(address_of(&original)), sizeof original}, transfer),
+                         word));
+  const Word value = next(original);
+  if (value == original) return original;
+  SOFTHCA_TRY(check_word(
+      piece.move(Direction::write, 0, {pointer_to(address_of(&value)), sizeof value}, transfer),
+      word));
+  return original;
+}
+
+template <class Word>
+Result<std::uint64_t> change_masked(const Extent& word, const AtomicOperation& operation,
+                                    const Payload& masks) {
+  std::array<BigEndian<Word>, 2> given{};
+  const Extent copied = extent_of(given.data(), sizeof given);
+  copy(payload_of(copied), masks);
+  const auto next = [&](std::uint64_t original) {
+    const std::uint64_t operand = operation.swap_or_add;
+    const std::uint64_t mask = given[0].get();
+    if (!operation.compares) {
+      return static_cast<Word>(((original & ~mask) + (operand & ~mask)) ^
+                               ((original ^ operand) & mask));
+    }
+    const bool equal = static_cast<Word>((original ^ operation.compare) & given[1].get()) == 0;
+    return static_cast<Word>(equal ? (original & ~mask) | (operand & mask) : original);
+  };
+  return change_word<Word>(word, next, [&](std::atomic_ref<Word> value) {
+    Word original = value.load();
+    while (!value.compare_exchange_weak(original, next(original))) {
+    }
+    return original;
+  });
+}
+
 }  // namespace
 
 const KeyEntry* Reach::find(const Bearer& bearer, std::uint32_t key) {
@@ -70,7 +124,8 @@ const KeyEntry* Reach::find(const Bearer& bearer, std::uint32_t key) {
 
 [[gnu::cold, gnu::noinline]] bool Reach::is_only_local(std::uint32_t key) {
   const KeyEntry* entry = find(key);
-  return executor_.commons.remote_key_mask != 0 && entry != nullptr && !is_window(*entry);
+  return executor_.commons.remote_key_mask != 0 && entry != nullptr &&
+         entry->kind == KeyKind::region;
 }
 
 [[gnu::noinline]] Result<> Reach::resolve_window_or_refuse(const Bearer& bearer, std::uint32_t key,
@@ -89,43 +144,40 @@ const KeyEntry* Reach::find(const Bearer& bearer, std::uint32_t key) {
     }
   }
   if (fault) return refuse(reasons::KeyRefused{bearer.use, *fault, wanted, key, address, length});
+  if (entry->kind == KeyKind::indirect) {
+    return resolve_indirect(*entry, bearer.use, wanted, address, length, extent);
+  }
+  if (entry->kind == KeyKind::null) {
+    extent = {nullptr, length, false, wanted != Access::none, nullptr, address, entry};
+    return {};
+  }
   if (locate(*region, iova, length, extent)) return {};
   // This process has no descriptor left for the owner's memory, so the fabric's owner must do it.
   return refuse(reasons::Busy{});
 }
 
 Result<std::uint64_t> Reach::apply(const Extent& word, const AtomicOperation& operation) {
-  if (!word.space->place_waiting()) return refuse(reasons::Busy{});
-  Piece piece = piece_of(word, 0);
-  SOFTHCA_TRY(check_word(piece.state, word));
-  std::uint64_t original = operation.compare;
-  if (piece.pointer != nullptr && address_of(piece.pointer) % sizeof original == 0) {
-    // The processor's own atomic needs no more protection than a write.
-    const Transfer transfer(piece, sizeof original, Transfer::Kind::write);
-    if (!transfer) return refuse(reasons::Busy{});
-    const bool done = touch(piece.may_fault, [&] {
-      const std::atomic_ref value(*reinterpret_cast<std::uint64_t*>(piece.pointer));
-      if (operation.compares) {
+  using Word = std::uint64_t;
+  return change_word<Word>(
+      word,
+      [&](Word original) {
+        if (!operation.compares) return original + operation.swap_or_add;
+        return original == operation.compare ? operation.swap_or_add : original;
+      },
+      [&](std::atomic_ref<Word> value) {
+        if (!operation.compares) return value.fetch_add(operation.swap_or_add);
+        Word original = operation.compare;
         value.compare_exchange_strong(original, operation.swap_or_add);
-      } else {
-        original = value.fetch_add(operation.swap_or_add);
-      }
-    });
-    if (done) return original;
-  }
+        return original;
+      });
+}
 
-  const Transfer transfer(piece, sizeof original, Transfer::Kind::atomic);
-  if (!transfer) return refuse(reasons::Busy{});
-  SOFTHCA_TRY(check_word(piece.move(Direction::read, 0,
-                                    {pointer_to(address_of(&original)), sizeof original}, transfer),
-                         word));
-  const std::uint64_t value =
-      operation.compares ? operation.swap_or_add : original + operation.swap_or_add;
-  if (value == original || (operation.compares && original != operation.compare)) return original;
-  SOFTHCA_TRY(check_word(
-      piece.move(Direction::write, 0, {pointer_to(address_of(&value)), sizeof value}, transfer),
-      word));
-  return original;
+[[gnu::noinline]] Result<std::uint64_t> Reach::apply(const Extent& word,
+                                                     const AtomicOperation& operation,
+                                                     const Payload& masks) {
+  return word.length == sizeof(std::uint32_t)
+             ? change_masked<std::uint32_t>(word, operation, masks)
+             : change_masked<std::uint64_t>(word, operation, masks);
 }
 
 [[gnu::noinline]] Result<> Reach::replace(const Extent& word, std::uint64_t value) {
@@ -158,7 +210,7 @@ void unbind(KeyTable& keys, KeyEntry& window) {
 /// The window keeps its region until nobody uses it, so that a repeated call waits again.
 Result<> Reach::revoke(KeyEntry& window) {
   window.key.store(0);
-  if (window.link.load() == 0) return {};
+  if (window.link.load() == 0 && window.kind != KeyKind::indirect) return {};
   const auto index = static_cast<std::uint32_t>(&window - keys_.data());
   const Grace grace(executor_.commons.processes, executor_.commons.leases,
                     claim_on_key(adapter_, index << 8), executor_.lease.slot());
@@ -200,18 +252,26 @@ Result<> Reach::bind_window(const Bearer& bearer, WindowBind bind) {
     return refuse(reasons::WindowRefused{
         remote ? Opcode::send_with_invalidate : Opcode::local_invalidate, fault, raw(key)});
   };
+  const std::uint32_t index = index_of_key(raw(key));
+  const auto can_be_invalidated = [&](const KeyEntry& entry) {
+    if (entry.kind != KeyKind::indirect) return entry.kind == KeyKind::window_two;
+    const KeyLayout& layout = keys_.layouts[index];
+    return remote ? layout.peers_invalidate : layout.changeable.load();
+  };
   KeyEntry* window = find(raw(key));
   if (window == nullptr) {
     // Both ends may close a window: the second finds it free, which is no error.
     executor_.lease.claim(claim_on_key(adapter_, raw(key)));
-    KeyEntry& entry = keys_[index_of_key(raw(key))];
-    const bool free = entry.kind == KeyKind::window_two && entry.key.load() == 0;
+    KeyEntry& entry = keys_[index];
+    const bool free = can_be_invalidated(entry) && entry.key.load() == 0;
     if (free && entry.domain == bearer.domain) return revoke(entry);
     return refuse_invalidate(WindowFault::unknown_window);
   }
-  if (window->kind != KeyKind::window_two) return refuse_invalidate(WindowFault::wrong_type);
+  if (!can_be_invalidated(*window)) return refuse_invalidate(WindowFault::wrong_type);
   if (window->domain != bearer.domain) return refuse_invalidate(WindowFault::other_domain);
-  if (remote && window->qp != bearer.qp) return refuse_invalidate(WindowFault::other_qp);
+  if (remote && is_window(*window) && window->qp != bearer.qp) {
+    return refuse_invalidate(WindowFault::other_qp);
+  }
   return revoke(*window);
 }
 

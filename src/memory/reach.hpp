@@ -6,6 +6,7 @@
 #include "base/result.hpp"
 #include "base/shared_lock.hpp"
 #include "memory/commons.hpp"
+#include "memory/indirect_keys.hpp"
 #include "memory/payload.hpp"
 #include "memory/spaces.hpp"
 
@@ -108,6 +109,10 @@ class Reach {
 
   /// The word's former value. Refuses with Busy or MemoryUnreachable.
   Result<std::uint64_t> apply(const Extent& word, const AtomicOperation& operation);
+  /// The same for a word of 4 or 8 bytes, with two big-endian masks of that size: the bits that are
+  /// swapped, or from which an addition carries nothing on; and the bits that are compared.
+  Result<std::uint64_t> apply(const Extent& word, const AtomicOperation& operation,
+                              const Payload& masks);
 
   /// Replaces the word in one piece. Refuses as `apply` does.
   Result<> replace(const Extent& word, std::uint64_t value);
@@ -118,27 +123,27 @@ class Reach {
   bool is_only_local(std::uint32_t key);
   [[nodiscard]] Chance chance() const { return executor_.commons.placement; }
 
-  /// Both refuse with Busy while an access through the window is under way: repeat the call.
+  /// These refuse with Busy while an access through the key is under way: repeat the call.
   Result<> bind_window(const Bearer& bearer, WindowBind bind);
   Result<> invalidate_window(const Bearer& bearer, Rkey key);
+  Result<> change_key(const Bearer& bearer, const KeyChange& change,
+                      std::span<const Segment> segments);
 
   /// False if the region's process is out of reach.
   bool locate(const KeyEntry& region, std::uint64_t iova, std::uint32_t length, Extent& extent) {
-    const std::uint64_t address = region.address + (iova - region.iova);
     Space* space = executor_.spaces.find(region.owner);
     if (space == nullptr) return false;
-    extent = {nullptr, length, false, space, address, &region};
-    const Way way = region.way.load();
-    if (way == Way::own_pointer && space->is_own() && region.extent_count.load() == 0) {
-      extent.direct = pointer_to(address);
-      extent.exposed = true;
-    } else if (way == Way::pointer && length <= Space::contiguous_bytes) {
-      extent.direct = space->queue(address);
-    }
+    extent = extent_in(region, *space, iova, length);
     return true;
   }
 
  private:
+  struct PartsCheck {
+    KeyUse use;
+    Access wanted;
+    std::uint32_t parts = 0;
+  };
+
   KeyEntry* find(std::uint32_t key) {
     KeyEntry& entry = keys_[index_of_key(key)];
     // A dead key is not claimed, or whoever waits for its users would wait for this one too.
@@ -149,6 +154,10 @@ class Reach {
 
   Result<> resolve_window_or_refuse(const Bearer& bearer, std::uint32_t key, Access wanted,
                                     std::uint64_t address, std::uint32_t length, Extent& extent);
+  Result<> resolve_indirect(const KeyEntry& indirect, KeyUse use, Access wanted,
+                            std::uint64_t address, std::uint32_t length, Extent& extent);
+  Result<> check_parts(const KeyEntry& indirect, AddressRange bytes, PartsCheck& check,
+                       unsigned depth);
   const KeyEntry* find(const Bearer& bearer, std::uint32_t key);
   Result<> revoke(KeyEntry& window);
 

@@ -16,6 +16,8 @@ namespace softhca::preload {
 enum class FileKind : std::uint8_t {
   uverbs,
   async_events,
+  /// Those of a model's own methods.
+  model_events,
   completion_channel,
   rdma_cm,
   umad,
@@ -31,6 +33,7 @@ struct OpenFile {
   bool inherited = false;
   /// The N of the device's name.
   std::uint32_t adapter = 0;
+  /// Or the size of each of the `model_events`.
   std::uint32_t channel = 0;
   /// Of a completion channel: the uverbs file that made it.
   control::FileId context{};

@@ -36,8 +36,10 @@ constexpr std::size_t max_channel_writers = 64;
 constinit ProcessMutex command_mutex;
 
 Result<Message> checked(Result<Message> reply) {
-  if (reply && reply->header.error != 0) return refuse(reasons::SystemError{reply->header.error});
-  return reply;
+  if (!reply || reply->header.error == 0) return reply;
+  // Only a model's own methods are told why.
+  if (reply->body.size() == sizeof(Reason)) return refuse(load<Reason>(reply->body.data()));
+  return refuse(reasons::SystemError{reply->header.error});
 }
 
 Message request_to_attach(const control::Attachment& attachment) {
@@ -213,7 +215,7 @@ void Session::follow_pages(Holding& holding, const std::vector<memory::Area>& ar
 }
 
 void Session::release(const Holding& holding) {
-  for (const auto& held : holding.queues) queue_pages_->release(held, holding.replaced);
+  for (const auto& held : holding.queues) queue_pages_->release(held, holding.keeps_contents);
   if (holding.region != nullptr) registered_pages_->remove(*holding.region);
   for (const memory::FileId file : holding.files) file_shares_.release(file);
   if (holding.object != nullptr) inheritance::remove(holding.object);

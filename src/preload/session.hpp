@@ -29,8 +29,12 @@ struct Holder {
 /// What this process keeps for one.
 struct Holding {
   std::vector<memory::QueuePages::Held> queues;
-  /// The provider has still to read the ring that a resize has replaced.
-  bool replaced = false;
+  /// The provider has still to read a ring that a resize has replaced, and a program its own.
+  bool keeps_contents = false;
+  /// See MethodNeeds::memory.
+  memory::AddressRange named_memory;
+  /// Of the device's memory, through which its region reaches it.
+  Mapping view;
   memory::KeyEntry* region = nullptr;
   /// Linux would have pinned the region's pages for reading only.
   bool read_only = false;

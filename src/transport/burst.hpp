@@ -28,7 +28,7 @@ struct OpcodeTraits {
 };
 
 inline constexpr auto opcode_traits = [] {
-  std::array<OpcodeTraits, raw(Opcode::flush) + 1> table{};
+  std::array<OpcodeTraits, raw(Opcode::copy) + 1> table{};
   const OpcodeTraits send{
       .sends = true, .consumes_receive = true, .on_uc = true, .on_datagram = true};
   const OpcodeTraits atomic{.fetches = true, .needs = Access::remote_atomic};
@@ -47,13 +47,24 @@ inline constexpr auto opcode_traits = [] {
   table[raw(Opcode::no_op)] = {.on_uc = true, .on_datagram = true};
   table[raw(Opcode::atomic_write)] = {.fetches = true, .needs = Access::remote_write};
   table[raw(Opcode::flush)] = {.fetches = true};
+  table[raw(Opcode::masked_compare_and_swap)] = atomic;
+  table[raw(Opcode::masked_fetch_and_add)] = atomic;
   return table;
 }();
 
 constexpr const OpcodeTraits& traits(Opcode opcode) { return opcode_traits[raw(opcode)]; }
 constexpr bool is_atomic(Opcode opcode) { return traits(opcode).needs == Access::remote_atomic; }
 /// These are answered by a read response without data.
-constexpr bool is_placement(Opcode opcode) { return opcode >= Opcode::atomic_write; }
+constexpr bool is_placement(Opcode opcode) {
+  return opcode == Opcode::atomic_write || opcode == Opcode::flush;
+}
+/// Its burst's payload is its two masks, big-endian, each as long as its word.
+constexpr bool is_masked(Opcode opcode) {
+  return opcode == Opcode::masked_compare_and_swap || opcode == Opcode::masked_fetch_and_add;
+}
+constexpr bool compares(Opcode opcode) {
+  return opcode == Opcode::compare_and_swap || opcode == Opcode::masked_compare_and_swap;
+}
 
 constexpr bool allowed_on(QpType type, Opcode opcode) {
   if (type == QpType::srd) return opcode <= Opcode::read;
@@ -124,9 +135,6 @@ struct Answer {
   std::uint64_t original;
   memory::Payload payload;
 
-  [[nodiscard]] std::uint32_t data_length() const {
-    return kind == Kind::atomic_data ? sizeof original : payload.length;
-  }
   /// A NAK or an ACK in its place.
   [[nodiscard]] Answer without_data(Kind other, Psn at) const {
     return {other, migrated, true, true, false, rnr_timer, at, 1, mtu, msn};

@@ -14,7 +14,7 @@ struct Meaning {
   bool last;
 };
 
-constexpr std::array<Meaning, 19> requests{{
+constexpr std::array<Meaning, 21> requests{{
     {Operation::send_first, Opcode::send, true, false},
     {Operation::send_middle, Opcode::send, false, false},
     {Operation::send_last, Opcode::send, false, true},
@@ -34,10 +34,12 @@ constexpr std::array<Meaning, 19> requests{{
     {Operation::fetch_and_add, Opcode::fetch_and_add, true, true},
     {Operation::flush, Opcode::flush, true, true},
     {Operation::atomic_write, Opcode::atomic_write, true, true},
+    {Operation::masked_compare_and_swap, Opcode::masked_compare_and_swap, true, true},
+    {Operation::masked_fetch_and_add, Opcode::masked_fetch_and_add, true, true},
 }};
 
 constexpr auto meanings = [] {
-  std::array<Meaning, raw(Operation::atomic_write) + 1> table{};
+  std::array<Meaning, raw(Operation::masked_fetch_and_add) + 1> table{};
   for (const Meaning& row : requests) table[raw(row.operation)] = row;
   return table;
 }();
@@ -116,7 +118,7 @@ wire::Packet packet_of(const Burst& burst, const Addressing& addressing) {
   packet.rkey = burst.rkey;
   if (is_atomic(burst.opcode)) {
     packet.swap_or_add = burst.atomic.swap_or_add;
-    if (burst.opcode == Opcode::compare_and_swap) packet.compare = burst.atomic.compare;
+    if (compares(burst.opcode)) packet.compare = burst.atomic.compare;
   } else if (burst.opcode == Opcode::atomic_write) {
     packet.length = sizeof packet.swap_or_add;
     packet.swap_or_add = burst.atomic.swap_or_add;
@@ -154,26 +156,25 @@ wire::Packet packet_of(const Answer& answer, const Addressing& addressing) {
 Burst burst_of(const wire::Packet& packet, const memory::Extent& payload, std::uint32_t mtu) {
   const Meaning& meaning = meanings[raw(packet.operation)];
   const bool fills_mtu = !meaning.last || payload.length > mtu;
-  return {
-      .opcode = meaning.opcode,
-      .first = meaning.first,
-      .last = meaning.last,
-      .solicited = packet.solicited,
-      .wants_ack = packet.wants_ack,
-      .migrated = packet.migrated,
-      .psn = packet.psn,
-      .packets = 1,
-      .mtu = fills_mtu ? payload.length : mtu,
-      .immediate = packet.immediate,
-      .address = packet.address,
-      .rkey = packet.rkey,
-      .total_length = is_placement(meaning.opcode) ? 0 : packet.length,
-      .atomic = {meaning.opcode == Opcode::compare_and_swap, packet.compare, packet.swap_or_add},
-      .flush = {static_cast<Access>(packet.flush << placement_shift) & any_placement,
-                (packet.flush & whole_region) != 0, packet.length},
-      .srq = packet.srq,
-      .qkey = packet.qkey,
-      .payload = memory::payload_of(payload)};
+  return {.opcode = meaning.opcode,
+          .first = meaning.first,
+          .last = meaning.last,
+          .solicited = packet.solicited,
+          .wants_ack = packet.wants_ack,
+          .migrated = packet.migrated,
+          .psn = packet.psn,
+          .packets = 1,
+          .mtu = fills_mtu ? payload.length : mtu,
+          .immediate = packet.immediate,
+          .address = packet.address,
+          .rkey = packet.rkey,
+          .total_length = is_placement(meaning.opcode) ? 0 : packet.length,
+          .atomic = {compares(meaning.opcode), packet.compare, packet.swap_or_add},
+          .flush = {static_cast<Access>(packet.flush << placement_shift) & any_placement,
+                    (packet.flush & whole_region) != 0, packet.length},
+          .srq = packet.srq,
+          .qkey = packet.qkey,
+          .payload = memory::payload_of(payload)};
 }
 
 Answer answer_of(const wire::Packet& packet, const memory::Extent& payload, std::uint32_t mtu) {

@@ -65,7 +65,24 @@ Result<> Requester::check_next() const {
   if (wqe_.opcode == Opcode::local_invalidate) {
     return reach_.invalidate_window(bearer, Rkey{wqe_.immediate});
   }
-  return {};
+  if (wqe_.opcode == Opcode::change_key) {
+    return reach_.change_key(bearer, wqe_.target.key_change, wqe_.sges.view());
+  }
+  return wqe_.opcode == Opcode::copy ? copy_locally() : Result<>{};
+}
+
+Result<> Requester::copy_locally() {
+  const auto length = static_cast<std::uint32_t>(wqe_.sges.length);
+  memory::Extent target;
+  SOFTHCA_TRY(gather(parameters_, wqe_, reach_, 0, length, extents_.data()));
+  SOFTHCA_TRY(reach_.resolve(parameters_.as_requester(), raw(wqe_.rkey), Access::local_write,
+                             raw(wqe_.remote_address), length, target));
+  const memory::Copied copied = memory::copy(payload_of(target), {extents_.data(), 0, length});
+  if (copied == memory::Copied::yes) return {};
+  if (copied == memory::Copied::busy) return refuse(reasons::Busy{});
+  return refuse(reasons::MemoryUnreachable{KeyUse::request, copied == memory::Copied::bad_source
+                                                                ? extents_[0].address
+                                                                : target.address});
 }
 
 void Requester::advance(std::uint32_t psns) {

@@ -99,7 +99,8 @@ inline Result<> check_wqe(QpType type, const Parameters& parameters, const SendW
   if (length > limit) [[unlikely]] {
     return refuse(reasons::BadMessageLength{length, limit});
   }
-  if (is_atomic(wqe.opcode) && length != sizeof(std::uint64_t)) {
+  if (is_atomic(wqe.opcode) && length != sizeof(std::uint64_t) &&
+      !(is_masked(wqe.opcode) && length == sizeof(std::uint32_t))) {
     return refuse(reasons::BadMessageLength{length, sizeof(std::uint64_t)});
   }
   return {};
@@ -233,6 +234,7 @@ class Requester {
   bool load(std::uint32_t index);
   [[nodiscard]] Result<> check_next() const;
   Result<> execute_locally();
+  Result<> copy_locally();
   bool complete(Status status);
   void flush();
 

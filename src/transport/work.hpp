@@ -83,10 +83,13 @@ struct SendWqe {
   /// In host order; or the key to invalidate.
   std::uint32_t immediate;
   Srqn srq;
+  /// Or where a copy goes, with an lkey.
   RemoteAddress remote_address;
   Rkey rkey;
   /// An atomic write's value is `swap_or_add`; it has no segments.
   memory::AtomicOperation atomic;
+  /// Of a masked atomic, as its burst carries them. Its word is as long as its segments.
+  std::array<std::byte, 2 * sizeof(std::uint64_t)> masks;
   memory::Flush flush;
   memory::WindowBind bind;
   /// A large send repeats this header before each `large_send_size` bytes.
@@ -101,6 +104,7 @@ struct SendWqe {
     DatagramTarget datagram;
     /// Or until a connected QP's inline data does, which its queue holds in another order.
     std::array<std::byte, 256> inline_copy;
+    memory::KeyChange key_change;
   } target;
   SgeList sges;
   wire::PackedHeaders headers;

@@ -62,6 +62,8 @@ constexpr unsigned parts_of(Operation operation) {
     case atomic_acknowledge: return bth | aeth | atomic_ack_eth;
     case compare_and_swap:
     case fetch_and_add: return bth | atomic_eth;
+    case masked_compare_and_swap:
+    case masked_fetch_and_add: return bth | atomic_eth | payload;
     case flush: return bth | feth | reth;
     case atomic_write: return bth | reth | written_word;
   }

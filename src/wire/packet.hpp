@@ -42,6 +42,9 @@ enum class Operation : std::uint8_t {
   send_only_with_invalidate,
   flush = 0x1c,
   atomic_write,
+  /// Ours: the vendor's format is not public. The payload is the two masks.
+  masked_compare_and_swap,
+  masked_fetch_and_add,
 };
 
 constexpr bool is_response(Operation operation) {

@@ -1,5 +1,6 @@
 #include "abi/uverbs/attributes.hpp"
 
+#include <linux/if_ether.h>
 #include <netinet/in.h>
 #include <rdma/ib_user_ioctl_verbs.h>
 
@@ -38,12 +39,24 @@ ib_uverbs_qp_dest destination_for(const Address& address) {
 // Bits of ibv_odp_transport_cap_bits, which older kernel headers lack.
 constexpr std::uint32_t paged_messages = 0b10'0011;
 constexpr std::uint32_t paged_writes = 0b100;
-constexpr std::uint32_t paged_everything = 0xff;
-/// Explicit and implicit regions; then RC, UC and UD.
-constexpr ib_uverbs_odp_caps paging_capabilities{
-    0b11, {paged_everything, paged_messages | paged_writes, paged_messages}};
+constexpr std::uint32_t paged_reliable = 0b11'1111;
+constexpr std::uint32_t paged_placement = 0b1100'0000;
 
-enum class Specification : std::uint32_t { ethernet = 0x20, ipv4 = 0x30, tcp = 0x40, udp = 0x41 };
+/// Explicit and implicit regions; then RC, UC and UD.
+ib_uverbs_odp_caps paging_capabilities(const adapter::Limits& limits) {
+  if (!limits.on_demand_paging) return {};
+  return {0b11,
+          {paged_reliable | (limits.placement ? paged_placement : 0), paged_messages | paged_writes,
+           paged_messages}};
+}
+
+enum class Specification : std::uint32_t {
+  ethernet = 0x20,
+  ipv4 = 0x30,
+  ipv6 = 0x31,
+  tcp = 0x40,
+  udp = 0x41
+};
 
 void take(FlowFields& fields, const ib_uverbs_flow_eth_filter& in) {
   std::ranges::copy(in.dst_mac, fields.destination_mac.begin());
@@ -54,12 +67,25 @@ void take(FlowFields& fields, const ib_uverbs_flow_eth_filter& in) {
 
 /// The part of an IPv4 filter that the adapter can match.
 struct Ipv4Filter {
-  Be32 source, destination;
+  std::array<std::byte, 4> source, destination;
+  std::uint8_t protocol, type_of_service, time_to_live;
 };
 
 void take(FlowFields& fields, const Ipv4Filter& in) {
-  fields.source_ip = in.source.get();
-  fields.destination_ip = in.destination.get();
+  fields.source_ip = load<Be32>(in.source.data()).get();
+  fields.destination_ip = load<Be32>(in.destination.data()).get();
+  fields.ip_protocol |= in.protocol;
+  fields.traffic_class = in.type_of_service;
+  fields.hop_limit = in.time_to_live;
+}
+
+void take(FlowFields& fields, const ib_uverbs_flow_ipv6_filter& in) {
+  std::ranges::copy(in.src_ip, fields.source_ipv6.bytes.begin());
+  std::ranges::copy(in.dst_ip, fields.destination_ipv6.bytes.begin());
+  fields.flow_label = to_big_endian(in.flow_label);
+  fields.ip_protocol |= in.next_hdr;
+  fields.traffic_class = in.traffic_class;
+  fields.hop_limit = in.hop_limit;
 }
 
 void take(FlowFields& fields, const ib_uverbs_flow_tcp_udp_filter& in) {
@@ -83,7 +109,14 @@ Result<> take_filters(FlowRule& rule, ByteView filters) {
 Result<> take_specification(FlowRule& rule, Specification type, ByteView filters) {
   switch (type) {
     case Specification::ethernet: return take_filters<ib_uverbs_flow_eth_filter>(rule, filters);
-    case Specification::ipv4: return take_filters<Ipv4Filter>(rule, filters);
+    case Specification::ipv4: {
+      const auto mask = load_prefix<Ipv4Filter>(filters.subspan(filters.size() / 2));
+      rule.extended |= (mask.protocol | mask.type_of_service | mask.time_to_live) != 0;
+      return take_filters<Ipv4Filter>(rule, filters);
+    }
+    case Specification::ipv6:
+      rule.extended = true;
+      return take_filters<ib_uverbs_flow_ipv6_filter>(rule, filters);
     case Specification::tcp:
     case Specification::udp:
       rule.value.ip_protocol = type == Specification::tcp ? IPPROTO_TCP : IPPROTO_UDP;
@@ -164,6 +197,7 @@ Result<FlowRule> rule_in(const ib_uverbs_flow_attr& attributes, ByteView specifi
   SOFTHCA_TRY(at_most(Quantity::flow_rule, attributes.priority, lowest_priority));
   FlowRule rule{static_cast<FlowKind>(attributes.type), attributes.port, attributes.priority,
                 attributes.flags != 0};
+  std::uint16_t ether_type = 0;
   for (unsigned i = 0; i < attributes.num_of_specs; ++i) {
     const auto header = load_prefix<ib_uverbs_flow_spec_hdr>(specifications);
     if (header.size < sizeof header || header.size > specifications.size()) {
@@ -172,6 +206,13 @@ Result<FlowRule> rule_in(const ib_uverbs_flow_attr& attributes, ByteView specifi
     SOFTHCA_TRY(take_specification(rule, Specification{header.type},
                                    specifications.first(header.size).subspan(sizeof header)));
     specifications = specifications.subspan(header.size);
+    if (Specification{header.type} == Specification::ipv4) ether_type = ETH_P_IP;
+    if (Specification{header.type} == Specification::ipv6) ether_type = ETH_P_IPV6;
+  }
+  // An IP specification matches only its own version.
+  if (ether_type != 0 && rule.mask.ether_type == 0) {
+    rule.value.ether_type = ether_type;
+    rule.mask.ether_type = UINT16_MAX;
   }
   return rule;
 }
@@ -253,14 +294,17 @@ ib_uverbs_ex_query_device_resp response_for(adapter::Adapter& adapter) {
                    .max_pkeys = static_cast<std::uint16_t>(adapter.ports().front().pkeys().size()),
                    .local_ca_ack_delay = limits.ack_delay,
                    .phys_port_cnt = adapter.state().port_count},
-          .odp_caps = limits.on_demand_paging ? paging_capabilities : ib_uverbs_odp_caps{},
+          .odp_caps = paging_capabilities(limits),
           .timestamp_mask = limits.timestamps ? (1ULL << 48) - 1 : 0,
           .hca_core_clock = limits.timestamps ? clock_khz : 0,
           .device_cap_flags_ex = identity.capabilities,
           .rss_caps = {work_queues != 0 ? 1U << raw(QpType::raw_packet) : 0, work_queues,
                        limits.indirection_entries},
           .max_wq_type_rq = work_queues,
-          .cq_moderation_caps = {moderation, moderation}};
+          .cq_moderation_caps = {moderation, moderation},
+          .max_dm_size = limits.device_memory,
+          .xrc_odp_caps =
+              limits.on_demand_paging && limits.has(QpType::xrc_target) ? paged_reliable : 0};
 }
 
 ib_uverbs_query_port_resp response_for(const adapter::Port& port, const adapter::Limits& limits) {

@@ -3,7 +3,7 @@
 #include <rdma/ib_user_verbs.h>
 
 #include "abi/uverbs/attributes.hpp"
-#include "abi/uverbs/requests.hpp"
+#include "abi/uverbs/fields.hpp"
 
 namespace softhca::uverbs {
 namespace {
@@ -37,15 +37,6 @@ Result<> check_size(std::size_t given, std::size_t needed) {
       reasons::ShortCommand{static_cast<std::uint32_t>(given), static_cast<std::uint32_t>(needed)});
 }
 
-Result<Access> access_of(std::uint32_t flags) {
-  constexpr std::uint32_t hints =
-      IB_UVERBS_ACCESS_HUGETLB | 0x3ffU * IB_UVERBS_ACCESS_OPTIONAL_FIRST;
-  if ((flags & ~hints) >= 2U * raw(Access::flush_persistent)) {
-    return refuse(reasons::InvalidValue{Quantity::access_flags, flags});
-  }
-  return static_cast<Access>(flags & ~hints);
-}
-
 // One function for each struct that says more than a handle.
 
 Result<Request> parse(const ib_uverbs_query_port& in) { return QueryPort{in.port_num}; }
@@ -66,7 +57,7 @@ Result<Request> parse(const ib_uverbs_open_xrcd& in) {
 }
 
 Result<Request> parse(const ib_uverbs_reg_mr& in) {
-  SOFTHCA_LET(access, access_of(in.access_flags));
+  SOFTHCA_LET(access, access_in(in.access_flags));
   return RegisterRegion{Handle{in.pd_handle}, {in.start, in.length, in.hca_va}, access};
 }
 
@@ -79,7 +70,7 @@ Result<Request> parse(const ib_uverbs_rereg_mr& in) {
   if ((in.flags & change_translation) != 0) change.translation = {in.start, in.length, in.hca_va};
   if ((in.flags & change_domain) != 0) change.domain = Handle{in.pd_handle};
   if ((in.flags & change_access) != 0) {
-    SOFTHCA_LET(access, access_of(in.access_flags));
+    SOFTHCA_LET(access, access_in(in.access_flags));
     change.access = access;
   }
   return change;
@@ -409,6 +400,21 @@ Result<Request> decode_extended_fields(std::uint32_t code, ByteView core, std::s
 }
 
 }  // namespace
+
+Result<Access> access_in(std::uint32_t flags) {
+  constexpr std::uint32_t hints =
+      IB_UVERBS_ACCESS_HUGETLB | 0x3ffU * IB_UVERBS_ACCESS_OPTIONAL_FIRST;
+  if ((flags & ~hints) >= 2U * raw(Access::flush_persistent)) {
+    return refuse(reasons::InvalidValue{Quantity::access_flags, flags});
+  }
+  const bool relaxed = (flags & IB_UVERBS_ACCESS_RELAXED_ORDERING) != 0;
+  return static_cast<Access>(flags & ~hints) | (relaxed ? Access::relaxed_ordering : Access::none);
+}
+
+Result<Request> request_in(const ib_uverbs_ex_create_cq& fields) { return parse(fields); }
+Result<Request> request_in(const ib_uverbs_create_xsrq& fields) { return parse(fields); }
+Result<Request> request_in(const ib_uverbs_ex_create_qp& fields) { return parse(fields); }
+Result<Request> request_in(const ib_uverbs_ex_create_wq& fields) { return parse(fields); }
 
 Result<Command> decode(ByteView written) {
   const auto malformed = [&] {

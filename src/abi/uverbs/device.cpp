@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include "abi/uverbs/handlers.hpp"
+#include "abi/uverbs/methods.hpp"
 #include "adapter/queue_pair.hpp"
 
 namespace softhca::uverbs {
@@ -70,15 +71,24 @@ Device::~Device() { subsystem_.devices.erase(this); }
 Result<> Device::write(control::Message& request, control::Message& reply) {
   active_ = true;
   const ByteView body = request.body;
-  SOFTHCA_LET(command, decode(body.subspan(std::min(body.size(), sizeof(CommandPrefix)))));
+  SOFTHCA_LET(command, decode(body.subspan(std::min(body.size(), sizeof(CommandPrefix))),
+                              context_->adapter().model()));
   const auto prefix = load_prefix<CommandPrefix>(body);
   Bytes placed;
   if (prefix.queue_address != 0) {
     placed = adapter::allocated_at(prefix.queue_address, command.data);
     command.data = placed;
   }
-  SOFTHCA_LET(response, execute({subsystem_.core, subsystem_.channel_writers, files_, context_,
-                                 command, prefix, request, reply}));
+  const Result<Response> executed = execute({subsystem_.core, subsystem_.channel_writers, files_,
+                                             context_, command, prefix, request, reply});
+  // A firmware's verdict depends on more than the errno.
+  if (!executed && std::holds_alternative<CallModel>(command.request) &&
+      !executed.error().is<reasons::Busy>()) {
+    reply = {.header = {.error = executed.error().error_number()},
+             .body = to_bytes(executed.error())};
+    return {};
+  }
+  SOFTHCA_LET(response, executed);
   reply.body = to_bytes(response.prefix);
   append_exactly(reply.body, response.core, command.response.core_size);
   append_exactly(reply.body, response.provider, command.response.provider_size);

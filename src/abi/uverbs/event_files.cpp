@@ -8,24 +8,24 @@ AsyncEventFile::AsyncEventFile(const std::shared_ptr<adapter::Context>& context,
                                control::Readiness readiness)
     : context_(context), readiness_(std::move(readiness)) {
   adapter::Context& source = *context;
-  source.on_event_added = [this] { readiness_.added(); };
-  source.on_events_removed = [this, &source] {
-    readiness_.removed(source.events_queued());
+  if (source.reader_of(queue_).on_added) queue_ = source.add_event_queue({});
+  adapter::EventReader& reader = source.reader_of(queue_);
+  reader.on_added = [this] { readiness_.added(); };
+  reader.on_removed = [this, &source] {
+    readiness_.removed(source.events_queued(queue_));
     if (source.disassociated()) readiness_.keep_a_token();
   };
-  source.on_events_removed();
+  reader.on_removed();
 }
 
 AsyncEventFile::~AsyncEventFile() {
-  if (const auto context = context_.lock()) {
-    context->on_event_added = context->on_events_removed = nullptr;
-  }
+  if (const auto context = context_.lock()) context->remove_event_queue(queue_);
 }
 
 Result<> AsyncEventFile::read(control::Message& reply) {
   const auto context = context_.lock();
   if (!context) return refuse(reasons::DeviceFailed{});
-  const std::optional<adapter::Event> event = context->take_event();
+  const std::optional<adapter::Event> event = context->take_event(queue_);
   if (!event) return refuse(reasons::SystemError{context->disassociated() ? EIO : EAGAIN});
   reply.body = to_bytes(ib_uverbs_async_event_desc{
       .element = event->object != nullptr ? event->object->user_handle : event->port,

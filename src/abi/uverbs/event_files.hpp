@@ -16,9 +16,14 @@ class AsyncEventFile final : public control::DeviceFile {
   ~AsyncEventFile() override;
 
   Result<> read(control::Message& reply) override;
+  /// Another context's objects have their first queue.
+  [[nodiscard]] adapter::EventQueueId queue_for(const adapter::Context& context) const {
+    return context_.lock().get() == &context ? queue_ : adapter::EventQueueId::first;
+  }
 
  private:
   std::weak_ptr<adapter::Context> context_;
+  adapter::EventQueueId queue_{};
   control::Readiness readiness_;
 };
 

@@ -1,7 +1,10 @@
 #include "abi/uverbs/handlers.hpp"
 
+#include <rdma/ib_user_ioctl_verbs.h>
+
 #include "abi/uverbs/attributes.hpp"
 #include "abi/uverbs/doorbell_pages.hpp"
+#include "abi/uverbs/model_calls.hpp"
 #include "adapter/named_rings.hpp"
 #include "adapter/queue_pair.hpp"
 
@@ -10,7 +13,9 @@ namespace {
 
 using namespace adapter;
 
-constexpr std::uint32_t completion_vectors = 16;
+/// With it libibverbs passes on the optional access flags, such as relaxed ordering.
+constexpr ContextResponse context_response{.vectors = completion_vectors,
+                                           .support = IB_UVERBS_CORE_SUPPORT_OPTIONAL_MR_ACCESS};
 
 class Handlers {
  public:
@@ -20,16 +25,28 @@ class Handlers {
         adapter_(context_.adapter()),
         model_(adapter_.model()) {}
 
-  Result<Response> operator()(const GetContext& /*request*/) {
-    if (context_.on_event_added) return refuse(reasons::InvalidValue{Quantity::command, 0});
-    SOFTHCA_TRY(model_.check_context(call_.command.data));
+  Result<Response> operator()(const GetContext& request) {
+    if (context_.opened) return refuse(reasons::InvalidValue{Quantity::command, 0});
+    SOFTHCA_LET(data, model_.open_context(call_.command.data, adapter_.takes_firmware_commands));
+    if (request.with_events) SOFTHCA_TRY((*this)(OpenEvents{}));
+    context_.opened = true;
+    return Response{to_bytes(context_response), data};
+  }
+
+  Result<Response> operator()(const QueryContext& /*request*/) {
+    return Response{to_bytes(context_response), model_.context_data()};
+  }
+
+  Result<Response> operator()(const OpenEvents& /*request*/) {
     SOFTHCA_LET(readiness, control::Readiness::create());
     call_.reply.descriptors.push_back(readiness.take_reader());
     call_.reply.header.other_file =
         call_.files.add(std::make_unique<AsyncEventFile>(call_.context, std::move(readiness)));
-    return Response{to_bytes(ib_uverbs_get_context_resp{.num_comp_vectors = completion_vectors}),
-                    model_.context_data()};
+    return Response{};
   }
+
+  Result<Response> operator()(const CallModel& request) { return call_model(call_, request); }
+  Result<Response> operator()(const Nothing& /*request*/) { return Response{}; }
 
   Result<Response> operator()(const QueryDevice& /*request*/) {
     ib_uverbs_ex_query_device_resp response = response_for(adapter_);
@@ -69,8 +86,36 @@ class Handlers {
   Result<Response> operator()(const RegisterRegion& request) {
     SOFTHCA_LET(domain, domain_of(request));
     SOFTHCA_LET(region, context_.create<Region>(*domain, request.translation, request.access));
-    return created(*region, region->key(),
-                   ib_uverbs_reg_mr_resp{raw(region->handle()), region->key(), rkey_of(*region)});
+    return created_region(*region);
+  }
+
+  Result<Response> operator()(const RegisterDeviceMemory& request) {
+    SOFTHCA_LET(domain, context_.find<ProtectionDomain>(request.domain));
+    SOFTHCA_LET(memory, context_.find<DeviceMemory>(request.memory));
+    SOFTHCA_LET(region, context_.create<Region>(*domain, *memory, call_.prefix.device_memory,
+                                                request.offset, request.length, request.access));
+    return created_region(*region);
+  }
+
+  Result<Response> operator()(const RegisterDmabuf& request) {
+    return refuse(reasons::Unsupported{Quantity::dmabuf, static_cast<std::uint32_t>(request.fd)});
+  }
+
+  Result<Response> operator()(const QueryRegion& request) {
+    SOFTHCA_LET(region, context_.find<Region>(request.region));
+    return Response{to_bytes(RegionResponse{region->key(), rkey_of(*region), region->entry().length,
+                                            region->entry().iova})};
+  }
+
+  /// The program itself then touches the pages.
+  Result<Response> operator()(const AdviseRegions& request) {
+    SOFTHCA_LET(domain, context_.find<ProtectionDomain>(request.domain));
+    for (std::size_t at = 0; at < request.segments.size(); at += sizeof(memory::Segment)) {
+      SOFTHCA_TRY(Region::check_prefetch(*domain, load<memory::Segment>(&request.segments[at]),
+                                         request.advice == Advice::prefetch_to_write,
+                                         request.waits));
+    }
+    return Response{};
   }
 
   Result<Response> operator()(const ChangeRegion& request) {
@@ -316,7 +361,7 @@ class Handlers {
   /// context. After a fork that one is the parent's, so the child gets another in its place.
   Result<ProtectionDomain*> domain_of(const RegisterRegion& request) {
     auto named = context_.find<ProtectionDomain>(request.domain);
-    const bool came_by_fork = !context_.on_event_added;
+    const bool came_by_fork = !context_.opened;
     if (named || !came_by_fork || request.access == Access::none ||
         !model_.registers_ring(request.translation.iova, request.access, call_.command.data)) {
       return named;
@@ -359,6 +404,11 @@ class Handlers {
     return {to_bytes(core), model_.object_data(object.kind(), number), {number}};
   }
 
+  Response created_region(const Region& region) {
+    return created(region, region.key(),
+                   ib_uverbs_reg_mr_resp{raw(region.handle()), region.key(), rkey_of(region)});
+  }
+
   Response created_qp(const QueuePair& qp, const QpCapacity& granted) {
     const std::uint32_t number = raw(qp.core().number());
     return created(
@@ -390,6 +440,9 @@ class Handlers {
 Result<Response> execute(const Call& call) {
   if (call.prefix.doorbell_pages != 0) call.context->doorbell_pages = call.prefix.doorbell_pages;
   call.context->unshared = call.prefix.unshared;
+  const auto* events = dynamic_cast<AsyncEventFile*>(call.files.find(call.prefix.event_file));
+  call.context->event_queue =
+      events != nullptr ? events->queue_for(*call.context) : EventQueueId::first;
   if (call.context->disassociated() && !std::holds_alternative<Destroy>(call.command.request)) {
     return refuse(reasons::DeviceFailed{});
   }

@@ -3,7 +3,9 @@
 
 #include <variant>
 
+#include "abi/control/protocol.hpp"
 #include "adapter/context.hpp"
+#include "adapter/methods.hpp"
 #include "adapter/regions.hpp"
 #include "adapter/work_queues.hpp"
 
@@ -11,7 +13,13 @@ namespace softhca::uverbs {
 
 using adapter::Handle;
 
-struct GetContext {};
+struct GetContext {
+  /// If not, OpenEvents follows.
+  bool with_events = true;
+};
+/// For one that is imported.
+struct QueryContext {};
+struct OpenEvents {};
 struct QueryDevice {};
 struct QueryPort {
   PortNumber port;
@@ -26,6 +34,27 @@ struct RegisterRegion {
   Handle domain;
   adapter::Translation translation;
   Access access;
+};
+struct RegisterDeviceMemory {
+  Handle domain, memory;
+  std::uint64_t offset, length;
+  Access access;
+};
+struct RegisterDmabuf {
+  int fd;
+};
+struct QueryRegion {
+  Handle region;
+};
+/// As enum ibv_advise_mr_advice.
+enum class Advice : std::uint8_t { prefetch, prefetch_to_write, prefetch_present };
+struct AdviseRegions {
+  Handle domain;
+  Advice advice;
+  /// It is more than a hint.
+  bool waits;
+  /// Each is a memory::Segment.
+  ByteView segments;
 };
 struct ChangeRegion {
   Handle region;
@@ -135,13 +164,35 @@ struct ArmCq {
   Handle cq;
   bool solicited_only;
 };
+/// One of the methods that the model brings.
+struct CallModel {
+  const adapter::Method* method;
+  adapter::Arguments arguments;
+};
+/// One of those that has nothing to do, and so succeeds even without a daemon.
+struct Nothing {};
 
 using Request =
     std::variant<GetContext, QueryDevice, QueryPort, CreateChannel, AllocateDomain, OpenXrcDomain,
                  RegisterRegion, ChangeRegion, AllocateWindow, CreateCq, ResizeCq, CreateSrq,
                  ModifySrq, QuerySrq, CreateQp, OpenQp, ModifyQp, QueryQp, ChangeMembership,
                  CreateFlow, CreateAddress, Destroy, RingSendQueue, ArmCq, ModerateCq, CreateWq,
-                 ModifyWq, CreateIndirectionTable, CreateRssQp>;
+                 ModifyWq, CreateIndirectionTable, CreateRssQp, QueryContext, OpenEvents,
+                 RegisterDeviceMemory, RegisterDmabuf, QueryRegion, AdviseRegions, CallModel,
+                 Nothing>;
+
+// The responses that `write` has no struct for.
+
+/// It starts as an ib_uverbs_get_context_resp.
+struct ContextResponse {
+  std::uint32_t event_fd;
+  std::uint32_t vectors;
+  std::uint64_t support;
+};
+struct RegionResponse {
+  std::uint32_t lkey, rkey;
+  std::uint64_t length, iova;
+};
 
 /// Where the answer goes, in the program's memory: the core's part, then the provider's.
 struct ResponseBuffer {
@@ -157,6 +208,10 @@ struct Command {
   ResponseBuffer response;
   /// All of it, as it travels to the daemon.
   ByteView encoded;
+  /// Null for a `write`.
+  const adapter::Method* method = nullptr;
+  /// Where the events of what it makes are to go; negative if it does not say.
+  int event_fd = -1;
 };
 
 /// The largest command, and the largest response buffer that is filled.
@@ -171,12 +226,16 @@ struct CommandPrefix {
   std::uint64_t doorbell_pages = 0;
   /// Of the queues that a device allocates.
   std::uint64_t queue_address = 0;
+  /// Where the program has all of the device's memory, for a region in it.
+  std::uint64_t device_memory = 0;
+  /// That of `Command::event_fd`.
+  control::FileId event_file{};
   adapter::Unshared unshared{};
 };
 
 /// What the daemon puts before a response.
 struct ResponsePrefix {
-  /// Of a new CQ, or of a new completion channel.
+  /// Of a new CQ or completion channel; or the size of the events in a model's new descriptor.
   std::uint32_t number = 0;
 };
 

@@ -89,6 +89,7 @@ string words(ShortCommand r) {
   return format("the command has {} bytes and needs {}", r.given, r.needed);
 }
 string words(DeviceFailed /*r*/) { return "the adapter has failed"; }
+string words(FirmwareCommandsOff /*r*/) { return "the adapter has 'devx=off'"; }
 string words(TooManyFunctions r) {
   return "it has room for " + std::to_string(r.total) + " virtual functions, not " +
          std::to_string(r.asked);

@@ -37,6 +37,10 @@ std::string_view name_of(ObjectKind kind) {
               "address handle",
               "work queue",
               "indirection table",
+              "page of device memory",
+              "indirect key",
+              "DEVX object",
+              "umem",
               "MAC table entry",
               "VLAN table entry",
               "process",
@@ -100,6 +104,14 @@ std::string_view name_of(Quantity quantity) {
     case Quantity::cable_index: return "the cable with index";
     case Quantity::management_class: return "the management class";
     case Quantity::message_size: return "the message size";
+    case Quantity::method_attribute: return "the faulty or missing attribute's id";
+    case Quantity::alignment: return "log_align_req";
+    case Quantity::dmabuf: return "dma-buf memory, as of descriptor";
+    case Quantity::key_parts: return "the number of the key's entries";
+    case Quantity::key_mode: return "a key with the access mode";
+    case Quantity::user_memory_end: return "the end of the ring or record in its umem";
+    case Quantity::subscriptions: return "the number of events subscribed to";
+    case Quantity::firmware_feature: return "the signature, crypto or general object type";
     case Quantity::hop_count: return "the hop count";
     case Quantity::unread_events: return "the number of unread events";
   }
@@ -121,7 +133,8 @@ std::string_view name_of(Opcode opcode) {
       {"IBV_WR_RDMA_WRITE", "IBV_WR_RDMA_WRITE_WITH_IMM", "IBV_WR_SEND", "IBV_WR_SEND_WITH_IMM",
        "IBV_WR_RDMA_READ", "IBV_WR_ATOMIC_CMP_AND_SWP", "IBV_WR_ATOMIC_FETCH_AND_ADD",
        "IBV_WR_LOCAL_INV", "IBV_WR_BIND_MW", "IBV_WR_SEND_WITH_INV", "IBV_WR_TSO", "a no-op",
-       "IBV_WR_ATOMIC_WRITE", "IBV_WR_FLUSH"},
+       "IBV_WR_ATOMIC_WRITE", "IBV_WR_FLUSH", "a masked compare-and-swap", "a masked fetch-and-add",
+       "a UMR", "a memcpy"},
       raw(opcode));
 }
 
@@ -142,15 +155,17 @@ std::string_view name_of(LinkLayer link_layer) {
 
 std::string_view name_of(KeyFault fault) {
   return nth({"names nothing", "belongs to another protection domain", "is bound to another QP",
-              "does not cover the range", "lacks the access"},
+              "does not cover the range", "lacks the access",
+              "has a layout that ends early, is nested too deep, or splits an atomic's word"},
              raw(fault));
 }
 
 std::string_view name_of(WindowFault fault) {
-  return nth({"it names no window", "the window has the wrong type",
+  return nth({"it names no window", "the window or key has the wrong type",
               "the protection domains differ", "the window is bound to another QP",
               "the window is bound already", "the region does not exist",
-              "the region's access flags forbid it", "the range is not inside the region"},
+              "the region's access flags forbid it", "the range is not inside the region",
+              "it has more entries than the key was created for"},
              raw(fault));
 }
 

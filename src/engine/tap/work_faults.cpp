@@ -47,9 +47,9 @@ bool may_leave(const link::Sender& sender, const transport::Burst& burst) {
 }
 
 Result<> check_verb(const Engine& engine, fabric::Verb verb, const AdapterState* adapter,
-                    std::optional<Qpn> qp) {
+                    std::optional<Qpn> qp, std::uint16_t command) {
   if (!is_tapped(engine.fabric(), Tap::verbs)) return {};
-  fabric::Occasion occasion{.tap = Tap::verbs, .verb = verb};
+  fabric::Occasion occasion{.tap = Tap::verbs, .verb = verb, .command = command};
   if (adapter != nullptr) occasion.place = queues::place_of(*adapter, 0);
   // These calls are a host's, and no device's.
   if (name_of(verb).starts_with("rdma_")) occasion.place.host_adapters = 1;

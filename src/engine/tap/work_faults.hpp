@@ -13,6 +13,6 @@ bool may_leave(const link::Sender& sender, const transport::Burst& burst);
 
 /// Refuses if a fault fails this call.
 Result<> check_verb(const Engine& engine, fabric::Verb verb, const AdapterState* adapter,
-                    std::optional<Qpn> qp = {});
+                    std::optional<Qpn> qp = {}, std::uint16_t command = 0);
 
 }  // namespace softhca::engine

@@ -71,7 +71,7 @@ constexpr Form form_of(FaultKind kind) {
     case FaultKind::rate: return {"1Gbit", packets};
     case FaultKind::partition: return {"", where | set_of(peer, lasts)};
     case FaultKind::fail:
-      return {"reg_mr", set_of(host, device, qp, nth, count, chance, after, lasts, error)};
+      return {"reg_mr", set_of(host, device, qp, opcode, nth, count, chance, after, lasts, error)};
     case FaultKind::status: return {"REM_ACCESS_ERR", requests | set_of(count, chance, lasts)};
     case FaultKind::qp_error: return {"", requests | set_of(count)};
     case FaultKind::cq_overrun: return {"", requests | set_of(count, cq)};
@@ -210,6 +210,7 @@ class Parser {
       case Key::type:
         return parse_set("type", value, type_names, of_packets ? ~0U : program_types, spec_.types);
       case Key::opcode:
+        if (spec_.kind == FaultKind::fail) return set(spec_.command, number(1, UINT16_MAX));
         return parse_set("opcode", value, opcode_names,
                          of_packets ? packet_opcodes : request_opcodes | of_receives,
                          spec_.opcodes);
@@ -349,6 +350,11 @@ class Parser {
     if (has(Key::qp) && std::ranges::count(on_a_qp, spec_.verb) == 0) {
       return refuse_key(Key::qp, "cannot match, since " + name + " is no call on a QP");
     }
+    if (has(Key::opcode) && spec_.verb != devx) {
+      return refuse_key(Key::opcode, "cannot match, since " + name + " is no DEVX command");
+    }
+    // The firmware's own refusal.
+    if (spec_.verb == devx && !has(Key::error)) spec_.error = EREMOTEIO;
     if (has(Key::device) && name.starts_with("rdma_")) {
       return refuse_key(Key::device, "cannot match, since " + name + " names no device");
     }

@@ -66,6 +66,8 @@ enum class Verb : std::uint8_t {
   query_port,
   query_srq,
   query_qp,
+  /// A command to the firmware.
+  devx,
   dealloc_pd,
   close_xrcd,
   dereg_mr,
@@ -144,6 +146,8 @@ struct FaultSpec {
   std::uint64_t bits_per_second = 0;
   Verb verb{};
   std::uint16_t error = 0;
+  /// The opcode of `Verb::devx`; 0 for any.
+  std::uint16_t command = 0;
   Status status{};
 
   Place place, peer;

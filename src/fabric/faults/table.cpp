@@ -79,6 +79,7 @@ bool Rule::covers(const Occasion& occasion, Instant now) const {
       (spec.verb == Verb::any ? !sets_up(occasion.verb) : spec.verb != occasion.verb)) {
     return false;
   }
+  if (spec.command != 0 && spec.command != occasion.command) return false;
   return joins(occasion.place, occasion.peer) && spec.selects(occasion.qp, occasion.type) &&
          spec.selects(occasion.opcode);
 }

@@ -44,6 +44,7 @@ struct Occasion {
   TrafficClass type{};
   OpcodeClass opcode{};
   Verb verb{};
+  std::uint16_t command = 0;
   /// A packet that `place` has from the network.
   bool inbound = false;
 };

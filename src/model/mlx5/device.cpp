@@ -6,6 +6,7 @@
 
 #include <chrono>
 
+#include "adapter/methods.hpp"
 #include "adapter/shared_fabric.hpp"
 #include "model/commands.hpp"
 #include "model/connectx/depths.hpp"
@@ -68,10 +69,17 @@ constexpr adapter::Limits connectx7_limits{
     .timestamps = true,
     .flow_steering = true,
     .address_handles = adapter::address_capacity,
+    .on_demand_paging = true,
     .extended_cqs = true,
     .extended_qps = true,
     .cq_moderation = true,
     .ignorable_overrun = true,
+    .indirection_entries = 2048,
+    .free_indirection = true,
+    .extended_flows = true,
+    .device_memory = device_memory_size,
+    .device_memory_page = device_memory_page,
+    .null_key = null_lkey,
 };
 
 /// Scattering into a CQE is the adapter's choice, and this one never does. Nor does it compress.
@@ -80,6 +88,8 @@ constexpr std::uint32_t known_qp_flags =
     MLX5_QP_FLAG_TYPE_DCT | MLX5_QP_FLAG_TYPE_DCI | MLX5_QP_FLAG_TIR_ALLOW_SELF_LB_UC |
     MLX5_QP_FLAG_TIR_ALLOW_SELF_LB_MC | MLX5_QP_FLAG_ALLOW_SCATTER_CQE |
     MLX5_QP_FLAG_UAR_PAGE_INDEX;
+/// A source and a destination bit each for IPv4, IPv6, TCP and UDP.
+constexpr std::uint64_t hashed_fields = 0xff;
 constexpr std::uint32_t compression_formats =
     MLX5_IB_CQE_RES_FORMAT_HASH | MLX5_IB_CQE_RES_FORMAT_CSUM | MLX5_IB_CQE_RES_FORMAT_CSUM_STRIDX;
 
@@ -88,17 +98,22 @@ constexpr std::uint32_t compression_formats =
 const adapter::Identity& Device::identity() const { return connectx7; }
 const adapter::Limits& Device::limits() const { return connectx7_limits; }
 
-Result<> Device::check_context(ByteView data) const {
-  const std::uint32_t flags = load_prefix<mlx5_ib_alloc_ucontext_req_v2>(data).flags;
-  if (flags != 0) return refuse(reasons::Unsupported{Quantity::flags, flags});
-  return {};
+Result<Bytes> Device::open_context(ByteView data, bool firmware_commands) const {
+  const auto request = load_prefix<mlx5_ib_alloc_ucontext_req_v2>(data);
+  if (request.flags > MLX5_IB_ALLOC_UCTX_DEVX) {
+    return refuse(reasons::Unsupported{Quantity::flags, request.flags});
+  }
+  if (request.flags != 0) SOFTHCA_TRY(adapter::check_firmware_commands(firmware_commands));
+  auto response = load_prefix<mlx5_ib_alloc_ucontext_resp>(context_data());
+  // A libmlx5 that cannot ask for its UARs gets one page of them.
+  if ((request.lib_caps & MLX5_LIB_CAP_DYN_UAR) == 0) response.tot_bfregs = 2;
+  return to_bytes(response);
 }
 
 Bytes Device::context_data() const {
-  // One UAR page, and no BlueFlame: its registers would only get a second copy of the entry.
+  // No BlueFlame: its registers would only get a second copy of the entry.
   return to_bytes(mlx5_ib_alloc_ucontext_resp{
       .qp_tab_size = adapter::qp_capacity,
-      .tot_bfregs = 2,
       .cache_line_size = cache_line,
       .max_sq_desc_sz = max_send_entry,
       .max_rq_desc_sz = max_receive_entry,
@@ -106,6 +121,8 @@ Bytes Device::context_data() const {
       .max_recv_wr = max_ring_entries,
       .max_srq_recv_wr = max_ring_entries,
       .num_ports = 1,
+      .comp_mask = MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_DUMP_FILL_MKEY |
+                   MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_MKEY_UPDATE_TAG,
       .response_length = sizeof(mlx5_ib_alloc_ucontext_resp),
       .cqe_version = 1,
       .cmds_supp_uhw = MLX5_USER_CMDS_SUPP_UHW_QUERY_DEVICE | MLX5_USER_CMDS_SUPP_UHW_CREATE_AH,
@@ -113,11 +130,13 @@ Bytes Device::context_data() const {
       .clock_info_versions = 1U << MLX5_IB_CLOCK_INFO_V1,
       .log_uar_size = log_of(static_cast<std::uint32_t>(page_size())),
       .num_uars_per_page = 1,
-      .num_dyn_bfregs = 256});
+      .num_dyn_bfregs = 256,
+      .dump_fill_mkey = null_lkey});
 }
 
 Bytes Device::device_data() const {
   return to_bytes(mlx5_ib_query_device_resp{.response_length = sizeof(mlx5_ib_query_device_resp),
+                                            .rss_caps = {hashed_fields, MLX5_RX_HASH_FUNC_TOEPLITZ},
                                             .cqe_comp_caps = {64, compression_formats},
                                             .flags = MLX5_IB_QUERY_DEV_RESP_FLAGS_CQE_128B_COMP |
                                                      MLX5_IB_QUERY_DEV_RESP_FLAGS_CQE_128B_PAD});
@@ -179,6 +198,46 @@ Result<adapter::QpLayout> Device::qp_layout(const adapter::QpShape& shape, ByteV
   return layout;
 }
 
+Result<adapter::WqLayout> Device::wq_layout(const QpCapacity& /*asked*/, ByteView data) const {
+  SOFTHCA_LET(command, command_in<mlx5_ib_create_wq>(data));
+  // That asks for a striding queue.
+  if (command.comp_mask != 0)
+    return refuse(reasons::Unsupported{Quantity::flags, command.comp_mask});
+  if (command.rq_wqe_count == 0)
+    return refuse(reasons::InvalidValue{Quantity::receive_requests, 0});
+  const mlx5_ib_create_qp as_qp{.buf_addr = command.buf_addr,
+                                .db_addr = command.db_addr,
+                                .rq_wqe_count = command.rq_wqe_count,
+                                .rq_wqe_shift = command.rq_wqe_shift,
+                                .flags = (command.flags & MLX5_WQ_FLAG_SIGNATURE) != 0
+                                             ? std::uint32_t{MLX5_QP_FLAG_SIGNATURE}
+                                             : 0,
+                                .uidx = command.user_index};
+  SOFTHCA_LET(queues, qp_layout({QpType::raw_packet}, bytes_in(as_qp)));
+  return adapter::WqLayout{queues};
+}
+
+Result<adapter::ReceiveHash> Device::receive_hash(ByteView data) const {
+  SOFTHCA_LET(command, command_in<mlx5_ib_create_qp_rss>(data));
+  const std::uint64_t fields = command.rx_hash_fields_mask;
+  if (command.rx_hash_function != MLX5_RX_HASH_FUNC_TOEPLITZ || fields > hashed_fields ||
+      (command.flags & MLX5_QP_FLAG_TUNNEL_OFFLOADS) != 0) {
+    return refuse(reasons::Unsupported{Quantity::flags, fields});
+  }
+  const auto pair = [&](unsigned which) { return static_cast<unsigned>(fields >> 2 * which & 3); };
+  const adapter::ReceiveHash hash{
+      load<decltype(adapter::ReceiveHash::key)>(bytes_in(command.rx_hash_key).data()),
+      pair(0) != 0,
+      pair(1) != 0,
+      pair(2) != 0,
+      pair(3) != 0,
+      static_cast<std::uint8_t>(~(pair(0) | pair(1) | (pair(2) | pair(3)) << 2) & 0xf)};
+  if (command.rx_key_len != hash.key.size() || (hash.ipv4 && hash.ipv6) || (hash.tcp && hash.udp)) {
+    return refuse(reasons::InvalidValue{Quantity::flags, fields});
+  }
+  return hash;
+}
+
 /// A DC target's number reaches its program only here.
 Bytes Device::modified_qp_data(Qpn number) const {
   return to_bytes(mlx5_ib_modify_qp_resp{
@@ -189,7 +248,9 @@ void Device::adjust(QpChange& change) const { round_depths(change); }
 void Device::report(QpAttributes& attributes) const { report_depths(attributes); }
 
 /// No command announces the provider's mappings, so the file reaches the furthest. It is sparse.
-std::size_t Device::doorbell_bytes() const { return (clock_info_page + 1) * page_size(); }
+std::size_t Device::doorbell_bytes() const {
+  return device_memory_page * page_size() + device_memory_size;
+}
 
 /// Timestamps are nanoseconds of the monotonic clock. This page turns them into the time of day.
 void Device::prepare_pages(std::byte* pages) const {

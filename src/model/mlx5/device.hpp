@@ -17,7 +17,7 @@ class Device final : public adapter::Device {
       adapter::PageSource& pages) const override;
   [[nodiscard]] const adapter::Codec& codec() const override { return codec_; }
 
-  [[nodiscard]] Result<> check_context(ByteView data) const override;
+  [[nodiscard]] Result<Bytes> open_context(ByteView data, bool firmware_commands) const override;
   [[nodiscard]] Bytes context_data() const override;
   [[nodiscard]] Bytes device_data() const override;
   [[nodiscard]] Bytes object_data(ObjectKind kind, std::uint32_t number) const override;
@@ -31,6 +31,10 @@ class Device final : public adapter::Device {
   [[nodiscard]] Result<adapter::QpLayout> qp_layout(const adapter::QpShape& shape,
                                                     ByteView data) const override;
   [[nodiscard]] Bytes modified_qp_data(Qpn number) const override;
+  [[nodiscard]] std::span<const adapter::Method> methods() const override;
+  [[nodiscard]] Result<adapter::WqLayout> wq_layout(const QpCapacity& asked,
+                                                    ByteView data) const override;
+  [[nodiscard]] Result<adapter::ReceiveHash> receive_hash(ByteView data) const override;
   void adjust(QpChange& change) const override;
   void report(QpAttributes& attributes) const override;
 

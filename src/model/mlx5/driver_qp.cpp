@@ -50,7 +50,7 @@ void put_address(Built& wqe, const Destination& to, std::uint64_t key, bool ethe
 }
 
 void put_umr(Built& wqe, const WindowBinding& bind) {
-  wqe.put(UmrSegment{.flags = UmrSegment::list_is_inline,
+  wqe.put(UmrSegment{.flags = UmrSegment::list_is_inline | UmrSegment::has_list_offset,
                      .list_units = static_cast<std::uint16_t>(bind.length != 0 ? block / unit : 0),
                      .changes = bind.type == WindowType::two ? UmrSegment::changes_qp : 0});
   KeyContext key{.state = bind.length == 0 ? KeyContext::is_free : std::uint8_t{0},

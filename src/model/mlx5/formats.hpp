@@ -18,6 +18,10 @@ inline constexpr std::uint32_t max_send_entry = 1024;
 inline constexpr std::uint32_t max_receive_entry = 512;
 inline constexpr std::uint32_t max_ring_entries = 32768;
 inline constexpr std::uint32_t low_24_bits = 0xffffff;
+/// The longest memcpy. Its executor does nothing else meanwhile.
+inline constexpr std::uint32_t max_copy = 1U << 24;
+/// The firmware's "dump and fill" key.
+inline constexpr std::uint32_t null_lkey = 0x700;
 
 /// Bits of a receive ring's `detail`.
 namespace receives {
@@ -35,17 +39,19 @@ struct QpDoorbells {
 
 // Send entries.
 
-/// Changes a memory key. It stands for both binds and invalidations.
+/// Changes a memory key. It stands for binds and invalidations too.
 inline constexpr std::uint8_t umr_opcode = 0x25;
 
+inline constexpr std::uint8_t no_code = 0xff;
 /// The hardware's code for each Opcode, in that order.
-inline constexpr std::array<std::uint8_t, raw(Opcode::no_op) + 1> send_opcodes{
-    0x08, 0x09, 0x0a, 0x0b, 0x10, 0x11, 0x12, umr_opcode, umr_opcode, 0x01, 0x0e, 0x00};
+inline constexpr std::array<std::uint8_t, raw(Opcode::copy) + 1> send_opcodes{
+    0x08, 0x09, 0x0a, 0x0b,    0x10,    0x11, 0x12, umr_opcode, umr_opcode,
+    0x01, 0x0e, 0x00, no_code, no_code, 0x14, 0x15, umr_opcode, 0x2f};
 
 inline constexpr auto opcodes_by_code = [] {
   std::array<std::optional<Opcode>, 256> table{};
   for (std::size_t i = 0; i < send_opcodes.size(); ++i) {
-    table[send_opcodes[i]] = static_cast<Opcode>(i);
+    if (send_opcodes[i] != no_code) table[send_opcodes[i]] = static_cast<Opcode>(i);
   }
   return table;
 }();
@@ -56,6 +62,9 @@ struct ControlSegment {
   /// Each kind of fence has a value in these bits.
   static constexpr std::uint8_t any_fence = 7U << 5;
   static constexpr std::uint8_t fence = 4U << 5;
+
+  // Modifiers: of a masked atomic, by its size; and of the one kind of memcpy.
+  static constexpr std::uint8_t four_bytes = 8, eight_bytes = 9, plain_copy = 1;
 
   std::uint8_t modifier;
   std::array<std::uint8_t, 2> index;
@@ -119,8 +128,12 @@ struct EthernetSegment {
 /// A UMR has this, a KeyContext, and a list of DataSegments that is padded to whole blocks.
 struct UmrSegment {
   static constexpr std::uint8_t list_is_inline = 1U << 7;
-  /// In `changes`. Only a window of type two belongs to a QP.
-  static constexpr std::uint64_t changes_qp = 1U << 14;
+  /// libmlx5 sets it for a window, and not for an indirect key.
+  static constexpr std::uint8_t has_list_offset = 1U << 4;
+  // In `changes`. Only a window of type two belongs to a QP.
+  static constexpr std::uint64_t changes_length = 1, changes_start = 1U << 6,
+                                 changes_tag = 1U << 13, changes_qp = 1U << 14,
+                                 changes_access = 0xfU << 18;
 
   std::uint8_t flags;
   std::array<std::uint8_t, 3> reserved_1;
@@ -132,8 +145,9 @@ struct UmrSegment {
 
 struct KeyContext {
   static constexpr std::uint8_t is_free = 1U << 6;
-  static constexpr std::array<std::pair<std::uint8_t, Access>, 3> access_bits{
-      {{1U << 4, Access::remote_read},
+  static constexpr std::array<std::pair<std::uint8_t, Access>, 4> access_bits{
+      {{1U << 3, Access::local_write},
+       {1U << 4, Access::remote_read},
        {1U << 5, Access::remote_write},
        {1U << 6, Access::remote_atomic}}};
 
@@ -147,6 +161,25 @@ struct KeyContext {
   Be64 start;
   Be64 length;
   std::array<Be64, 4> reserved_4;
+};
+
+/// In the place of a list's first entry, it makes a pattern of the PatternSegments that follow.
+struct RepeatSegment {
+  /// Where a list has a key.
+  static constexpr std::uint32_t marker = 0x400;
+
+  Be32 round_length;
+  Be32 operation;
+  Be32 rounds;
+  Be16 reserved;
+  Be16 count;
+};
+
+struct PatternSegment {
+  Be16 stride;
+  Be16 length;
+  Be32 lkey;
+  Be64 address;
 };
 
 // Completions.
@@ -214,6 +247,8 @@ struct CqDoorbells {
 // The device file. An offset is a command in bits 8 and up, and an index, in pages.
 
 inline constexpr std::size_t clock_info_page = 7U << 8;
+inline constexpr std::uint32_t device_memory_page = 8U << 8;
+inline constexpr std::uint32_t device_memory_size = 128 * 1024;
 
 // Offsets in a UAR page. All QPs share the send registers, and alternate between their halves.
 inline constexpr std::size_t cq_doorbell = 0x20;

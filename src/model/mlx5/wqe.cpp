@@ -1,7 +1,7 @@
 // Reading send and receive WQEs.
 #include "model/connectx/receives.hpp"
 #include "model/mlx5/codec.hpp"
-#include "model/mlx5/wqe_reader.hpp"
+#include "model/mlx5/wqe_extensions.hpp"
 #include "transport/burst.hpp"
 
 namespace softhca::model::mlx5 {
@@ -67,15 +67,18 @@ bool read_atomic(WqeReader& reader, SendWqe& wqe) {
   return true;
 }
 
-/// A UMR that frees a key which belongs to a QP is an invalidation. Any other is a bind.
+/// A UMR that frees a key is an invalidation, but for a window of type one it is an empty bind.
 [[gnu::cold, gnu::noinline]] Opcode umr_meaning(const RingView& ring, std::uint32_t index) {
   WqeReader reader(ring, index, unit + sizeof(UmrSegment) + sizeof(KeyContext));
   UmrSegment umr{};
   KeyContext key{};
-  return reader.read(umr) && reader.read(key) && (key.state & KeyContext::is_free) != 0 &&
-                 (umr.changes.get() & UmrSegment::changes_qp) != 0
-             ? Opcode::local_invalidate
-             : Opcode::bind_window;
+  if (!reader.read(umr) || !reader.read(key)) return Opcode::bind_window;
+  const bool frees = (key.state & KeyContext::is_free) != 0;
+  if ((umr.flags & UmrSegment::has_list_offset) == 0) {
+    return frees ? Opcode::local_invalidate : Opcode::change_key;
+  }
+  return frees && (umr.changes.get() & UmrSegment::changes_qp) != 0 ? Opcode::local_invalidate
+                                                                    : Opcode::bind_window;
 }
 
 [[gnu::cold, gnu::noinline]] bool read_bind(WqeReader reader, SendWqe& wqe) {
@@ -88,9 +91,7 @@ bool read_atomic(WqeReader& reader, SendWqe& wqe) {
   if ((key.state & KeyContext::is_free) != 0) return true;
   DataSegment range;
   if ((umr.flags & UmrSegment::list_is_inline) == 0 || !reader.read(range)) return false;
-  for (const auto& [bit, access] : KeyContext::access_bits) {
-    if ((key.access & bit) != 0) wqe.bind.access = wqe.bind.access | access;
-  }
+  wqe.bind.access = access_in(key);
   wqe.bind.region = Lkey{range.lkey.get()};
   wqe.bind.address = range.address.get();
   wqe.bind.length = key.length.get();
@@ -124,10 +125,13 @@ bool read_data(WqeReader& reader, SendWqe& wqe) {
   return !transport::traits(wqe.opcode).fetches;
 }
 
-bool read_segments(WqeReader reader, QpType type, bool ethernet, SendWqe& wqe) {
+bool read_segments(WqeReader reader, QpType type, bool ethernet, std::uint8_t modifier,
+                   SendWqe& wqe) {
   // The transport refuses the opcodes that a type lacks, whatever follows them.
   if (!transport::allowed_on(type, wqe.opcode)) return true;
   if (wqe.opcode == Opcode::bind_window) return read_bind(reader, wqe);
+  if (wqe.opcode == Opcode::change_key) return read_key_change(reader, wqe);
+  if (wqe.opcode == Opcode::copy) return read_copy(reader, modifier, wqe);
   if (transport::traits(wqe.opcode).local()) return true;
   if (wqe.opcode == Opcode::large_send) return false;
   if (type == QpType::raw_packet && !read_ethernet(reader, wqe)) return false;
@@ -135,6 +139,11 @@ bool read_segments(WqeReader reader, QpType type, bool ethernet, SendWqe& wqe) {
   if (is_datagram(type) && !read_address(reader, ethernet, wqe)) return false;
   if (type == QpType::gsi) {
     wqe.target.datagram.pkey = static_cast<Pkey>(wqe.target.datagram.dc_key);
+  }
+  if (transport::is_masked(wqe.opcode)) {
+    return read_remote(reader, wqe) && read_masked_atomic(reader, modifier, wqe) &&
+           read_data(reader, wqe) &&
+           wqe.sges.length == (modifier == ControlSegment::four_bytes ? 4U : 8U);
   }
   if (transport::is_atomic(wqe.opcode)) return read_atomic(reader, wqe) && read_data(reader, wqe);
   return (transport::traits(wqe.opcode).sends || read_remote(reader, wqe)) &&
@@ -173,7 +182,8 @@ std::optional<Opcode> Codec::posted_opcode(const RingView& ring, std::uint32_t i
   wqe.immediate = control.immediate.get();
   wqe.srq = {};
   wqe.sges.clear();
-  wqe.malformed = !fits || !read_segments({ring, index, size}, type, ring.ethernet, wqe);
+  wqe.malformed =
+      !fits || !read_segments({ring, index, size}, type, ring.ethernet, control.modifier, wqe);
 }
 
 std::uint32_t Codec::receives_posted(const RingView& ring, std::uint32_t consumed) const {

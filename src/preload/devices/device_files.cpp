@@ -9,6 +9,7 @@
 #include <string>
 
 #include "abi/control/device_nodes.hpp"
+#include "abi/uverbs/methods.hpp"
 #include "model/catalog.hpp"
 #include "preload/daemon_death.hpp"
 #include "preload/devices/event_readers.hpp"
@@ -135,7 +136,9 @@ Result<Bytes> take_async_event(Session& session, const OpenFile& file) {
   const auto reply = session.call({.header = {.request = Request::read_file, .file = file.id}});
   if (reply) return reply->body;
   if (reply.error().error_number() == EAGAIN) return Bytes{};
-  if (!reply.error().is<reasons::DeviceFailed>()) return refuse(reasons::DeviceFailed{});
+  if (!reply.error().is<reasons::DeviceFailed>() || file.kind == FileKind::model_events) {
+    return refuse(reasons::DeviceFailed{});
+  }
   // The daemon has gone. That is one last event, and from then on an error.
   descriptors::set_id(file, FileId::none);
   return to_bytes(ib_uverbs_async_event_desc{.event_type = raw(EventType::device_fatal)});
@@ -173,7 +176,7 @@ void replace_lost_tokens(Session& session, int fd, const OpenFile& file) {
 Result<std::size_t> take_event(int fd, const OpenFile& file, bool hung_up, void* to) {
   Session* session = Session::current();
   Bytes event;
-  if (file.kind == FileKind::async_events) {
+  if (file.kind != FileKind::completion_channel) {
     SOFTHCA_LET(taken, take_async_event(*session, file));
     event = std::move(taken);
   } else if (const auto cq =
@@ -242,29 +245,55 @@ ssize_t write_cm_command(int fd, const OpenFile& file, ByteView written) {
 }
 
 /// `encoded` is for the explanation of a command that could not be decoded.
-ssize_t give_command(int fd, const OpenFile& file, ByteView encoded,
-                     const Result<uverbs::Command>& command) {
-  if (command && interposer::serve_doorbell(file, command->request)) return 0;
+Result<> give_command(int fd, const OpenFile& file, ByteView encoded,
+                      const Result<uverbs::Command>& command) {
   const auto execute = [&]() -> Result<> {
     const std::lock_guard lock(Session::mutex());
     SOFTHCA_LET(session, Session::join());
     SOFTHCA_LET(own, make_own(*session, fd, file));
     const Instant began = recording::time_for_verb();
-    const auto [verb, qp] = command && began != Instant{}
-                                ? verb_faults::name_call(*session, own, command->request)
-                                : verb_faults::NamedCall{};
+    const auto call = command && began != Instant{}
+                          ? verb_faults::name_call(*session, own, *command)
+                          : verb_faults::NamedCall{};
     const Result<> result =
-        command ? write_uverbs(*session, own, *command) : Result<>(refuse(command.error()));
-    recording::called(verb, qp, began, result);
+        command ? write_uverbs(*session, fd, own, *command) : Result<>(refuse(command.error()));
+    recording::called(call.verb, call.qp, began, result);
     // It is the post that is explained, and not its doorbell.
     if (command && std::holds_alternative<uverbs::RingSendQueue>(command->request)) return result;
     return explanations::of_command(*session, own, encoded, result);
   };
-  return as_system_call([&]() -> Result<int> {
-    SOFTHCA_TRY(strict::is_on && command ? strict::oversee_command(fd, file, *command, execute)
-                                         : execute());
-    return 0;
-  });
+  return strict::is_on && command ? strict::oversee_command(fd, file, *command, execute)
+                                  : execute();
+}
+
+Result<> give_method(int fd, const OpenFile& file, void* message) {
+  Session* session = Session::current();
+  if (session == nullptr) {
+    const std::lock_guard lock(Session::mutex());
+    SOFTHCA_LET(joined, Session::join());
+    session = joined;
+  }
+  const adapter::Model& model = model::get(session->adapter(file.adapter).model);
+  SOFTHCA_LET(encoded, uverbs::gather(message, model));
+  Result<uverbs::Command> command = uverbs::decode(encoded, model);
+  if (!command) return give_command(fd, file, encoded, command);
+  if (std::holds_alternative<uverbs::Nothing>(command->request)) return {};
+  Bytes response(command->response.core_size + command->response.provider_size);
+  command->response.address = address_of(response.data());
+  if (const Result<> given = give_command(fd, file, encoded, command); !given) {
+    return refuse(reasons::SystemError{uverbs::scatter_refusal(*command, given.error(), message)});
+  }
+  uverbs::scatter(*command, response, message);
+  return {};
+}
+
+std::size_t event_size_of(const OpenFile& file) {
+  switch (file.kind) {
+    case FileKind::async_events: return sizeof(ib_uverbs_async_event_desc);
+    case FileKind::completion_channel: return sizeof(ib_uverbs_comp_event_desc);
+    case FileKind::model_events: return file.channel;
+    default: return 0;
+  }
 }
 
 }  // namespace
@@ -318,7 +347,9 @@ std::optional<ssize_t> write_file(int fd, const void* bytes, std::size_t size) {
   if (file->kind == FileKind::uverbs && bytes != nullptr) {
     const Result<uverbs::Command> command = uverbs::decode(written);
     if (!command && is_stale()) return std::nullopt;
-    return give_command(fd, *file, written, command) < 0 ? -1 : static_cast<ssize_t>(size);
+    if (command && interposer::serve_doorbell(*file, command->request)) return size;
+    return as_system_call(
+        [&] { return give_command(fd, *file, written, command).map([&] { return size; }); });
   }
   if (!(file->kind == FileKind::rdma_cm && is_cm_command(written)) && is_stale())
     return std::nullopt;
@@ -327,21 +358,18 @@ std::optional<ssize_t> write_file(int fd, const void* bytes, std::size_t size) {
   return bytes != nullptr ? write_cm_command(fd, *file, written) : fail_with(EFAULT);
 }
 
-std::optional<int> call_method(int fd, void* /*message*/) {
-  const std::optional<OpenFile> file = descriptors::find(fd);
+std::optional<int> call_method(int fd, void* message) {
+  std::optional<OpenFile> file = descriptors::find_recent(fd);
+  if (!file) file = descriptors::find(fd);
   if (!file || file->kind != FileKind::uverbs) return std::nullopt;
-  return fail_with(EPROTONOSUPPORT);
+  return as_system_call([&] { return give_method(fd, *file, message).map([] { return 0; }); });
 }
 
 ssize_t read_file(int fd, const OpenFile& file, void* bytes, std::size_t size) {
   if (file.kind == FileKind::umad) return read_umad(fd, file, bytes, size);
-  const bool asynchronous = file.kind == FileKind::async_events;
-  if (!asynchronous && file.kind != FileKind::completion_channel) return fail_with(EINVAL);
+  if (event_size_of(file) == 0) return fail_with(EINVAL);
   if (file.id == FileId::none) return fail_with(EIO);
-  if (size <
-      (asynchronous ? sizeof(ib_uverbs_async_event_desc) : sizeof(ib_uverbs_comp_event_desc))) {
-    return fail_with(EINVAL);
-  }
+  if (size < event_size_of(file)) return fail_with(EINVAL);
   for (;;) {
     const ssize_t tokens = wait_for_token(fd, file);
     if (tokens < 0) return -1;

@@ -22,9 +22,10 @@ using memory::AddressRange;
 /// Gets one command's memory and descriptors ready for the daemon.
 class Preparation {
  public:
-  Preparation(Session& session, const OpenFile& file, const uverbs::Command& command,
+  Preparation(Session& session, int fd, const OpenFile& file, const uverbs::Command& command,
               Message& request)
       : session_(session),
+        fd_(fd),
         file_(file),
         model_(model::get(session.adapter(file.adapter).model)),
         data_(command.data),
@@ -48,6 +49,35 @@ class Preparation {
     if (model_.registers_ring(request.translation.iova, request.access, data_))
       region_areas.clear();
     return {};
+  }
+
+  Result<> operator()(const uverbs::RegisterDeviceMemory& request) {
+    const std::uint64_t size = model_.limits().device_memory;
+    const std::uint64_t start = adapter::number_in(request.memory) * page_size() + request.offset;
+    // The daemon says what is wrong.
+    if (request.length == 0 || start >= size || request.length > size - start) return {};
+    SOFTHCA_LET(view,
+                Mapping::of_file(fd_, model_.limits().device_memory_page * page_size(), size));
+    holding.view = std::move(view);
+    prefix.device_memory = address_of(holding.view.data());
+    return check_region({prefix.device_memory + start, request.length}, request.access);
+  }
+
+  Result<> operator()(const uverbs::CallModel& request) {
+    if (request.method->needs == nullptr) return {};
+    const auto find = [&](uverbs::Handle handle) -> Result<AddressRange> {
+      const auto held = session_.holdings.find({file_.id, ObjectKind::user_memory, raw(handle)});
+      if (held != session_.holdings.end()) return held->second.named_memory;
+      return refuse(reasons::UnknownHandle{ObjectKind::user_memory, raw(handle)});
+    };
+    SOFTHCA_LET(needs, request.method->needs(request.arguments, find));
+    SOFTHCA_TRY(pass_descriptor(needs.descriptor));
+    if (needs.memory) {
+      SOFTHCA_TRY(session_.map().pinnable_areas(*needs.memory, needs.writable,
+                                                session_.own().memory_file.get()));
+      holding.named_memory = *needs.memory;
+    }
+    return hold_programs_own(needs.rings);
   }
 
   Result<> operator()(const uverbs::ChangeRegion& request) {
@@ -135,12 +165,7 @@ class Preparation {
     return hold_queues(layout.queues);
   }
 
-  Result<> operator()(const uverbs::OpenXrcDomain& request) {
-    if (request.fd != -1 && !request_.descriptors.emplace_back(duplicate(request.fd))) {
-      return refuse_with_errno();
-    }
-    return {};
-  }
+  Result<> operator()(const uverbs::OpenXrcDomain& request) { return pass_descriptor(request.fd); }
 
   Holding holding;
   /// Of a region whose key has to follow its pages.
@@ -158,6 +183,31 @@ class Preparation {
   static Rings rings_of(const auto& layout) { return {layout.ring}; }
 
   [[nodiscard]] bool allocates() const { return model_.identity().allocates_queues; }
+
+  Result<> pass_descriptor(int fd) {
+    if (fd != -1 && !request_.descriptors.emplace_back(duplicate(fd))) return refuse_with_errno();
+    return {};
+  }
+
+  /// Rings that follow each other. Only whole pages are sure to hold nothing else.
+  Result<> hold_programs_own(std::span<const adapter::Ring> rings) {
+    holding.keeps_contents = true;
+    const auto leave = [&](AddressRange bytes) {
+      return session_.queue_pages().leave_unshared(bytes).map(
+          [&](auto held) { holding.queues.push_back(held); });
+    };
+    AddressRange entries;
+    for (const adapter::Ring& ring : rings) {
+      if (ring.count == 0) continue;
+      entries = {entries.empty() ? ring.entries : entries.begin, ring.entry_range().end};
+      SOFTHCA_TRY(leave(ring.record_range()));
+      std::fill_n(pointer_to(ring.record), ring.record_size, std::byte{});
+      prefix.unshared.record = true;
+    }
+    if (entries.end % page_size() == 0) return hold_entries(entries);
+    prefix.unshared.entries = true;
+    return leave(entries);
+  }
 
   /// Laid out from address 0, the queues end at their size.
   template <class LayOut>
@@ -241,6 +291,7 @@ class Preparation {
   [[nodiscard]] bool may_stay_unshared() const { return model_.codec().reaches_unshared_rings(); }
 
   Session& session_;
+  int fd_;
   const OpenFile& file_;
   const adapter::Model& model_;
   ByteView data_;
@@ -251,6 +302,9 @@ class Preparation {
 ObjectKind kind_of(const uverbs::Request& request) {
   using namespace uverbs;
   if (const auto* destroy = std::get_if<Destroy>(&request)) return destroy->kind;
+  if (const auto* call = std::get_if<CallModel>(&request); call != nullptr && call->method->kind) {
+    return *call->method->kind;
+  }
   if (std::holds_alternative<CreateCq>(request) || std::holds_alternative<ResizeCq>(request)) {
     return ObjectKind::completion_queue;
   }
@@ -282,8 +336,10 @@ void hand_over(Session& session, const OpenFile& file, const uverbs::Request& re
   Holding fresh = std::exchange(preparation.holding, {});
   if (auto former = session.holdings.extract({file.id, kind, reply.former_holder})) {
     preparation.holding = std::move(former.mapped());
-    preparation.holding.replaced = reply.holder == reply.former_holder;
-    if (preparation.holding.replaced) std::swap(fresh.object, preparation.holding.object);
+    if (reply.holder == reply.former_holder) {
+      preparation.holding.keeps_contents = true;
+      std::swap(fresh.object, preparation.holding.object);
+    }
   }
   Holder holder{file.id, kind, reply.holder};
   if (preparation.changed_region != nullptr) {
@@ -297,20 +353,50 @@ void hand_over(Session& session, const OpenFile& file, const uverbs::Request& re
   if (const std::uint64_t user_handle = user_handle_of(request)) {
     fresh.object = inheritance::add({kind, reply.holder, user_handle});
   }
-  if (!fresh.queues.empty() || fresh.region != nullptr || fresh.object != nullptr) {
+  if (!fresh.queues.empty() || fresh.region != nullptr || fresh.object != nullptr ||
+      !fresh.named_memory.empty()) {
     session.holdings[holder] = std::move(fresh);
   }
 }
 
+/// Of segments that the daemon has checked. A mere hint is left to the first access.
+Result<> prefetch(const adapter::AdapterState& adapter, const uverbs::AdviseRegions& request) {
+  if (!request.waits || request.advice == uverbs::Advice::prefetch_present) return {};
+  const int advice =
+      request.advice == uverbs::Advice::prefetch ? MADV_POPULATE_READ : MADV_POPULATE_WRITE;
+  for (std::size_t at = 0; at < request.segments.size(); at += sizeof(memory::Segment)) {
+    const auto [iova, length, key] = load<memory::Segment>(&request.segments[at]);
+    const memory::KeyEntry& region = adapter.keys[memory::index_of_key(raw(key))];
+    const std::uint64_t address = region.address + (iova - region.iova);
+    const std::uint64_t first = page_floor(address);
+    // Before Linux 5.14 the advice is unknown, which gives EINVAL too.
+    if (length != 0 && ::syscall(SYS_madvise, first, address + length - first, advice) != 0 &&
+        errno != EINVAL) {
+      return refuse(reasons::BadMemory{address, errno != ENOMEM});
+    }
+  }
+  return {};
+}
+
+FileKind kind_of_file(const uverbs::Request& request) {
+  if (std::holds_alternative<uverbs::CreateChannel>(request)) return FileKind::completion_channel;
+  return std::holds_alternative<uverbs::CallModel>(request) ? FileKind::model_events
+                                                            : FileKind::async_events;
+}
+
 }  // namespace
 
-Result<> write_uverbs(Session& session, const OpenFile& file, const uverbs::Command& command) {
+Result<> write_uverbs(Session& session, int fd, const OpenFile& file,
+                      const uverbs::Command& command) {
   if (command.response.core_size != 0 && command.response.address == 0) {
     return refuse(reasons::BadMemory{0, false});
   }
-  SOFTHCA_TRY(verb_faults::check(session, file, command.request));
+  SOFTHCA_TRY(verb_faults::check(session, file, command));
   Message request{.header = {.request = control::Request::write_file, .file = file.id}};
-  Preparation preparation(session, file, command, request);
+  Preparation preparation(session, fd, file, command, request);
+  if (const auto events = descriptors::find(command.event_fd)) {
+    preparation.prefix.event_file = events->id;
+  }
   SOFTHCA_TRY(std::visit(preparation, command.request));
   if (const auto obstacle =
           obstacle_to(command.request, session.adapter(file.adapter), preparation.region_areas)) {
@@ -325,20 +411,23 @@ Result<> write_uverbs(Session& session, const OpenFile& file, const uverbs::Comm
     return inheritance::destroy(*destroy, command.response);
   }
   SOFTHCA_LET(reply, std::move(reply_or_refusal));
+  if (const auto* advice = std::get_if<uverbs::AdviseRegions>(&command.request)) {
+    return prefetch(session.adapter(file.adapter), *advice);
+  }
   const auto number = load_prefix<uverbs::ResponsePrefix>(reply.body).number;
   hand_over(session, file, command.request, reply.header, number, preparation);
 
   const std::span response = std::span(reply.body).subspan(sizeof(uverbs::ResponsePrefix));
   if (reply.header.other_file != control::FileId::none) {
-    const bool is_channel = std::holds_alternative<uverbs::CreateChannel>(command.request);
-    SOFTHCA_LET(
-        fd, adopt_file(session, reply,
-                       {.kind = is_channel ? FileKind::completion_channel : FileKind::async_events,
-                        .adapter = file.adapter,
-                        .channel = number,
-                        .context = is_channel ? file.id : control::FileId::none}));
-    // Both responses start with it.
-    store(response.data(), fd);
+    const FileKind kind = kind_of_file(command.request);
+    const bool is_channel = kind == FileKind::completion_channel;
+    SOFTHCA_LET(made, adopt_file(session, reply,
+                                 {.kind = kind,
+                                  .adapter = file.adapter,
+                                  .channel = number,
+                                  .context = is_channel ? file.id : control::FileId::none}));
+    // Each of these responses starts with it.
+    store(response.data(), made);
   }
   if (preparation.channel) {
     session.add_to_channel(adapter::ChannelId{preparation.channel->channel}, adapter::Cqn{number});

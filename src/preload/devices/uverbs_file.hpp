@@ -9,7 +9,8 @@ namespace softhca::preload {
 
 // With the session's mutex held.
 
-Result<> write_uverbs(Session& session, const OpenFile& file, const uverbs::Command& command);
+Result<> write_uverbs(Session& session, int fd, const OpenFile& file,
+                      const uverbs::Command& command);
 /// Once the daemon has closed the file.
 void release_uverbs(Session& session, control::FileId file);
 

@@ -24,6 +24,13 @@ Call call_of(const ArmCq& /*request*/) { return {}; }
 // Faults have no names for these.
 Call call_of(const ModerateCq& /*request*/) { return {}; }
 Call call_of(const CreateWq& /*request*/) { return {}; }
+Call call_of(const QueryContext& /*request*/) { return {}; }
+Call call_of(const OpenEvents& /*request*/) { return {}; }
+Call call_of(const RegisterDmabuf& /*request*/) { return {}; }
+Call call_of(const QueryRegion& /*request*/) { return {}; }
+Call call_of(const AdviseRegions& /*request*/) { return {}; }
+Call call_of(const CallModel& /*request*/) { return {}; }
+Call call_of(const Nothing& /*request*/) { return {}; }
 Call call_of(const ModifyWq& /*request*/) { return {}; }
 Call call_of(const CreateIndirectionTable& /*request*/) { return {}; }
 
@@ -34,6 +41,7 @@ Call call_of(const CreateChannel& /*request*/) { return {Verb::create_comp_chann
 Call call_of(const AllocateDomain& /*request*/) { return {Verb::alloc_pd}; }
 Call call_of(const OpenXrcDomain& /*request*/) { return {Verb::open_xrcd}; }
 Call call_of(const RegisterRegion& /*request*/) { return {Verb::reg_mr}; }
+Call call_of(const RegisterDeviceMemory& /*request*/) { return {Verb::reg_mr}; }
 Call call_of(const ChangeRegion& /*request*/) { return {Verb::rereg_mr}; }
 Call call_of(const AllocateWindow& /*request*/) { return {Verb::alloc_mw}; }
 Call call_of(const CreateAddress& /*request*/) { return {Verb::create_ah}; }
@@ -88,17 +96,20 @@ std::optional<Verb> cm_verb_of(std::uint32_t command) {
   }
 }
 
-NamedCall name_call(Session& session, const OpenFile& file, const uverbs::Request& request) {
-  const Call call = std::visit([](const auto& which) { return call_of(which); }, request);
+NamedCall name_call(Session& session, const OpenFile& file, const uverbs::Command& command) {
+  if (command.method != nullptr && command.method->firmware != nullptr) {
+    return {Verb::devx, {}, command.method->firmware->opcode_in(command.data)};
+  }
+  const Call call = std::visit([](const auto& which) { return call_of(which); }, command.request);
   if (!call.qp) return {call.verb};
   return {call.verb,
           Qpn{session.adapter(file.adapter).qp(adapter::number_in(*call.qp)).identity.load()}};
 }
 
-Result<> check(Session& session, const OpenFile& file, const uverbs::Request& request) {
+Result<> check(Session& session, const OpenFile& file, const uverbs::Command& command) {
   if (!is_tapped(session.engine().site().fabric, fabric::Tap::verbs)) return {};
-  const auto [verb, qp] = name_call(session, file, request);
-  return verb ? check_verb(session.engine(), *verb, &session.adapter(file.adapter), qp)
+  const auto [verb, qp, opcode] = name_call(session, file, command);
+  return verb ? check_verb(session.engine(), *verb, &session.adapter(file.adapter), qp, opcode)
               : Result<>{};
 }
 

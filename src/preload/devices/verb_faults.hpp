@@ -12,12 +12,14 @@ namespace softhca::preload::verb_faults {
 struct NamedCall {
   std::optional<fabric::Verb> verb;
   std::optional<Qpn> qp;
+  /// Of a command to the firmware.
+  std::uint16_t opcode = 0;
 };
-NamedCall name_call(Session& session, const OpenFile& file, const uverbs::Request& request);
+NamedCall name_call(Session& session, const OpenFile& file, const uverbs::Command& command);
 /// `command` is one of RDMA_USER_CM_CMD_*.
 std::optional<fabric::Verb> cm_verb_of(std::uint32_t command);
 
-Result<> check(Session& session, const OpenFile& file, const uverbs::Request& request);
+Result<> check(Session& session, const OpenFile& file, const uverbs::Command& command);
 Result<> check_cm(Session& session, std::uint32_t command);
 
 /// Ordinary posts and polls must not pay for a look, so the interposer asks this once for each CQ.

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/big_endian.hpp"
 #include "transport/rc/requester.hpp"
 #include "transport/verdict.hpp"
 
@@ -13,7 +14,7 @@ Result<> check_response(const Parameters& parameters, const SendWqe& wqe, const 
   if (!traits(wqe.opcode).fetches || atomic != is_atomic(wqe.opcode)) {
     return refuse(reasons::BadResponse{answer.psn.value()});
   }
-  const std::uint32_t length = answer.data_length();
+  const std::uint32_t length = data_length(wqe, answer);
   const std::uint64_t expected = std::min<std::uint64_t>(
       std::uint64_t{answer.packets} * parameters.mtu, wqe.sges.length - offset);
   if (length != expected || packets_for(length, parameters.mtu) != answer.packets) {
@@ -22,8 +23,13 @@ Result<> check_response(const Parameters& parameters, const SendWqe& wqe, const 
   return {};
 }
 
-Result<> place_response(const Answer& answer, const Extents& extents) {
-  const memory::Extent original = memory::extent_of(&answer.original, sizeof answer.original);
+Result<> place_response(const SendWqe& wqe, const Answer& answer, const Extents& extents) {
+  // A ConnectX gives only words of 8 bytes in the host's order.
+  const Be32 short_word(
+      static_cast<std::uint32_t>(answer.kind == Answer::Kind::atomic_data ? answer.original : 0));
+  const memory::Extent original = wqe.sges.length == sizeof short_word
+                                      ? memory::extent_of(&short_word, sizeof short_word)
+                                      : memory::extent_of(&answer.original, sizeof answer.original);
   const memory::Payload data =
       answer.kind == Answer::Kind::atomic_data ? memory::payload_of(original) : answer.payload;
   switch (memory::copy({extents.data(), 0, data.length}, data, memory::Order::last_byte_last)) {
@@ -113,9 +119,9 @@ void Requester::receive_data(const Answer& answer) {
   const std::uint32_t offset = done * parameters_.mtu;
   Result<> placed = check_response(parameters_, wqe_, answer, offset);
   if (placed) {
-    placed = check_scatter(parameters_, wqe_, offset, answer.data_length(), reach_, extents_);
+    placed = check_scatter(parameters_, wqe_, offset, data_length(wqe_, answer), reach_, extents_);
   }
-  if (placed) placed = place_response(answer, extents_);
+  if (placed) placed = place_response(wqe_, answer, extents_);
   if (placed) {
     if (ends && recovery_.fetches != 0) --recovery_.fetches;
     progress_to(answer.psn + answer.packets);

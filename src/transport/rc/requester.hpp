@@ -44,6 +44,11 @@ inline Result<> build_message(const Connection& connection, const SendWqe& wqe, 
   } else if (kind.fetches && burst.opcode != Opcode::read) {
     burst.atomic = wqe.atomic;
   }
+  if (is_masked(burst.opcode)) {
+    // No list of segments reaches the last extent.
+    extents.back() = memory::extent_of(wqe.masks.data(), std::size_t{2} * burst.total_length);
+    burst.payload = payload_of(extents.back());
+  }
   if (kind.fetches) return {};
   burst.packets = psns_of(connection.parameters, wqe);
   burst.payload = {extents.data(), 0, burst.total_length};
@@ -62,7 +67,11 @@ inline Result<> check_scatter(const Parameters& parameters, const SendWqe& wqe,
                           extents.data());
 }
 /// Refuses with None if the responder has died half way.
-Result<> place_response(const Answer& answer, const Extents& extents);
+Result<> place_response(const SendWqe& wqe, const Answer& answer, const Extents& extents);
+inline std::uint32_t data_length(const SendWqe& wqe, const Answer& answer) {
+  return answer.kind == Answer::Kind::atomic_data ? static_cast<std::uint32_t>(wqe.sges.length)
+                                                  : answer.payload.length;
+}
 
 class Requester final : public transport::Requester {
  public:

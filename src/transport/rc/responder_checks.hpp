@@ -71,7 +71,13 @@ Result<> Responder::check_request(Queue& queue, const Burst& burst, Plan& plan) 
     return reach_.check_flush({KeyUse::remote, parameters_.domain, parameters_.number}, burst.rkey,
                               raw(burst.address), memory::Flush{burst.flush});
   }
-  constexpr std::uint32_t word = sizeof(std::uint64_t);
+  std::uint32_t word = sizeof(std::uint64_t);
+  if (is_masked(burst.opcode)) {
+    if (burst.payload.length == 2 * sizeof(std::uint32_t)) word = sizeof(std::uint32_t);
+    if (burst.payload.length != 2 * word) {
+      return refuse(reasons::LengthMismatch{2 * sizeof(std::uint64_t), burst.payload.length});
+    }
+  }
   if (raw(burst.address) % word != 0) return refuse(reasons::MisalignedAtomic{raw(burst.address)});
   return check_rkey(queue, burst, burst.rkey, burst.address, word, plan);
 }

@@ -50,7 +50,10 @@ inline Result<> Responder::execute(const Burst& burst, const Plan& plan, Answer&
   if (burst.opcode == Opcode::read) {
     respond_to_read(answer, burst, plan);
   } else if (is_atomic(burst.opcode)) {
-    SOFTHCA_LET(original, reach_.apply(plan.memory[0], memory::AtomicOperation{burst.atomic}));
+    const memory::AtomicOperation operation = burst.atomic;
+    SOFTHCA_LET(original, is_masked(burst.opcode) ? reach_.apply(plan.memory[0], operation,
+                                                                 memory::Payload{burst.payload})
+                                                  : reach_.apply(plan.memory[0], operation));
     atomics_[sequence_.next_atomic++ % atomics_.size()] = {burst.psn, original};
     if (sequence_.atomics_kept < atomics_.size()) ++sequence_.atomics_kept;
     respond(answer, Answer::Kind::atomic_data, burst.psn);

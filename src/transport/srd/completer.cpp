@@ -100,7 +100,7 @@ Result<> Requester::place(const Flight& flight, const Answer& answer) {
   }
   SOFTHCA_TRY(
       rc::check_scatter(parameters_, wqe_, offset, answer.payload.length, reach_, extents_));
-  return rc::place_response(answer, extents_);
+  return rc::place_response(wqe_, answer, extents_);
 }
 
 void Requester::receive_not_ready(Flight& flight) {
