@@ -80,6 +80,7 @@ int fail_ssh(const Complaint& complaint) {
   if (arrived) {
     const char* chosen = std::getenv("SHELL");
     const std::string shell = chosen != nullptr && ::access(chosen, X_OK) == 0 ? chosen : "/bin/sh";
+    ::setenv("SHELL", shell.c_str(), 1);
     std::vector<std::string> command{shell};
     if (!login.command.empty()) command.insert(command.end(), {"-c", login.command});
     ::execv(shell.c_str(), exec_arguments(command).data());

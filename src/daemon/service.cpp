@@ -167,6 +167,7 @@ class FabricService final : public Service, private netlink::LinkEditor {
   [[nodiscard]] StandInSockets* stand_ins() override { return &*stand_ins_; }
 
   void shut_down() override {
+    if (cluster_) cluster_->power_off();
     for (adapter::Adapter& adapter : core_->adapters()) adapter.fail();
     core_->step(monotonic_now());
   }

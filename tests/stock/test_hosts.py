@@ -253,7 +253,9 @@ def test_a_checked_all_to_all_runs_on_64_hosts(make_cluster, compile_c):
 @each_machine
 @pytest.mark.parametrize("library, launcher", [
     ("openmpi", ["mpirun.openmpi", "-H", ",".join(HOSTS), "--bind-to", "none",
-                 "--mca", "mpi_yield_when_idle", 1]),
+                 "--mca", "mpi_yield_when_idle", 1,
+                 # The tests' user has no login shell.
+                 "--mca", "plm_rsh_assume_same_shell", 0]),
     ("mpich", ["mpiexec.mpich", "-hosts", ",".join(HOSTS), "-n", 3])], ids=["openmpi", "mpich"])
 def test_mpi_uses_the_adapters_between_hosts(cluster, compile_c, library, launcher):
     program = compile_c(f"mpicc.{library}", "mpi_checks.c")

@@ -95,8 +95,13 @@ Result<> Cluster::start(const config::Description& description) {
   return {};
 }
 
-/// However the daemon ends, the other hosts are switched off. The programs of the first go on, as
-/// in a fabric without hosts: one of them may be the script that has called `down`.
+void Cluster::power_off() const {
+  const auto is_first = [](std::size_t host) { return host == 0; };
+  signal_all(stop_all([&] { return programs_on(marks_, std::not_fn(is_first)); }), SIGKILL);
+  if (first_is_frozen_->exchange(false)) signal_all(programs_on(marks_, is_first), SIGCONT);
+}
+
+/// For a daemon that is killed.
 Result<> Cluster::prepare_power_off() {
   struct Shared {
     std::array<HostMarks, max_hosts> marks;
@@ -109,9 +114,7 @@ Result<> Cluster::prepare_power_off() {
   marks_ = std::span(shared.marks).first(members_.size());
   first_is_frozen_ = &shared.first_is_frozen;
   run_after_exit([this] {
-    const auto is_first = [](std::size_t host) { return host == 0; };
-    signal_all(stop_all([&] { return programs_on(marks_, std::not_fn(is_first)); }), SIGKILL);
-    if (*first_is_frozen_) signal_all(programs_on(marks_, is_first), SIGCONT);
+    power_off();
     remove_abandoned(directory_);
   });
   return {};

@@ -33,6 +33,10 @@ class Cluster {
   /// Follows the partitions among the faults. Returns when the next begins or ends.
   Instant step(Instant now);
 
+  /// Kills the programs of all hosts but the first. Those go on, as in a fabric without hosts: one
+  /// of them may be the script that has called `down`.
+  void power_off() const;
+
   [[nodiscard]] nlohmann::ordered_json report() const;
 
  private:
