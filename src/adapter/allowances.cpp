@@ -20,6 +20,8 @@ constexpr std::array grants{
     Grant{"libuct_ib.so", Allowance::header_type_in_sl},
     // UCX posts receives that reach into their neighbour's header, further than any message does.
     Grant{"libuct_ib.so", Allowance::overlapping_receives},
+    // It passes a full queue on as FI_EAGAIN, and its users post until they get that.
+    Grant{"libfabric.so", Allowance::fills_receive_queues},
 };
 
 int add_grants_of(dl_phdr_info* library, std::size_t /*size*/, void* found) {

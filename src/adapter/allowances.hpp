@@ -10,6 +10,8 @@ enum class Allowance : std::uint8_t {
   header_type_in_sl = 1,
   /// Strict mode does not poison the last 512 bytes of a receive.
   overlapping_receives = 2,
+  /// A receive that a full queue refuses is not explained.
+  fills_receive_queues = 4,
 };
 
 /// All zero: not looked up yet.

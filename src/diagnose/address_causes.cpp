@@ -30,12 +30,12 @@ Lines gid_table(const adapter::Adapter& adapter, const adapter::Port& port) {
 
 /// The index that suits the destination best, and then the table.
 Lines working_index(const adapter::Adapter& adapter, const adapter::Port& port,
-                    const Address& address) {
+                    const Address& address, GidType type = GidType::roce_v2) {
   const Gid destination = address.global.value_or(GlobalRoute{}).destination;
   const auto rank = [&](const GidEntry& row) {
     return std::tuple(!row.gid.empty(), row.gid == destination,
                       row.gid.ipv4() == (destination.ipv4() || destination.empty()),
-                      row.type == GidType::roce_v2);
+                      row.type == type);
   };
   const auto best = std::ranges::max_element(port.gids(), {}, rank);
   if (best->gid.empty()) return {"the port has no GID: the machine has no address for it"};
@@ -103,6 +103,21 @@ Lines no_ethernet_route(const Scene& scene, adapter::Adapter& adapter, const ada
       const std::string owner = say("ah_attr.grh.dgid {} is port {}", {global.destination, name});
       if (!port.up()) return {owner + ", which is down"};
       if (!port.ethernet()) return {owner + ", which is InfiniBand, and this port is Ethernet"};
+      const auto speaks_it = [&](const GidEntry& one) {
+        return one.gid == global.destination && one.type == source.type;
+      };
+      if (std::ranges::none_of(port.gids(), speaks_it)) {
+        Lines lines{
+            say("ah_attr.grh.sgid_index {} is {}, and port {} has ah_attr.grh.dgid only as {}",
+                {global.source_gid_index, row_text(source), name, row_text(*row)}),
+            "both ends must use the same version of RoCE"};
+        if (std::ranges::any_of(from.gids(), [&](const GidEntry& own) {
+              return !own.gid.empty() && own.type == row->type;
+            })) {
+          append(lines, working_index(adapter, from, address, row->type));
+        }
+        return lines;
+      }
       return with(say("{}, which ah_attr.grh.sgid_index {}, {}, does not reach",
                       {owner, global.source_gid_index, row_text(source)}),
                   working_index(adapter, from, address));

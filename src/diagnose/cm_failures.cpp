@@ -1,4 +1,5 @@
 // rdma_cm's failed calls and error events, whose status is otherwise a bare number.
+#include "cm/rdma_cm/resolver.hpp"
 #include "diagnose/calls.hpp"
 #include "diagnose/causes.hpp"
 
@@ -73,13 +74,17 @@ std::string listeners(const Scene& scene, const ucma::Device& cm) {
                      : "its listeners are " + list_of(all);
 }
 
-std::string served_addresses(const cm::HostTables& host) {
-  Lines addresses;
+/// By the ports themselves: one that is tied to an interface has only that one's addresses.
+std::vector<Gid> served_addresses(const ucma::Device& cm, const cm::HostTables& host) {
+  std::vector<Gid> addresses;
   for (const GidEntry& entry : host.addresses) {
-    const std::string address = explain::address_text(entry.gid);
-    if (std::ranges::find(addresses, address) == addresses.end()) addresses.push_back(address);
+    const bool served = std::ranges::any_of(cm.network().ports(), [&](const mad::PortInfo& port) {
+      return port.present && host.devices.has(port.id.adapter) &&
+             (!port.ethernet() || port.find_gid(entry.gid));
+    });
+    if (served && std::ranges::count(addresses, entry.gid) == 0) addresses.push_back(entry.gid);
   }
-  return "the adapters have this machine's addresses: " + list_of(addresses);
+  return addresses;
 }
 
 Lines reason_cause(const Scene& scene, const ucma::Device& cm, const cm::HostTables& host,
@@ -98,10 +103,39 @@ Lines reason_cause(const Scene& scene, const ucma::Device& cm, const cm::HostTab
   if (holder != nullptr) {
     lines.push_back(say("{} has {}", {scene.who(owner_of(*holder)), text_of(holder->id->source)}));
   }
-  if (reason.is<NoListener>()) lines.push_back(listeners(scene, cm));
+  if (const auto absent = reason.as<NoListener>()) {
+    const Endpoint there = cm::ip_endpoint(absent->address);
+    const bool of_a_port = std::ranges::any_of(
+        cm.network().ports(),
+        [&](const mad::PortInfo& port) { return port.find_gid(absent->address).has_value(); });
+    const bool here = there.wildcard() || of_a_port || host.has_address(there.address) ||
+                      host.peer_at(there.address) != nullptr ||
+                      (there.loopback() && !cm::listens_on_loopback(cm.network()));
+    if (!here) {
+      return {say("the machine at {} answered that nobody listens on its port {}",
+                  {explain::address_text(absent->address), absent->port}),
+              "start the server there first"};
+    }
+    lines.push_back(listeners(scene, cm));
+  }
   if (reason.is<ForeignAddress>() || reason.is<NotListening>() || reason.is<NoPortForAddress>() ||
       reason.is<AddressUnreachable>()) {
-    lines.push_back(served_addresses(host));
+    Lines addresses;
+    for (const Gid& address : served_addresses(cm, host)) {
+      addresses.push_back(explain::address_text(address));
+      if (const auto unserved = reason.as<NoPortForAddress>();
+          !unserved || unserved->address != address)
+        continue;
+      lines[0] =
+          say("{} is an IP address of this machine, but the ports that have it do not suit this id",
+              {addresses.back()});
+      lines.emplace_back(
+          "AF_IB needs the GID of an InfiniBand port, and RDMA_PS_IPOIB an InfiniBand port; "
+          "--devices may hide one");
+    }
+    lines.push_back(addresses.empty()
+                        ? "the adapters have none of this machine's addresses"
+                        : "the adapters have this machine's addresses: " + list_of(addresses));
     for (const mad::PortInfo& port : cm.network().ports()) {
       if (port.active || !host.devices.has(port.id.adapter) || lines.size() > 4) continue;
       lines.push_back(say("port {} is not active",

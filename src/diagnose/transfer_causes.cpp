@@ -81,8 +81,10 @@ Lines disabled_cause(const Scene& scene, const Qp& qp, const std::optional<Qp>& 
 }
 
 std::string unreachable_memory(const Scene& scene, const Qp& qp, std::uint64_t address) {
-  return say("{} has unmapped or protected the registered memory at {}: deregister it first",
-             {scene.who(qp.owner()), hex(address)});
+  return say(
+      "{} has unmapped or protected the registered memory at {}, or its file was cut short: "
+      "deregister it first",
+      {scene.who(qp.owner()), hex(address)});
 }
 
 Lines psn_cause(const Scene& scene, const Qp& qp, const Qp& peer) {
@@ -312,6 +314,11 @@ Lines silence_cause(const Scene& scene, const Qp& qp) {
     return lines;
   }
   const Reason& dropped = record.sending.last_drop;
+  // Another port has the address, and the peer's own does not.
+  if (!route.reachable && peer->state() >= QpState::init && !dropped.is<Injected>() &&
+      why.is<NoSuchQp>()) {
+    return address_cause(scene, qp.adapter(), record.path().address, NoRoute{}, peer->number());
+  }
   if (dropped.is<Injected>()) return injected_cause(scene, dropped);
   if (peer->state() < QpState::rtr || peer->state() == QpState::error) {
     Lines lines = refusal_cause(scene, *peer, qp, PeerNotReady{peer->state()}, {});
@@ -329,7 +336,11 @@ Lines silence_cause(const Scene& scene, const Qp& qp) {
   if (const auto early = dropped.as<PeerNotReady>(); early && !peer->has_received()) {
     return {say("{} was still in {} when the last packet came", {scene.who(*peer), early->state})};
   }
-  return {say("the packets for {}, or its answers, were lost on the way", {scene.who(*peer)})};
+  Lines lines{say("the cause is not known: {} is ready now, and the addresses lead there and back",
+                  {scene.who(*peer)})};
+  if (!dropped.is<None>())
+    lines.push_back("the last packet that was dropped: " + describe(dropped));
+  return lines;
 }
 
 Lines not_ready_cause(const Scene& scene, const Qp& qp) {

@@ -2,6 +2,7 @@
 
 #include "engine/core.hpp"
 #include "fabric/routing.hpp"
+#include "queues/send_queue.hpp"
 
 namespace softhca::engine {
 namespace {
@@ -77,6 +78,64 @@ std::optional<std::uint32_t> receives_ready(const Engine& engine, AdapterState& 
   lease.claim(adapter::claim_on_srq(adapter.index, qp.srq));
   const adapter::SrqRecord& srq = adapter.srq(qp.srq);
   return srq.live.load() ? count(srq.owner, srq.ring, srq.cursor.load().consumed) : std::nullopt;
+}
+
+bool write_ahead(const Engine& engine, AdapterState& adapter, QpRecord& qp, const Peer& peer) {
+  constexpr std::size_t most_passed = 16;
+  const Locked sending(qp.sending.lock, engine.site().locker);
+  if (!sending) return false;
+  const Locked receiving(peer.qp.receiving.lock, engine.site().locker);
+  const transport::RequesterState& state = qp.sending.state;
+  const transport::Parameters& own = qp.connection.parameters;
+  const transport::Parameters& theirs = peer.qp.connection.parameters;
+  transport::ResponderState& responder = peer.qp.receiving.state;
+  if (!receiving || state.timer != transport::Timer::resume || state.oldest != state.unbegun ||
+      responder.has_early_write || peer.qp.receiving.rc.expected_psn != state.next_psn ||
+      own.mtu != theirs.mtu || !allows(theirs.enabled(), Access::remote_write) ||
+      !transport::check_state(peer.qp.connection)) {
+    return false;
+  }
+  queues::LeasedExecutor executor(engine);
+  memory::Reach near = executor.reach(adapter);
+  memory::Reach far = executor.reach(peer.adapter);
+  // On the heap, since a program may post on a stack of 16 KiB.
+  const auto room = std::make_unique<std::pair<transport::SendWqe, transport::Extents>>();
+  auto& [wqe, source] = *room;
+  memory::Extent target{};
+  std::vector<memory::AddressRange> written;
+  std::uint32_t index = state.next, last_index = index, packets = 0, last_packet = 0;
+  const auto resolves = [&] {
+    const auto length = static_cast<std::uint32_t>(room->first.sges.length);
+    const transport::SendWqe& write = room->first;
+    return write.opcode == Opcode::write && !write.fenced && length != 0 &&
+           transport::check_wqe(own.type, own, write, 0) &&
+           transport::gather(own, write, near, 0, length, room->second.data()) &&
+           far.resolve({KeyUse::remote, theirs.domain, theirs.number}, raw(write.rkey),
+                       Access::remote_write, raw(write.remote_address), length, target);
+  };
+  for (; queues::peek_wqe(engine, adapter, qp, index, wqe); index += wqe.span) {
+    if (written.size() > most_passed || !resolves()) return false;
+    written.push_back({raw(wqe.remote_address), raw(wqe.remote_address) + wqe.sges.length});
+    last_index = index;
+    last_packet = packets;
+    packets += transport::packets_for(wqe.sges.length, own.mtu);
+  }
+  const auto overlaps_last = [&](memory::AddressRange range) {
+    return range.overlaps(written.back());
+  };
+  if (written.size() < 2 || packets != last_packet + 1 || packets > UINT16_MAX ||
+      std::ranges::count_if(written, overlaps_last) != 1 ||
+      !queues::peek_wqe(engine, adapter, qp, last_index, wqe) || !resolves()) {
+    return false;
+  }
+  const auto length = static_cast<std::uint32_t>(wqe.sges.length);
+  if (memory::copy({&target, 0, length}, {source.data(), 0, length},
+                   memory::Order::last_byte_last) != memory::Copied::yes) {
+    return false;
+  }
+  responder.has_early_write = true;
+  responder.early_write = static_cast<std::uint16_t>((state.next_psn + last_packet).value());
+  return true;
 }
 
 bool silence(const Engine& engine, AdapterState& adapter, adapter::CqRecord& cq) {

@@ -20,6 +20,10 @@ std::optional<Peer> peer_of(const Engine& engine, AdapterState& adapter, const Q
 std::optional<std::uint32_t> receives_ready(const Engine& engine, AdapterState& adapter,
                                             QpRecord& qp);
 
+/// If nothing but RDMA writes wait in a QP that is held back, and all will succeed: places the last
+/// one's bytes now, and not again in its turn. False if it has not.
+bool write_ahead(const Engine& engine, AdapterState& adapter, QpRecord& qp, const Peer& peer);
+
 /// Has the next arming pass over the entries that are there already, as the specification allows.
 /// False if there are none.
 bool silence(const Engine& engine, AdapterState& adapter, adapter::CqRecord& cq);

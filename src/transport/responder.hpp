@@ -13,6 +13,9 @@ struct ResponderState {
   /// The MSN: how many messages it has taken on a connection.
   std::uint32_t message_count;
   bool last_wqe_reported;
+  /// Strict mode has already placed the write whose PSN has these low bits.
+  bool has_early_write;
+  std::uint16_t early_write;
 };
 
 /// The part that ordinary traffic leaves alone.
@@ -95,9 +98,13 @@ inline Result<> check_remote_range(Mode mode, const Parameters& parameters, memo
 
 // Committing.
 
-inline memory::Copied place_write(Mode mode, const Parameters& parameters,
-                                  const ResponderState& state, memory::Reach& reach,
-                                  const Burst& burst, const Plan& plan) {
+inline memory::Copied place_write(Mode mode, const Parameters& parameters, ResponderState& state,
+                                  memory::Reach& reach, const Burst& burst, const Plan& plan) {
+  if (mode.watched && state.has_early_write &&
+      state.early_write == static_cast<std::uint16_t>(burst.psn.value())) {
+    state.has_early_write = false;
+    return memory::Copied::yes;
+  }
   const memory::Payload source = burst.payload;
   const memory::Payload target{plan.memory.data(), 0, source.length};
   return mode.watched && parameters.shuffles_writes

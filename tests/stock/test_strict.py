@@ -106,6 +106,21 @@ CASES = [
     Case("memory", "uses_rkey_locally", "finding [keys]",
          [r"\(wr_id 7\) on QP {a} gives a region's rkey as its lkey", "the lkey is {lkey}",
           "status=4"], "status=0"),
+    Case("adapters", "discards_pages", "finding [lost-memory]",
+         [r"\(wr_id 7\) on QP {a} uses memory that was unmapped"]),
+    # The kernel allocates Soft-RoCE's queues.
+    Case("adapters", "locks_queues", "warning [memlock]",
+         ["failed with ENOMEM: it would pass RLIMIT_MEMLOCK", "created=0"], "created=1\n" * 10,
+         models=("mlx4", "qedr", "mthca")),
+    Case("adapters", "inlines_unasked", "warning [portability]",
+         [r"\(wr_id 7\) on QP {a} has inline data, and the QP was created with max_inline_data 0"],
+         models=("mlx4",)),
+    # libqedr refuses the move.
+    Case("adapters", "resets_with_work", "warning [portability]",
+         ["QP {a} was moved to RESET with 0 signalled sends and 2 receives outstanding"],
+         models=("mlx4", "mthca", "rxe")),
+    Case("adapters", "mixes_roce_versions", "warning [portability]",
+         ["QP {a} speaks RoCE v1, and its peer, QP {b}, RoCE v2"], models=("qedr",)),
     Case("memory", "leaks", "warning [leaks]",
          [r"exits with [78] objects", r"QPs? \({a}", "CQs? ", r"memory regions? \(lkey {lkey}"],
          frame="open_end"),
@@ -116,7 +131,7 @@ CASES = [
 def programs(compile_c):
     # Unoptimised, so that each function has its frame.
     return {name: compile_c("cc", f"strict/{name}.c", "-O0", "-libverbs")
-            for name in ("memory", "timing")}
+            for name in ("memory", "timing", "adapters")}
 
 
 @pytest.fixture(scope="module")
@@ -197,6 +212,7 @@ def test_writes_land_out_of_order_only_on_request(make_fabric, strict_fabrics, p
     ("lid", "timing", "connects_without_lid", "errno=0"),
     ("keys", "memory", "gives_lkey_away", "status=0"),
     ("leaks", "memory", "leaks", ""),
+    ("portability", "adapters", "resets_with_work", ""),
     ("error-fields", "timing", "reads_failed_opcode", ""),
 ])
 def test_a_check_can_be_switched_off(run, check, source, name, printed):
@@ -208,6 +224,14 @@ def test_a_check_can_be_switched_off(run, check, source, name, printed):
 def test_without_strict_mode_nothing_is_checked(run):
     assert "softhca" not in run("memory", "reuses_buffer")
     assert "found=1" in run("timing", "polls_once")
+
+
+def test_a_failure_without_a_finding_names_the_silent_checks_that_acted(strict_fabrics, programs):
+    output = strict_fabrics["mlx4"].run("sh", "-c", "$0 peeks_at_receive wrong; exit 3",
+                                        programs["memory"], status=3)
+    assert "ran with --seed 1, and has no findings" in output
+    named = re.findall(r"--strict=no-(\S+) switches it off", output)
+    assert named == ["delay", "shuffle", "poison"]
 
 
 def test_an_unknown_check_is_refused_with_the_choices(run):

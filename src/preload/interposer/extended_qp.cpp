@@ -117,6 +117,12 @@ void wr_set_inline_data_list(ibv_qp_ex* qp, std::size_t count, const ibv_data_bu
   set_buffers(qp, entries.data(), count, true).wr_set_inline_data_list(qp, count, list);
 }
 
+void wr_set_ud_addr(ibv_qp_ex* qp, ibv_ah* address, std::uint32_t number, std::uint32_t qkey) {
+  ExtendedQp& state = *extended_qps.find(qp);
+  if (!state.batch.empty()) state.batch.back().address_handle = address;
+  state.provider.wr_set_ud_addr(qp, address, number, qkey);
+}
+
 void wr_abort(ibv_qp_ex* qp) {
   ExtendedQp& state = *extended_qps.find(qp);
   state.batch.clear();
@@ -154,6 +160,7 @@ void wrap_extended_qp(ibv_qp_ex& qp) {
   replace(qp.wr_set_sge_list, wr_set_sge_list);
   replace(qp.wr_set_inline_data, wr_set_inline_data);
   replace(qp.wr_set_inline_data_list, wr_set_inline_data_list);
+  replace(qp.wr_set_ud_addr, wr_set_ud_addr);
   replace(qp.wr_abort, wr_abort);
 }
 

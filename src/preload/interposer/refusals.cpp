@@ -1,5 +1,6 @@
 #include "preload/interposer/refusals.hpp"
 
+#include "adapter/allowances.hpp"
 #include "preload/explanations.hpp"
 
 namespace softhca::preload::interposer {
@@ -19,9 +20,18 @@ bool is_repeat(const RefusedCall& call) {
   return false;
 }
 
+bool is_filled_on_purpose(const RefusedCall& call) {
+  // Some providers return -1 for a full queue.
+  const bool full = call.error == ENOMEM || call.error == -ENOMEM || call.error == -1;
+  return full &&
+         (call.verb == RefusedCall::Verb::post_recv ||
+          call.verb == RefusedCall::Verb::post_srq_recv) &&
+         adapter::allowances_of_this_process().has(adapter::Allowance::fills_receive_queues);
+}
+
 /// Only the provider knows what it has made of the sizes that were asked for.
 void explain_with_capacity(RefusedCall call, ibv_qp* qp) {
-  if (is_repeat(call)) return;
+  if (is_repeat(call) || is_filled_on_purpose(call)) return;
   using Query = int (*)(ibv_qp*, ibv_qp_attr*, int, ibv_qp_init_attr*);
   const auto query = load<Query>(bytes_in(qp->context->ops._compat_query_qp).data());
   const int saved = errno;
@@ -83,7 +93,7 @@ int explain_post(int result, const Context& context, ibv_srq* srq, const ibv_rec
                          .object = adapter::number_in(adapter::Handle{srq->handle}),
                          .id = refused != nullptr ? refused->wr_id : 0,
                          .segments = refused != nullptr ? refused->num_sge : 0};
-  if (!is_repeat(call)) explain(call);
+  if (!is_repeat(call) && !is_filled_on_purpose(call)) explain(call);
   return result;
 }
 

@@ -13,6 +13,17 @@ constexpr std::uint64_t default_locked_memory = 8U << 20;
 
 std::string in_kib(std::uint64_t bytes) { return std::to_string(bytes / 1024) + " KiB"; }
 
+/// 0 for a region that will be refused anyway.
+std::uint64_t pages_of(const adapter::Translation& translation) {
+  if (!adapter::Region::check(translation)) return 0;
+  return page_ceil(translation.address + translation.length) - page_floor(translation.address);
+}
+
+const char* queue_verb_of(const uverbs::Request& request) {
+  if (std::holds_alternative<uverbs::CreateCq>(request)) return "ibv_create_cq";
+  return std::holds_alternative<uverbs::CreateQp>(request) ? "ibv_create_qp" : "ibv_create_srq";
+}
+
 bool uses_key(const Request& request, std::uint8_t adapter, Lkey key) {
   return request.adapter == adapter &&
          std::ranges::any_of(request.buffers,
@@ -40,15 +51,23 @@ Result<> Sanitizer::before(const Call& call) {
   SOFTHCA_TRY(check_obstacles(call));
   if (const auto* region = std::get_if<RegisterRegion>(&request)) {
     if (allows(region->access, Access::on_demand)) return {};
-    return check_locked_memory(call, region->translation, {});
+    return check_locked_memory(call, "ibv_reg_mr", pages_of(region->translation), 0);
   }
   if (const auto* change = std::get_if<ChangeRegion>(&request)) {
     const Object* region = region_at(change->region);
     if (region == nullptr || !change->translation || region->pinned.empty()) return {};
     check_deregistration(call, *region);
-    return check_locked_memory(call, *change->translation, region->pinned);
+    return check_locked_memory(call, "ibv_rereg_mr", pages_of(*change->translation),
+                               region->pinned.size());
+  }
+  if (const std::uint64_t bytes = queue_bytes_of(call)) {
+    // The old ring stays until the new one is in use.
+    const bool resizes = std::holds_alternative<ResizeCq>(request);
+    return check_locked_memory(call, resizes ? "ibv_resize_cq" : queue_verb_of(request), bytes, 0);
   }
   if (const auto* modify = std::get_if<ModifyQp>(&request)) {
+    const ShadowQp* qp = find(qps_, modify->qp);
+    if (qp != nullptr && modify->change.state == QpState::reset) check_reset(call, *qp);
     catch_up(modify->qp);
     return check_path(call, *modify);
   }
@@ -64,25 +83,47 @@ Result<> Sanitizer::before(const Call& call) {
   return {};
 }
 
-Result<> Sanitizer::check_locked_memory(const Call& call, const adapter::Translation& translation,
-                                        AddressRange replaced) {
-  rlimit limit{};
-  if (!checks(Check::memlock) || !adapter::Region::check(translation) ||
-      ::getrlimit(RLIMIT_MEMLOCK, &limit) != 0) {
-    return {};
+/// Not of rings that the kernel allocates, or that the provider registers as regions.
+std::uint64_t Sanitizer::queue_bytes_of(const Call& call) const {
+  const adapter::Model& model = engine_.model_of(call.adapter);
+  if (model.identity().allocates_queues) return 0;
+  const uverbs::Request& request = call.command.request;
+  const ByteView data = call.command.data;
+  const auto of_ring = [](const auto& layout) -> std::uint64_t {
+    return layout && !layout->region ? page_ceil(layout->ring.entry_range().size()) : 0;
+  };
+  if (const auto* cq = std::get_if<uverbs::CreateCq>(&request)) {
+    return of_ring(model.cq_layout(cq->entries, data));
   }
-  const std::uint64_t wanted =
-      page_ceil(translation.address + translation.length) - page_floor(translation.address);
-  const std::uint64_t locked = pinned_bytes_ - replaced.size();
+  if (const auto* cq = std::get_if<uverbs::ResizeCq>(&request)) {
+    return of_ring(model.resized_cq_layout(cq->entries, data));
+  }
+  if (const auto* srq = std::get_if<uverbs::CreateSrq>(&request)) {
+    return of_ring(model.srq_layout(srq->requests, srq->segments, data));
+  }
+  const auto* qp = std::get_if<uverbs::CreateQp>(&request);
+  if (qp == nullptr) return 0;
+  const auto layout = model.qp_layout(qp->shape, data);
+  if (!layout || layout->region) return 0;
+  return page_ceil(layout->send.entry_range().size() + layout->receive.entry_range().size());
+}
+
+Result<> Sanitizer::check_locked_memory(const Call& call, const char* verb, std::uint64_t wanted,
+                                        std::uint64_t replaced) {
+  rlimit limit{};
+  if (!checks(Check::memlock) || wanted == 0 || ::getrlimit(RLIMIT_MEMLOCK, &limit) != 0) return {};
+  const std::uint64_t locked = pinned_bytes_ - replaced + queue_bytes_;
   if (wanted <= limit.rlim_cur - std::min(locked, limit.rlim_cur)) return {};
 
   const bool enforced = limit.rlim_cur != default_locked_memory ||
                         limit.rlim_max != default_locked_memory || checks(Check::default_memlock);
   reporter_.report(Severity::warning, Check::memlock, enforced ? call.site : CallSite{}, [&] {
-    return std::string(enforced ? "ibv_reg_mr failed with ENOMEM: it would pass RLIMIT_MEMLOCK"
-                                : "on hardware, ibv_reg_mr would fail with ENOMEM: it passes "
-                                  "RLIMIT_MEMLOCK") +
-           "\nit locks " + in_kib(wanted) + ", other regions lock " + in_kib(locked) +
+    return (enforced ? verb + std::string(" failed with ENOMEM: it would pass RLIMIT_MEMLOCK")
+                     : "on hardware, " + std::string(verb) +
+                           " would fail with ENOMEM: it passes RLIMIT_MEMLOCK") +
+           "\nit locks " + in_kib(wanted) + ", other regions lock " +
+           in_kib(locked - queue_bytes_) +
+           (queue_bytes_ != 0 ? ", other queues " + in_kib(queue_bytes_) : "") +
            ", and the limit is " + in_kib(limit.rlim_cur) + "; raise it with 'ulimit -l'" +
            (enforced ? ""
                      : "\nthat is Linux's default, which only --strict=default-memlock enforces") +
@@ -172,6 +213,31 @@ void Sanitizer::check_deregistration(const Call& call, const Object& region) {
     return text(*waiting, " was still posted",
                 "a message would now fail; destroy the QP, or move it to IBV_QPS_ERR, first");
   });
+}
+
+void Sanitizer::destroying_address(const void* handle, const CallSite& site) {
+  if (!checks(Check::address_handle)) return;
+  const std::lock_guard lock(mutex_);
+  for (const ShadowQp* qp : sending_) {
+    const transport::Connection& connection = qp->record.connection;
+    if (!is_datagram(connection.parameters.type) || connection.state.load() != QpState::rts)
+      continue;
+    // As for its buffer: an unsignalled request is free once it has been read, and a reply tells
+    // too.
+    const auto request = std::ranges::find_if(qp->sends, [&](const Request& one) {
+      return one.address_handle == handle && !one.settled &&
+             (!qp->has_begun(one) || (one.signaled && !qp->in_doubt));
+    });
+    if (request == qp->sends.end()) continue;
+    reporter_.finding(Check::address_handle, site, [&] {
+      return "the address handle " + hex(address_of(handle)) + " was destroyed before " +
+             request->title() +
+             " had completed\nsome adapters copy the address at the post, and others look it up "
+             "later and fail the send"
+             "\npoll its completion, or a later one of that QP, first" +
+             request->origin() + "\ndestroyed at:" + site.backtrace();
+    });
+  }
 }
 
 void Sanitizer::check_cq_size(const Call& call, const ShadowCq& cq, const ShadowQp& qp) {

@@ -80,6 +80,10 @@ void Sanitizer::after(const Call& call) {
     add_cq(call, *cq);
   } else if (const auto* resize = std::get_if<ResizeCq>(&request)) {
     if (ShadowCq* resized = find(cqs_, resize->cq)) resized->asked_entries = resize->entries;
+    const auto object = objects_.find({ObjectKind::completion_queue, resize->cq});
+    if (object != objects_.end()) lock_queue(object->second, queue_bytes_of(call));
+  } else if (const auto* query = std::get_if<QueryQp>(&request)) {
+    if (ShadowQp* queried = find(qps_, query->qp)) queried->knows_inline_limit = true;
   } else if (const auto* srq = std::get_if<CreateSrq>(&request)) {
     add_srq(call, *srq);
   } else if (const auto* qp = std::get_if<CreateQp>(&request)) {
@@ -98,12 +102,20 @@ void Sanitizer::after(const Call& call) {
     drop(shadow->sends);
     drop(shadow->own_receives.requests);
     shadow->next_index = shadow->last_fence = shadow->reported_rnrs = 0;
+    shadow->compared_roce_versions = false;
+    shadow->own_receives.kept_deep->store(false);
   }
 }
 
 Sanitizer::Object& Sanitizer::remember(const Call& call, ObjectKind kind, Handle handle) {
-  return objects_[{kind, handle}] = {
-             .file = call.file, .adapter = call.adapter.index, .site = call.site};
+  Object& object = objects_[{kind, handle}] = {
+      .file = call.file, .adapter = call.adapter.index, .site = call.site};
+  lock_queue(object, queue_bytes_of(call));
+  return object;
+}
+
+void Sanitizer::lock_queue(Object& queue, std::uint64_t bytes) {
+  queue_bytes_ += bytes - std::exchange(queue.queue_bytes, bytes);
 }
 
 void Sanitizer::add_region(const Call& call, const uverbs::RegisterRegion& request) {
@@ -175,6 +187,7 @@ void Sanitizer::add_qp(const Call& call, const uverbs::CreateQp& request) {
       qps_.try_emplace(handle, call.adapter, number, Chance(chance_.next())).first->second;
   qps_by_number_[{call.adapter.index, number}] = &qp;
   qp.asked_depth = shape.capacity.send_requests;
+  qp.knows_inline_limit = shape.capacity.inline_bytes != 0;
   qp.own_receives.asked_depth = shape.capacity.receive_requests;
   qp.own_receives.kept_deep = &qp.record.receiving.kept_deep;
   qp.own_receives.kept_deep->store(false);
@@ -230,6 +243,7 @@ void Sanitizer::remove(Objects::iterator object) {
     }
     srqs_.erase(handle);
   }
+  lock_queue(object->second, 0);
   objects_.erase(object);
 }
 

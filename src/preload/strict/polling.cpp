@@ -131,6 +131,7 @@ void Sanitizer::completed(Handle handle, std::span<Polled> completions) {
   bool received = false;
   for (Polled& completion : completions) {
     if (completion.status != Status::success) {
+      if (checks(Check::error_fields)) reporter_.note(Check::error_fields);
       completion.is_receive = !retire_send(*cq, completion) && retire_receive(*cq, completion);
     } else if (completion.is_receive) {
       retire_receive(*cq, completion);
@@ -181,6 +182,7 @@ void Sanitizer::arming(Handle handle, const CallSite& site) {
     lock.lock();
   }
   if (!engine::silence(engine_, cq->adapter, cq->record)) return;
+  reporter_.note(Check::notify);
   cq->silent_arming = site;
   cq->events_before_arming = cq->record.events.load().delivered;
 }

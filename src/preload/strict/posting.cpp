@@ -11,6 +11,9 @@ namespace {
 constexpr std::size_t deep_queue = 8;
 /// Time enough for another process to answer.
 constexpr timespec round_trip{.tv_nsec = 500'000};
+constexpr std::uint64_t longest_signal = 64;
+/// For a reader in another process, between a signal and its data.
+constexpr timespec time_to_look{.tv_nsec = 50'000};
 
 }  // namespace
 
@@ -37,6 +40,7 @@ void Sanitizer::poison(Request& request) {
         {buffer.segment.address, buffer.segment.address + buffer.segment.length});
   };
   if (std::ranges::none_of(request.buffers, reads_itself)) buffers_.poison(request);
+  if (request.poisoned != 0) reporter_.note(Check::poison);
 }
 
 void Sanitizer::admit_send(ShadowQp& qp, const std::optional<engine::Peer>& peer,
@@ -52,7 +56,14 @@ void Sanitizer::admit_send(ShadowQp& qp, const std::optional<engine::Peer>& peer
     qp.expects_reply = true;
   }
 
+  for (const Check check : {Check::delay, Check::shuffle, Check::write_order}) {
+    const bool applies = check != Check::write_order || transport::traits(request.opcode).writes;
+    if (checks(check) && applies) reporter_.note(check);
+  }
+
   locate_buffers(request);
+  check_inline(qp, request);
+  if (peer) check_roce_versions(qp, *peer, request);
   const bool lost = check_lost_memory(request);
   if (peer && !request.remote.empty()) {
     check_remote_key(*peer, request);
@@ -146,6 +157,25 @@ void Sanitizer::post_sends(Handle handle, Requests batch, Serialised serialised,
     pacer_.hurry(*qp);
   }
   check_rnr(*qp);
+  if (taken != 0) let_signal_overtake(*qp, peer, lock);
+}
+
+/// In a region with relaxed ordering a write may land before earlier ones, so a short one does.
+void Sanitizer::let_signal_overtake(ShadowQp& qp, const std::optional<engine::Peer>& peer,
+                                    std::unique_lock<std::mutex>& lock) {
+  if (!checks(Check::relaxed_order) || !peer || qp.sends.size() < 2) return;
+  const Request& last = qp.sends.back();
+  if (last.opcode != Opcode::write || last.remote.size() > longest_signal) return;
+  const auto target = locate(engine_.site().fabric.state(), peer->adapter, last.rkey,
+                             last.remote.begin, last.remote.size());
+  if (!target || !allows(target->region->access, Access::relaxed_ordering) || qp.chance.below(2) == 0 ||
+      !engine::write_ahead(engine_, qp.adapter, qp.record, *peer)) {
+    return;
+  }
+  reporter_.note(Check::relaxed_order);
+  lock.unlock();
+  ::syscall(SYS_nanosleep, &time_to_look, nullptr);
+  lock.lock();
 }
 
 /// A program that sends first, and only then posts the receive for the reply, is racing its peer.

@@ -167,6 +167,7 @@ void Sanitizer::check_order(ShadowQp& qp, const Request& request) {
     });
   });
   if (passed == nullptr) return;
+  reporter_.note(Check::fence);
   pacer_.instruct(qp, [&](RequesterState& state) {
     state.unkindness.delays_response = true;
     state.unkindness.delayed_read = passed->index;

@@ -1,6 +1,7 @@
 // One process's strict mode: what it knows of the program's objects and requests, and the checks.
 // Its parts: objects.cpp (their lives), commands.cpp (what a command may do wrong), posting.cpp,
-// requests.cpp (what a request may do wrong) and polling.cpp (completions and notification).
+// requests.cpp (what a request may do wrong), polling.cpp (completions and notification) and
+// portability.cpp (what works only on some adapters).
 //
 // A provider holds its own locks across commands, so `mutex_` is never held across a call of it.
 #pragma once
@@ -57,6 +58,7 @@ class Sanitizer final : public heapwatch::Listener {
   void after(const Call& call);
   void forget(control::FileId file);
   void note_cq_size(Handle cq, std::uint32_t entries);
+  void destroying_address(const void* handle, const CallSite& site);
 
   void post_sends(Handle qp, Requests batch, Serialised serialised, const Post& post);
   void post_receives(Handle qp, Requests batch, const Post& post);
@@ -83,6 +85,8 @@ class Sanitizer final : public heapwatch::Listener {
     AddressRange pinned;
     /// The provider made it for itself.
     bool internal = false;
+    /// The bytes of a queue that count as locked memory.
+    std::uint64_t queue_bytes = 0;
   };
   using ObjectId = std::pair<ObjectKind, Handle>;
   using Objects = std::map<ObjectId, Object>;
@@ -104,6 +108,7 @@ class Sanitizer final : public heapwatch::Listener {
   void add_region(const Call& call, const uverbs::RegisterRegion& request);
   void pin(Object& region, const adapter::Translation& translation);
   void unpin(Object& region);
+  void lock_queue(Object& queue, std::uint64_t bytes);
   void add_cq(const Call& call, const uverbs::CreateCq& request);
   void add_srq(const Call& call, const uverbs::CreateSrq& request);
   void add_qp(const Call& call, const uverbs::CreateQp& request);
@@ -115,8 +120,9 @@ class Sanitizer final : public heapwatch::Listener {
   void report_leaks();
 
   // commands.cpp
-  Result<> check_locked_memory(const Call& call, const adapter::Translation& translation,
-                               AddressRange replaced);
+  [[nodiscard]] std::uint64_t queue_bytes_of(const Call& call) const;
+  Result<> check_locked_memory(const Call& call, const char* verb, std::uint64_t wanted,
+                               std::uint64_t replaced);
   Result<> check_obstacles(const Call& call);
   Result<> check_path(const Call& call, const uverbs::ModifyQp& request);
   void check_deregistration(const Call& call, const Object& region);
@@ -129,6 +135,8 @@ class Sanitizer final : public heapwatch::Listener {
   void withdraw(Requests& requests, std::size_t count);
   void enqueue_receives(ShadowReceives& queue, Requests batch, const Post& post);
   void let_reply_overtake(ShadowQp& qp, std::unique_lock<std::mutex>& lock);
+  void let_signal_overtake(ShadowQp& qp, const std::optional<engine::Peer>& peer,
+                           std::unique_lock<std::mutex>& lock);
   bool peer_is_short_of_receives(const ShadowQp& qp);
 
   // requests.cpp
@@ -145,6 +153,11 @@ class Sanitizer final : public heapwatch::Listener {
   void check_before_sending(ShadowQp& qp);
   void check_rnr(ShadowQp& qp);
   void condemn(ShadowQp& qp, const Request& request, const Reason& reason);
+
+  // portability.cpp
+  void check_inline(const ShadowQp& qp, const Request& request);
+  void check_roce_versions(ShadowQp& qp, const engine::Peer& peer, const Request& request);
+  void check_reset(const Call& call, const ShadowQp& qp);
 
   // polling.cpp
   ShadowQp* sender_of(ShadowCq& cq, const Polled& completion);
@@ -169,7 +182,7 @@ class Sanitizer final : public heapwatch::Listener {
   Chance chance_;
   Objects objects_;
   std::map<std::pair<ObjectKind, CallSite>, Leak> leaks_;
-  std::uint64_t pinned_bytes_ = 0;
+  std::uint64_t pinned_bytes_ = 0, queue_bytes_ = 0;
   std::map<Handle, ShadowQp> qps_;
   std::map<std::pair<std::uint8_t, Qpn>, ShadowQp*> qps_by_number_;
   std::map<Handle, ShadowCq> cqs_;

@@ -71,6 +71,8 @@ struct Request : Posted {
   Rkey rkey{};
   AddressRange remote;
   std::vector<Buffer> buffers;
+  /// Means something only on a datagram QP.
+  const void* address_handle = nullptr;
 
   /// Null for a receive of an SRQ.
   ShadowQp* qp = nullptr;
@@ -169,6 +171,9 @@ struct ShadowQp {
   bool in_doubt = false;
   /// It has sent something since it last received.
   bool expects_reply = false;
+  /// The program has asked for inline data, or has looked how much it has got.
+  bool knows_inline_limit = false;
+  bool compared_roce_versions = false;
 };
 
 }  // namespace softhca::preload::strict

@@ -55,6 +55,13 @@ void note_cq_size(const ibv_cq& cq, int entries) {
     sanitizer->note_cq_size(Handle{cq.handle}, entries);
 }
 
+void destroying_address(const void* handle) {
+  const int saved = errno;
+  if (Sanitizer* sanitizer = Sanitizer::current())
+    sanitizer->destroying_address(handle, CallSite::here());
+  errno = saved;
+}
+
 void discarded(memory::AddressRange range) {
   if (Sanitizer* sanitizer = Sanitizer::current())
     sanitizer->unmapped(range.begin, range.end, UINT64_MAX);

@@ -43,6 +43,7 @@ Request request_of(const ibv_send_wr& posted, const CallSite& site) {
   const transport::OpcodeTraits& kind = transport::traits(request.opcode);
   if (kind.local() || request.opcode == Opcode::atomic_write) return request;
   add_buffers(request, posted.sg_list, posted.num_sge);
+  if (kind.sends) request.address_handle = posted.wr.ud.ah;
   if (transport::is_atomic(request.opcode)) {
     aim(request, posted.wr.atomic.rkey, posted.wr.atomic.remote_addr);
   } else if (!kind.sends) {

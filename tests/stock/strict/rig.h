@@ -32,7 +32,7 @@ static struct end a, b;
 
 /* What a case may change before it connects. */
 static struct {
-  int cq_entries, read_depth, peer_read_depth;
+  int cq_entries, read_depth, peer_read_depth, gid_index;
   struct ibv_srq* srq;
   bool without_lid;
 } settings = {.cq_entries = 2 * DEPTH, .read_depth = 4, .peer_read_depth = 4};
@@ -64,10 +64,11 @@ static void close_end(struct end* end) {
 }
 
 static struct ibv_ah_attr path(void) {
-  return (struct ibv_ah_attr){.grh = {.dgid = gid, .hop_limit = 1},
-                              .dlid = settings.without_lid ? 0 : port.lid,
-                              .is_global = 1,
-                              .port_num = 1};
+  return (struct ibv_ah_attr){
+      .grh = {.dgid = gid, .sgid_index = settings.gid_index, .hop_limit = 1},
+      .dlid = settings.without_lid ? 0 : port.lid,
+      .is_global = 1,
+      .port_num = 1};
 }
 
 /* 0, or the errno of the step to RTR. */
