@@ -51,10 +51,13 @@ struct Context {
   decltype(verbs_context::create_qp_ex) create_qp_ex;
   decltype(verbs_context::create_cq_ex) create_cq_ex;
   decltype(verbs_context::create_srq_ex) create_srq_ex;
+  decltype(verbs_context::alloc_parent_domain) alloc_parent_domain;
 };
 
 extern ByAddress<Context> contexts;
 
+/// With the session's mutex held.
+void wrap_context(ibv_context& context, Session& session, const OpenFile& file);
 /// Replaces the creations that verbs.h makes through the context, and not through a symbol.
 void wrap_creations(ibv_context& context, Context& state);
 

@@ -89,6 +89,13 @@ ibv_srq* create_srq_ex(ibv_context* context, ibv_srq_init_attr_ex* wanted) {
   return watch(context, asked, contexts.find(context)->create_srq_ex, context, wanted);
 }
 
+ibv_pd* alloc_parent_domain(ibv_context* context, ibv_parent_domain_init_attr* wanted) {
+  if ((wanted->comp_mask & IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS) != 0) {
+    memory::QueuePages::expect_foreign_records();
+  }
+  return contexts.find(context)->alloc_parent_domain(context, wanted);
+}
+
 Address address_in(const ibv_ah_attr& attributes) {
   Address address{.port = attributes.port_num, .lid = Lid{attributes.dlid}};
   if (attributes.is_global != 0) {
@@ -106,10 +113,23 @@ void wrap_creations(ibv_context& context, Context& state) {
   state.create_qp_ex = calls->create_qp_ex;
   state.create_cq_ex = calls->create_cq_ex;
   state.create_srq_ex = calls->create_srq_ex;
+  state.alloc_parent_domain = calls->alloc_parent_domain;
   // Only now, since another thread may call them at once.
   calls->create_qp_ex = create_qp_ex;
   calls->create_cq_ex = create_cq_ex;
   calls->create_srq_ex = create_srq_ex;
+  calls->alloc_parent_domain = alloc_parent_domain;
+}
+
+/// A parent domain is made of one, and may come before the context's first CQ.
+SOFTHCA_HOOK ibv_pd* ibv_alloc_pd(ibv_context* context) {
+  ibv_pd* pd = SOFTHCA_VERB(ibv_alloc_pd, context)(context);
+  const auto file = pd != nullptr ? descriptors::find(context->cmd_fd) : std::nullopt;
+  if (Session* session = file ? Session::current() : nullptr) {
+    const std::lock_guard lock(Session::mutex());
+    wrap_context(*context, *session, *file);
+  }
+  return pd;
 }
 
 SOFTHCA_HOOK ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* wanted) {

@@ -172,6 +172,12 @@ int query_rt_values(ibv_context* /*context*/, ibv_values_ex* values) {
   return 0;
 }
 
+ibv_cq_ex& cq_at(std::uint64_t address) {
+  return *reinterpret_cast<ibv_cq_ex*>(pointer_to(address));
+}
+
+}  // namespace
+
 void wrap_context(ibv_context& context, Session& session, const OpenFile& file) {
   Context& state = contexts.add(&context);
   ibv_context_ops& ops = context.ops;
@@ -209,12 +215,6 @@ void wrap_context(ibv_context& context, Session& session, const OpenFile& file) 
   ops.post_srq_recv = checked_post<Verb::post_srq_recv, post_srq_recv>;
   ops.poll_cq = listens ? checked_poll<poll_cq_and_network> : checked_poll<poll_cq>;
 }
-
-ibv_cq_ex& cq_at(std::uint64_t address) {
-  return *reinterpret_cast<ibv_cq_ex*>(pointer_to(address));
-}
-
-}  // namespace
 
 void follow(Session& session, const OpenFile& file, const uverbs::Request& request) {
   adapter::AdapterState& adapter = session.adapter(file.adapter);
