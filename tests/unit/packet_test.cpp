@@ -176,7 +176,7 @@ TEST(Packet, EveryOpcodeSurvivesEveryEnvelopeAndTheTransport) {
   }
   EXPECT_EQ(opcodes,
             (std::map<Service, int>{
-                {Service::rc, 25}, {Service::uc, 12}, {Service::ud, 2}, {Service::xrc, 25}}));
+                {Service::rc, 27}, {Service::uc, 12}, {Service::ud, 2}, {Service::xrc, 27}}));
 }
 
 TEST(Packet, TheIcrcIgnoresWhatRoutersChange) {

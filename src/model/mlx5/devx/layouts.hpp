@@ -86,7 +86,9 @@ enum class Command : std::uint16_t {
   query_hca_vport_context = 0x762,
   alloc_pd = 0x800,
   query_lag = 0x842,
+  create_tir = 0x900,
   create_rmp = 0x90c,
+  alloc_flow_counter = 0x939,
   create_general_object = 0xa00,
 };
 

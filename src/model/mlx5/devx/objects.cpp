@@ -154,9 +154,12 @@ Result<std::uint32_t> Object::create_by_opcode(adapter::MethodCall& call, Fields
     case Command::create_qp: return create_qp(command);
     case Command::create_mkey: return create_key(command);
     case Command::create_general_object: return reserve_qp_numbers(command);
-    // libmlx5 does not ask whether the adapter has signatures, and passes this errno on.
+    // Signatures and steering start with these. Programs give them without asking for the
+    // capability, and go on without the feature only after EOPNOTSUPP.
     case Command::create_psv:
-      return refuse(reasons::Unsupported{Quantity::firmware_feature, raw(Command::create_psv)});
+    case Command::create_tir:
+    case Command::alloc_flow_counter:
+      return refuse(reasons::Unsupported{Quantity::firmware_feature, command.get(head::opcode)});
     default: return refuse_opcode(command);
   }
 }

@@ -115,11 +115,11 @@ Result<> describe_port(adapter::Adapter& adapter, Fields command, const Answer& 
       .set({0x180, 64}, port->record().guid)
       .set({0x1c0, 64}, adapter.state().guid)
       .set({0x200, 32}, port->capabilities())
-      .set({0x2e0, 16}, port->record().lid)
-      .set({0x2f8, 3}, port->link().lid_mask_count)
-      .set({0x2fb, 5}, port->link().subnet_timeout)
-      .set({0x300, 16}, port->subnet_manager())
-      .set({0x310, 4}, port->link().manager_level);
+      .set({0x300, 16}, port->record().lid)
+      .set({0x318, 3}, port->link().lid_mask_count)
+      .set({0x31b, 5}, port->link().subnet_timeout)
+      .set({0x320, 16}, port->subnet_manager())
+      .set({0x330, 4}, port->link().manager_level);
   return {};
 }
 
