@@ -64,9 +64,9 @@ Outcome<> set_netdev(AdapterSpec& adapter, std::string_view name) {
 
 Outcome<> set_devx(AdapterSpec& adapter, std::string_view text) {
   const std::string word = lowercase(text);
-  if (word != "on" && word != "off")
+  if (word != "on" && word != "off") {
     return complain("'devx' is 'on' or 'off', not " + in_quotes(text));
-  SOFTHCA_TRY(adapter_of_model(adapter.model));
+  }
   if (std::ranges::none_of(
           model::get(*model::find(adapter.model)).methods(),
           [](const adapter::Method& method) { return method.firmware != nullptr; })) {

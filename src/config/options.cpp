@@ -190,7 +190,7 @@ Values show_allowed_users(const Description& description) {
 constexpr std::array table{
     Option{"adapter", Form::repeatable, "MODEL[,KEY=VALUE...]",
            "Add an adapter; repeatable. Keys: ports=ib+eth, count=N, vfs=N, totalvfs=N, "
-           "netdev=INTERFACE",
+           "netdev=INTERFACE, devx=off",
            add_adapter, show_adapters},
     Option{"hosts", Form::one_value, "N", "Make N hosts, host1 to hostN, each with those adapters",
            set_host_count, show_host_count},
