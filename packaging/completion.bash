@@ -18,9 +18,9 @@ _softhca_files() {
 _softhca_value() {
   local words=()
   case $1 in
-    --config | --capture) _softhca_files ;;
+    --config | --capture | --report | --trace | --suppressions) _softhca_files ;;
     --adapter) IFS=', ' read -ra words < <(sed -n 's/^Adapter models: //p' <<<"$help") ;;
-    --devices) mapfile -t words < <(_softhca_names model | sed 's|.*/||' | sort -u) ;;
+    --devices | --no-access) mapfile -t words < <(_softhca_names model | sed 's|.*/||' | sort -u) ;;
     --host) mapfile -t words < <(_softhca_names address) ;;
     *) IFS='|' read -ra words < <(sed -En "s/^ +$1 ([a-z]+(\|[a-z]+)+).*/\1/p" <<<"$help") ;;
   esac

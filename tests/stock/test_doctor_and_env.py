@@ -79,7 +79,8 @@ def test_env_lets_gdb_start_a_program_in_the_fabric(fabric):
 
 @pytest.mark.parametrize("line, expected", [
     ("do", "down doctor"), ("run --sub", "--subnet-manager"), ("run --memory ''", "auto copy"),
-    ("run --adapter m", "mlx4 mthca"), ("run --devices ''", "mlx4_0"), ("port ml", "mlx4_0:"),
+    ("run --adapter m", "mlx4 mlx5 mthca"), ("run --devices ''", "mlx4_0"), ("port ml", "mlx4_0:"),
+    ("run --report completion", "completion.bash"), ("run --no-access ''", "mlx4_0"),
     ("run --private -- ibv_rc_", "ibv_rc_pingpong"),
 ])
 def test_completion_offers_commands_options_and_values(fabric, line, expected):
