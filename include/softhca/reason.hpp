@@ -406,6 +406,10 @@ struct PkeyMismatch {
 struct QkeyMismatch {
   Qkey sent, expected;
 };
+struct DcKeyMismatch {
+  std::uint64_t sent, expected;
+};
+struct DcLeavesFabric {};
 struct OutOfSequence {
   std::uint32_t psn, expected;
 };
@@ -508,11 +512,11 @@ using All =
          RnrRetriesExceeded, NoResponse, UnknownPeer, CqOverrun, PortDown, NoRoute, RouteBroken,
          NoSuchQp, PeerNotReady, TooManyFunctions, FunctionsEnabled, TunnelClosed,
          TransactionMarked, PeerOnOtherPort, ServiceMismatch, PkeyMismatch, QkeyMismatch,
-         OutOfSequence, NoReceive, AnswerMisdirected, UnknownHandle, UnknownOption, OutOfTurn,
-         AlreadyConnected, NoEvent, FamiliesDiffer, WrongPortSpace, PortInUse, PortOverlapsWildcard,
-         NoFreePort, ForeignAddress, NoPortForAddress, AddressUnreachable, NoListener, CannotListen,
-         NoSuchInterface, NotListening, NotRoceV2, SendFailed, NoAnswer, HostSilent, WrongSender,
-         FirmwareCommandsOff>;
+         DcKeyMismatch, DcLeavesFabric, OutOfSequence, NoReceive, AnswerMisdirected, UnknownHandle,
+         UnknownOption, OutOfTurn, AlreadyConnected, NoEvent, FamiliesDiffer, WrongPortSpace,
+         PortInUse, PortOverlapsWildcard, NoFreePort, ForeignAddress, NoPortForAddress,
+         AddressUnreachable, NoListener, CannotListen, NoSuchInterface, NotListening, NotRoceV2,
+         SendFailed, NoAnswer, HostSilent, WrongSender, FirmwareCommandsOff>;
 
 template <class Kind, class... Kinds>
 constexpr int index_in(List<Kinds...> /*list*/) {

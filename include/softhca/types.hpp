@@ -24,14 +24,21 @@ enum class QpType : std::uint8_t {
   xrc_target = 10,
   /// EFA's scalable reliable datagrams. To the kernel it is a driver's own type.
   srd = 12,
+  /// mlx5's dynamically connected transport, likewise. Only programs have it.
+  dc_initiator = 13,
+  dc_target = 14,
 };
 
 constexpr bool is_special(QpType type) { return type == QpType::smi || type == QpType::gsi; }
 constexpr bool is_datagram(QpType type) {
   return type == QpType::ud || type == QpType::srd || is_special(type);
 }
+constexpr bool is_dc(QpType type) {
+  return type == QpType::dc_initiator || type == QpType::dc_target;
+}
 constexpr bool is_reliable(QpType type) {
-  return type == QpType::rc || type == QpType::xrc_initiator || type == QpType::xrc_target;
+  return type == QpType::rc || type == QpType::xrc_initiator || type == QpType::xrc_target ||
+         is_dc(type);
 }
 constexpr bool is_connected(QpType type) { return is_reliable(type) || type == QpType::uc; }
 /// Its requests are answered, and sent again if they are not.

@@ -112,6 +112,10 @@ struct Limits {
   bool extended_qps = false;
   bool cq_moderation = false;
   bool ignorable_overrun = false;
+  /// Programs commonly post to it with no call, so the daemon expects that from the start.
+  bool direct_verbs = false;
+  /// `qp_requests` counts blocks of this size in a send queue, of which a request takes several.
+  std::uint32_t send_block = 0;
   /// The most work queues in an indirection table; 0 if it has neither.
   std::uint32_t indirection_entries = 0;
   bool atomics = true;

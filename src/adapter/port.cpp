@@ -165,16 +165,18 @@ PortCounters Port::counters() const {
   }
   for (const std::string_view name : faultless_counters) result.counters.push_back({name, 0});
   result.hw_counters = adapter_.model().hw_counters(adapter_.state(), number_, traffic);
-  if (!result.hw_counters.empty()) return result;
-  for (const auto& [name, what] : hw_counter_names)
-    result.hw_counters.push_back({name, count(what)});
-  if (ethernet() && adapter_.site().fabric.state().network.listening) {
+  if (result.hw_counters.empty()) {
+    for (const auto& [name, what] : hw_counter_names)
+      result.hw_counters.push_back({name, count(what)});
+    // A receive entry has no form that could be wrong.
+    result.hw_counters.push_back({"rq_num_lqpoe", 0});
+    result.hw_counters.push_back({"num_cqovf", adapter_.cq_overruns});
+  }
+  if (shown_link_layer() == LinkLayer::ethernet &&
+      adapter_.site().fabric.state().network.listening) {
     for (const auto& [name, what] : network_counter_names)
       result.hw_counters.push_back({name, count(what)});
   }
-  // A receive entry has no form that could be wrong.
-  result.hw_counters.push_back({"rq_num_lqpoe", 0});
-  result.hw_counters.push_back({"num_cqovf", adapter_.cq_overruns});
   return result;
 }
 

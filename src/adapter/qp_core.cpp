@@ -32,6 +32,9 @@ Result<> check_options(const Context& context, const QpOptions& options) {
     return refuse(
         reasons::NoSuchObject{ObjectKind::shared_receive_queue, raw(options.srq->number())});
   }
+  if (type == QpType::dc_target && (options.srq == nullptr || options.receive_cq == nullptr)) {
+    return refuse(reasons::NoSuchObject{ObjectKind::shared_receive_queue, 0});
+  }
   if (is_special(type)) {
     SOFTHCA_LET(port, context.adapter().port(options.port));
     if (type == QpType::smi && port->ethernet()) {
@@ -74,6 +77,7 @@ Result<> QpCore::create(const Context& context, const QpOptions& options) {
   // The locks stay as they are: a late packet's executor may hold one for a moment.
   QpRecord& qp = record();
   qp.wanted.store(false);
+  qp.ringing.store(Ringing::unknown);
   qp.network_interface = options.network_interface;
   qp.blocks_own_multicast = options.block_own_multicast;
   qp.owner = options.type == QpType::xrc_target ? ProcessId::none : context.owner();
@@ -95,6 +99,7 @@ Result<> QpCore::create(const Context& context, const QpOptions& options) {
   qp.send_ring = send;
   qp.receive_ring = receive;
   qp.completion_handle = options.layout.completion_handle;
+  qp.dc_key = options.layout.access_key;
   qp.paths[0].address.port = options.port;
   qp.connection.migration.store({});
   qp.connection.events.store(0);
@@ -182,8 +187,8 @@ void QpCore::add_traffic(PortNumber port, TrafficTotals& totals) const {
 }
 
 void QpCore::report_traffic() {
-  // A datagram's sender reports it, since each may go elsewhere.
-  if (!is_connected(type())) return;
+  // A datagram's sender reports it, and so does DC's, since each may go elsewhere.
+  if (!is_connected(type()) || is_dc(type())) return;
   const Lid lid = std::max(record().sending.route.to_lid, record().receiving.route.to_lid);
   for (const Port& port : adapter_.ports()) {
     TrafficTotals now;

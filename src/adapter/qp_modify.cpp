@@ -32,6 +32,8 @@ Result<> QpCore::modify(QpChange change, bool privileged) {
   if (from == QpState::sqd && qp.sending.state.draining && (to == from || to == QpState::rts)) {
     return refuse(reasons::StillDraining{});
   }
+  // Each WQE has its own.
+  if (is_dc(type())) change.address.reset();
   SOFTHCA_TRY(check_values(change, from, to));
   SOFTHCA_LET(rows, hold_rows(change, to));
   if (to == QpState::reset) SOFTHCA_TRY(void_completions(QpEnd::reset));
@@ -216,6 +218,9 @@ void QpCore::reset() {
   if (fixed.type == QpType::srd) {
     qp.connection.parameters.rnr_retry_count = transport::rc::retry_for_ever;
     adapter_.state().annex_of(qp).srd.reset();
+  }
+  if (fixed.type == QpType::dc_target) {
+    qp.connection.parameters.responder_depth = adapter_.limits().responder_depth;
   }
   qp.destination = {};
   qp.paths = {Path{.address = {.port = port}}, Path{}};

@@ -1,6 +1,5 @@
 #include "adapter/qp_transitions.hpp"
 
-#include <algorithm>
 #include <array>
 
 namespace softhca::adapter {
@@ -108,6 +107,34 @@ constexpr std::array transitions{
                .uc = {0, current_state | access}},
 };
 
+/// DC has far fewer, and a target ends at RTR.
+struct DcTransition {
+  QpType type;
+  QpState from, to;
+  Attributes attributes;
+};
+
+constexpr std::array<DcTransition, 7> dc_transitions{{
+    {QpType::dc_initiator, QpState::reset, QpState::init, {pkey_index | port}},
+    {QpType::dc_initiator, QpState::init, QpState::init, {0, pkey_index | port}},
+    {QpType::dc_initiator, QpState::init, QpState::rtr, {mtu, pkey_index | address}},
+    {QpType::dc_initiator, QpState::rtr, QpState::rts, {send_psn | requesting, min_rnr_timer}},
+    {QpType::dc_initiator, QpState::rts, QpState::rts, {0, min_rnr_timer}},
+    {QpType::dc_target, QpState::reset, QpState::init, {placement}},
+    {QpType::dc_target, QpState::init, QpState::rtr, {min_rnr_timer | address | mtu}},
+}};
+
+/// Empty if the type has no such transition.
+std::optional<Attributes> attributes_of(QpType type, QpState from, QpState to) {
+  for (const DcTransition& row : dc_transitions) {
+    if (row.type == type && row.from == from && row.to == to) return row.attributes;
+  }
+  for (const Transition& row : transitions) {
+    if (!is_dc(type) && row.from == from && row.to == to) return row.of(type);
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 }  // namespace attribute
 
@@ -128,14 +155,12 @@ std::uint32_t mask_of(const QpChange& change) {
 Result<> check_transition(QpType type, QpState from, QpState to, std::uint32_t mask,
                           bool privileged) {
   using namespace attribute;
-  const auto* row = std::ranges::find_if(
-      transitions, [&](const Transition& entry) { return entry.from == from && entry.to == to; });
+  const std::optional<Attributes> row = attributes_of(type, from, to);
   const bool always_open =
       to == QpState::reset || (to == QpState::error && (from != QpState::reset || privileged));
-  if (row == transitions.end() && !always_open)
-    return refuse(reasons::BadTransition{type, from, to});
+  if (!row && !always_open) return refuse(reasons::BadTransition{type, from, to});
 
-  const auto [required, optional] = always_open ? Attributes{} : row->of(type);
+  const auto [required, optional] = always_open ? Attributes{} : *row;
   const std::uint32_t missing = required & ~mask;
   const std::uint32_t surplus = mask & ~(required | optional | state);
   if (missing != 0 || surplus != 0) {

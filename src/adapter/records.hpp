@@ -89,6 +89,17 @@ struct TapNotes {
   bool packet_judged;
 };
 
+/// How a QP's last doorbell came to be served.
+enum class Ringing : std::uint8_t {
+  unknown,
+  /// By a hook.
+  heard,
+  /// By the daemon.
+  unheard,
+  /// By its own program, in a library's progress loop.
+  polled,
+};
+
 struct QpRecord {
   /// Its number in the adapter while it lives, which for a special QP is not 0 or 1. Written last.
   std::atomic<std::uint32_t> identity;
@@ -96,6 +107,7 @@ struct QpRecord {
   std::atomic<bool> wanted;
   bool blocks_own_multicast;
   bool network_interface;
+  std::atomic<Ringing> ringing;
   /// See Device::refusal_breaks_link.
   std::atomic<bool> link_broken;
   /// The daemon keeps an explanation for whoever polls this QP's error, and so learns the wr_id.
@@ -113,6 +125,8 @@ struct QpRecord {
   Ring send_ring, receive_ring;
   std::uint64_t completion_handle;
   std::array<Path, 2> paths;
+  /// Of a DC target.
+  std::uint64_t dc_key;
 
   struct alignas(64) Sending {
     SharedLock lock;

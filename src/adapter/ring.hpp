@@ -125,6 +125,8 @@ struct SrqLayout {
   std::optional<Lkey> region;
   /// What the completions of an XRC SRQ call it, where that is not its number.
   std::uint32_t completion_handle = 0;
+  /// Of the `requests`: those that its provider does not let a program have.
+  std::uint32_t spare = 0;
 };
 
 struct CqLayout {

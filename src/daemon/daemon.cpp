@@ -11,6 +11,7 @@
 
 #include <csignal>
 
+#include "abi/control/doorbell_alarms.hpp"
 #include "abi/control/lifetime.hpp"
 #include "abi/control/socket.hpp"
 #include "daemon/event_loop.hpp"
@@ -113,6 +114,10 @@ Result<> run_fabric(const Settings& settings, const UniqueFd& signals) {
   }
   if (StandInSockets* sockets = service->stand_ins()) {
     SOFTHCA_TRY(loop.add_source(sockets->descriptor(), [sockets] { sockets->serve(); }));
+  }
+  control::DoorbellAlarms& alarms = control::DoorbellAlarms::of_daemon();
+  for (const int source : {alarms.rung(), alarms.answered()}) {
+    SOFTHCA_TRY(loop.add_source(source, [&] { alarms.serve(); }));
   }
   if (address_changes) {
     SOFTHCA_TRY(loop.add_source(address_changes.get(), [&] {

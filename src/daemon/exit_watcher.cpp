@@ -2,6 +2,7 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <sched.h>
 #include <sys/prctl.h>
 
@@ -10,6 +11,7 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "abi/control/doorbell_alarms.hpp"
 #include "base/system.hpp"
 
 namespace softhca::daemon {
@@ -26,14 +28,28 @@ bool is_event_pipe(DIR* descriptors, const char* name) {
          (::fcntl(std::atoi(name), F_GETFL) & O_ACCMODE) == O_RDWR;
 }
 
-void outlive(pid_t daemon) {
+void outlive(pid_t daemon, const control::DoorbellAlarms* alarms) {
   ::prctl(PR_SET_NAME, "softhca-watch");
   sigset_t all;
   ::sigfillset(&all);
   ::sigprocmask(SIG_SETMASK, &all, nullptr);
   ::setpgid(0, 0);
   ::prctl(PR_SET_PDEATHSIG, SIGHUP);
-  while (::getppid() == daemon) ::sigwaitinfo(&all, nullptr);
+  // Only this signal ends a wait, and only while there is one.
+  struct sigaction interrupt {};
+  interrupt.sa_handler = [](int /*signal*/) {};
+  ::sigaction(SIGHUP, &interrupt, nullptr);
+  ::sigdelset(&all, SIGHUP);
+  // The daemon comes first, both at the alarm and for the core.
+  constexpr timespec daemons_turn{.tv_nsec = 2'000'000};
+  const sched_param batch{};
+  ::sched_setscheduler(0, SCHED_BATCH, &batch);
+  pollfd rung{.fd = alarms != nullptr ? alarms->rung() : -1, .events = POLLIN};
+  while (::getppid() == daemon) {
+    if (::ppoll(&rung, 1, nullptr, &all) <= 0) continue;
+    ::nanosleep(&daemons_turn, nullptr);
+    alarms->answer_for_daemon();
+  }
 }
 
 void wake_sleepers() {
@@ -47,16 +63,18 @@ void wake_sleepers() {
   }
 }
 
-}  // namespace
-
-void run_after_exit(const std::function<void()>& work) {
+void start_watcher(const std::function<void()>& work, const control::DoorbellAlarms* alarms) {
   const pid_t daemon = ::getpid();
   if (::syscall(SYS_clone, CLONE_FILES | SIGCHLD, 0L, 0L, 0L, 0L) != 0) return;
-  outlive(daemon);
+  outlive(daemon, alarms);
   work();
   ::_exit(0);
 }
 
-void start_exit_watcher() { run_after_exit(wake_sleepers); }
+}  // namespace
+
+void run_after_exit(const std::function<void()>& work) { start_watcher(work, nullptr); }
+
+void start_exit_watcher() { start_watcher(wake_sleepers, &control::DoorbellAlarms::of_daemon()); }
 
 }  // namespace softhca::daemon

@@ -3,6 +3,7 @@
 // A completion channel's pipe would not hang up, since every program that has sent to it keeps a
 // writing end. So a second process shares the daemon's descriptors, sleeps until the daemon has
 // gone, and leaves tokens in each pipe. Their readers then find the daemon dead.
+// Until then it answers the doorbell alarms that a stopped daemon leaves ringing.
 #pragma once
 
 #include <functional>

@@ -269,6 +269,7 @@ class FabricService final : public Service, private netlink::LinkEditor {
     }
     control::DeviceFile* file = process.find(request.header.file);
     if (file == nullptr) return refuse(reasons::SystemError{EBADF});
+    if (request.header.request == Request::add_alarm) return file->add_alarm(request);
     return request.header.request == Request::write_file ? file->write(request, reply)
                                                          : file->read(reply);
   }

@@ -135,7 +135,7 @@ Lines post_srq_cause(const adapter::SharedReceiveQueue& srq, const RefusedCall& 
   Lines lines = too_many_segments(call, "the SRQ's max_sge", srq.layout().segments);
   if (!lines.empty()) return lines;
   return {say("the SRQ is full: it holds {} (max_wr), and {} wait for a message",
-              {count_of(srq.layout().requests, "receive"),
+              {count_of(srq.layout().requests - srq.layout().spare, "receive"),
                receives_of(srq.adapter(), srq.record()).waiting}),
           "an entry is free once its completion has been polled"};
 }
@@ -162,6 +162,14 @@ Lines create_qp_cause(const adapter::Limits& limits, const QpCapacity& asked) {
                     {"max_recv_wr", asked.receive_requests, limits.qp_requests, "max_qp_wr"},
                     {"max_send_sge", asked.send_segments, limits.segments, "max_sge"},
                     {"max_recv_sge", asked.receive_segments, limits.segments, "max_sge"}});
+  const bool may_be_too_long = asked.send_requests * std::uint64_t{most_inline_bytes} >
+                               std::uint64_t{limits.qp_requests} * limits.send_block;
+  if (lines.empty() && asked.inline_bytes <= most_inline_bytes && limits.send_block != 0 &&
+      may_be_too_long) {
+    return {say("max_send_wr is {}, and a send queue has at most {} blocks of {} bytes",
+                {asked.send_requests, limits.qp_requests, limits.send_block}),
+            "a request takes several, the more for max_send_sge and max_inline_data: ask for less"};
+  }
   if (!lines.empty() || asked.inline_bytes <= most_inline_bytes) return lines;
   return {say("max_inline_data is {}, and the limit is {} less the request's headers",
               {asked.inline_bytes, most_inline_bytes})};

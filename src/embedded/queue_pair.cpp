@@ -48,7 +48,8 @@ Result<std::optional<std::uint32_t>> reserved_index(PairState& qp, const QpOptio
 
 Result<> check_options(const adapter::Limits& limits, const QpOptions& options) {
   const QpType type = options.type;
-  if (!limits.has(type)) return refuse(reasons::Unsupported{Quantity::qp_type, raw(type)});
+  if (!limits.has(type) || is_dc(type))
+    return refuse(reasons::Unsupported{Quantity::qp_type, raw(type)});
   // A target belongs to an XRC domain, and an initiator receives nothing.
   if (type == QpType::xrc_target || (type == QpType::xrc_initiator && options.srq)) {
     return refuse(reasons::InvalidValue{Quantity::qp_type, raw(type)});

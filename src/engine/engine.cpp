@@ -194,9 +194,10 @@ bool Engine::arm(AdapterState& adapter, adapter::CqRecord& cq, Notify notify) {
 
 std::optional<std::uint32_t> Engine::unrung_request(AdapterState& adapter, QpRecord& qp) {
   const QpState state = qp.connection.state.load();
-  if (state < QpState::rts || state == QpState::sqd || qp.sending.announced != Instant{}) {
-    return std::nullopt;
-  }
+  // What a hook has left behind waits for a timer. What no hook hears must not wait with it.
+  const bool is_timed =
+      qp.sending.announced != Instant{} && qp.ringing.load() == adapter::Ringing::heard;
+  if (state < QpState::rts || state == QpState::sqd || is_timed) return std::nullopt;
   const std::uint32_t next = qp.sending.state.next;
   transport::SendWqe wqe;
   return queues::peek_wqe(*this, adapter, qp, next, wqe) ? std::optional(next) : std::nullopt;

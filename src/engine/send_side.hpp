@@ -1,6 +1,7 @@
 // A QP's sending half, put together with the requester of its transport.
 #pragma once
 
+#include "engine/dc_peer.hpp"
 #include "link/link.hpp"
 #include "queues/send_queue.hpp"
 #include "transport/rc/requester.hpp"
@@ -21,14 +22,20 @@ struct SendSide {
   memory::Reach reach;
   queues::QueueView view;
   queues::SendQueue<> queue;
+  std::optional<DcPeer> dc_peer;
   // One of these is set.
   std::optional<transport::rc::Requester> rc;
+  std::optional<transport::dc::Requester> dc;
   std::optional<transport::ud::Requester> ud;
   std::optional<transport::srd::Requester> srd;
   link::Sender sender;
 
  private:
   transport::Requester& make_requester(adapter::QpRecord& qp) {
+    if (is_dc(qp.connection.parameters.type)) {
+      return dc.emplace(qp.connection, qp.sending.state, qp.sending.rc, dc_peer.emplace(qp), queue,
+                        reach);
+    }
     if (is_connected(qp.connection.parameters.type)) {
       return rc.emplace(qp.connection, qp.sending.state, qp.sending.rc, queue, reach);
     }

@@ -18,6 +18,8 @@ bool takes_from(QpType receiver, QpType sender) {
     case QpType::gsi: return receiver == QpType::ud || receiver == QpType::gsi;
     case QpType::xrc_initiator: return receiver == QpType::xrc_target;
     case QpType::xrc_target: return receiver == QpType::xrc_initiator;
+    case QpType::dc_initiator: return receiver == QpType::dc_target;
+    case QpType::dc_target: return receiver == QpType::dc_initiator;
     default: return receiver == sender;
   }
 }
@@ -94,7 +96,8 @@ Result<std::uint16_t> admit(const adapter::SharedFabric& fabric, AdapterState& a
   if (source.ip != nullptr && !(port.up && fabric::has_address(port, source.ip->destination))) {
     return refuse(reasons::WrongSender{source.ip->source});
   }
-  if (is_connected(type)) SOFTHCA_TRY(check_path(fabric, adapter, qp, source));
+  if (is_connected(type) && type != QpType::dc_target)
+    SOFTHCA_TRY(check_path(fabric, adapter, qp, source));
   return match_pkey(port, qp, source.pkey);
 }
 

@@ -7,14 +7,20 @@
 
 namespace softhca::link {
 
-inline transport::rc::Responder responder_of(transport::Mode mode, AdapterState& adapter,
-                                             QpRecord& qp, memory::Reach& reach) {
+/// Its sequence and its answered atomics lie with `keeper`, a QP of `adapter`.
+inline transport::rc::Responder responder_of(transport::Mode mode, QpRecord& qp,
+                                             memory::Reach& reach, AdapterState& adapter,
+                                             QpRecord& keeper) {
   return {mode,
           qp.connection,
           qp.receiving.state,
-          qp.receiving.rc,
-          adapter.atomic_histories[adapter.index_of_qp(raw(qp.connection.parameters.number))],
+          keeper.receiving.rc,
+          adapter.atomic_histories[adapter.index_of_qp(raw(keeper.connection.parameters.number))],
           reach};
+}
+inline transport::rc::Responder responder_of(transport::Mode mode, AdapterState& adapter,
+                                             QpRecord& qp, memory::Reach& reach) {
+  return responder_of(mode, qp, reach, adapter, qp);
 }
 
 class Receiver {
@@ -43,13 +49,20 @@ class Receiver {
 
   [[nodiscard]] const Reason& refusal() const { return qp.receiving.records.last_refusal; }
   transport::rc::Responder responder() {
-    return responder_of(queues::mode_of(qp), adapter, qp, reach_);
+    return responder_of(queues::mode_of(qp), qp, reach_, *keepers_adapter_, *keeper_);
+  }
+  /// For a DC target. The caller holds the initiator's sending lock.
+  void use_sequence_of(AdapterState& its_adapter, QpRecord& initiator) {
+    keepers_adapter_ = &its_adapter;
+    keeper_ = &initiator;
   }
 
   AdapterState& adapter;
   QpRecord& qp;
 
  private:
+  AdapterState* keepers_adapter_ = &adapter;
+  QpRecord* keeper_ = &qp;
   memory::Lease& lease_;
   memory::Reach reach_;
   queues::QueueView view_;

@@ -58,12 +58,15 @@ long discarding(AddressRange range, RegisteredPages::Discard discard, WillSuccee
 
 bool always() { return true; }
 
-/// A provider maps the queues that its device has allocated from the process's shared file.
-void note_if_queue(AddressRange range, int fd, std::uint64_t offset) {
+/// A provider maps its doorbells, or the queues that its device has allocated in the shared file.
+void note_device_pages(AddressRange range, int fd, std::uint64_t offset) {
   const auto file = descriptors::find(fd);
-  if (!file || file->kind != FileKind::uverbs || file->position == 0) return;
+  if (!file || file->kind != FileKind::uverbs || (file->position == 0 && offset != 0)) return;
   const std::lock_guard lock(Session::mutex());
-  if (Session* session = Session::current()) session->queue_pages().note_view(range, offset);
+  Session* session = Session::current();
+  if (session == nullptr) return;
+  if (file->position == 0) return add_doorbell_alarm(*session, *file, range.begin);
+  session->queue_pages().note_view(range, offset);
 }
 
 }  // namespace
@@ -83,7 +86,7 @@ long map(std::uint64_t address, std::uint64_t size, int protection, int flags, i
   const long mapped = call();
   if (mapped == -1) return mapped;
   const AddressRange range = pages_at(mapped, size);
-  if (descriptors::mark_of(fd) == descriptors::Mark::file) note_if_queue(range, fd, offset);
+  if (descriptors::mark_of(fd) == descriptors::Mark::file) note_device_pages(range, fd, offset);
   // The range was free, so a key that has pages there has lost them to a call that no hook saw.
   if (RegisteredPages* pages = registered_in(range)) pages->lose(range);
   return mapped;

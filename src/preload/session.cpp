@@ -223,7 +223,9 @@ void Session::release(const Holding& holding) {
 
 Result<Message> Session::call(const Message& request) {
   if (engine_) engine_->release_posts();
+  poller_gate.close();
   auto reply = mailbox_.call(request);
+  poller_gate.open();
   if (!reply) face_daemons_death();
   return checked(std::move(reply));
 }

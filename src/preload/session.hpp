@@ -11,6 +11,7 @@
 #include "memory/mappings/queue_pages.hpp"
 #include "memory/mappings/registered_pages.hpp"
 #include "preload/devices/query_cache.hpp"
+#include "preload/direct_verbs.hpp"
 #include "preload/file_shares.hpp"
 #include "preload/forks.hpp"
 #include "preload/inheritance.hpp"
@@ -82,6 +83,7 @@ class Session final : private engine::Surroundings, private memory::Directory {
   memory::QueuePages& queue_pages() { return *queue_pages_; }
   memory::RegisteredPages& registered_pages() { return *registered_pages_; }
   std::map<Holder, Holding> holdings;
+  PollerGate poller_gate;
   /// From now on the key of `holding.region` follows the pages of these areas.
   void follow_pages(Holding& holding, const std::vector<memory::Area>& areas);
   void release(const Holding& holding);

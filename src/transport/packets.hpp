@@ -7,7 +7,8 @@
 namespace softhca::transport {
 
 constexpr wire::Service service_of(QpType type) {
-  if (type == QpType::rc) return wire::Service::rc;
+  // The form of DC's own packets is not public.
+  if (type == QpType::rc || is_dc(type)) return wire::Service::rc;
   if (type == QpType::srd) return wire::Service::rd;
   if (type == QpType::uc) return wire::Service::uc;
   return is_reliable(type) ? wire::Service::xrc : wire::Service::ud;

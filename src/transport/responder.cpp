@@ -26,6 +26,13 @@ namespace softhca::transport {
                            reason.is<Injected>();
   if (!is_reliable(connection.parameters.type) && !bad_receive) return Outcome::refused;
 
+  // It goes on serving its other initiators.
+  if (connection.parameters.type == QpType::dc_target) {
+    if (plan.has_receive) {
+      queue.complete({.status = verdict.status, .opcode = burst.opcode, .id = plan.receive.id});
+    }
+    return Outcome::failed;
+  }
   records.failure = reason;
   queue.failed(burst, reason, plan.has_receive ? verdict.status : Status::success);
   if (connection.parameters.type != QpType::srd) connection.fail();

@@ -51,7 +51,7 @@ ResponderVerdict responder_verdict(const Reason& reason) {
   if (use == KeyUse::receive) {
     return {Answer::Kind::operation_error, Status::local_protection_error, EventType::qp_fatal};
   }
-  if (use == KeyUse::remote || reason.is<WindowRefused>()) {
+  if (use == KeyUse::remote || reason.is<WindowRefused>() || reason.is<DcKeyMismatch>()) {
     return {Answer::Kind::access_error, Status::local_access_error, EventType::qp_access_error};
   }
   if (reason.is<ReceiveTooSmall>()) {

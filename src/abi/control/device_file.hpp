@@ -5,6 +5,7 @@
 // open_file       Body: the node's name in /dev/infiniband. Reply: other_file, its descriptor.
 // write_file      Body: a command. The reply's body is for the command's response buffer.
 // read_file       The program has taken a token. Reply: an event, or EAGAIN if it was purged.
+// add_alarm       Body: where the program has mapped the doorbell page. Descriptor: its alarm.
 // close_file      The program's last descriptor of it has gone.
 // share_file      Body: FileTerms. Descriptor: O_PATH, of a file that regions lie in. Reply: its
 // id. unshare_file    Body: that id. find_fabric     Reply: descriptors of the fabric's state, of
@@ -50,6 +51,7 @@ class DeviceFile {
     return refuse(reasons::SystemError{EINVAL});
   }
   virtual Result<> read(Message& /*reply*/) { return refuse(reasons::SystemError{EINVAL}); }
+  virtual Result<> add_alarm(Message& /*request*/) { return refuse(reasons::SystemError{EINVAL}); }
   /// The adapter with this index has been removed. If the file is its, sleepers must wake.
   virtual void adapter_removed(std::uint32_t /*index*/) {}
   /// False until everything has been given back; then the file is destroyed.

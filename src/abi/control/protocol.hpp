@@ -40,6 +40,7 @@ enum class Request : std::uint32_t {
   close_file,
   share_file,
   unshare_file,
+  add_alarm,
   // From a program's engine, on a second connection. Never deferred.
   find_fabric,
   find_process,

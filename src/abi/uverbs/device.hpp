@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "abi/uverbs/doorbell_watch.hpp"
 #include "abi/uverbs/event_files.hpp"
 
 namespace softhca::uverbs {
@@ -27,38 +28,21 @@ class Device final : public control::DeviceFile {
   ~Device() override;
 
   Result<> write(control::Message& request, control::Message& reply) override;
+  Result<> add_alarm(control::Message& request) override;
   bool close() override { return context_->close(); }
 
   [[nodiscard]] adapter::Context& context() const { return *context_; }
 
   /// Serves doorbells that no hook has heard. Returns when to look again.
-  Instant look(Instant now);
+  Instant look(Instant now) { return doorbells_.look(now); }
   /// Whether a doorbell has been rung since the last call.
-  bool take_activity() { return std::exchange(active_, false); }
+  bool take_activity() { return doorbells_.take_activity(); }
 
  private:
-  /// A request that lay in its queue at the last look.
-  struct Suspect {
-    adapter::Handle qp;
-    std::uint32_t position;
-  };
-
-  std::optional<std::uint32_t> unheard_request(adapter::QpRecord& qp);
-  bool serve_suspects();
-
   Subsystem& subsystem_;
   control::FileTable& files_;
   std::shared_ptr<adapter::Context> context_;
-  Mapping doorbells_;
-  std::vector<Suspect> suspects_;
-  Instant next_look_{};
-  Instant eager_until_{};
-  bool active_ = false;
-  /// A CQ was busy at the last look, and its doorbell will not ring again.
-  bool arming_owed_ = false;
-  /// The last look had to pass over a send queue.
-  bool sends_owed_ = false;
-  std::uint64_t seen_packets_ = 0;
+  DoorbellWatch doorbells_;
 };
 
 }  // namespace softhca::uverbs

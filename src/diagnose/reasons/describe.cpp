@@ -185,6 +185,13 @@ string words(PkeyMismatch r) {
 string words(QkeyMismatch r) {
   return format("Q_Key {:#x} is not the peer's {:#x}", raw(r.sent), raw(r.expected));
 }
+string words(DcKeyMismatch r) {
+  return format("DC key {:#x} is not the target's {:#x}", r.sent, r.expected);
+}
+string words(DcLeavesFabric /*r*/) {
+  return "its target is on another machine, and DC works only within a fabric: use RC between "
+         "machines";
+}
 string words(OutOfSequence r) {
   return format("PSN {:#x} arrived where {:#x} was expected", r.psn, r.expected);
 }

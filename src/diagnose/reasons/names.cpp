@@ -119,8 +119,8 @@ std::string_view name_of(Quantity quantity) {
 }
 
 std::string_view name_of(QpType type) {
-  if (type == QpType::srd) return "SRD";
-  return nth({"SMI", "GSI", "RC", "UC", "UD", "", "", "", "raw packet", "XRC send", "XRC receive"},
+  return nth({"SMI", "GSI", "RC", "UC", "UD", "", "", "", "raw packet", "XRC send", "XRC receive",
+              "", "SRD", "DC initiator", "DC target"},
              raw(type));
 }
 

@@ -50,6 +50,8 @@ OpcodeClass class_of(const wire::Packet& packet) {
 
 TrafficClass class_of(QpType type) {
   switch (type) {
+    case QpType::dc_initiator:
+    case QpType::dc_target:
     case QpType::rc: return TrafficClass::rc;
     case QpType::uc: return TrafficClass::uc;
     case QpType::ud: return TrafficClass::ud;

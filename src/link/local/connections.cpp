@@ -19,6 +19,7 @@ void LocalLink::send_on_connection(const Burst& burst) {
   }
   if (!lets_pass(burst, route, volume)) return;
   if (!route.reachable) {
+    if (route.foreign && is_dc(type())) qp_.sending.last_drop = reasons::DcLeavesFabric{};
     queues::report_drop(environment_, adapter_, qp_, {}, qp_.sending.last_drop);
     report(burst, Outcome::refused, route, volume);
     return;
@@ -35,26 +36,34 @@ void LocalLink::send_on_connection(const Burst& burst) {
 void LocalLink::exchange(const Burst& burst, const Route& route, Volume volume,
                          Receiver& receiver) {
   QpRecord& peer = receiver.qp;
+  const bool dc = is_dc(type());
   Return back;
   Answer& answer = back.answer;
   Outcome outcome = Outcome::refused;
   if (receiver.admit(
           {type(), route.pkey, burst.migrated, route.to_port, &adapter_, route.from_port})) {
-    outcome = receiver.receive(burst, origin_of(qp_, route), nullptr, answer);
+    outcome = dc ? receive_at_dc_target(burst, route, receiver, answer)
+                 : receiver.receive(burst, origin_of(qp_, route), nullptr, answer);
   }
   if (outcome < Outcome::busy) count_received(peer.receiving.traffic, route.to_port, volume);
+  if (dc && outcome < Outcome::busy) count_for_switches(adapter_, route, volume);
   if (answer.kind != Answer::Kind::none) {
     answer.cut_short = false;
     if (answer.packets > max_packets_) {
       answer = answer.slice(0, max_packets_);
       answer.cut_short = true;
     }
-    back.route =
-        refresh(peer.receiving.route, environment_, receiver.adapter, peer, qp_.sending.last_drop);
-    back.addressee = peer.destination;
+    if (dc) {
+      address_to_initiator(route, receiver, back);
+      count_for_switches(receiver.adapter, back.route, volume_of(answer, back.route));
+    } else {
+      back.route = refresh(peer.receiving.route, environment_, receiver.adapter, peer,
+                           qp_.sending.last_drop);
+      back.addressee = peer.destination;
+      back.address = peer.path().address;
+    }
     back.from_adapter = receiver.adapter.index;
     back.responder = peer.connection.parameters.number;
-    back.address = peer.path().address;
     count_sent(peer.receiving.traffic, back.route.from_port, volume_of(answer, back.route));
   }
   // Asking for the rest of a long read is this link's doing, and no duplicate.
@@ -72,7 +81,9 @@ bool LocalLink::hear(const Return& back) {
   const Route& route = back.route;
   if (!route.reachable || qp_.connection.state.load() == QpState::error) return false;
   adapter::SharedFabric& shared = environment_.fabric();
-  const Source source{type() == QpType::xrc_initiator ? QpType::xrc_target : type(),
+  const Source source{type() == QpType::xrc_initiator ? QpType::xrc_target
+                      : is_dc(type())                 ? QpType::dc_target
+                                                      : type(),
                       route.pkey,
                       back.answer.migrated,
                       route.to_port,

@@ -65,7 +65,8 @@ void LocalLink::conclude(Receiver& receiver, Outcome outcome, Answer::Kind nak) 
     if (nak == Answer::Kind::receiver_not_ready) {
       qp_.sending.state.unkindness.receive_was_late = is_late_with_receives(receiver.adapter, peer);
     }
-  } else if (outcome == Outcome::duplicate && is_connected(type()) && !peer.has_heard_peer()) {
+  } else if (outcome == Outcome::duplicate && is_connected(type()) && !is_dc(type()) &&
+             !peer.has_heard_peer()) {
     // It repeats nothing: the two ends started at different PSNs.
     environment_.report_sparingly(
         {.kind = queues::Incident::Kind::dropped,

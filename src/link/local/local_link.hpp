@@ -1,5 +1,6 @@
 // The link inside a fabric: the sender's thread runs the peer's responder, and has its answer at
-// once. See connections.cpp, datagrams.cpp, reliable_datagrams.cpp and tunnel.cpp.
+// once. See connections.cpp, dynamic_connections.cpp, datagrams.cpp, reliable_datagrams.cpp and
+// tunnel.cpp.
 #pragma once
 
 #include "fabric/routing.hpp"
@@ -95,6 +96,12 @@ class LocalLink : public Link {
 
   void exchange(const Burst& burst, const Route& route, Volume volume, Receiver& receiver);
   void pair_with(QpRecord& peer);
+
+  // For a DC initiator.
+  Outcome receive_at_dc_target(const Burst& burst, const Route& route, Receiver& receiver,
+                               Answer& answer);
+  void address_to_initiator(const Route& route, const Receiver& receiver, Return& back);
+  void count_for_switches(AdapterState& from, const Route& route, Volume volume) const;
 
   /// Looks for an IP packet, as the adapter that receives it would. False if the requester has the
   /// burst back.

@@ -110,8 +110,9 @@ bool TapLink::lets_pass(const Burst& burst, const Route& route, Volume volume) {
   }
   const transport::Parameters& parameters = qp_.connection.parameters;
   const transport::DatagramTarget to =
-      is_datagram(type()) ? target()
-                          : transport::DatagramTarget{qp_.path().address, qp_.destination};
+      is_datagram(type()) || is_dc(type())
+          ? target()
+          : transport::DatagramTarget{qp_.path().address, qp_.destination};
   Packet packet;
   packet.now = environment_.surroundings().now();
   packet.occasion = {.tap = Tap::packets,

@@ -96,7 +96,10 @@ std::uint32_t Codec::switch_completions(const RingView& from, const RingView& to
   clear_completions({to.entries, nullptr, to.count, to.log_stride}, 0);
   hand_over(from, produced, CompletionOpcode::resize);
   // It passes over the mark without saying so, and is not polling now.
-  publish(from.record, (read_word(from.record) + 1) & low_24_bits);
+  for (std::byte* word : {from.record, from.record + offsetof(CqDoorbells, arm)}) {
+    const std::uint32_t value = read_word(word);
+    publish(word, (value & ~low_24_bits) | ((value + 1) & low_24_bits));
+  }
   return produced + 1;
 }
 

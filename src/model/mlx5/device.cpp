@@ -49,7 +49,8 @@ constexpr adapter::Identity connectx7{
 
 constexpr adapter::Limits connectx7_limits{
     .qp_types = bits_of({QpType::smi, QpType::gsi, QpType::rc, QpType::uc, QpType::ud,
-                         QpType::raw_packet, QpType::xrc_initiator, QpType::xrc_target}),
+                         QpType::raw_packet, QpType::xrc_initiator, QpType::xrc_target,
+                         QpType::dc_initiator, QpType::dc_target}),
     .qp_requests = max_ring_entries,
     .segments = 30,
     .read_segments = 30,
@@ -74,6 +75,8 @@ constexpr adapter::Limits connectx7_limits{
     .extended_qps = true,
     .cq_moderation = true,
     .ignorable_overrun = true,
+    .direct_verbs = true,
+    .send_block = block,
     .indirection_entries = 2048,
     .free_indirection = true,
     .extended_flows = true,
@@ -171,8 +174,19 @@ Result<adapter::SrqLayout> Device::srq_layout(std::uint32_t requests, std::uint3
                                               ByteView data) const {
   SOFTHCA_LET(command, command_in<mlx5_ib_create_srq>(data));
   SOFTHCA_LET(layout, srq_ring(command.buf_addr, command.db_addr, requests, segments));
+  // The provider asks for twice the room, unless that would be too much.
+  if (layout.ring.count < max_ring_entries) layout.spare = layout.ring.count / 2;
   layout.completion_handle = command.uidx & low_24_bits;
   return layout;
+}
+
+Result<QpType> Device::driver_qp_type(ByteView data) const {
+  SOFTHCA_LET(command, command_in<mlx5_ib_create_qp>(data));
+  switch (command.flags & (MLX5_QP_FLAG_TYPE_DCI | MLX5_QP_FLAG_TYPE_DCT)) {
+    case MLX5_QP_FLAG_TYPE_DCI: return QpType::dc_initiator;
+    case MLX5_QP_FLAG_TYPE_DCT: return QpType::dc_target;
+    default: return refuse(reasons::InvalidValue{Quantity::qp_flags, command.flags});
+  }
 }
 
 Result<adapter::QpLayout> Device::qp_layout(const adapter::QpShape& shape, ByteView data) const {
@@ -180,6 +194,10 @@ Result<adapter::QpLayout> Device::qp_layout(const adapter::QpShape& shape, ByteV
   SOFTHCA_LET(command, command_in<mlx5_ib_create_qp>(data));
   if (const std::uint32_t unknown = command.flags & ~known_qp_flags; unknown != 0) {
     return refuse(reasons::Unsupported{Quantity::qp_flags, unknown});
+  }
+  if (shape.type == QpType::dc_target) {
+    return adapter::QpLayout{.completion_handle = command.uidx & low_24_bits,
+                             .access_key = command.access_key};
   }
   SOFTHCA_LET(layout, qp_rings(command.buf_addr, command.db_addr, command.sq_wqe_count,
                                command.rq_wqe_count, command.rq_wqe_shift, command.uidx));

@@ -28,6 +28,7 @@ class Device final : public adapter::Device {
   [[nodiscard]] Result<adapter::SrqLayout> srq_layout(std::uint32_t requests,
                                                       std::uint32_t segments,
                                                       ByteView data) const override;
+  [[nodiscard]] Result<QpType> driver_qp_type(ByteView data) const override;
   [[nodiscard]] Result<adapter::QpLayout> qp_layout(const adapter::QpShape& shape,
                                                     ByteView data) const override;
   [[nodiscard]] Bytes modified_qp_data(Qpn number) const override;
@@ -35,6 +36,9 @@ class Device final : public adapter::Device {
   [[nodiscard]] Result<adapter::WqLayout> wq_layout(const QpCapacity& asked,
                                                     ByteView data) const override;
   [[nodiscard]] Result<adapter::ReceiveHash> receive_hash(ByteView data) const override;
+  [[nodiscard]] std::vector<adapter::NamedCount> hw_counters(
+      const adapter::AdapterState& adapter, PortNumber port,
+      const adapter::TrafficTotals& traffic) const override;
   void adjust(QpChange& change) const override;
   void report(QpAttributes& attributes) const override;
 

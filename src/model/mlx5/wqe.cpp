@@ -136,7 +136,7 @@ bool read_segments(WqeReader reader, QpType type, bool ethernet, std::uint8_t mo
   if (wqe.opcode == Opcode::large_send) return false;
   if (type == QpType::raw_packet && !read_ethernet(reader, wqe)) return false;
   if (type == QpType::xrc_initiator && !read_xrc(reader, wqe)) return false;
-  if (is_datagram(type) && !read_address(reader, ethernet, wqe)) return false;
+  if ((is_datagram(type) || is_dc(type)) && !read_address(reader, ethernet, wqe)) return false;
   if (type == QpType::gsi) {
     wqe.target.datagram.pkey = static_cast<Pkey>(wqe.target.datagram.dc_key);
   }

@@ -15,6 +15,10 @@ template <bool MayRingByCommand = true, class Post>
 [[gnu::always_inline]] inline int post_and_ring(const Context& context, adapter::QpRecord& qp,
                                                 Post post) {
   pacer.note_send();
+  // Before the post, or the daemon might take it for one that nobody hears.
+  if (qp.ringing.load(std::memory_order_relaxed) != adapter::Ringing::heard) [[unlikely]] {
+    qp.ringing.store(adapter::Ringing::heard);
+  }
   if (MayRingByCommand && qp.connection.state.load() >= QpState::rts) {
     muted_file = context.doorbell_file;
   }

@@ -73,16 +73,22 @@ inline std::uint32_t data_length(const SendWqe& wqe, const Answer& answer) {
                                                   : answer.payload.length;
 }
 
-class Requester final : public transport::Requester {
+class Requester : public transport::Requester {
  public:
   Requester(Connection& connection, RequesterState& state, Recovery& recovery, SendQueue& queue,
             memory::Reach& reach)
       : transport::Requester(connection, state, queue, reach), recovery_(recovery) {}
 
+  virtual ~Requester() = default;
+
   void sent(const Burst& burst) override;
   void receive(const Answer& answer) override;
   /// The link suspects a loss: sends again what is unacknowledged, which uses up no retry.
   void probe();
+
+ protected:
+  [[nodiscard]] bool must_wait() const override;
+  Result<> build(Burst& burst, std::uint32_t max_packets) override;
 
  private:
   struct Position {
@@ -91,8 +97,6 @@ class Requester final : public transport::Requester {
   };
 
   [[nodiscard]] std::uint32_t count_psns() const override { return psns_of(parameters_, wqe_); }
-  [[nodiscard]] bool must_wait() const override;
-  Result<> build(Burst& burst, std::uint32_t max_packets) override;
   std::optional<Duration> timeout() override;
   void timed_out(Timer timer) override;
 
