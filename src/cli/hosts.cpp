@@ -15,6 +15,7 @@
 #include "base/text.hpp"
 #include "cli/client.hpp"
 #include "cli/commands.hpp"
+#include "cli/join.hpp"
 #include "config/hosts.hpp"
 
 namespace softhca::cli {
@@ -99,6 +100,14 @@ Outcome<std::string> enter_host(const FabricDirectory& fabric,
   if (std::getenv("HOSTNAME") != nullptr) ::setenv("HOSTNAME", name.c_str(), 1);
   put_ssh_on_path(fabric);
   return printable(control::text_in(body.subspan(std::min(body.size(), sizeof entry))));
+}
+
+void exec_on_host(const std::string& path, std::vector<std::string> command) {
+  ::syscall(SYS_execve, path.c_str(), exec_arguments(command).data(), environ);
+  if (errno != ENOEXEC) return;
+  command.front() = path;
+  command.insert(command.begin(), "/bin/sh");
+  ::syscall(SYS_execve, "/bin/sh", exec_arguments(command).data(), environ);
 }
 
 std::string tree_directory(const FabricDirectory& fabric) {

@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "abi/control/fabric_directory.hpp"
 #include "abi/control/hosts.hpp"
@@ -22,6 +23,10 @@ std::optional<std::uint32_t> enclosing_host(const control::FabricDirectory& fabr
 Outcome<std::string> enter_host(const control::FabricDirectory& fabric,
                                 const config::Description& description, std::uint32_t host,
                                 std::uint32_t from = control::HostRequest::from_outside);
+
+/// As `execvp` does for a path, but past the preload library, which would put the former host's
+/// variables back. Returns only if it fails.
+void exec_on_host(const std::string& path, std::vector<std::string> command);
 
 /// Where the sysfs tree of this process's host lies, by its environment.
 std::string tree_directory(const control::FabricDirectory& fabric);

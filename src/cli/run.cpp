@@ -221,8 +221,12 @@ int run(RunOptions options) {
     }
   }
 
-  // Unlike execv, this gives a script without "#!" to the shell.
-  ::execvp(program->c_str(), exec_arguments(options.command).data());
+  if (variable(control::host_variable).empty()) {
+    // Unlike execv, this gives a script without "#!" to the shell.
+    ::execvp(program->c_str(), exec_arguments(options.command).data());
+  } else {
+    exec_on_host(*program, options.command);
+  }
   if (errno != ENOENT) return fail_to_execute(name, errno);
   const auto interpreter = control::interpreter_of(program->c_str());
   return fail({"cannot run " + in_quotes(name) + ": its " +

@@ -83,7 +83,7 @@ int fail_ssh(const Complaint& complaint) {
     ::setenv("SHELL", shell.c_str(), 1);
     std::vector<std::string> command{shell};
     if (!login.command.empty()) command.insert(command.end(), {"-c", login.command});
-    ::execv(shell.c_str(), exec_arguments(command).data());
+    exec_on_host(shell, command);
     arrived = cannot("run", shell);
   }
   ::syscall(SYS_write, entered, "!", 1L);

@@ -85,6 +85,7 @@ void for_each_of_our_variables(Visit visit) {
       if (DeviceSet::is_text(*view)) view->copy(view_text.data(), view->size());
     } else if (const auto host = value_in(entry, control::host_variable)) {
       if (!host->empty()) note_host(*host);
+      has_rare_one = true;
     } else if (const auto address = value_in(entry, control::host_address_variable)) {
       address->copy(host_address_text.data(), host_address_text.size() - 1);
     } else if (const auto memory = value_in(entry, control::memory_variable)) {

@@ -11,8 +11,8 @@ const char* fabric_directory();
 /// True if there is no fabric only because it is another user's.
 bool is_locked_out();
 
-/// Under `--sticky`, `--allow-user` or `--no-access`, and in a run that keeps a log: our variables
-/// as they were at the start, each with its null character. Otherwise empty.
+/// On a host, and under `--sticky`, `--allow-user` or `--no-access`, and in a run that keeps a log:
+/// our variables as they were at the start, each with its null character. Otherwise empty.
 std::string_view kept_variables();
 /// The value of one of them.
 std::string_view kept_variable(std::string_view name);

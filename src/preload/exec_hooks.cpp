@@ -1,10 +1,12 @@
-// Starting another program. Its environment stays as it is, with two exceptions: `--sticky` puts
-// our variables back, and a program on musl, which could not start with our library, goes without.
-// All of this may run in a child of `vfork`, so what is needed until `exec` lies on the stack.
+// Starting another program. Its environment stays as it is, with three exceptions: `--sticky` puts
+// our variables back, a program stays on its parent's host, and a program on musl, which could not
+// start with our library, goes without. All of this may run in a child of `vfork`, so what is
+// needed until `exec` lies on the stack.
 #include <alloca.h>
 #include <spawn.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdarg>
 #include <cstdlib>
 #include <cstring>
@@ -14,6 +16,7 @@
 #include "abi/control/launching.hpp"
 #include "abi/control/program_file.hpp"
 #include "abi/control/protocol.hpp"
+#include "abi/control/tree_layout.hpp"
 #include "preload/environment.hpp"
 #include "preload/explanations.hpp"
 #include "preload/next.hpp"
@@ -152,6 +155,34 @@ template <class Start>
   return start(const_cast<Words>(entries));
 }
 
+/// Some launchers send their whole environment along, and ours would then name their host.
+SOFTHCA_EVERYDAY bool names_other_host(Words environment) {
+  if (host_name().empty()) return false;
+  const char* fabric = value_of(environment, control::directory_variable);
+  const char* host = value_of(environment, control::host_variable);
+  return fabric != nullptr && std::strcmp(fabric, fabric_directory()) == 0 &&
+         (host == nullptr || host != host_name());
+}
+
+template <class Start>
+[[gnu::noinline]] int start_on_own_host(Words environment, Start start) {
+  static constexpr std::array of_host{control::host_variable, control::host_address_variable,
+                                      control::boot_variable, control::view_variable,
+                                      control::no_access_variable};
+  std::size_t count = 0;
+  while (environment[count] != nullptr) ++count;
+  auto* entries = static_cast<const char**>(alloca((count + of_host.size() + 1) * sizeof(char*)));
+  const char** end =
+      std::remove_copy_if(environment, environment + count, entries, [](char* entry) {
+        return std::ranges::any_of(of_host, [=](const char* name) { return sets(entry, name); });
+      });
+  for (const std::string_view name : of_host) {
+    if (const char* value = kept_variable(name).data()) *end++ = value - name.size() - 1;
+  }
+  *end = nullptr;
+  return start(const_cast<Words>(entries));
+}
+
 /// Some launchers name the machine's ssh by its path.
 template <class Start>
 [[gnu::noinline]] int start_own_ssh(Words environment, Start start) {
@@ -174,7 +205,11 @@ template <class Start>
   const auto with = [=](Words given) {
     return means_own_ssh(name, given) ? start_own_ssh(given, start) : start(name, given);
   };
-  return change == Change::none ? with(environment) : start_changed(environment, change, with);
+  const auto changed = [=](Words given) {
+    return change == Change::none ? with(given) : start_changed(given, change, with);
+  };
+  return names_other_host(environment) ? start_on_own_host(environment, changed)
+                                       : changed(environment);
 }
 
 /// Calls `start` with the arguments of `execl` as an array, and leaves `rest` after their null.

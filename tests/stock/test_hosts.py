@@ -7,6 +7,7 @@ import re
 import pytest
 from clusters import each_machine
 from harness import NOBODY, UNPRIVILEGED, free_port
+from test_mpi import BYTES_PER_PAIR, UCX, mca
 
 HOSTS = ["host1", "host2", "host3"]
 PYTHON = "/usr/bin/python3"
@@ -252,13 +253,30 @@ def test_a_checked_all_to_all_runs_on_64_hosts(make_cluster, compile_c):
 
 @each_machine
 @pytest.mark.parametrize("library, launcher", [
+    # Debian's configuration switches UCX off, and Open MPI would choose it only for newer adapters.
     ("openmpi", ["mpirun.openmpi", "-H", ",".join(HOSTS), "--bind-to", "none",
-                 "--mca", "mpi_yield_when_idle", 1,
-                 # The tests' user has no login shell.
-                 "--mca", "plm_rsh_assume_same_shell", 0]),
+                 *mca(mpi_yield_when_idle=1, **UCX)]),
     ("mpich", ["mpiexec.mpich", "-hosts", ",".join(HOSTS), "-n", 3])], ids=["openmpi", "mpich"])
 def test_mpi_uses_the_adapters_between_hosts(cluster, compile_c, library, launcher):
     program = compile_c(f"mpicc.{library}", "mpi_checks.c")
-    assert cluster.run(*launcher, program, "collectives") == "collectives: correct on 3 ranks\n"
-    # What the largest MPI_Allgather and MPI_Alltoall alone bring from the two others.
-    assert min(map(cluster.received, HOSTS)) >= 2 * 2 * 400003 * 8
+    assert cluster.run(*launcher, program, "collectives", env={"SHELL": "/bin/sh"}) == (
+        "collectives: correct on 3 ranks\n")
+    assert min(map(cluster.received, HOSTS)) >= 2 * BYTES_PER_PAIR
+
+
+@each_machine
+def test_only_ranks_on_one_host_meet_in_shared_memory(cluster, compile_c):
+    def run(hosts):
+        return cluster.run("mpiexec.mpich", "-hosts", hosts, "-n", 2,
+                           compile_c("mpicc.mpich", "mpi_checks.c"), "collectives",
+                           env={"UCX_TLS": "sm,self"}, status=None)
+    assert run("host2") == "collectives: correct on 2 ranks\n"
+    assert "Destination is unreachable" in run("host2,host3")
+
+
+@each_machine
+def test_a_program_stays_on_its_host_when_a_launcher_sends_its_environment_along(cluster):
+    script = "echo $SOFTHCA_HOST $(hostname) $(cat /sys/class/infiniband/mlx4_0/node_desc)"
+    assert cluster.run("sh", "-c", """ssh host2 env $(env | grep ^SOFTHCA_) "sh -c '$0'"
+                       ssh host3 env -u SOFTHCA_HOST -u SOFTHCA_VIEW "sh -c '$0'" """,
+                       script).splitlines() == [f"{host} {host} {host} mlx4_0" for host in HOSTS[1:]]
