@@ -7,7 +7,8 @@ from probes import Probe, perftest, rate_of
 
 #: Sizes that nothing is tuned for, and how many messages of each are sent.
 SIZES = {100: 100_000, 3000: 50_000, 70_000: 3000}
-FABRICS = {"strict": "--strict", "capture": "--capture={runtime}/survey.pcapng", "drop": "--fault=drop=1%"}
+FABRICS = {"strict": "--strict",
+           "capture": "--capture={runtime}/survey.pcapng", "drop": "--fault=drop=1%"}
 
 
 def pairs_of(size: int, count: int) -> Iterator[tuple[str, Probe, Probe]]:
