@@ -94,9 +94,9 @@ class Adapter {
   /// What netlink and rdma_cm call it.
   std::uint32_t kernel_index = 0;
 
-  // For whoever keeps the history of objects. Either may be empty.
+  // For whoever keeps the history of objects. Each may be empty.
   std::function<void(const Object&, const EventsDelivered&)> on_destroy;
-  std::function<void(const QpCore&, const QpChange& asked)> on_modify;
+  std::function<void(const QpCore&, const QpChange&asked)> before_modify, on_modify;
 
   // Objects enter and leave these themselves.
   std::set<Context*> contexts;

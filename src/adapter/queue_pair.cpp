@@ -79,6 +79,7 @@ Result<> QueuePair::modify(const QpChange& change) {
     SOFTHCA_LET(port, adapter().port(*change.port));
     if (port->ethernet()) SOFTHCA_TRY(bring_up_table(*change.port));
   }
+  if (adapter().before_modify) adapter().before_modify(*core_, change);
   SOFTHCA_TRY(core_->modify(change, context().privileged()));
   if (adapter().on_modify) adapter().on_modify(*core_, change);
   return {};

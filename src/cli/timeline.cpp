@@ -5,7 +5,9 @@
 namespace softhca::cli {
 namespace {
 
-constexpr std::int64_t shortest_slice = 4, usual_slice = 2000;
+constexpr std::int64_t shortest_slice = 4;
+/// Of an event without a length, unless the next comes sooner. Its name has to be readable.
+constexpr std::int64_t usual_slice = 100'000;
 
 std::string microseconds(std::int64_t nanoseconds) {
   return fmt::format("{}.{:03}", nanoseconds / 1000, nanoseconds % 1000);
@@ -33,12 +35,19 @@ void Timeline::make_room() {
     slice.time = std::max(slice.time, before->time + shortest_slice);
     before->length = std::min(before->length, slice.time - before->time - 1);
   }
+  // Viewers start an arrow at its slice's end.
+  for (const auto& [from, to] : arrows_) {
+    const std::int64_t gap = slices_[to].time - slices_[from].time;
+    slices_[from].length =
+        std::min(slices_[from].length, std::max(gap * 3 / 4, shortest_slice - 1));
+  }
 }
 
 std::string Timeline::name_of(const Track& track) const {
   constexpr std::array names{"findings, explanations, faults", "verbs, CM events", "SRQs",
                              "completions of unknown QPs"};
   if (track.lane != Lane::qp) return names.at(raw(track.lane));
+  if (track.of_completions) return fmt::format("QP {:#x} completions", track.qp);
   const auto note = track_notes.find(track);
   return fmt::format("QP {:#x}{}", track.qp, note != track_notes.end() ? note->second : "");
 }

@@ -15,6 +15,8 @@ class Timeline {
     int pid = 0;
     Lane lane{};
     std::uint32_t qp = 0;
+    /// A QP has a second track for them, so that its arrows can be seen.
+    bool of_completions = false;
 
     auto operator<=>(const Track&) const = default;
   };

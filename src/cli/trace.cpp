@@ -110,6 +110,7 @@ class Tracer {
 
   struct Queues {
     Posts sends, receives;
+    bool in_order = true;
     /// Of an RC QP: its peer, and the peer's requests that will each complete a receive here.
     std::optional<Track> peer;
     std::deque<Timeline::SliceId> coming;
@@ -123,6 +124,7 @@ class Tracer {
     Queues& queues = queues_[track];
     std::string note = " (" + change.value("type", "") + ", " + change.value("device", "") + ")";
     if (change.value("to", "") == "RESET" || change.value("from", "") == "RESET") queues = {};
+    queues.in_order = change.value("type", "") != "SRD";
     if (change.contains("peer_qp") && change.value("type", "") == "RC") {
       queues.peer = {change["peer_pid"], Lane::qp, change["peer_qp"]};
     }
@@ -160,14 +162,15 @@ class Tracer {
     }
   }
 
-  /// A send queue completes in order, so the requests before it are over too.
-  static std::optional<Post> take(Posts& posts, const TraceEvent& completion, bool sends) {
+  /// In a send queue that completes `in_order`, the requests before it are over too.
+  static std::optional<Post> take(Posts& posts, const TraceEvent& completion, bool sends,
+                                  bool in_order) {
     const auto found = std::ranges::find_if(posts, [&](const Post& post) {
       return post.id == completion.value && (!sends || post.signaled || completion.status != 0);
     });
     if (found == posts.end()) return std::nullopt;
     const Post post = *found;
-    posts.erase(sends ? posts.begin() : found, found + 1);
+    posts.erase(sends && in_order ? posts.begin() : found, found + 1);
     return post;
   }
 
@@ -181,7 +184,8 @@ class Tracer {
          ++at) {
       for (const bool sends : {true, false}) {
         if (!failed && sends == received) continue;
-        const auto post = take(sends ? at->second.sends : at->second.receives, completion, sends);
+        const auto post = take(sends ? at->second.sends : at->second.receives, completion, sends,
+                               at->second.in_order);
         if (!post) continue;
         track = at->first;
         received = !sends;
@@ -189,7 +193,8 @@ class Tracer {
       }
     }
     if (!failed && !received) return std::nullopt;
-    auto post = take(queues_[{completion.pid, Lane::shared_receives}].receives, completion, false);
+    auto post =
+        take(queues_[{completion.pid, Lane::shared_receives}].receives, completion, false, false);
     received = received || post;
     return post;
   }
@@ -203,7 +208,11 @@ class Tracer {
                 ? " completed"
                 : " failed: " + std::string(explain::name_of(static_cast<Status>(event.status)));
     const Timeline::SliceId slice =
-        timeline.add({track, time_of(event.time), 0, name, "completion",
+        timeline.add({{track.pid, track.lane, track.qp, true},
+                      time_of(event.time),
+                      0,
+                      name,
+                      "completion",
                       fmt::format(R"({{"wr_id":"{:#x}"{}}})", event.value,
                                   received ? fmt::format(R"(,"bytes":{})", event.length) : "")});
     if (post) timeline.add_arrow(post->slice, slice);

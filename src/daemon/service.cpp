@@ -30,6 +30,7 @@
 #include "diagnose/debugger.hpp"
 #include "embedded/runtime.hpp"
 #include "engine/strict.hpp"
+#include "engine/tap/tap_keeper.hpp"
 #include "engine/wire.hpp"
 #include "host/host.hpp"
 #include "model/catalog.hpp"
@@ -153,7 +154,10 @@ class FabricService final : public Service, private netlink::LinkEditor {
     static_cast<void>(publish_changed_ports(trees_, *core_));
     deadline = std::min(deadline, debugger_.step(now));
     deadline = std::min(deadline, keep_counters_fresh(now));
-    return deadline == never ? never : std::max(deadline, now + least_rest);
+    if (deadline == never) return never;
+    const Instant rested = std::max(deadline, now + least_rest);
+    if (!is_tapped(core_->fabric(), fabric::Tap::packets)) return rested;
+    return std::min(rested, core_->taps().urgent_deadline());
   }
 
   [[nodiscard]] int wake_descriptor() const override { return wake_.get(); }
@@ -587,14 +591,15 @@ Result<std::unique_ptr<Service>> start_service(const std::string& directory,
   auto network = std::make_unique<UdpListener>();
   if (description.listen) SOFTHCA_TRY(network->listen(*description.listen, host_gids));
   // One burst a turn, so that one program's long retry holds nobody else up.
-  SOFTHCA_LET(core,
-              engine::Core::create(
-                  {.adapters = description.has_hosts() ? config::adapters_of(description)
-                                                       : with_spare_links(description.adapters),
-                   .topology = description.topology,
-                   .tuning = {.bursts_per_turn = 1, .idle_retry_interval = least_rest},
-                   .seed = description.seed.value_or(fresh_seed()),
-                   .uplink = network->socket()}));
+  SOFTHCA_LET(core, engine::Core::create({.adapters = description.has_hosts()
+                                                          ? config::adapters_of(description)
+                                                          : with_spare_links(description.adapters),
+                                          .topology = description.topology,
+                                          .tuning = {.bursts_per_turn = 1,
+                                                     .idle_retry_interval = least_rest,
+                                                     .pacing = engine::Tuning::Pacing::by_timer},
+                                          .seed = description.seed.value_or(fresh_seed()),
+                                          .uplink = network->socket()}));
   core->fabric().processes().tie_to_this_thread(core->self());
   if (description.strict) {
     engine::start_strict_mode(*core, *config::parse_checks(*description.strict));

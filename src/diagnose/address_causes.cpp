@@ -44,6 +44,16 @@ Lines working_index(const adapter::Adapter& adapter, const adapter::Port& port,
   return lines;
 }
 
+/// Empty unless a port has lost a GID that `matches`.
+Lines removal_of(const Scene& scene, auto matches) {
+  const auto& removed = scene.removed_gids();
+  const auto found = std::find_if(removed.rbegin(), removed.rend(), matches);
+  if (found == removed.rend()) return {};
+  return {say("{} had the address {} at index {}, until that was removed from its interface {}",
+              {port_name(scene.core().adapters()[found->adapter], found->port),
+               explain::address_text(found->gid), found->index, scene.ago(found->when)})};
+}
+
 Lines with(std::string first, const Lines& rest) {
   Lines lines{std::move(first)};
   append(lines, rest);
@@ -125,6 +135,10 @@ Lines no_ethernet_route(const Scene& scene, adapter::Adapter& adapter, const ada
   }
   Lines lines{
       say("ah_attr.grh.dgid is {}, and no port of this fabric has that GID", {global.destination})};
+  append(lines, removal_of(scene, [&](const Scene::RemovedGid& row) {
+           return row.gid == global.destination;
+         }));
+  if (lines.size() > 1) return lines;
   const auto port = target ? target->adapter().port(target->record().port()) : adapter.port(0);
   if (!port) return lines;
   lines.push_back(
@@ -169,8 +183,11 @@ Lines address_cause(const Scene& scene, adapter::Adapter& adapter, const Address
                 working_index(adapter, port, address));
   }
   if (reason.is<EmptyGidEntry>() || (above && above->what == Quantity::gid_index)) {
-    return with(say("ah_attr.grh.sgid_index is {}, and {} has no GID there", {index, name}),
-                working_index(adapter, port, address));
+    Lines lines = removal_of(scene, [&](const Scene::RemovedGid& row) {
+      return row.adapter == adapter.state().index && row.port == address.port && row.index == index;
+    });
+    append(lines, working_index(adapter, port, address));
+    return with(say("ah_attr.grh.sgid_index is {}, and {} has no GID there", {index, name}), lines);
   }
   if (invalid && invalid->what == Quantity::gid_family) {
     if (global.destination.empty()) {

@@ -18,15 +18,22 @@ ByteView after(ByteView body) {
 
 Debugger::Debugger(engine::Core& core) : scene_(core) {
   core.witness = this;
-  journal_.on_entry = std::bind_front(&RunLogs::add, &run_logs_);
+  journal_.on_entry = [this](ProcessId reader, const Journal::Entry& entry) {
+    run_logs_.add(reader, entry);
+  };
   for (adapter::Adapter& adapter : core.adapters()) {
     adapter.on_destroy = [this](const auto& object, const auto& events) {
       destroyed(object, events);
+    };
+    adapter.before_modify = [this, &adapter](const adapter::QpCore& core_of_qp,
+                                             const QpChange& asked) {
+      if (asked.state == QpState::reset) scene_.resetting(Qp(adapter, core_of_qp));
     };
     adapter.on_modify = [this, &adapter](const adapter::QpCore& modified, const QpChange& asked) {
       const Qp qp(adapter, modified);
       if (asked.state == QpState::reset) incidents_.release(qp.name());
       scene_.modified(qp, asked);
+      scene_.core().roster().modified(qp.owner(), adapter.state(), qp.number(), asked);
       run_logs_.note_state(qp, qp.state());
     };
   }
@@ -36,7 +43,7 @@ Debugger::~Debugger() {
   scene_.core().witness = nullptr;
   for (adapter::Adapter& adapter : scene_.core().adapters()) {
     adapter.on_destroy = nullptr;
-    adapter.on_modify = nullptr;
+    adapter.before_modify = adapter.on_modify = nullptr;
   }
 }
 
@@ -54,6 +61,7 @@ void Debugger::watch(ucma::Device& cm) {
 void Debugger::attached(ProcessId process, int pid, const std::string& name,
                         const std::string& host) {
   scene_.attached(process, pid, name, host);
+  scene_.core().roster().add(process, pid, name, host);
   journal_.add_reader(process, pid, name, host);
 }
 
@@ -64,6 +72,7 @@ void Debugger::refused(ProcessId process, const Reason& reason) {
 void Debugger::ended(ProcessId process) {
   incidents_.release_all_of(process);
   run_logs_.close(process);
+  scene_.core().roster().remove(process);
   scene_.ended(process);
   journal_.remove_reader(process);
 }

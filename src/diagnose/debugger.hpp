@@ -23,7 +23,10 @@ class Debugger final : private engine::Witness {
   void refused(ProcessId process, const Reason& reason);
   /// Before its objects go.
   void ended(ProcessId process);
-  Instant step(Instant now) { return std::min(incidents_.step(now), hangs_.step(now)); }
+  Instant step(Instant now) {
+    scene_.follow_addresses();
+    return std::min(incidents_.step(now), hangs_.step(now));
+  }
 
   Result<> explain(control::Message& request, control::Message& reply);
   Result<> inspect(const control::Inspection& inspection, control::Message& reply);
@@ -36,6 +39,9 @@ class Debugger final : private engine::Witness {
     journal_.tell(reader, tone, text);
   }
   void waits(QpName qp) override;
+  void struck(const link::StruckPacket& packet, Instant when) override {
+    run_logs_.add(packet, when);
+  }
 
   void report(const engine::Incident& incident, bool by_program);
   void introduce(ProcessId process, const control::Introduction& introduction,

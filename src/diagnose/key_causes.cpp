@@ -77,6 +77,22 @@ class KeyInquiry {
         "one side converts the key with htonl or ntohl, and the other does not"};
   }
 
+  template <class Visitor>
+  void for_each_region(Visitor visit) const {
+    for (const adapter::Context* context : scene_.contexts_of(bearer_.owner())) {
+      if (&context->adapter() == &bearer_.adapter()) context->for_each<adapter::Region>(visit);
+    }
+  }
+
+  /// Its key is dead, and the region stays until those who were using it have finished.
+  [[nodiscard]] bool is_being_deregistered() const {
+    bool found = false;
+    for_each_region([&](const adapter::Region& region) {
+      found = found || (region.key() == converted(refused_.key) && region.entry().key.load() == 0);
+    });
+    return found;
+  }
+
   [[nodiscard]] Lines unknown() const {
     adapter::Adapter& adapter = bearer_.adapter();
     const auto* gone = scene_.former_key(adapter.state().index, converted(refused_.key));
@@ -89,6 +105,11 @@ class KeyInquiry {
                    : region     ? "deregistered"
                                 : "deallocated",
                    scene_.ago(gone->when)}),
+              "keep it alive until every request that uses it has completed"};
+    }
+    if (is_being_deregistered()) {
+      return {say("{} names a region of {}, which is being deregistered",
+                  {key_, scene_.who(bearer_.owner())}),
               "keep it alive until every request that uses it has completed"};
     }
     if (refused_.key == 0) return {key_ + " names nothing: it looks as if it was never set"};
@@ -180,15 +201,13 @@ class KeyInquiry {
   /// Adds the region that the key should have named, if there is one.
   [[nodiscard]] Lines with_cover(Lines lines) const {
     const KeyEntry* cover = nullptr;
-    for (const adapter::Context* context : scene_.contexts_of(bearer_.owner())) {
-      if (&context->adapter() != &bearer_.adapter()) continue;
-      context->for_each<adapter::Region>([&](const adapter::Region& region) {
-        const KeyEntry& entry = region.entry();
-        if (fits(entry) && (cover == nullptr || allows(entry.access, refused_.wanted))) {
-          cover = &entry;
-        }
-      });
-    }
+    for_each_region([&](const adapter::Region& region) {
+      const KeyEntry& entry = region.entry();
+      if (entry.key.load() != 0 && fits(entry) &&
+          (cover == nullptr || allows(entry.access, refused_.wanted))) {
+        cover = &entry;
+      }
+    });
     if (cover != nullptr) {
       lines.push_back(
           say("the region with {} {} does cover these bytes: it has {}",

@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/text.hpp"
-#include "fabric/tap_state.hpp"
+#include "engine/tap/tap_keeper.hpp"
 
 namespace softhca::daemon {
 namespace {
@@ -84,14 +84,23 @@ void RunLogs::open(ProcessId process, UniqueFd file, std::uint64_t run, bool tra
   // The daemon never waits for a program, as it might for a pipe.
   if (struct stat about{}; ::fstat(file.get(), &about) != 0 || !S_ISREG(about.st_mode)) return;
   logs_[process] = {std::move(file), run, traced};
-  std::construct_at(&fabric::tap_state_of(scene_.core().fabric()).tally_of(process));
+  std::construct_at(&fabric::tap_state_of(scene_.core().fabric()).tally_of(process))->traced =
+      traced;
+}
+
+void RunLogs::collect_struck_packets() const {
+  engine::Core& core = scene_.core();
+  if (!logs_.empty() && is_tapped(core.fabric(), fabric::Tap::packets))
+    core.taps().collect(core.now());
 }
 
 void RunLogs::close(ProcessId process) {
+  collect_struck_packets();
   if (const auto log = logs_.extract(process)) sum_up(process, log.mapped());
 }
 
 void RunLogs::sum_up_all() {
+  collect_struck_packets();
   for (const auto& [process, log] : logs_) sum_up(process, log);
 }
 
@@ -176,6 +185,19 @@ void RunLogs::add(ProcessId process, const Journal::Entry& entry) {
   if (entry.finding && !entry.finding->fails) record["kind"] = "warning";
   append(process, found->second, "message", std::move(record),
          entry.finding ? UINT64_MAX : room_for_explanations);
+}
+
+void RunLogs::add(const link::StruckPacket& packet, Instant when) {
+  const auto found = logs_.find(packet.process);
+  if (found == logs_.end() || !found->second.traced) return;
+  append(packet.process, found->second, "fault",
+         {{"at", when.time_since_epoch().count()},
+          {"qp", or_null(packet.qp)},
+          {"fault", raw(packet.fault)},
+          {"spec", scene_.core().taps().injector().text_of(packet.fault)},
+          {"packet", name_of(packet.opcode)},
+          {"place", packet.place}},
+         room_for_events);
 }
 
 void RunLogs::note_state(const Qp& qp, QpState state) {

@@ -25,6 +25,7 @@ class RunLogs {
   [[nodiscard]] std::vector<config::Suppression> suppressions_of(ProcessId process) const;
   void count_suppressed(ProcessId process);
   void add(ProcessId process, const Journal::Entry& entry);
+  void add(const link::StruckPacket& packet, Instant when);
 
   /// For the trace, if `state` is not the one that it had at the last call.
   void note_state(const Qp& qp, QpState state);
@@ -45,6 +46,7 @@ class RunLogs {
   /// Unless the file has `most_bytes` already.
   void append(ProcessId process, const Log& log, const char* type, nlohmann::ordered_json record,
               std::uint64_t most_bytes) const;
+  void collect_struck_packets() const;
   void sum_up(ProcessId process, const Log& log) const;
 
   const Scene& scene_;

@@ -140,10 +140,35 @@ void Scene::ended(ProcessId process) {
   ended_.pop_front();
 }
 
+void Scene::resetting(const Qp& qp) {
+  if (qp.state() == QpState::reset || qp.parameters().shared_receives) return;
+  if (const std::uint32_t waiting = receives_of(qp).waiting) notes(qp.name()).discarding = waiting;
+}
+
+void Scene::follow_addresses() {
+  const std::uint32_t topology = core_.fabric().state().topology.load();
+  if (std::exchange(topology_, topology) == topology) return;
+  for (adapter::Adapter& adapter : core_.adapters()) {
+    for (const adapter::Port& port : adapter.ports()) {
+      if (!port.ethernet()) continue;
+      std::vector<Gid>& known = gids_[{adapter.state().index, port.number()}];
+      known.resize(std::max<std::size_t>(known.size(), port.record().gids_used.load()));
+      for (std::size_t index = 0; index < known.size(); ++index) {
+        const Gid former = std::exchange(known[index], port.record().gids[index].gid);
+        if (former.empty() || former == known[index]) continue;
+        if (removed_gids_.size() == memory) removed_gids_.pop_front();
+        removed_gids_.push_back({adapter.state().index, port.number(), index, former, core_.now()});
+      }
+    }
+  }
+}
+
 void Scene::modified(const Qp& qp, const QpChange& asked) {
   if (Program* owner = program(qp.owner())) owner->tried_qp_out = false;
   if (asked.state == QpState::reset) {
-    notes_.erase(qp.name());
+    const auto former = notes_.extract(qp.name());
+    if (former && former.mapped().discarding != 0)
+      notes(qp.name()).discarded_receives = former.mapped().discarding;
   } else if (asked.state == QpState::error) {
     QpNotes& known = notes(qp.name());
     if (!known.moved_to_error) known.moved_to_error = core_.now();

@@ -89,6 +89,8 @@ class Scene {
     /// The headline and the cause of its last failure or drop.
     std::string last_error;
     std::uint64_t errors = 0;
+    /// The receives that were still posted at its last move to RESET, and at the one under way.
+    std::uint32_t discarded_receives = 0, discarding = 0;
   };
 
   struct Departure {
@@ -104,12 +106,24 @@ class Scene {
     bool had_received;
   };
 
+  struct RemovedGid {
+    std::uint32_t adapter;
+    PortNumber port;
+    std::size_t index;
+    Gid gid;
+    Instant when;
+  };
+
   explicit Scene(engine::Core& core) : core_(core) {}
 
   void attached(ProcessId process, int pid, const std::string& name, const std::string& host);
   void ended(ProcessId process);
+  /// The move may yet fail.
+  void resetting(const Qp& qp);
   void modified(const Qp& qp, const QpChange& asked);
   void destroyed(const adapter::Object& object);
+  /// Notices the GIDs that Ethernet ports have lost.
+  void follow_addresses();
 
   [[nodiscard]] engine::Core& core() const { return core_; }
   /// Null unless it is a program, and remembered.
@@ -133,6 +147,9 @@ class Scene {
   [[nodiscard]] const Departure* former_qp(Qpn number) const;
   [[nodiscard]] const Departure* former_key(std::uint32_t adapter, std::uint32_t key) const;
 
+  /// The latest last.
+  [[nodiscard]] const std::deque<RemovedGid>& removed_gids() const { return removed_gids_; }
+
   /// As in "process 4121 (server)".
   [[nodiscard]] std::string who(ProcessId process) const;
   /// As in "QP 0x4a of process 4121 (server)".
@@ -146,6 +163,10 @@ class Scene {
   std::deque<ProcessId> ended_;
   std::map<QpName, QpNotes> notes_;
   std::deque<Departure> former_qps_, former_keys_;
+  std::deque<RemovedGid> removed_gids_;
+  /// The ports' GIDs, as they were at this topology.
+  std::map<std::pair<std::uint32_t, PortNumber>, std::vector<Gid>> gids_;
+  std::uint32_t topology_ = 0;
 };
 
 }  // namespace softhca::daemon

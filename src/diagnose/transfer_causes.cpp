@@ -35,6 +35,12 @@ Lines no_receive_cause(const Scene& scene, const Qp& qp, const RequestFacts& req
   if (qp.type() != QpType::xrc_target) {
     lines[0] += say(": {} posted, {} consumed", {receives.consumed, receives.consumed});
   }
+  if (const std::uint32_t discarded = scene.notes(qp.name()).discarded_receives) {
+    lines[0] =
+        say("{} had no receive posted: its move to RESET discarded {}; since then {} posted, {} "
+            "consumed",
+            {scene.who(qp), count_of(discarded, "receive"), receives.consumed, receives.consumed});
+  }
   if (receives.waiting != 0) lines.push_back(say("it has posted {} since", {receives.waiting}));
   if (request.opcode == Opcode::write_with_immediate) {
     lines.emplace_back("an RDMA write with immediate consumes a receive, as a send does");

@@ -9,12 +9,17 @@
 
 #include "adapter/adapter.hpp"
 #include "engine/engine.hpp"
+#include "engine/tap/roster.hpp"
 #include "fabric/subnet.hpp"
 #include "memory/shared_files.hpp"
 #include "queues/slots.hpp"
 
 namespace softhca::fabric {
 class Uplink;
+}
+
+namespace softhca::link {
+struct StruckPacket;
 }
 
 namespace softhca::engine {
@@ -48,6 +53,8 @@ class Witness {
   virtual void tell(ProcessId reader, Tone tone, std::string_view text) = 0;
   /// The QP has been run, and waits for a timer.
   virtual void waits(QpName qp) = 0;
+  /// Only if its process is traced.
+  virtual void struck(const link::StruckPacket& packet, Instant when) = 0;
 
  protected:
   ~Witness() = default;
@@ -75,6 +82,7 @@ class Core final : private Surroundings, private memory::Directory {
   [[nodiscard]] Engine& engine() { return *engine_; }
   /// Capture and faults. A fabric that never asks has none of their costs.
   TapKeeper& taps();
+  [[nodiscard]] Roster& roster() { return roster_; }
   [[nodiscard]] ProcessId self() const { return site_.locker.self; }
   Instant now() override { return options_.clock(); }
 
@@ -157,6 +165,7 @@ class Core final : private Surroundings, private memory::Directory {
   std::uint32_t last_channel_ = 0;
   std::uint64_t activity_ = 0;
   bool woken_ = false;
+  Roster roster_{fabric_};
   std::unique_ptr<TapKeeper> taps_;
 };
 

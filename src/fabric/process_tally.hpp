@@ -28,6 +28,8 @@ struct alignas(64) ProcessTally {
   std::array<std::atomic<std::uint64_t>, raw(Figure::size)> figures;
   /// A bit for each check of strict mode that has changed what the program sees, without a report.
   std::atomic<std::uint32_t> silent_checks;
+  /// Its run wants to hear of each packet that a fault strikes.
+  std::atomic<bool> traced;
 
   void add(Figure figure, std::uint64_t amount = 1) {
     figures[raw(figure)].fetch_add(amount, std::memory_order_relaxed);

@@ -28,6 +28,8 @@ struct NoticeLabel {
     arrival,
     /// A request has set off a fault of an object, port or device.
     strike,
+    /// For a trace.
+    struck_packet,
   };
 
   Kind kind;

@@ -30,7 +30,8 @@ using descriptors::is_internal;
 
 /// How long a post waits for a lock before it leaves its work to the daemon.
 constexpr Duration lock_patience = 2ms;
-constexpr engine::Tuning usual_tuning{.flight_time = 50us, .holds_posts = true};
+constexpr engine::Tuning usual_tuning{
+    .flight_time = 50us, .holds_posts = true, .pacing = engine::Tuning::Pacing::by_waiting};
 constexpr std::size_t max_channel_writers = 64;
 
 constinit ProcessMutex command_mutex;

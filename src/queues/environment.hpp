@@ -41,6 +41,9 @@ class Surroundings {
 };
 
 struct Tuning {
+  /// How an executor keeps to a high rate limit; see link/tap/rate_pacer.hpp.
+  enum class Pacing : std::uint8_t { none, by_waiting, by_timer };
+
   /// Bounds the time for which a lock or a key is held.
   std::uint32_t burst_bytes = 8U << 20;
   /// After this many bursts' worth of work, a doorbell leaves the rest to a timer.
@@ -51,6 +54,7 @@ struct Tuning {
   Duration idle_retry_interval{};
   /// See engine/streams.hpp.
   bool holds_posts = false;
+  Pacing pacing = Pacing::none;
 
   /// What a request counts for against `burst_bytes`.
   [[nodiscard]] std::uint64_t work_of(std::uint64_t bytes) const {

@@ -5,13 +5,18 @@
 namespace softhca::queues {
 
 fabric::Occasion occasion_of(fabric::Tap tap, const AdapterState& adapter, const QpRecord& qp,
-                             fabric::OpcodeClass opcode) {
+                             fabric::OpcodeClass opcode, std::uint32_t index) {
+  using Sequence = fabric::Position::Sequence;
   const transport::Parameters& parameters = qp.connection.parameters;
   return {.tap = tap,
           .place = place_of(adapter, qp.port()),
           .qp = raw(parameters.number),
           .type = fabric::class_of(parameters.type),
-          .opcode = opcode};
+          .opcode = opcode,
+          .process = qp.owner,
+          .position = fabric::Position{
+              adapter.index, raw(parameters.number),
+              tap == fabric::Tap::receives ? Sequence::receive : Sequence::request, index}};
 }
 
 [[gnu::noinline]] Result<> refuse_if_struck(const Environment& environment,
@@ -32,8 +37,13 @@ Result<> check_receive(const Environment& environment, AdapterState& adapter, co
       is_special(qp.connection.parameters.type)) {
     return {};
   }
-  return refuse_if_struck(environment,
-                          occasion_of(Tap::receives, adapter, qp, fabric::OpcodeClass::recv));
+  fabric::Flows::Qp* flow =
+      fabric::tap_state_of(environment.fabric())
+          .faults.flows.find(adapter.index, raw(qp.connection.parameters.number));
+  fabric::Occasion occasion = occasion_of(Tap::receives, adapter, qp, fabric::OpcodeClass::recv,
+                                          flow != nullptr ? flow->receives++ : 0);
+  if (flow == nullptr) occasion.position.reset();
+  return refuse_if_struck(environment, occasion);
 }
 
 }  // namespace softhca::queues

@@ -97,6 +97,13 @@ def udp_statistics(host):
     return dict(zip(names, values))
 
 
+def test_a_refusal_by_another_machine_is_that_machines(hosts):
+    fabric = hosts.listen().client.fabric
+    output = fabric.run("rping", "-c", "-a", hosts.address(), "-C", 1, status=None)
+    assert "the machine at 192.0.2.1 answered that nobody listens on its port 7174" in output
+    assert "this fabric" not in output
+
+
 def test_without_listen_nothing_is_bound_or_sent_and_the_program_learns_why(hosts):
     fabric = hosts.client.start_fabric()
     output = fabric.run("rping", "-c", "-a", hosts.address(), "-C", 1, status=None)

@@ -19,7 +19,7 @@ def test_adapters_take_other_names_of_ports_spaces_and_a_count(make_fabric):
 
 
 def test_rates_and_lists_of_faults_and_checks(make_fabric):
-    specs = ["rate=10Gbps", "rate=10 Gb/s", "rate=100G", "rate=1Tbit"]
+    specs = ["rate=10Gbps", "rate=10 Gb/s", "rate=100G", "rate=1Tbit", "drop=1%, type=rc, nth = 2"]
     fabric = make_fabric(options=["--strict=no-leaks, No_Poison", *(f"--fault={s}" for s in specs)])
     faults = json.loads(fabric.command("--fabric=default", "fault", "list", "--json"))["faults"]
     assert [fault["spec"] for fault in faults] == specs

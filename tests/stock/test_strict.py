@@ -108,6 +108,10 @@ CASES = [
           "status=4"], "status=0"),
     Case("adapters", "discards_pages", "finding [lost-memory]",
          [r"\(wr_id 7\) on QP {a} uses memory that was unmapped"]),
+    Case("adapters", "destroys_address_early", "finding [address-handle]",
+         [r"address handle 0x\w+ was destroyed before send \(wr_id 7\) on QP {a} had completed",
+          r"destroyed at:\n +#0 destroys_address_early "], models=("mlx4", "mthca", "rxe")),
+    Case("adapters", "signals_in_relaxed_region", None, ["stale=1"], "stale=0", hurried=True),
     # The kernel allocates Soft-RoCE's queues.
     Case("adapters", "locks_queues", "warning [memlock]",
          ["failed with ENOMEM: it would pass RLIMIT_MEMLOCK", "created=0"], "created=1\n" * 10,
@@ -212,6 +216,8 @@ def test_writes_land_out_of_order_only_on_request(make_fabric, strict_fabrics, p
     ("lid", "timing", "connects_without_lid", "errno=0"),
     ("keys", "memory", "gives_lkey_away", "status=0"),
     ("leaks", "memory", "leaks", ""),
+    ("address-handle", "adapters", "destroys_address_early", ""),
+    ("relaxed-order", "adapters", "signals_in_relaxed_region", "stale=0"),
     ("portability", "adapters", "resets_with_work", ""),
     ("error-fields", "timing", "reads_failed_opcode", ""),
 ])

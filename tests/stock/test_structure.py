@@ -65,7 +65,7 @@ def test_the_preload_library_exports_nothing_but_hooks():
     assert exports_of(LIBRARY) - exports_of(libc) - versions == {
         "ibv_create_ah", "ibv_create_cq", "ibv_create_qp", "ibv_create_srq", "ibv_resize_cq",
         "ibv_alloc_pd", "ibv_destroy_comp_channel", "ibv_resolve_eth_l2_from_gid",
-        "__gmon_start__"}
+        "ibv_destroy_ah", "uct_worker_create", "uct_worker_destroy", "__gmon_start__"}
 
 
 def test_the_preload_library_needs_only_libc():

@@ -9,6 +9,7 @@ namespace softhca::engine {
 namespace {
 
 constexpr Duration release_retry_delay = std::chrono::microseconds(200);
+constexpr std::size_t few_packets = 8;
 
 using link::HeldAnswer;
 using link::HeldRequest;
@@ -45,6 +46,8 @@ Instant DelayLine::release(Instant now) {
     }
   }
   state.held.store(static_cast<std::uint32_t>(packets_.size()));
+  const bool urgent = at != packets_.end() && packets_.size() <= few_packets;
+  urgent_deadline_ = urgent ? at->first.first : never;
   return std::min(at == packets_.end() ? never : std::max(at->first.first, now),
                   blocked.empty() ? never : now + release_retry_delay);
 }

@@ -17,6 +17,8 @@ class DelayLine {
   /// Sends on what is due, until the notices that this causes need collecting. Returns when to call
   /// it again.
   Instant release(Instant now);
+  /// When the next packet is due, if so few are held that each can have its own wake-up.
+  [[nodiscard]] Instant urgent_deadline() const { return urgent_deadline_; }
 
  private:
   struct Packet {
@@ -33,6 +35,7 @@ class DelayLine {
   bool with_tap(AdapterState& adapter, QpRecord& qp, Action action);
 
   Engine& engine_;
+  Instant urgent_deadline_ = never;
   /// By when they are due, and then by ticket.
   std::map<std::pair<Instant, std::uint64_t>, Packet> packets_;
 };

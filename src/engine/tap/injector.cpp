@@ -28,11 +28,6 @@ tl::expected<FaultId, FaultError> Injector::add(std::string_view text) {
   }
   const auto spec = fabric::parse_fault(text, devices);
   if (!spec) return tl::unexpected(spec.error());
-  if (needs_objects_at_once(*spec) && !finds_objects(*spec)) {
-    return tl::unexpected(FaultError{
-        0, std::string("no ") + (spec->cq ? "CQ" : "QP outside RESET") +
-               " matches now; with 'nth' it waits for a request, and with 'after' for a time"});
-  }
   Rule* rule = free_rule();
   if (rule == nullptr) {
     return tl::unexpected(FaultError{
@@ -47,6 +42,12 @@ tl::expected<FaultId, FaultError> Injector::add(std::string_view text) {
   const bool ends = spec->lasts != Duration{} && spec->kind != FaultKind::down;
   rule->ends = ends ? rule->begins + spec->lasts : never;
   text.copy(rule->text.data(), fabric::max_fault_text);
+  core_.roster().introduce_to(*rule);
+  if (needs_objects_at_once(*spec) && !finds_objects(*rule)) {
+    return tl::unexpected(FaultError{
+        0, std::string("no ") + (spec->cq ? "CQ" : "QP outside RESET") +
+               " matches now; with 'nth' it waits for a request, and with 'after' for a time"});
+  }
   const FaultId id{++last_id_};
   rule->id.store(id);
   active_[id] = {rule, affects_objects(spec->kind) && spec->nth == 0 ? rule->begins : never};
@@ -69,7 +70,7 @@ Rule* Injector::free_rule() const {
 void Injector::publish_taps() {
   adapter::FabricState& state = core_.fabric().state();
   std::uint32_t taps = state.taps.load() & raw(fabric::Tap::capture);
-  for (const auto& [id, fault] : active_) taps |= raw(fault.rule->taps);
+  for (const auto& [id, fault] : active_) taps |= raw(fault.rule->taps | fabric::Tap::faults);
   if (state.taps.exchange(taps) != taps) ++state.topology;
 }
 
@@ -110,12 +111,14 @@ std::vector<Adapter*> Injector::adapters_in(fabric::Place place) const {
   return adapters;
 }
 
-Injector::Qps Injector::qps_of(const FaultSpec& spec) const {
+Injector::Qps Injector::qps_of(const Rule& rule) const {
+  const FaultSpec& spec = rule.spec;
   Qps qps;
   for (Adapter* adapter : adapters_in(spec.place)) {
     // In the order of their numbers, so that the events have an order too.
     for (const auto& [index, qp] : std::map(adapter->qps.begin(), adapter->qps.end())) {
-      if (!is_special(qp->type()) && qp->record().connection.state.load() != QpState::reset &&
+      if (!is_special(qp->type()) && rule.aims_at(qp->record().owner) &&
+          qp->record().connection.state.load() != QpState::reset &&
           spec.place.includes(queues::place_of(adapter->state(), qp->record().port())) &&
           spec.selects(raw(qp->number()), fabric::class_of(qp->type()))) {
         qps.emplace_back(adapter, qp);
@@ -125,8 +128,9 @@ Injector::Qps Injector::qps_of(const FaultSpec& spec) const {
   return qps;
 }
 
-bool Injector::finds_objects(const FaultSpec& spec) const {
-  if (!spec.cq) return !qps_of(spec).empty();
+bool Injector::finds_objects(const Rule& rule) const {
+  const FaultSpec& spec = rule.spec;
+  if (!spec.cq) return !qps_of(rule).empty();
   return std::ranges::any_of(adapters_in(spec.place), [&](const Adapter* adapter) {
     return adapter->cqs.contains(adapter::Cqn{*spec.cq});
   });
@@ -147,7 +151,7 @@ void Injector::act_on_time(Active& fault, Instant now) {
   if (fault.ports_held.empty()) {
     ++rule.matched;
     ++rule.struck;
-    return act(fault, rule.spec.place, qps_of(rule.spec), now);
+    return act(fault, rule.spec.place, qps_of(rule), now);
   }
   bring_up(fault);
   const Instant next = now + rule.spec.time / 2;

@@ -40,8 +40,8 @@ class Injector {
   fabric::Rule* free_rule() const;
   void publish_taps();
   [[nodiscard]] std::vector<adapter::Adapter*> adapters_in(fabric::Place place) const;
-  [[nodiscard]] Qps qps_of(const fabric::FaultSpec& spec) const;
-  [[nodiscard]] bool finds_objects(const fabric::FaultSpec& spec) const;
+  [[nodiscard]] Qps qps_of(const fabric::Rule& rule) const;
+  [[nodiscard]] bool finds_objects(const fabric::Rule& rule) const;
 
   void act_on_time(Active& fault, Instant now);
   void act(Active& fault, fabric::Place place, const Qps& qps, Instant now);

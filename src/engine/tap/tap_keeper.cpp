@@ -28,6 +28,9 @@ void TapKeeper::collect(Instant now) {
               records.push_back({label, {bytes.begin(), bytes.end()}});
             } else if (label.kind == link::NoticeKind::strike) {
               injector_.act_on(load_prefix<link::Strike>(bytes), now);
+            } else if (label.kind == link::NoticeKind::struck_packet) {
+              if (core_.witness != nullptr)
+                core_.witness->struck(load_prefix<link::StruckPacket>(bytes), label.when);
             } else {
               delay_line_.add(label, bytes);
             }

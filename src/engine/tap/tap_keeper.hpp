@@ -21,6 +21,9 @@ class TapKeeper {
 
   /// Returns when to call it again.
   Instant step(Instant now);
+  /// Takes what executors have left. `step` does so too.
+  void collect(Instant now);
+  [[nodiscard]] Instant urgent_deadline() const { return delay_line_.urgent_deadline(); }
 
  private:
   struct Seen {
@@ -28,7 +31,6 @@ class TapKeeper {
     Bytes bytes;
   };
 
-  void collect(Instant now);
   Result<> write(std::vector<Seen>& records);
   [[nodiscard]] std::string comment_on(const link::Record& record) const;
   void tell_all(const std::string& text);

@@ -32,9 +32,9 @@ bool may_leave(const link::Sender& sender, const transport::Burst& burst) {
   };
   if (std::exchange(notes.requests_judged, *position + 1) != *position + 1) {
     notes.failing_fault = 0;
-    taps.faults.strike(
-        queues::occasion_of(Tap::requests, sender.adapter, qp, fabric::class_of(burst.opcode)),
-        sender.environment.surroundings().now(), shared.state().seed, strike);
+    taps.faults.strike(queues::occasion_of(Tap::requests, sender.adapter, qp,
+                                           fabric::class_of(burst.opcode), *position),
+                       sender.environment.surroundings().now(), shared.state().seed, strike);
   }
   if (waits_for_owner) {
     // The owner reads its notices before it runs this timer.
@@ -54,6 +54,7 @@ Result<> check_verb(const Engine& engine, fabric::Verb verb, const AdapterState*
   // These calls are a host's, and no device's.
   if (name_of(verb).starts_with("rdma_")) occasion.place.host_adapters = 1;
   if (qp) occasion.qp = raw(*qp);
+  occasion.process = engine.site().locker.self;
   return queues::refuse_if_struck(engine, occasion);
 }
 

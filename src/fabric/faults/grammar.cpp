@@ -35,17 +35,18 @@ enum class Key : std::uint8_t {
   jitter,
   by,
   host,
+  process,
 };
 
-constexpr std::array<std::string_view, 16> key_names{
-    "device", "port",   "peer",  "qp",  "cq",    "type",   "opcode", "nth",
-    "count",  "chance", "after", "for", "errno", "jitter", "by",     "host"};
+constexpr std::array<std::string_view, 17> key_names{
+    "device", "port",  "peer", "qp",    "cq",     "type", "opcode", "nth",    "count",
+    "chance", "after", "for",  "errno", "jitter", "by",   "host",   "process"};
 constexpr std::array<std::string_view, 10> opcode_names{
     "send",          "write",           "read", "atomic", "flush",
     "read-response", "atomic-response", "ack",  "nak",    "recv"};
 constexpr std::array<std::string_view, 7> type_names{"rc", "uc", "ud", "xrc", "raw", "mad", "srd"};
 
-constexpr unsigned set_of(auto... members) { return (0U | ... | bit_for(members)); }
+constexpr unsigned set_of(auto... members) { return (0U | ... | (1U << raw(members))); }
 
 constexpr unsigned request_opcodes = bit_for(OpcodeClass::read_response) - 1U;
 constexpr unsigned packet_opcodes = bit_for(OpcodeClass::recv) - 1U;
@@ -60,7 +61,7 @@ struct Form {
 constexpr Form form_of(FaultKind kind) {
   using enum Key;
   constexpr unsigned where = set_of(host, device, port, after);
-  constexpr unsigned requests = where | set_of(qp, type, opcode, nth);
+  constexpr unsigned requests = where | set_of(process, qp, type, opcode, nth);
   constexpr unsigned packets = requests | set_of(peer, count, lasts);
   switch (kind) {
     case FaultKind::drop:
@@ -71,7 +72,8 @@ constexpr Form form_of(FaultKind kind) {
     case FaultKind::rate: return {"1Gbit", packets};
     case FaultKind::partition: return {"", where | set_of(peer, lasts)};
     case FaultKind::fail:
-      return {"reg_mr", set_of(host, device, qp, opcode, nth, count, chance, after, lasts, error)};
+      return {"reg_mr",
+              set_of(host, device, process, qp, opcode, nth, count, chance, after, lasts, error)};
     case FaultKind::status: return {"REM_ACCESS_ERR", requests | set_of(count, chance, lasts)};
     case FaultKind::qp_error: return {"", requests | set_of(count)};
     case FaultKind::cq_overrun: return {"", requests | set_of(count, cq)};
@@ -93,9 +95,9 @@ std::vector<std::string_view> names_in(unsigned set, std::span<const std::string
 /// NAME or NAME=VALUE.
 struct Term {
   explicit Term(std::string_view text)
-      : name(text.substr(0, text.find('='))),
-        has_value(name.size() < text.size()),
-        value(text.substr(name.size() + (has_value ? 1 : 0))) {}
+      : name(trimmed(text.substr(0, text.find('=')))),
+        has_value(text.find('=') != text.npos),
+        value(trimmed(text.substr(has_value ? text.find('=') + 1 : text.size()))) {}
 
   std::string_view name;
   bool has_value;
@@ -200,6 +202,7 @@ class Parser {
     const unsigned of_receives = spec_.kind == FaultKind::status ? bit_for(OpcodeClass::recv) : 0;
     switch (key) {
       case Key::host: return {};
+      case Key::process: return parse_process(value);
       case Key::device: return parse_place(value, false, spec_.place);
       case Key::peer: return parse_place(value, true, spec_.peer);
       case Key::port:
@@ -226,6 +229,18 @@ class Parser {
       case Key::jitter: return set(spec_.jitter, parse_time(value, longest_delay));
       case Key::by: return set(spec_.time, parse_time(value, longest_delay));
     }
+    return {};
+  }
+
+  /// An id, or a program's name or path.
+  Outcome<> parse_process(std::string_view text) {
+    if (text.find_first_not_of("0123456789") == text.npos) {
+      return set(spec_.pid, parse_number("a process's id", text, 1, INT32_MAX));
+    }
+    const std::string_view name = text.substr(text.rfind('/') + 1);
+    if (name.empty() || printable(text) != text)
+      return complain(in_quotes(text) + " is no program's name");
+    name.copy(spec_.process_name.data(), spec_.process_name.size() - 1);
     return {};
   }
 
@@ -302,7 +317,8 @@ class Parser {
   Outcome<> parse_set(std::string_view what, std::string_view text,
                       std::span<const std::string_view> names, unsigned allowed,
                       std::uint16_t& members) {
-    for (const std::string_view word : split(text, '+')) {
+    for (const std::string_view part : split(text, '+')) {
+      const std::string_view word = trimmed(part);
       const auto index = find_word(at(word), names);
       if (!index || (allowed >> *index & 1) == 0) {
         return refuse(unknown(what, word, names_in(allowed, names)));
@@ -319,14 +335,14 @@ class Parser {
   Outcome<> check_whole() {
     const bool on_qps = spec_.kind == FaultKind::qp_error || spec_.kind == FaultKind::cq_overrun;
     if (affects_objects(spec_.kind) && spec_.kind != FaultKind::flap && !has(Key::nth)) {
-      for (const Key key : {Key::opcode, Key::count, Key::qp, Key::type}) {
-        if (has(key) && !(on_qps && (key == Key::qp || key == Key::type))) {
+      for (const Key key : {Key::opcode, Key::count, Key::qp, Key::type, Key::process}) {
+        if (has(key) && !(on_qps && key != Key::opcode && key != Key::count)) {
           return refuse_key(key, "is about the request that sets the fault off, and needs 'nth'");
         }
       }
     }
-    if (has(Key::cq) &&
-        (has(Key::nth) || has(Key::qp) || has(Key::type) || spec_.place.port != 0)) {
+    if (has(Key::cq) && (has(Key::nth) || has(Key::qp) || has(Key::type) || has(Key::process) ||
+                         spec_.place.port != 0)) {
       return refuse_key(Key::cq, "goes with 'device' and 'after' only");
     }
     if (spec_.kind == FaultKind::partition && spec_.peer.is_host() && spec_.peer == spec_.place) {
@@ -369,6 +385,10 @@ class Parser {
 };
 
 }  // namespace
+
+std::string_view name_of(OpcodeClass opcode) {
+  return raw(opcode) < opcode_names.size() ? opcode_names[raw(opcode)] : "";
+}
 
 tl::expected<FaultSpec, FaultError> parse_fault(std::string_view text,
                                                 std::span<const DeviceName> devices) {

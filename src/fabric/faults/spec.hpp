@@ -104,6 +104,8 @@ enum class OpcodeClass : std::uint8_t {
   recv,
 };
 
+std::string_view name_of(OpcodeClass opcode);
+
 /// What `type=` tells apart.
 enum class TrafficClass : std::uint8_t { rc, uc, ud, xrc, raw, mad, srd };
 
@@ -152,6 +154,9 @@ struct FaultSpec {
 
   Place place, peer;
   std::optional<std::uint32_t> qp, cq;
+  /// At most one of these is set. Linux keeps 15 bytes of a process's name.
+  std::int32_t pid = 0;
+  std::array<char, 16> process_name{};
   /// Sets of OpcodeClass and TrafficClass. An empty one lets all pass.
   std::uint16_t opcodes = 0, types = 0;
   /// 0 if not given.
@@ -161,6 +166,11 @@ struct FaultSpec {
   /// Zero: until it is cleared.
   Duration lasts{};
 
+  /// See link/tap/rate_pacer.hpp. Up to this rate, packets are held up one by one instead.
+  [[nodiscard]] bool paces_senders() const {
+    return kind == FaultKind::rate && bits_per_second > 1'000'000'000 && nth == 0 &&
+           count == unlimited;
+  }
   [[nodiscard]] bool selects(std::optional<std::uint32_t> number, TrafficClass type) const {
     return (!qp || qp == number) && (types == 0 || (types & bit_for(type)) != 0);
   }

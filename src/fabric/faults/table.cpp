@@ -61,9 +61,15 @@ TrafficClass class_of(QpType type) {
   }
 }
 
+bool Rule::aims_at(ProcessId process) const {
+  if (spec.pid == 0 && spec.process_name[0] == '\0') return true;
+  return process != ProcessId::none &&
+         processes[ProcessTable::slot_of(process)].meant.load() == process;
+}
+
 bool Rule::covers(const Occasion& occasion, Instant now) const {
   if (id.load() == FaultId::none || (raw(taps) & raw(occasion.tap)) == 0 || now < begins ||
-      now >= ends) {
+      now >= ends || !aims_at(occasion.process)) {
     return false;
   }
   const auto joins = [&](Place one, Place other) {
@@ -86,12 +92,27 @@ bool Rule::covers(const Occasion& occasion, Instant now) const {
          spec.selects(occasion.opcode);
 }
 
-std::optional<Chance> Rule::roll(std::uint64_t seed) {
+/// Each attempt to send a packet that has been struck gets a new chance. One that has passed passes
+/// again, since how often it is resent for the sake of others depends on timing.
+std::optional<Chance> Rule::roll(const Occasion& occasion, Flows& flows, std::uint64_t seed) {
   const std::uint64_t ordinal = ++matched;
-  Chance chance = Chance(seed).about(raw(id.load())).about(ordinal);
+  const Chance dice = Chance(seed).about(raw(id.load()));
+  Chance chance = dice.about(ordinal);
+  std::optional<std::uint64_t> packet;
+  if (occasion.position) {
+    const Position& position = *occasion.position;
+    chance = flows.chance_at(dice, position).about(raw(occasion.opcode));
+    packet = chance.about(position.qp).about(position.adapter).next();
+    chance = chance.about(flows.strikes_of(*packet));
+  } else if (occasion.tap == Tap::verbs) {
+    chance = dice.about(flows.label_of(occasion.process))
+                 .about(processes[ProcessTable::slot_of(occasion.process)].calls++);
+  }
   if (ordinal < spec.nth || chance.below(FaultSpec::certain) >= spec.chance) return std::nullopt;
   for (std::uint64_t before = struck.load(); before < spec.count;) {
-    if (struck.compare_exchange_weak(before, before + 1)) return chance;
+    if (!struck.compare_exchange_weak(before, before + 1)) continue;
+    if (packet) flows.count_strike(*packet);
+    return chance;
   }
   return std::nullopt;
 }
@@ -102,9 +123,9 @@ reasons::Injected Rule::reason() const {
   return reason;
 }
 
-std::atomic<Instant>& Rule::link_of(const Occasion& occasion) {
+Rule::Link& Rule::link_of(const Occasion& occasion) {
   const std::size_t port = occasion.place.adapter * adapter::max_ports + occasion.place.port - 1;
-  return taken_until[(port * 2 + (occasion.inbound ? 1 : 0)) % taken_until.size()];
+  return links[(port * 2 + (occasion.inbound ? 1 : 0)) % links.size()];
 }
 
 Rule* FaultTable::find(FaultId id) {
@@ -129,7 +150,7 @@ Fate FaultTable::judge(const Occasion& packet, std::uint32_t size, Instant now,
       case FaultKind::reorder: fate.hold += std::max(up_to(spec.time), Duration(1)); break;
       case FaultKind::delay: fate.hold += spec.time - spec.jitter + up_to(2 * spec.jitter); break;
       case FaultKind::rate:
-        fate.hold += queue_up(rule.link_of(packet), spec.bits_per_second, size, now);
+        fate.hold += queue_up(rule.link_of(packet).taken_until, spec.bits_per_second, size, now);
         break;
       default: fate.lost = &rule; return;
     }
@@ -142,10 +163,20 @@ Duration FaultTable::backlog(const Occasion& packet, Instant now) {
   Duration longest{};
   for (Rule& rule : in_use()) {
     if (rule.spec.kind == FaultKind::rate && rule.covers(packet, now)) {
-      longest = std::max(longest, rule.link_of(packet).load() - now);
+      longest = std::max(longest, rule.link_of(packet).taken_until.load() - now);
     }
   }
   return longest;
+}
+
+void FaultTable::charge(const Occasion& burst, std::uint32_t size, Instant now) {
+  for (Rule& rule : in_use()) {
+    if (!rule.spec.paces_senders() || !rule.covers(burst, now)) continue;
+    rule.matched += burst.packets;
+    rule.struck += burst.packets;
+    queue_up(rule.link_of(burst).taken_until, rule.spec.bits_per_second, size,
+             burst.paced_from.value_or(now));
+  }
 }
 
 const Rule* FaultTable::partition_between(Place from, Place to, Instant now) {

@@ -4,6 +4,7 @@
 
 #include "adapter/shared_fabric.hpp"
 #include "base/chance.hpp"
+#include "fabric/faults/flows.hpp"
 #include "fabric/faults/spec.hpp"
 #include "wire/packet.hpp"
 
@@ -17,6 +18,8 @@ enum class Tap : std::uint32_t {
   requests = 4,
   receives = 8,
   verbs = 16,
+  /// There is a fault of some kind.
+  faults = 32,
 };
 constexpr Tap operator|(Tap a, Tap b) { return static_cast<Tap>(raw(a) | raw(b)); }
 
@@ -47,9 +50,29 @@ struct Occasion {
   std::uint16_t command = 0;
   /// A packet that `place` has from the network.
   bool inbound = false;
+  /// The caller, or the owner of `qp`.
+  ProcessId process{};
+  std::optional<Position> position;
+  /// More than one only for `charge`.
+  std::uint32_t packets = 1;
+  /// If its sender has waited for its turn: the earliest that its time on the link may begin.
+  std::optional<Instant> paced_from;
 };
 
 struct Rule {
+  /// One direction of one port, under a rate limit.
+  struct Link {
+    std::atomic<Instant> taken_until;
+    /// These are link::RatePacer's.
+    std::atomic<Instant> last_delivery, unhindered_since;
+    std::atomic<std::uint64_t> unhindered_bits;
+  };
+  struct Process {
+    /// Its own id, if `process=` means it.
+    std::atomic<ProcessId> meant;
+    std::atomic<std::uint32_t> calls;
+  };
+
   /// Written last.
   std::atomic<FaultId> id;
   Tap taps;
@@ -58,15 +81,20 @@ struct Rule {
   std::array<char, max_fault_text + 1> text;
   alignas(64) std::atomic<std::uint64_t> matched;
   std::atomic<std::uint64_t> struck;
-  /// For a rate limit: until when each direction of each port is taken.
-  std::array<std::atomic<Instant>, adapter::max_adapters * adapter::max_ports * 2> taken_until;
+  /// Of a rate that is not reached.
+  std::atomic<std::uint32_t> slow_measurements;
+  std::atomic<bool> noted;
+  std::array<Link, adapter::max_adapters * adapter::max_ports * 2> links;
+  /// By slot.
+  std::array<Process, ProcessTable::capacity> processes;
 
+  [[nodiscard]] bool aims_at(ProcessId process) const;
   /// Whether its filters and its time let the occasion pass.
   [[nodiscard]] bool covers(const Occasion& occasion, Instant now) const;
   /// Counts an occasion that it covers. If it strikes: the chance for whatever else is to decide.
-  std::optional<Chance> roll(std::uint64_t seed);
+  std::optional<Chance> roll(const Occasion& occasion, Flows& flows, std::uint64_t seed);
   [[nodiscard]] reasons::Injected reason() const;
-  std::atomic<Instant>& link_of(const Occasion& occasion);
+  Link& link_of(const Occasion& occasion);
 };
 
 /// What the faults together have decided about a packet. Each field names the fault that did.
@@ -89,6 +117,7 @@ struct FaultTable {
   /// Rules beyond this many have never been used.
   std::atomic<std::uint32_t> used;
   std::array<Rule, max_faults> rules;
+  Flows flows;
 
   [[nodiscard]] std::span<Rule> in_use() {
     return std::span(rules).first(std::min<std::size_t>(used.load(), max_faults));
@@ -100,13 +129,17 @@ struct FaultTable {
   template <class Visitor>
   void strike(const Occasion& occasion, Instant now, std::uint64_t seed, Visitor visit) {
     for (Rule& rule : in_use()) {
-      if (!rule.covers(occasion, now)) continue;
-      if (const std::optional<Chance> chance = rule.roll(seed)) visit(rule, *chance);
+      if (!rule.covers(occasion, now) || (occasion.paced_from && rule.spec.paces_senders()))
+        continue;
+      if (const std::optional<Chance> chance = rule.roll(occasion, flows, seed))
+        visit(rule, *chance);
     }
   }
 
   /// `size` is the packet's on the link.
   Fate judge(const Occasion& packet, std::uint32_t size, Instant now, std::uint64_t seed);
+  /// Only for the rate limits that its sender has waited for. `judge` leaves those out.
+  void charge(const Occasion& burst, std::uint32_t size, Instant now);
   /// How long the packet would wait for those that a rate limit has queued before it.
   Duration backlog(const Occasion& packet, Instant now);
   /// For a copy of a multicast packet, which had no one peer when it was judged.

@@ -37,6 +37,24 @@ void record_frame(const queues::Environment& environment, const fabric::Occasion
   }
 }
 
+void trace_fate(const queues::Environment& environment, const fabric::Occasion& occasion,
+                const fabric::Fate& fate, Instant now) {
+  fabric::TapState& state = fabric::tap_state_of(environment.fabric());
+  for (const fabric::Rule* rule : {fate.lost, fate.corrupted, fate.duplicated, fate.held}) {
+    // What holds up every packet is no event.
+    if (rule == nullptr ||
+        (rule == fate.held && rule->spec.chance == fabric::FaultSpec::certain &&
+         rule->spec.nth == 0) ||
+        !state.tally_of(occasion.process).traced.load() || state.crowded()) {
+      continue;
+    }
+    const StruckPacket struck{
+        rule->id.load(), occasion.process, occasion.qp.value_or(0), occasion.opcode,
+        occasion.position ? state.faults.flows.place_of(*occasion.position) : 0};
+    post_notice(environment, {NoticeKind::struck_packet, now}, bytes_in(struck));
+  }
+}
+
 void flip_bit(std::span<std::byte> packet, Chance& chance) {
   const std::span rest = packet.subspan(wire::bth_size);
   const std::uint64_t bit = chance.below(rest.size() * 8);

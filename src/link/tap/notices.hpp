@@ -23,6 +23,15 @@ struct Strike {
   PortNumber port;
 };
 
+struct StruckPacket {
+  FaultId fault;
+  ProcessId process;
+  std::uint32_t qp;
+  fabric::OpcodeClass opcode;
+  /// How many PSNs lie between it and the first of its flow.
+  std::uint32_t place;
+};
+
 /// False if there is no room.
 bool post_notice(const queues::Environment& environment, const fabric::NoticeLabel& label,
                  ByteView header, ByteView bytes = {});
@@ -36,6 +45,10 @@ void hold_up(const queues::Environment& environment, NoticeKind kind, fabric::St
 /// Leaves a frame for the capture file, with a note of what `fate` holds for it.
 void record_frame(const queues::Environment& environment, const fabric::Occasion& occasion,
                   const fabric::Fate& fate, Instant now, ByteView frame);
+
+/// Leaves a notice for each fault that has struck, if the packet's process is traced.
+void trace_fate(const queues::Environment& environment, const fabric::Occasion& occasion,
+                const fabric::Fate& fate, Instant now);
 
 /// Flips one bit after the BTH, so that a dissector still knows the packet.
 void flip_bit(std::span<std::byte> packet, Chance& chance);

@@ -10,6 +10,7 @@ namespace {
 
 using fabric::Tap;
 using queues::place_of;
+using Sequence = fabric::Position::Sequence;
 
 /// The most packets that a QP has on their way, which is also how many of a read's response come
 /// for one request.
@@ -39,23 +40,102 @@ struct TapLink::Packet {
 TapLink::TapLink(const Sender& sender, Link* remote)
     : LocalLink(sender, remote),
       fabric_(environment_.fabric()),
-      state_(fabric::tap_state_of(fabric_)) {
+      state_(fabric::tap_state_of(fabric_)),
+      pacer_(environment_) {
   max_packets_ = std::min(max_packets_, window);
+  if (pacer_.allows_bursts()) {
+    max_packets_ = std::min(max_packets_, pacer_.packets_per_burst(qp_.connection.parameters.mtu));
+  }
 }
 
 std::uint32_t TapLink::room() {
   // Each of its packets is complete in itself, and it has a window of its own.
   if (type() == QpType::srd) return 1;
+  if (pacer_.allows_bursts()) return max_packets_;
   const transport::RequesterState& state = qp_.sending.state;
   return state.next_psn - state.unacknowledged_psn < std::int32_t{window} ? UINT32_MAX : 0;
 }
 
 bool TapLink::send(Burst& burst) {
-  if (burst.packets > 1) {
+  if (burst.packets > 1 && !pacer_.allows_bursts()) {
     burst = burst.slice(0, 1);
     burst.wants_ack = burst.psn.value() % packets_per_ack == packets_per_ack - 1;
   }
-  return LocalLink::send(burst);
+  return pacer_.active() && has_one_peer() ? send_paced(burst) : LocalLink::send(burst);
+}
+
+/// It waits here, and not in `lets_pass`, where replies would have to wait too.
+bool TapLink::send_paced(Burst& burst) {
+  const fabric::Occasion data = data_occasion(
+      burst, refresh(qp_.sending.route, environment_, adapter_, qp_, qp_.sending.last_drop));
+  if (!pacer_.await_turn(data, qp_.sending.state.next_packet != 0)) return postpone(), false;
+  // A message on its own must take its time. In a stream the next one waits for it.
+  const bool alone = pacer_.is_alone();
+  if (alone && burst.last && burst.packets > 1) burst = burst.slice(0, burst.packets - 1);
+  const bool reads = burst.opcode == Opcode::read;
+  LocalLink::send(burst);
+  if (alone && reads) pacer_.await_turn(data, true);
+  return true;
+}
+
+fabric::Occasion TapLink::request_occasion(const Burst& burst, const Route& route) const {
+  const std::uint32_t number = raw(qp_.connection.parameters.number);
+  fabric::Occasion occasion{.tap = Tap::packets,
+                            .place = place_of(adapter_, route.from_port),
+                            .peer = destination_of(route),
+                            .qp = number,
+                            .type = fabric::class_of(type()),
+                            .opcode = fabric::class_of(burst.opcode),
+                            .process = qp_.owner};
+  // A frame has no PSN, but is never sent again.
+  const bool raw_frame = type() == QpType::raw_packet;
+  // Ports' management QPs share their numbers.
+  occasion.position = {adapter_.index, qp_.identity.load(),
+                       raw_frame ? Sequence::request : Sequence::sent_psn,
+                       raw_frame ? qp_.sending.state.next : burst.psn.value()};
+  return occasion;
+}
+
+/// It belongs to its requester's flow: which of a server's QPs a client gets is a matter of timing.
+fabric::Occasion TapLink::answer_occasion(const Return& back, fabric::OpcodeClass opcode) const {
+  AdapterState& there = fabric_.adapters()[back.from_adapter];
+  const QpRecord& responder = there.qp(raw(back.responder));
+  return {.tap = Tap::packets,
+          .place = place_of(there, back.route.from_port),
+          .peer = destination_of(back.route),
+          .qp = raw(back.responder),
+          .type = fabric::class_of(type()),
+          .opcode = opcode,
+          .process =
+              responder.identity.load() == raw(back.responder) ? responder.owner : ProcessId::none,
+          .position = fabric::Position{adapter_.index, qp_.identity.load(), Sequence::sent_psn,
+                                       back.answer.psn.value()}};
+}
+
+fabric::Occasion TapLink::data_occasion(const Burst& burst, const Route& route) const {
+  if (burst.opcode != Opcode::read || !route.reachable) return request_occasion(burst, route);
+  return answer_occasion({.route = {.from_port = route.to_port,
+                                    .to_port = route.from_port,
+                                    .to_adapter = adapter_.index},
+                          .from_adapter = route.to_adapter,
+                          .responder = has_one_peer() ? qp_.destination : target().qp},
+                         fabric::OpcodeClass::read_response);
+}
+
+void TapLink::charge(fabric::Occasion occasion, Volume volume) {
+  const Instant now = environment_.surroundings().now();
+  occasion.packets = volume.packets;
+  pacer_.stamp(occasion, now);
+  state_.faults.charge(occasion, static_cast<std::uint32_t>(volume.bytes), now);
+  pacer_.sent(occasion, volume.bytes, qp_.owner);
+}
+
+void TapLink::judge(Packet& packet, Volume volume) {
+  if (pacer_.active()) charge(packet.occasion, volume);
+  pacer_.stamp(packet.occasion, packet.now);
+  packet.fate = state_.faults.judge(packet.occasion, static_cast<std::uint32_t>(volume.bytes),
+                                    packet.now, fabric_.state().seed);
+  trace_fate(environment_, packet.occasion, packet.fate, packet.now);
 }
 
 /// Copies the payload, if the packet has to outlive this moment.
@@ -108,6 +188,11 @@ bool TapLink::lets_pass(const Burst& burst, const Route& route, Volume volume) {
       (!route.reachable && !adapter_.port(route.from_port).up)) {
     return true;
   }
+  if (pacer_.active() && !has_one_peer() &&
+      !pacer_.await_turn(data_occasion(burst, route), !burst.first)) {
+    return postpone(), false;
+  }
+  if (pacer_.allows_bursts()) return charge(request_occasion(burst, route), volume), true;
   const transport::Parameters& parameters = qp_.connection.parameters;
   const transport::DatagramTarget to =
       is_datagram(type()) || is_dc(type())
@@ -115,17 +200,11 @@ bool TapLink::lets_pass(const Burst& burst, const Route& route, Volume volume) {
           : transport::DatagramTarget{qp_.path().address, qp_.destination};
   Packet packet;
   packet.now = environment_.surroundings().now();
-  packet.occasion = {.tap = Tap::packets,
-                     .place = place_of(adapter_, route.from_port),
-                     .peer = destination_of(route),
-                     .qp = raw(parameters.number),
-                     .type = fabric::class_of(type()),
-                     .opcode = fabric::class_of(burst.opcode)};
+  packet.occasion = request_occasion(burst, route);
   if (state_.faults.backlog(packet.occasion, packet.now) > longest_backlog) {
     return postpone(), false;
   }
-  packet.fate = state_.faults.judge(packet.occasion, static_cast<std::uint32_t>(volume.bytes),
-                                    packet.now, fabric_.state().seed);
+  judge(packet, volume);
   const fabric::Stream stream{fabric::Stream::Way::local, to.qp};
   state_.keep_behind_answers(stream, packet.fate, packet.now);
   if (const memory::Copied staged = stage(packet, burst.payload); staged != memory::Copied::yes) {
@@ -170,6 +249,12 @@ bool TapLink::report(const Burst& burst, Outcome outcome, const Route& route, Vo
 
 bool TapLink::carry_back(const Return& back) {
   if (!fabric_.adapters()[back.from_adapter].port(back.route.from_port).up) return false;
+  if (pacer_.allows_bursts()) {
+    const wire::Packet first = transport::packet_of(
+        back.answer.slice(0, 1), {transport::service_of(type()), back.route.pkey, back.addressee});
+    charge(answer_occasion(back, fabric::class_of(first)), volume_of_answer(back));
+    return hear(back), false;
+  }
   Return one = back;
   for (std::uint32_t i = 0; i < back.answer.packets; ++i) {
     one.answer = back.answer.slice(i, 1);
@@ -184,14 +269,8 @@ void TapLink::carry_back_one(const Return& back) {
   packet.now = environment_.surroundings().now();
   packet.headers = transport::packet_of(
       back.answer, {transport::service_of(type()), back.route.pkey, back.addressee});
-  packet.occasion = {.tap = Tap::packets,
-                     .place = place_of(there, back.route.from_port),
-                     .peer = destination_of(back.route),
-                     .qp = raw(back.responder),
-                     .type = fabric::class_of(type()),
-                     .opcode = fabric::class_of(packet.headers)};
-  const auto size = static_cast<std::uint32_t>(volume_of_answer(back).bytes);
-  packet.fate = state_.faults.judge(packet.occasion, size, packet.now, fabric_.state().seed);
+  packet.occasion = answer_occasion(back, fabric::class_of(packet.headers));
+  judge(packet, volume_of_answer(back));
   // The completer knows what to make of read data that cannot be read.
   if (stage(packet, back.answer.payload) == memory::Copied::yes) {
     record(packet, there, back.address, back.route);

@@ -5,6 +5,7 @@
 
 #include "link/local/local_link.hpp"
 #include "link/tap/notices.hpp"
+#include "link/tap/rate_pacer.hpp"
 
 namespace softhca::link {
 
@@ -49,6 +50,16 @@ class TapLink final : public LocalLink {
   bool report(const Burst& burst, Outcome outcome, const Route& route, Volume volume) override;
   bool carry_back(const Return& back) override;
 
+  [[nodiscard]] bool has_one_peer() const { return is_connected(type()) && !is_dc(type()); }
+  [[nodiscard]] fabric::Occasion request_occasion(const Burst& burst, const Route& route) const;
+  [[nodiscard]] fabric::Occasion answer_occasion(const Return& back,
+                                                 fabric::OpcodeClass opcode) const;
+  /// Of the packets that carry the burst's data, which for a read are its answer.
+  [[nodiscard]] fabric::Occasion data_occasion(const Burst& burst, const Route& route) const;
+  bool send_paced(Burst& burst);
+  /// Takes the port's time for packets that no other fault has to see.
+  void charge(fabric::Occasion occasion, Volume volume);
+  void judge(Packet& packet, Volume volume);
   memory::Copied stage(Packet& packet, const memory::Payload& payload) const;
   void record(Packet& packet, AdapterState& from, const Address& address, const Route& route) const;
   bool is_lost(const Packet& packet);
@@ -56,6 +67,7 @@ class TapLink final : public LocalLink {
 
   const adapter::SharedFabric& fabric_;
   fabric::TapState& state_;
+  RatePacer pacer_;
   /// The packet in hand, if it is one that was held up and none of the requester's.
   const HeldRequest* held_ = nullptr;
   bool busy_ = false;

@@ -56,14 +56,24 @@ class Crossing {
     occasion_.qp = raw(occasion_.inbound ? packet->destination_qp : crossing_.sender);
     occasion_.type = class_of(*packet);
     occasion_.opcode = fabric::class_of(*packet);
+    is_answer_ = wire::is_response(packet->operation);
+    const adapter::QpRecord& qp = fabric_.adapters()[crossing_.adapter].qp(*occasion_.qp);
+    if (*occasion_.qp != 0 && qp.identity.load() == *occasion_.qp) occasion_.process = qp.owner;
+    // Datagrams that arrive come from many senders, whose PSNs have nothing in common.
+    if (!occasion_.inbound || packet->service != wire::Service::ud) {
+      using enum fabric::Position::Sequence;
+      occasion_.position = {crossing_.adapter, *occasion_.qp,
+                            occasion_.inbound == is_answer_ ? sent_psn : received_psn,
+                            packet->psn.value()};
+    }
     const std::size_t size =
         wire::ethernet_header_size + wire::udp_header_size + packet_.size() +
         (crossing_.path.source.ipv4() ? wire::ipv4_header_size : wire::grh_size);
     fate_ = fabric::tap_state_of(fabric_).faults.judge(occasion_, static_cast<std::uint32_t>(size),
                                                        now_, fabric_.state().seed);
+    trace_fate(environment_, occasion_, fate_, now_);
     using Way = fabric::Stream::Way;
     stream_ = {occasion_.inbound ? Way::arriving : Way::departing, packet->destination_qp};
-    is_answer_ = wire::is_response(packet->operation);
     if (!is_answer_) fabric::tap_state_of(fabric_).keep_behind_answers(stream_, fate_, now_);
   }
 

@@ -186,6 +186,12 @@ SOFTHCA_HOOK int ibv_resolve_eth_l2_from_gid(ibv_context* context, ibv_ah_attr* 
   return 0;
 }
 
+/// Most providers destroy it without a command.
+SOFTHCA_HOOK int ibv_destroy_ah(ibv_ah* address) {
+  if (strict::is_on) strict::destroying_address(address);
+  return SOFTHCA_VERB(ibv_destroy_ah, address->context)(address);
+}
+
 SOFTHCA_HOOK int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
   const RefusedCall asked{.verb = RefusedCall::Verb::destroy_comp_channel,
                           .object = descriptors::find(channel->fd).value_or(OpenFile{}).channel};

@@ -32,10 +32,10 @@ static struct end a, b;
 
 /* What a case may change before it connects. */
 static struct {
-  int cq_entries, read_depth, peer_read_depth, gid_index;
+  int cq_entries, read_depth, peer_read_depth, gid_index, retries;
   struct ibv_srq* srq;
   bool without_lid;
-} settings = {.cq_entries = 2 * DEPTH, .read_depth = 4, .peer_read_depth = 4};
+} settings = {.cq_entries = 2 * DEPTH, .read_depth = 4, .peer_read_depth = 4, .retries = 7};
 
 static struct ibv_qp_init_attr shape_of(struct end* end, enum ibv_qp_type type) {
   return (struct ibv_qp_init_attr){.send_cq = end->cq,
@@ -83,8 +83,8 @@ static int join(struct end* end, struct end* peer) {
                            .max_dest_rd_atomic = settings.peer_read_depth,
                            .min_rnr_timer = 12,
                            .timeout = 14,
-                           .retry_cnt = 7,
-                           .rnr_retry = 7};
+                           .retry_cnt = settings.retries,
+                           .rnr_retry = settings.retries};
   CHECK(!ibv_modify_qp(end->qp, &to,
                        IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
   to.qp_state = IBV_QPS_RTR;
