@@ -36,7 +36,8 @@ constexpr const char* fault_help =
     "  verbs     fail=reg_mr,errno=ENOMEM  fail=any,nth=3\n"
     "  objects   status=REM_ACCESS_ERR  qp-error  cq-overrun\n"
     "  ports     down  flap=1s  partition  fatal\n"
-    "  filters   host= device= port= peer= process= qp= type= opcode= nth= count= after= for=";
+    "  filters   host= device= port= peer= process= qp= type= opcode=\n"
+    "  when      nth= count= chance= after= for=";
 
 CLI::Option* add_text(CLI::App& command, const char* name, std::optional<std::string>& value,
                       const char* help) {
