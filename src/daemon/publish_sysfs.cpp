@@ -24,9 +24,7 @@ sysfs::Port describe(const adapter::Port& port) {
 sysfs::Device describe(adapter::Adapter& adapter) {
   const adapter::Identity& identity = adapter.model().identity();
   const auto [major, minor, build] = identity.firmware;
-  const std::string name(name_on_host(adapter.name()));
-  const std::string_view host = host_of_device(adapter.name());
-  sysfs::Device device{.name = name,
+  sysfs::Device device{.name = std::string(name_on_host(adapter.name())),
                        .index = adapter.state().index,
                        .pci_vendor = identity.pci_vendor,
                        .pci_device = adapter.pci_device(),
@@ -40,8 +38,7 @@ sysfs::Device describe(adapter::Adapter& adapter) {
                                            "." + std::to_string(build),
                        .node_guid = adapter.state().guid,
                        .system_image_guid = adapter.system_image_guid(),
-                       .node_description =
-                           std::string(host.empty() ? "softhca" : host) + " " + name};
+                       .node_description = "softhca " + adapter.name()};
   device.channel_adapter = !identity.closed_network;
   if (identity.virtual_functions != 0) {
     device.most_virtual_functions = adapter.state().virtual_functions;

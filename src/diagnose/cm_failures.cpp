@@ -145,6 +145,15 @@ Lines reason_cause(const Scene& scene, const ucma::Device& cm, const cm::HostTab
   return lines;
 }
 
+/// A host without namespaces sees the machine's interfaces, and libfabric tries to bind to each.
+bool probes_machine(const Scene& scene, ProcessId caller, const cm::HostTables& host,
+                    const Reason& reason) {
+  const auto foreign = reason.as<reasons::ForeignAddress>();
+  return foreign && host.peer_at(foreign->address) == nullptr &&
+         !scene.program(caller)->host.empty() &&
+         host.addresses.front().interface.data() == std::string_view("lo");
+}
+
 std::string reject_words(RejectReason reason) {
   switch (reason) {
     case RejectReason::timeout: return "the peer has given up waiting, or has destroyed its id";
@@ -230,9 +239,10 @@ Verdict explain_cm_call(const Scene& scene, const ucma::Device& cm, ProcessId ca
       command == RDMA_USER_CM_CMD_DISCONNECT || reason.is<reasons::AlreadyConnected>();
   const ucma::Context* own =
       find_context(cm, [&](const ucma::Context& context) { return owner_of(context) == caller; });
+  const cm::HostTables& host = own != nullptr ? *own->id->host : cm.host();
   return {{say("{} failed with {}", {call_of(command), error_name(reason.error_number())}),
-           reason_cause(scene, cm, own != nullptr ? *own->id->host : cm.host(), reason)},
-          harmless ? Tone::note : Tone::explanation};
+           reason_cause(scene, cm, host, reason)},
+          harmless || probes_machine(scene, caller, host, reason) ? Tone::note : Tone::explanation};
 }
 
 Verdict explain_cm_event(const Scene& scene, const ucma::Device& cm,

@@ -34,6 +34,10 @@ Result<> MadForwarder::send(const MadAddress& mad_address, const wire::Mad& mad)
 }
 
 std::optional<AddressedMad> MadForwarder::take() {
+  const auto is_unheard = [&](PortAddress at) {
+    return !at.on_switch() && subnet_.shared().adapters()[at.node].is_silent();
+  };
+  while (!arrived_.empty() && is_unheard(arrived_.front().mad_address.local)) arrived_.pop_front();
   if (arrived_.empty()) return std::nullopt;
   const AddressedMad addressed = arrived_.front();
   arrived_.pop_front();

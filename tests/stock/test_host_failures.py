@@ -96,6 +96,13 @@ def test_after_a_crash_a_peer_gets_a_timeout_and_learns_why(cluster):
     assert "IBV_WC_RETRY_EXC_ERR" in client.output
 
 
+def test_a_crashed_host_answers_no_management_packet(cluster):
+    query = ["smpquery", "-t", 50, "-D", "nodedesc", "0,1,2"]
+    assert "softhca host2/mlx4_0" in cluster.run(*query)
+    cluster.command("host", "host2", "crash")
+    assert "failed" in cluster.run(*query, status=255)
+
+
 def test_no_disconnect_gets_out_of_a_crashed_host_even_after_its_boot(cluster):
     server = cluster.start_on("host2", "rping", "-s", "-a", "0.0.0.0")
     server.wait_for(lambda: cluster.status()["rdma_cm"]["listeners"], "it listened")

@@ -148,6 +148,32 @@ def test_verbs_cross_hosts(cluster, program, device, options):
 
 
 @each_machine
+@pytest.mark.parametrize("model", ["mlx5,ports=ib", "mlx5,ports=eth", "qedr", "mthca", "rxe"])
+def test_each_model_connects_hosts(make_cluster, model):
+    cluster = make_cluster(2, model)
+    assert devices_on(cluster, "host1") == devices_on(cluster, "host2") != []
+    server = cluster.start_on("host2", "rping", "-s", "-a", "host2", "-C", 3, "-V")
+    server.wait_for(lambda: cluster.status()["rdma_cm"]["listeners"], "it listened")
+    assert "softhca" not in cluster.run("rping", "-c", "-a", "host2", "-C", 3, "-V")
+    server.finish()
+
+
+@each_machine
+def test_libfabric_finds_the_hosts_address(cluster):
+    port = free_port()
+    command = ["fi_pingpong", "-p", "verbs", "-e", "msg", "-I", 3, "-S", 1024, "-c"]
+    server = cluster.start_on("host2", *command, "-B", port)
+    server.wait_for_listener(port)
+    assert "softhca" not in cluster.run(*command, "-P", port, "host2") + server.finish()
+    assert min(map(cluster.received, HOSTS[:2])) > 3 * 1024
+
+
+def test_a_program_on_a_host_can_make_a_cluster_of_its_own(cluster):
+    assert cluster.run_on("host3", "softhca", "run", "--private", "--hosts=2", "--",
+                          "ssh", "host2", "echo $SOFTHCA_HOST_ADDRESS") == "192.0.2.2\n"
+
+
+@each_machine
 def test_a_file_gives_names_addresses_adapters_and_cables(make_cluster):
     cluster = make_cluster(config=FILE)
     status = cluster.status()
@@ -279,4 +305,5 @@ def test_a_program_stays_on_its_host_when_a_launcher_sends_its_environment_along
     script = "echo $SOFTHCA_HOST $(hostname) $(cat /sys/class/infiniband/mlx4_0/node_desc)"
     assert cluster.run("sh", "-c", """ssh host2 env $(env | grep ^SOFTHCA_) "sh -c '$0'"
                        ssh host3 env -u SOFTHCA_HOST -u SOFTHCA_VIEW "sh -c '$0'" """,
-                       script).splitlines() == [f"{host} {host} {host} mlx4_0" for host in HOSTS[1:]]
+                       script).splitlines() == [
+        f"{host} {host} softhca {host}/mlx4_0" for host in HOSTS[1:]]
