@@ -175,6 +175,7 @@ TEST_F(Efa, ARequestThatWaitsHoldsUpNoOtherAndOutlivesItsWqe) {
     b.receive(other.b, id);
     send(other, id);
     ASSERT_EQ(a.ids(), Ids{id});
+    ASSERT_EQ(b.ids(), Ids{id});
   }
   fabric.advance(10s);
   b.receive(stuck.b, 1);

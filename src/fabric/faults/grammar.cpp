@@ -50,7 +50,7 @@ constexpr unsigned set_of(auto... members) { return (0U | ... | (1U << raw(membe
 
 constexpr unsigned request_opcodes = bit_for(OpcodeClass::read_response) - 1U;
 constexpr unsigned packet_opcodes = bit_for(OpcodeClass::recv) - 1U;
-constexpr unsigned program_types = bit_for(TrafficClass::mad) - 1U;
+constexpr unsigned program_types = ~unsigned{bit_for(TrafficClass::mad)};
 
 struct Form {
   /// A value that it could have. Empty if it takes none.
