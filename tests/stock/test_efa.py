@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from clusters import make_cluster, namespaces  # noqa: F401
 from harness import correct_programs, each_rdma_core, free_port
 from test_capture import dissect
 from test_mpi import BYTES_PER_PAIR, mca
@@ -54,12 +55,12 @@ def test_devinfo_and_sysfs_show_an_efa(make_fabric):
 @each_rdma_core
 def test_each_failure_has_its_status_and_explanation_and_spares_the_qp(efa, checks, rdma_core):
     output = efa.run(checks, "statuses")
-    # The status of the ibv_wc, and its vendor_err. libefa 44 has no name for vendor_err 14.
-    unknown_peer = "11 14" if "LD_LIBRARY_PATH" in rdma_core else "21 14"
+    # The status of the ibv_wc, and its vendor_err. libefa 44 makes GENERAL_ERR of two of them.
+    unknown_peer, rkey = ("11 14", "10 7") if "LD_LIBRARY_PATH" in rdma_core else ("21 14", "21 7")
     assert re.findall(r"^([\w ]+): (\d+ \d+)$", output, re.M) == [
         ("no receive", "13 10"), ("lkey", "4 5"), ("too long", "1 6"), ("no QP", "15 9"),
         ("short receive", "9 11"), ("its receiver", "1 6"), ("unknown peer", unknown_peer),
-        ("rkey", "10 7"), ("read", "0 0")]
+        ("rkey", rkey), ("read", "0 0")]
     for words in ["had no receive posted", "rnr_retry is 1", "at most max_msg_sz, 8928",
                   "there is no QP 0x7777", "has 4 bytes, and the message needs 8",
                   "has no address handle for the sender's GID", "an SRD QP stays usable"]:
@@ -152,3 +153,12 @@ def test_open_mpi_runs_over_libfabric(make_fabric, compile_c):
                         env=LIBFABRIC, timeout=120)
     assert output.splitlines() == [f"collectives: correct on {ranks} ranks"]
     assert counters(fabric)["rx_bytes"] >= BYTES_PER_PAIR * ranks * (ranks - 1)
+
+
+def test_open_mpi_runs_between_hosts(make_cluster, compile_c):  # noqa: F811
+    cluster, hosts = make_cluster(2, "efa"), ["host1", "host2"]
+    parameters = mca(pml="cm", mtl="ofi", plm_rsh_assume_same_shell=0)
+    output = cluster.run("mpirun.openmpi", "-H", ",".join(hosts), "--bind-to", "none", *parameters,
+                         compile_c("mpicc.openmpi", "mpi_checks.c"), "collectives", timeout=120)
+    assert output.endswith("collectives: correct on 2 ranks\n")
+    assert min(map(cluster.received, hosts)) >= BYTES_PER_PAIR

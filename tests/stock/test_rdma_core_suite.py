@@ -24,6 +24,8 @@ class Configuration:
     adapter: str
     #: The tests that are not run, each with the reason.
     excluded: dict = field(default_factory=dict)
+    #: As in test_efa*.py.
+    vendor: str = "none"
 
 
 CONFIGURATIONS = [
@@ -33,6 +35,7 @@ CONFIGURATIONS = [
     Configuration("mlx4-ethernet", "mlx4,ports=eth"),
     Configuration("mthca", "mthca"),
     Configuration("rxe", "rxe"),
+    Configuration("efa", "efa", vendor="efa"),
     Configuration("qedr", "qedr", {
         "test_rdmacm.CMTestCase.test_rdmacm_async_udp_traffic": "a FastLinQ has no UD QPs"}),
 ]
@@ -59,7 +62,7 @@ def test_none_fails_and_the_pinned_ones_pass(configuration, suite, installed_sof
     with isolated_fabric(installed_softhca, rdma_core, configuration.adapter) as fabric:
         report = fabric.home / "report.json"
         output = fabric.run("/usr/bin/python3", suite.with_name("runner.py"), suite, report,
-                            *configuration.excluded, timeout=600)
+                            configuration.vendor, *configuration.excluded, timeout=600)
         outcomes = json.loads(report.read_text())
         traffic = fabric.traffic()
 

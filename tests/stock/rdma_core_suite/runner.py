@@ -1,6 +1,8 @@
 """Runs rdma-core's own tests, and writes what became of each as JSON.
 
-Usage: runner.py SUITE_FOLDER REPORT_FILE [EXCLUDED_TEST...]
+Usage: runner.py SUITE_FOLDER REPORT_FILE VENDOR [EXCLUDED_TEST...]
+
+Of the tests for one vendor's adapters, only those for VENDOR are run.
 """
 
 import importlib
@@ -30,13 +32,13 @@ def outcome_of(case):
 
 
 def main():
-    folder, report, *excluded = sys.argv[1:]
+    folder, report, vendor, *excluded = sys.argv[1:]
     sys.argv[1:] = []
     sys.path[:0] = [folder, str(Path(folder).parent)]
     importlib.import_module("args_parser").parser.parse_args()
     outcomes = {}
     for file in sorted(Path(folder).glob("test_*.py")):
-        if VENDOR_MODULE.match(file.name):
+        if (match := VENDOR_MODULE.match(file.name)) and match[1] != vendor:
             continue
         module = importlib.import_module(f"tests.{file.stem}")
         cases = list(cases_of(unittest.defaultTestLoader.loadTestsFromModule(module)))
