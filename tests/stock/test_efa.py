@@ -47,8 +47,9 @@ def test_devinfo_and_sysfs_show_an_efa(make_fabric):
                max_sge="2", max_ah="1024", max_srq="0", atomic_cap="ATOMIC_NONE (0)")
     assert_has(port, link_layer="Unspecified", state="PORT_ACTIVE (4)", max_msg_sz="0x22e0",
                gid_tbl_len="1")
-    shown = fabric.run("sh", "-c", "cd /sys/class/infiniband/efa_0; cat node_type "
-                       "ports/1/link_layer ports/1/hw_counters/rdma_read_bytes; ls device/driver/..")
+    shown = fabric.run("sh", "-c", """cd /sys/class/infiniband/efa_0
+        cat node_type ports/1/link_layer ports/1/hw_counters/rdma_read_bytes
+        ls device/driver/..""")
     assert shown.splitlines() == ["7: unspecified", "Unknown", "0", "efa"]
 
 

@@ -102,7 +102,10 @@ void wrap_extended_cq(ibv_cq_ex& cq) {
   if (watched) cq.next_poll = next_poll;
   if (!strict::is_on) return;
   cq.end_poll = end_poll;
+  const auto read_opcode = cq.read_opcode;
   UndefinedFields::wrap(cq);
+  // A failed completion of an EFA has its opcode, and libfabric relies on that.
+  if (cq.context->device->node_type == IBV_NODE_UNSPECIFIED) cq.read_opcode = read_opcode;
 }
 
 }  // namespace softhca::preload::interposer

@@ -104,10 +104,12 @@ Result<> Requester::place(const Flight& flight, const Answer& answer) {
 }
 
 void Requester::receive_not_ready(Flight& flight) {
-  state_.unkindness.not_ready_index = flight.index;
-  ++state_.unkindness.not_ready_count;
   const std::uint8_t retries = parameters_.rnr_retry_count;
-  if (retries != rc::retry_for_ever && flight.rnr_naks >= retries) {
+  // With a limit, RNR is the program's flow control, which strict mode leaves alone.
+  if (retries == rc::retry_for_ever) {
+    state_.unkindness.not_ready_index = flight.index;
+    ++state_.unkindness.not_ready_count;
+  } else if (flight.rnr_naks >= retries) {
     return fail(flight, reasons::RnrRetriesExceeded{retries});
   }
   if (flight.rnr_naks != UINT8_MAX && ++flight.rnr_naks == rnr_naks_of_a_stall) {
@@ -198,8 +200,9 @@ void Requester::settle() {
   }
   drop_reported();
   if (!exhausted_) postpone();
-  if (state_.timer != Timer::resume)
+  if (state_.timer != Timer::resume) {
     state_.set_timer(flights().empty() ? Timer::none : Timer::retry);
+  }
   if (flights().empty()) transport::Requester::settle();
 }
 
