@@ -30,6 +30,8 @@ struct Recipient {
   AdapterState* adapter;
   std::uint32_t identity;
   PortNumber port;
+  /// The one by which RSS has picked it.
+  std::uint32_t receive_hash = 0;
 };
 
 template <class Visitor>

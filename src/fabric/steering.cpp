@@ -52,13 +52,11 @@ std::uint32_t toeplitz(const adapter::ReceiveHash& hash, ByteView addresses, Byt
   return sum;
 }
 
-/// What is not hashed goes to the first.
-std::uint32_t row_for(const adapter::Spreading& spreading, const wire::IpHeaders& ip) {
-  const adapter::ReceiveHash& hash = spreading.hash;
-  if (!(ip.version == wire::IpHeaders::Version::v4 ? hash.ipv4 : hash.ipv6)) return spreading.first;
+/// 0 for what is not hashed.
+std::uint32_t hash_of(const adapter::ReceiveHash& hash, const wire::IpHeaders& ip) {
+  if (!(ip.version == wire::IpHeaders::Version::v4 ? hash.ipv4 : hash.ipv6)) return 0;
   const bool by_ports = ip.protocol == IPPROTO_TCP ? hash.tcp : hash.udp;
-  return spreading.first +
-         (toeplitz(hash, ip.addresses, by_ports ? ip.ports : ByteView()) & (spreading.count - 1));
+  return toeplitz(hash, ip.addresses, by_ports ? ip.ports : ByteView());
 }
 
 /// A frame that only leaves the port still loops back to the port's normal rules. Says whether a
@@ -86,7 +84,9 @@ bool steer_in_port(AdapterState& adapter, PortNumber port, const Frame& frame, b
       const bool spreads =
           flow.spreading.count != 0 && adapter.qp(qp).connection.state.load() == QpState::rtr;
       const auto& rows = adapter.steering.spreading_rows;
-      visit({&adapter, spreads ? rows[row_for(flow.spreading, frame.ip) % rows.size()] : qp, port});
+      const std::uint32_t hash = spreads ? hash_of(flow.spreading.hash, frame.ip) : 0;
+      const std::uint32_t row = flow.spreading.first + (hash & (flow.spreading.count - 1));
+      visit({&adapter, spreads ? rows[row % rows.size()] : qp, port, hash});
     }
   }
   return best != UINT32_MAX;

@@ -20,9 +20,12 @@ bool is_steered(const fabric::Recipient& recipient) {
 Outcome LocalLink::deliver(const Datagram& datagram, const fabric::Recipient& recipient) {
   return deliver_to(*recipient.adapter, recipient.identity, [&](Receiver& receiver) {
     Answer none;
+    Burst burst = datagram.burst;
+    // A frame has no immediate, and its completion has the hash in that place.
+    if (type() == QpType::raw_packet) burst.immediate = recipient.receive_hash;
     const Outcome outcome =
         receiver.admit({type(), datagram.pkey, true, recipient.port, &adapter_, qp_.port()})
-            ? receiver.receive(datagram.burst, datagram.origin, datagram.grh, none)
+            ? receiver.receive(burst, datagram.origin, datagram.grh, none)
             : Outcome::refused;
     if (outcome < Outcome::busy) {
       count_received(receiver.qp.receiving.traffic, recipient.port, datagram.volume);

@@ -65,8 +65,12 @@ void Codec::write_completion(const RingView& ring, std::uint32_t index, const tr
                                (context.srq ? raw(*context.srq) : raw(origin.qp));
   entry.level_and_lid =
       std::uint32_t{origin.service_level} << (origin.ethernet ? 29 : 28) | raw(origin.lid);
-  entry.checksum_status =
-      origin.inspection.ipv4 || origin.inspection.ipv6 ? status_of(origin.inspection) : 0;
+  entry.checksum_status = 0;
+  if (origin.inspection.ipv4 || origin.inspection.ipv6) [[unlikely]] {
+    entry.checksum_status = status_of(origin.inspection);
+    // A frame's RSS hash.
+    if (origin.ethernet) entry.immediate = cqe.immediate;
+  }
   entry.length = cqe.length;
   entry.index = static_cast<std::uint16_t>(cqe.index);
   entry.vendor_error = syndrome.vendor_error;
