@@ -69,7 +69,8 @@ int QueuePages::mappings_for(AddressRange pages) {
 
 Result<QueuePages::Held> QueuePages::hold_entries(AddressRange bytes, bool fresh) {
   const AddressRange pages = pages_around(bytes);
-  if (bytes.begin != pages.begin || mappings_ + mappings_for(pages) > most_mappings) {
+  if (bytes.begin != pages.begin || (bytes.end != pages.end && foreign_records.load()) ||
+      mappings_ + mappings_for(pages) > most_mappings) {
     return leave_unshared(bytes);
   }
   if (fresh && bytes.end != pages.end) {
