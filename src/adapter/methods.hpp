@@ -78,10 +78,9 @@ class Arguments {
   ByteView attributes_, inputs_;
 };
 
-/// A descriptor from which a program reads events of one size.
+/// A descriptor from which a program reads events, one at a time.
 class EventSink {
  public:
-  /// It is cut or padded to that size.
   virtual void post(const void* source, Bytes event) = 0;
   /// Takes back its unread events.
   virtual void withdraw(const void* source) = 0;
@@ -95,7 +94,8 @@ class MethodCall {
  public:
   MethodCall(Context& caller, const Arguments& given) : context(caller), arguments(given) {}
 
-  /// For the method's `new_descriptor`. `merges`: a source has one unread event at most.
+  /// For the method's `new_descriptor`. A read needs room for `event_size` bytes. If it `merges`,
+  /// events are cut to that size, and a source has one unread event at most.
   virtual Result<> open_event_file(std::uint32_t event_size, bool merges) = 0;
   /// The one that the method's `event_file` names.
   virtual Result<std::weak_ptr<EventSink>> event_file() = 0;

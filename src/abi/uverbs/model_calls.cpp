@@ -16,7 +16,7 @@ class ModelEvents final : public adapter::EventSink {
 
   void post(const void* source, Bytes event) override {
     if (events_.size() == max_model_events || (merges_ && !unread_.insert(source).second)) return;
-    event.resize(event_size_);
+    if (merges_) event.resize(event_size_);
     events_.emplace_back(source, std::move(event));
     readiness_.added();
   }

@@ -173,7 +173,8 @@ void replace_lost_tokens(Session& session, int fd, const OpenFile& file) {
 }
 
 /// After a token has been read, or the pipe has hung up. 0: wait again.
-Result<std::size_t> take_event(int fd, const OpenFile& file, bool hung_up, void* to) {
+Result<std::size_t> take_event(int fd, const OpenFile& file, bool hung_up,
+                               std::span<std::byte> to) {
   Session* session = Session::current();
   Bytes event;
   if (file.kind != FileKind::completion_channel) {
@@ -187,7 +188,8 @@ Result<std::size_t> take_event(int fd, const OpenFile& file, bool hung_up, void*
     return refuse(reasons::DeviceFailed{});
   }
   if (event.empty() && hung_up) return refuse(reasons::DeviceFailed{});
-  std::ranges::copy(event, static_cast<std::byte*>(to));
+  if (event.size() > to.size()) return refuse(reasons::SystemError{ENOSPC});
+  std::ranges::copy(event, to.begin());
   return event.size();
 }
 
@@ -373,7 +375,9 @@ ssize_t read_file(int fd, const OpenFile& file, void* bytes, std::size_t size) {
   for (;;) {
     const ssize_t tokens = wait_for_token(fd, file);
     if (tokens < 0) return -1;
-    const ssize_t taken = as_system_call([&] { return take_event(fd, file, tokens == 0, bytes); });
+    const ssize_t taken = as_system_call([&] {
+      return take_event(fd, file, tokens == 0, {static_cast<std::byte*>(bytes), size});
+    });
     if (taken != 0) return taken;
   }
 }

@@ -43,6 +43,7 @@ class Object : public adapter::Object {
   Result<std::uint32_t> create_cq(adapter::MethodCall& call, Fields command);
   Result<std::uint32_t> create_srq(Fields command);
   Result<std::uint32_t> create_qp(Fields command);
+  Result<std::uint32_t> create_dc_target(Fields command);
   Result<std::uint32_t> create_key(Fields command);
   Result<std::uint32_t> reserve_qp_numbers(Fields command);
 
@@ -66,6 +67,8 @@ Result<> query(adapter::Adapter& adapter, Fields command, const Answer& answer);
 bool modifies_qp(Fields command);
 Result<> modify_qp(adapter::QueuePair& qp, Fields command);
 void query_qp(const adapter::QueuePair& qp, const Answer& answer);
+/// From RESET to RTR.
+Result<> start_dc_target(adapter::QueuePair& qp, Fields context);
 
 Access remote_access_in(Fields context, Field reads, Field writes, Field atomics);
 tl::unexpected<Reason> refuse_opcode(Fields command);

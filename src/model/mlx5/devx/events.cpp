@@ -25,10 +25,13 @@ struct EventEntry {
   Be32 reserved_4;
   /// In the top four bits.
   std::uint8_t port;
-  std::array<std::uint8_t, 15> reserved_5;
+  std::array<std::uint8_t, 2> reserved_5;
+  /// An overrun is the only error.
+  std::uint8_t cq_syndrome;
+  std::array<std::uint8_t, 12> reserved_6;
   /// Of a QP, an SRQ, or a CQ that has a completion.
   Be32 number;
-  Be32 reserved_6;
+  Be32 reserved_7;
 };
 static_assert(sizeof(EventEntry) == 64);
 
@@ -134,6 +137,7 @@ void Events::announce(const adapter::Event& event) {
     entry.number = raw(static_cast<adapter::SharedReceiveQueue*>(event.object)->number());
   } else if (kind == ObjectKind::completion_queue) {
     entry.failed_cq = raw(static_cast<adapter::CompletionQueue*>(event.object)->number());
+    entry.cq_syndrome = 1;
   }
   deliver(event.object, entry.type, bytes_in(entry));
 }

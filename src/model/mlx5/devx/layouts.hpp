@@ -128,12 +128,13 @@ inline constexpr Field state{0x0, 4}, service{0x8, 8}, migration{0x13, 2}, signe
     receive_kind{0x565, 3}, srq{0x568, 24}, record_umem{0x720, 32};
 inline constexpr unsigned path = 0xc0, alternate_path = 0x220;
 
-inline constexpr std::array<std::pair<std::uint8_t, QpType>, 5> services{
+inline constexpr std::array<std::pair<std::uint8_t, QpType>, 6> services{
     {{0, QpType::rc},
      {1, QpType::uc},
      {2, QpType::ud},
      {3, QpType::xrc_initiator},
-     {3, QpType::xrc_target}}};
+     {3, QpType::xrc_target},
+     {5, QpType::dc_initiator}}};
 enum class Receives : std::uint8_t { own = 0, shared = 1, none = 3 };
 }  // namespace qpc
 
@@ -162,8 +163,7 @@ namespace dctc {
 inline constexpr unsigned start = 0x80, end = 0x280;
 inline constexpr Field user_index{0x28, 24}, cq{0x48, 24}, remote_read{0x6c, 1},
     remote_write{0x6d, 1}, remote_atomic{0x6e, 1}, min_rnr_timer{0x93, 5}, srq{0xa8, 24},
-    domain{0xc8, 24}, traffic_class{0xe0, 8}, flow_label{0xec, 20}, key{0x100, 64}, mtu{0x145, 3},
-    port{0x148, 8}, pkey_index{0x150, 16}, gid_index{0x168, 8}, hop_limit{0x178, 8};
+    domain{0xc8, 24}, key{0x100, 64}, mtu{0x145, 3}, port{0x148, 8}, pkey_index{0x150, 16};
 }  // namespace dctc
 
 namespace mkc {

@@ -152,6 +152,7 @@ Result<std::uint32_t> Object::create_by_opcode(adapter::MethodCall& call, Fields
     case Command::create_cq: return create_cq(call, command);
     case Command::create_rmp: return create_srq(command);
     case Command::create_qp: return create_qp(command);
+    case Command::create_dct: return create_dc_target(command);
     case Command::create_mkey: return create_key(command);
     case Command::create_general_object: return reserve_qp_numbers(command);
     // Signatures and steering start with these. Programs give them without asking for the
@@ -210,7 +211,8 @@ Result<std::uint32_t> Object::create_qp(Fields command) {
                              .layout = layout,
                              .block_own_multicast = fields.is(qpc::blocks_own_multicast)};
   const auto receives = fields.get<qpc::Receives>(qpc::receive_kind);
-  if (receives != qpc::Receives::none) {
+  // A DC initiator receives nothing, whatever it names.
+  if (receives != qpc::Receives::none && options.type != QpType::dc_initiator) {
     SOFTHCA_LET(cq, find_numbered<CompletionQueue>(context(), fields.get(qpc::receive_cq)));
     options.receive_cq = cq;
     if (receives != qpc::Receives::own) {
@@ -219,6 +221,24 @@ Result<std::uint32_t> Object::create_qp(Fields command) {
     }
   }
   SOFTHCA_LET(qp, make<adapter::QueuePair>(options));
+  return raw(qp->core().number());
+}
+
+Result<std::uint32_t> Object::create_dc_target(Fields command) {
+  SOFTHCA_TRY(command.reaches(dctc::end));
+  const Fields fields = command.from(dctc::start);
+  SOFTHCA_LET(domain, find_numbered<ProtectionDomain>(context(), fields.get(dctc::domain)));
+  SOFTHCA_LET(cq, find_numbered<CompletionQueue>(context(), fields.get(dctc::cq)));
+  SOFTHCA_LET(srq, find_numbered<SharedReceiveQueue>(context(), fields.get(dctc::srq)));
+  SOFTHCA_LET(qp, make<adapter::QueuePair>(adapter::QpOptions{
+                      .type = QpType::dc_target,
+                      .domain = domain,
+                      .send_cq = cq,
+                      .receive_cq = cq,
+                      .srq = srq,
+                      .layout = {.completion_handle = fields.get(dctc::user_index),
+                                 .access_key = fields.long_word(dctc::key)}}));
+  SOFTHCA_TRY(start_dc_target(*qp, fields));
   return raw(qp->core().number());
 }
 

@@ -191,6 +191,20 @@ Result<> modify_qp(adapter::QueuePair& qp, Fields command) {
       wanted);
 }
 
+Result<> start_dc_target(adapter::QueuePair& qp, Fields context) {
+  QpChange all{.state = QpState::init,
+               .access = remote_access_in(context, dctc::remote_read, dctc::remote_write,
+                                          dctc::remote_atomic),
+               .pkey_index = context.get<std::uint16_t>(dctc::pkey_index),
+               .port = std::max(context.get<PortNumber>(dctc::port), PortNumber{1}),
+               .address = Address{},
+               .mtu = context.get<Mtu>(dctc::mtu),
+               .min_rnr_timer = context.get<std::uint8_t>(dctc::min_rnr_timer)};
+  SOFTHCA_TRY(change_state(qp, all, 0));
+  all.state = QpState::rtr;
+  return change_state(qp, all, 0);
+}
+
 void query_qp(const adapter::QueuePair& qp, const Answer& answer) {
   const adapter::QpRecord& record = qp.core().record();
   const transport::Parameters& parameters = record.connection.parameters;

@@ -52,6 +52,7 @@ void describe_features(adapter::Adapter& adapter, const Answer& page) {
            0x1a8U,  // device_memory
            0x1ffU,  // cqe_version
            0x200U,  // compact_address_vector
+           0x21aU,  // dct
            0x21eU,  // atomic
            0x220U,  // cq_oi
            0x222U,  // cq_moderation
