@@ -146,8 +146,9 @@ constexpr std::array<std::uint8_t, 40> example_key{
     0x6d, 0x5a, 0x56, 0xda, 0x25, 0x5b, 0x0e, 0xc2, 0x41, 0x67, 0x25, 0x3d, 0x43, 0xa3,
     0x8f, 0xb0, 0xd0, 0xca, 0x2b, 0xcb, 0xae, 0x7b, 0x30, 0xb4, 0x77, 0xcb, 0x2d, 0xa3,
     0x80, 0x30, 0xf2, 0x0c, 0x6a, 0x42, 0xb7, 0x3b, 0xbe, 0xac, 0x01, 0xfa};
-constexpr std::uint64_t by_addresses =
-    IBV_RX_HASH_SRC_IPV4 | IBV_RX_HASH_DST_IPV4 | IBV_RX_HASH_SRC_IPV6 | IBV_RX_HASH_DST_IPV6;
+constexpr std::uint64_t by_ipv4 = IBV_RX_HASH_SRC_IPV4 | IBV_RX_HASH_DST_IPV4;
+constexpr std::uint64_t by_ipv6 = IBV_RX_HASH_SRC_IPV6 | IBV_RX_HASH_DST_IPV6;
+constexpr std::uint64_t by_addresses = by_ipv4 | by_ipv6;
 constexpr std::uint64_t by_tcp_ports = IBV_RX_HASH_SRC_PORT_TCP | IBV_RX_HASH_DST_PORT_TCP;
 
 int move(ibv_wq* wq, ibv_wq_state state) {
@@ -155,15 +156,17 @@ int move(ibv_wq* wq, ibv_wq_state state) {
   return ibv_modify_wq(wq, &to);
 }
 
-/// The largest table, with a receive posted to each work queue.
+/// mlx4's largest table, with a receive posted to each work queue.
 struct Spreader : Sender {
   static constexpr std::uint8_t log_size = 7;
   static constexpr std::uint32_t size = 1U << log_size;
 
   explicit Spreader(const Port& port) : Sender(port, Link::roce) {
     std::uint8_t log_range = log_size;
-    must(mlx4dv_set_context_attr(device.context(), MLX4DV_SET_CTX_ATTR_LOG_WQS_RANGE_SZ,
-                                 &log_range));
+    if (is_model(device, "mlx4")) {
+      must(mlx4dv_set_context_attr(device.context(), MLX4DV_SET_CTX_ATTR_LOG_WQS_RANGE_SZ,
+                                   &log_range));
+    }
     for (std::uint32_t i = 0; i < size; ++i) {
       ibv_wq_init_attr shape{.wq_type = IBV_WQT_RQ,
                              .max_wr = 3,
@@ -194,6 +197,12 @@ struct Spreader : Sender {
     return ibv_create_qp_ex(device.context(), &shape);
   }
 
+  /// On mlx5 the QP has no states.
+  Owned<ibv_flow> start(ibv_qp* spreading) const {
+    if (is_model(device, "mlx4")) take_to_rtr(spreading, device.port.number);
+    return sniff(spreading, device.port.number);
+  }
+
   void post(std::uint64_t queue) const {
     ibv_sge segment = buffer.segment(page, page);
     ibv_recv_wr request{.wr_id = queue, .sg_list = &segment, .num_sge = 1};
@@ -217,7 +226,17 @@ struct Spreader : Sender {
   Owned<ibv_rwq_ind_table> table;
 };
 
-SCENARIO_SUITE(Rss, OffloadTest, .links = {Link::roce});
+class RssTest : public ScenarioTest {
+ protected:
+  void SetUp() override {
+    ScenarioTest::SetUp();
+    if (!IsSkipped() && !is_model(Device(port), "mlx4") && !is_model(Device(port), "mlx5")) {
+      GTEST_SKIP() << "another model";
+    }
+  }
+};
+
+SCENARIO_SUITE(Rss, RssTest, .links = {Link::roce});
 
 TEST_P(Rss, PicksTheWorkQueueByThePublishedHashes) {
   struct Example {
@@ -230,22 +249,24 @@ TEST_P(Rss, PicksTheWorkQueueByThePublishedHashes) {
       Example{{"199.92.111.2", "65.69.140.83", 14230, 4739}, 0xd718262a, 0xc626b0ea},
       Example{{"3ffe:2501:200:1fff::7", "3ffe:2501:200:3::1", 2794, 1766}, 0x2cc18cd5, 0x40207d3d}};
   const Spreader side(port);
-  const auto qp = own(side.try_qp(by_addresses | by_tcp_ports));
-  take_to_rtr(qp.get(), port.number);
-  const auto rule = sniff(qp.get(), port.number);
   for (auto [packet, of_addresses, with_ports] : examples) {
+    // A QP of mlx5 hashes only one version of IP.
+    const std::uint64_t left_out = is_model(side.device, "mlx4") ? 0
+                                   : packet.ipv6()               ? by_ipv4
+                                                                 : by_ipv6;
+    const auto qp = own(side.try_qp((by_addresses & ~left_out) | by_tcp_ports));
+    const auto rule = side.start(qp.get());
     EXPECT_EQ(side.queue_for(packet.bytes(Link::roce)), of_addresses % Spreader::size);
     packet.protocol = IPPROTO_TCP;
     EXPECT_EQ(side.queue_for(packet.bytes(Link::roce)), with_ports % Spreader::size);
+    EXPECT_EQ(side.queue_for(Octets(64, 2)), 0U);
   }
-  EXPECT_EQ(side.queue_for(Octets(64, 2)), 0U);
 }
 
 TEST_P(Rss, AWorkQueueFlushesInErrorAndStartsAgainThroughReset) {
   const Spreader side(port);
-  const auto qp = own(side.try_qp(by_addresses));
-  take_to_rtr(qp.get(), port.number);
-  const auto rule = sniff(qp.get(), port.number);
+  const auto qp = own(side.try_qp(by_ipv4));
+  const auto rule = side.start(qp.get());
   const Octets for_the_first(64, 2);
   must(move(side.queues[0], IBV_WQS_ERR));
   expect_completion(side.cq.get(), 0, IBV_WC_WR_FLUSH_ERR);
@@ -261,6 +282,7 @@ TEST_P(Rss, AWorkQueueFlushesInErrorAndStartsAgainThroughReset) {
 }
 
 TEST_P(Rss, RefusesWhatTheDriverDoes) {
+  if (!is_model(Device(port), "mlx4")) GTEST_SKIP() << "another model";
   Spreader side(port);
   ibv_device_attr_ex limits{};
   must(ibv_query_device_ex(side.device.context(), nullptr, &limits));
