@@ -94,7 +94,9 @@ Lines mask_cause(const WrongAttributes& wrong, bool names_state) {
 Lines transition_cause(const BadTransition& bad, bool names_state) {
   Lines lines{describe(bad)};
   if (!names_state) lines.emplace_back("the mask lacks IBV_QP_STATE");
-  if (bad.from < QpState::rts) {
+  if (bad.type == QpType::dc_target && bad.from == QpState::rtr) {
+    lines.emplace_back("a DC target is ready in RTR");
+  } else if (bad.from < QpState::rts) {
     const auto next = static_cast<QpState>(raw(bad.from) + 1);
     lines.push_back(say("the order is RESET, INIT, RTR, RTS; the step to {} takes {}",
                         {next, mask_for(bad.type, bad.from, next)}));
@@ -142,7 +144,8 @@ class VerbInquiry {
 
   void operator()(const uverbs::CreateQp& request) {
     const QpCapacity& asked = request.shape.capacity;
-    arguments = std::string(explain::name_of(request.shape.type));
+    const bool is_drivers = request.shape.type == adapter::drivers_own_qp_type;
+    arguments = std::string(is_drivers ? "IBV_QPT_DRIVER" : explain::name_of(request.shape.type));
     const auto above = reason_.as<AboveLimit>();
     if (above && above->what == Quantity::send_stride) {
       cause = {
@@ -150,6 +153,8 @@ class VerbInquiry {
               "the limit is {}",
               {asked.inline_bytes, asked.send_segments, above->asked, above->limit}),
           "an entry also holds the request's headers: ask for less"};
+    } else if (is_drivers && !request.shape.shared_receives && reason_.is<NoSuchObject>()) {
+      cause = {"a DC target takes its receives from an SRQ, and none is given"};
     } else if (above && above->what == Quantity::inline_bytes) {
       cause = {say("max_inline_data is {}, and the limit is {}", {above->asked, above->limit})};
     } else if (const auto lacking = reason_.as<Unsupported>();
@@ -217,7 +222,7 @@ class VerbInquiry {
     if (lacking && lacking->what == Quantity::opcode) {
       cause = {say("the firmware of {} does not have that command, or not for this call",
                    {adapter_.name()}),
-               "softhca's commands are listed in docs/devx.md"};
+               "softhca's commands are listed in docs/reference/devx.md"};
     }
   }
 

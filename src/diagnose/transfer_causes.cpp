@@ -123,6 +123,7 @@ Lines one_sided_peer_of(const Scene& scene, const Qp& qp) {
 /// What keeps the peer's answers from coming back, if anything.
 Lines way_back_cause(const Scene& scene, const Qp& qp, const Qp& peer) {
   const adapter::QpRecord& theirs = peer.record();
+  if (is_dc(qp.type())) return {};
   if (theirs.destination != qp.number()) {
     Lines lines{say("{} has dest_qp_num {}, so its answers miss {}",
                     {scene.who(peer), hex(raw(theirs.destination)), qp.number()})};
@@ -175,7 +176,7 @@ Lines opcode_cause(const Qp& qp, Opcode opcode) {
 }  // namespace
 
 bool psns_differ(const Qp& sender, const Qp& receiver) {
-  return !receiver.record().has_heard_peer() &&
+  return !is_dc(sender.type()) && !receiver.record().has_heard_peer() &&
          receiver.record().receiving.rc.expected_psn !=
              sender.record().sending.state.unacknowledged_psn;
 }
@@ -410,6 +411,10 @@ Lines failure_cause(const Scene& scene, const Qp& qp, const Reason& reason,
   }
   const auto refused = reason.as<RefusedByPeer>();
   if (!refused) return {describe(reason)};
+  // A DC target does not fail, and so has reported nothing.
+  if (const auto peer = is_dc(qp.type()) ? scene.peer_of(qp) : std::nullopt) {
+    return refusal_cause(scene, *peer, qp, qp.record().sending.last_drop, request);
+  }
   if (const Lines& known = scene.notes(qp.name()).refusal; !known.empty()) return known;
   const std::string target = say(
       "rkey {} and {} at {}",

@@ -43,6 +43,8 @@ void Engine::resume(AdapterState& adapter, QpRecord& qp, Instant hold_until) {
 }
 
 std::optional<Peer> peer_of(const Engine& engine, AdapterState& adapter, const QpRecord& qp) {
+  // A DC initiator's is that of an earlier request.
+  if (is_dc(qp.connection.parameters.type)) return std::nullopt;
   if (!is_connected(qp.connection.parameters.type) || qp.connection.state.load() < QpState::rtr) {
     return std::nullopt;
   }

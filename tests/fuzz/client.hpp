@@ -15,7 +15,7 @@
 
 namespace softhca {
 
-inline constexpr std::array fuzzed_models{"mlx4", "qedr", "mthca", "rxe"};
+inline constexpr std::array fuzzed_models{"mlx4", "qedr", "mthca", "rxe", "mlx5"};
 
 class Client {
  public:
@@ -76,7 +76,7 @@ class Client {
   struct Directory {
     Directory() { require(::mkdtemp(path.data()) != nullptr, "there is a temporary directory"); }
     ~Directory() { std::filesystem::remove_all(path); }
-    std::string path = std::filesystem::temp_directory_path() / "softhca-fuzz-XX";
+    std::string path = std::filesystem::temp_directory_path() / "softhca-fuzz-XXXXXX";
   };
 
   static daemon::Service& service() {

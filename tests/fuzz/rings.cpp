@@ -115,10 +115,11 @@ void misbehave(Script& script, const Fabric& fabric, const Consumer& consumer) {
 }  // namespace
 
 void fuzz(ByteView input) {
-  constexpr std::array models{"mlx4", "qedr", "mthca", "rxe"};
+  constexpr std::array models{"mlx4", "qedr", "mthca", "rxe", "mlx5"};
   constexpr std::array types{QpType::rc, QpType::uc, QpType::ud};
   Script script(input);
-  const auto fabric = Fabric::create({.adapters = {{.model = models[script.below(4)]}}}).value();
+  const auto fabric =
+      Fabric::create({.adapters = {{.model = models[script.below(models.size())]}}}).value();
   const Adapter adapter = fabric.adapters().front();
   const Consumer bystander(adapter, QpType::rc, false);
   const QpType type = types[script.below(types.size())];

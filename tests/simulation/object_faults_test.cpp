@@ -71,7 +71,7 @@ TEST(ForcedStatus, EachOneReachesTheConsumerOnEachModel) {
                                                {"REM_OP_ERR", Status::remote_operation_error},
                                                {"RETRY_EXC_ERR", Status::retries_exceeded},
                                                {"RNR_RETRY_EXC_ERR", Status::rnr_retries_exceeded}};
-  for (const char* model : {"mlx4", "mthca", "qedr", "rxe"}) {
+  for (const char* model : {"mlx4", "mlx5", "mthca", "qedr", "rxe"}) {
     const Testbed bed({.adapters = std::vector(2, AdapterSpec{model})});
     for (const auto& [name, status] : statuses) {
       // Its completion entries have no code for it.

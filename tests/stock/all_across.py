@@ -70,7 +70,7 @@ def test_udaddy(hosts, row):
     across.udaddy(hosts.listen(), row)
 
 
-@pytest.mark.parametrize("adapter", ["qedr", "rxe"])
+@pytest.mark.parametrize("adapter", ["mlx5,ports=eth", "qedr", "rxe"])
 def test_another_model_talks_to_mlx4(hosts, adapter):
     hosts.lose(2)
     hosts.server.start_fabric("--listen", adapters=[adapter])

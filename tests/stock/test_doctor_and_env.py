@@ -28,7 +28,7 @@ def test_doctor_tests_each_model(fabric):
     report = fabric.command("doctor")
     found = verdicts(report)
     assert [found[name] for name in ("libibverbs", "memory path", "mlx4", "mlx4, copy", "qedr",
-                                     "rxe")] == ["ok"] * 6
+                                     "rxe", "mlx5")] == ["ok"] * 7
     assert report.endswith("softhca works on this machine.\n")
 
 

@@ -20,7 +20,7 @@ def test_perftest_draws_no_finding(fabric, command):
     run_perftest(fabric, *command.split(), "-n", 200)
 
 
-@pytest.mark.parametrize("model", ["mlx4", "qedr", "mthca", "rxe"])
+@pytest.mark.parametrize("model", ["mlx4", "qedr", "mthca", "rxe", "mlx5"])
 def test_pingpong_and_rping_draw_no_finding(make_fabric, model):
     fabric = make_fabric(model, options=["--strict"])
     for output in fabric.both_ends("ibv_rc_pingpong", "-g", 0, "-c", "-e", "-n", 50, "-r", 10):

@@ -160,7 +160,10 @@ void Sanitizer::add_srq(const Call& call, const uverbs::CreateSrq& request) {
   const std::uint32_t number = response_to<ib_uverbs_create_srq_resp>(call).srqn;
   remember(call, ObjectKind::shared_receive_queue, handle).number = number;
   ShadowReceives& srq = srqs_[handle];
-  srq.asked_depth = request.requests;
+  // The provider may have asked for more than it lets the program have.
+  const auto layout = engine_.model_of(call.adapter)
+                          .srq_layout(request.requests, request.segments, call.command.data);
+  srq.asked_depth = request.requests - (layout ? layout->spare : 0);
   srq.kept_deep = &call.adapter.srq(Srqn{number}).kept_deep;
   srq.adapter = call.adapter.index;
   if (request.xrc) feed(request.xrc->cq, 0, &srq);

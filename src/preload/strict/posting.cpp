@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include "preload/strict/sanitizer.hpp"
+#include "queues/send_queue.hpp"
 
 namespace softhca::preload::strict {
 namespace {
@@ -102,6 +103,35 @@ bool Sanitizer::peer_is_short_of_receives(const ShadowQp& qp) {
   return false;
 }
 
+std::uint32_t Sanitizer::end_of_posted(ShadowQp& qp, std::uint32_t index) {
+  transport::SendWqe wqe;
+  while (queues::peek_wqe(engine_, qp.adapter, qp.record, index, wqe)) index += wqe.span;
+  return index;
+}
+
+/// The requests from `first` on have been admitted as if each took one position.
+void Sanitizer::correct_positions(ShadowQp& qp, std::uint32_t first) {
+  auto request = qp.sends.end();
+  while (request != qp.sends.begin() && !precedes(std::prev(request)->index, first)) --request;
+  std::vector<std::uint32_t> positions;
+  qp.next_index = first;
+  for (transport::SendWqe wqe; request != qp.sends.end(); ++request) {
+    request->index = positions.emplace_back(qp.next_index);
+    if (queues::peek_wqe(engine_, qp.adapter, qp.record, qp.next_index, wqe)) {
+      qp.next_index += wqe.span;
+    }
+  }
+  if (positions.size() < 2 || positions.back() == first + positions.size() - 1) return;
+  const auto correct = [&](std::uint32_t& index) {
+    if (index - first < positions.size()) index = positions[index - first];
+  };
+  correct(qp.last_fence);
+  pacer_.instruct(qp, [&](transport::RequesterState& state) {
+    if (state.unkindness.condemned) correct(state.failed);
+    correct(state.unkindness.delayed_read);
+  });
+}
+
 void Sanitizer::post_sends(Handle handle, Requests batch, Serialised serialised, const Post& post) {
   std::unique_lock lock(mutex_);
   ShadowQp* qp = find(qps_, handle);
@@ -117,6 +147,9 @@ void Sanitizer::post_sends(Handle handle, Requests batch, Serialised serialised,
   pacer_.hold(*qp);
   const std::uint32_t unbegun = load_shared(qp->record.sending.state.unbegun);
   if (precedes(qp->next_index, unbegun)) qp->next_index = unbegun;
+  // On some adapters a request takes several positions, and only the ring says how many.
+  const bool spans = engine_.model_of(qp->adapter).limits().send_block != 0;
+  if (spans) qp->next_index = end_of_posted(*qp, qp->next_index);
   const std::uint32_t first = qp->next_index;
   const std::size_t count = batch.size();
   const auto peer = engine::peer_of(engine_, qp->adapter, qp->record);
@@ -143,6 +176,7 @@ void Sanitizer::post_sends(Handle handle, Requests batch, Serialised serialised,
     };
     while (!pacer_.instruct(*qp, cancel_failure)) ::sched_yield();
   }
+  if (spans) correct_positions(*qp, first);
   for (auto at = qp->sends.rbegin(); at != qp->sends.rend() && !precedes(at->index, first); ++at) {
     check_datagram_address(*qp, *at);
   }
@@ -168,8 +202,8 @@ void Sanitizer::let_signal_overtake(ShadowQp& qp, const std::optional<engine::Pe
   if (last.opcode != Opcode::write || last.remote.size() > longest_signal) return;
   const auto target = locate(engine_.site().fabric.state(), peer->adapter, last.rkey,
                              last.remote.begin, last.remote.size());
-  if (!target || !allows(target->region->access, Access::relaxed_ordering) || qp.chance.below(2) == 0 ||
-      !engine::write_ahead(engine_, qp.adapter, qp.record, *peer)) {
+  if (!target || !allows(target->region->access, Access::relaxed_ordering) ||
+      qp.chance.below(2) == 0 || !engine::write_ahead(engine_, qp.adapter, qp.record, *peer)) {
     return;
   }
   reporter_.note(Check::relaxed_order);

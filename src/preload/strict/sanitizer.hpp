@@ -130,6 +130,8 @@ class Sanitizer final : public heapwatch::Listener {
 
   // posting.cpp
   void locate_buffers(Request& request);
+  std::uint32_t end_of_posted(ShadowQp& qp, std::uint32_t index);
+  void correct_positions(ShadowQp& qp, std::uint32_t first);
   void admit_send(ShadowQp& qp, const std::optional<engine::Peer>& peer, Request& request);
   void poison(Request& request);
   void withdraw(Requests& requests, std::size_t count);

@@ -112,6 +112,7 @@ const std::vector<Model>& all_models() {
   constexpr QpType xrc = xrc_initiator;
   static const std::vector of_mlx4{bind_window, local_invalidate, send_with_invalidate, large_send,
                                    no_op};
+  static const std::vector of_mlx5{bind_window, local_invalidate, send_with_invalidate, no_op};
   static const std::vector of_rxe{bind_window, local_invalidate, send_with_invalidate, atomic_write,
                                   flush};
   static const std::vector<Model> models{
@@ -121,6 +122,8 @@ const std::vector<Model>& all_models() {
       {"qedr", ethernet, {rc, rc, rc, rc, rc, rc, rc, gsi}, 4, {}},
       {"mthca", infiniband, {rc, rc, rc, rc, rc, uc, uc, ud, ud, gsi, smi}, 16, {}},
       {"rxe", ethernet, {rc, rc, rc, rc, rc, uc, uc, ud, ud, gsi}, 16, of_rxe},
+      {"mlx5", infiniband, {rc, rc, rc, rc, xrc, xrc, uc, uc, ud, ud, gsi, smi}, 16, of_mlx5},
+      {"mlx5", ethernet, {rc, rc, rc, rc, xrc, xrc, uc, uc, ud, ud, gsi, raw_packet}, 16, of_mlx5},
   };
   return models;
 }
