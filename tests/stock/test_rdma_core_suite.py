@@ -33,6 +33,8 @@ CONFIGURATIONS = [
         "test_rdmacm.CMTestCase.test_rdmacm_async_udp_traffic":
             "it answers through port 1, wherever the IP address is, and here that is port 2"}),
     Configuration("mlx4-ethernet", "mlx4,ports=eth"),
+    Configuration("mlx5", "mlx5", vendor="mlx5"),
+    Configuration("mlx5-ethernet", "mlx5,ports=eth", vendor="mlx5"),
     Configuration("mthca", "mthca"),
     Configuration("rxe", "rxe"),
     Configuration("efa", "efa", vendor="efa"),
