@@ -23,7 +23,7 @@ UNHAPPY = {
     "test_own_crash": ("failure", "the test's process exited with -9"),
 }
 HAPPY = {"test_fresh_fabric[0]", "test_fresh_fabric[1]", "test_marker", "test_expected_finding",
-         "test_own_process[rxe0]"}
+         "test_hosts", "test_own_process[rxe0]"}
 
 
 def install(directory):
@@ -61,4 +61,7 @@ def test_a_project_that_uses_the_plugin(tmp_path, user, compile_c):
     assert "--softhca-seed=" in output
     [report] = project.glob("kept/test_marker-*.report.json")
     assert json.loads(report.read_text())["seed"] == 5
+    [report] = project.glob("kept/test_hosts-*.report.json")
+    assert {each["host"] for each in json.loads(report.read_text())["processes"]} == {
+        "host1", "host2"}
     assert len(list(project.glob("kept/test_fresh_fabric-*.trace.json"))) == 2

@@ -68,7 +68,10 @@ bool TapLink::send(Burst& burst) {
 bool TapLink::send_paced(Burst& burst) {
   const fabric::Occasion data = data_occasion(
       burst, refresh(qp_.sending.route, environment_, adapter_, qp_, qp_.sending.last_drop));
-  if (!pacer_.await_turn(data, qp_.sending.state.next_packet != 0)) return postpone(), false;
+  const transport::RequesterState& state = qp_.sending.state;
+  // A sender that its window has stopped has had work all along.
+  const bool held_back = state.next_psn - state.unacknowledged_psn >= std::int32_t{window / 2};
+  if (!pacer_.await_turn(data, state.next_packet != 0 || held_back)) return postpone(), false;
   // A message on its own must take its time. In a stream the next one waits for it.
   const bool alone = pacer_.is_alone();
   if (alone && burst.last && burst.packets > 1) burst = burst.slice(0, burst.packets - 1);

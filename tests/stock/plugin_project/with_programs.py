@@ -26,6 +26,15 @@ def test_marker(softhca):
     assert softhca.seed == 5
 
 
+@pytest.mark.softhca(hosts=2)
+def test_hosts(softhca):
+    address = softhca.status()["hosts"][1]["address"]
+    server = softhca.start("rping", "-s", "-C", 1, host="host2")
+    softhca.wait_for_listener(server, 7174)
+    softhca.run("rping", "-c", "-C", 1, "-a", address, host="host1")
+    assert softhca.counters("host2/mlx4_0")["port_rcv_packets"] > 5
+
+
 @pytest.mark.softhca(strict=True)
 def test_finding(softhca):
     softhca.run("sh", "-c", "$0 reuses_buffer wrong", MEMORY, status=None)
