@@ -1,5 +1,5 @@
-// The ioctl methods that no driver owns. Those that `write` serves as well are here only if an
-// imported context needs them; libibverbs falls back for the rest.
+// The ioctl methods that no driver owns. Those that `write` serves as well are here only where
+// libibverbs' fallback would not do, as in an imported context.
 #include <rdma/ib_user_ioctl_cmds.h>
 #include <rdma/ib_user_ioctl_verbs.h>
 
@@ -168,6 +168,9 @@ Result<Request> parse_create_wq(const Arguments& in) {
                              .create_flags = in.word(UVERBS_ATTR_CREATE_WQ_FLAGS)});
 }
 
+/// libmthca gives it after a creation has failed, and EPROTONOSUPPORT would replace that errno.
+constexpr std::array deregister_region{handle_in(UVERBS_ATTR_DESTROY_MR_HANDLE)};
+
 constexpr std::array free_device_memory{handle_in(UVERBS_ATTR_FREE_DM_HANDLE)};
 
 constexpr std::array register_device_memory{
@@ -260,6 +263,10 @@ constexpr std::array all{
         [](const Arguments& in) -> Result<Request> {
           return RegisterDmabuf{in.descriptor(UVERBS_ATTR_REG_DMABUF_MR_FD)};
         }},
+    CoreMethod{{UVERBS_OBJECT_MR, UVERBS_METHOD_MR_DESTROY, "ibv_dereg_mr", deregister_region},
+               [](const Arguments& in) -> Result<Request> {
+                 return Destroy{ObjectKind::region, in.handle(UVERBS_ATTR_DESTROY_MR_HANDLE)};
+               }},
     CoreMethod{{UVERBS_OBJECT_MR, UVERBS_METHOD_ADVISE_MR, "ibv_advise_mr", advise_regions},
                parse_advise_regions},
     CoreMethod{{UVERBS_OBJECT_MR, UVERBS_METHOD_QUERY_MR, "ibv_import_mr", query_region},
