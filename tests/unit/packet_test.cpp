@@ -158,7 +158,8 @@ TEST(Packet, EveryOpcodeSurvivesEveryEnvelopeAndTheTransport) {
   std::map<Service, int> opcodes;
   for (unsigned opcode = 0; opcode < 256; ++opcode) {
     const Packet bare{.service = Service(opcode & 0xe0), .operation = Operation(opcode & 0x1f)};
-    if (!exists(bare.service, bare.operation)) continue;
+    // RD's opcodes stand for SRD in captures, and are never decoded.
+    if (!exists(bare.service, bare.operation) || bare.service == Service::rd) continue;
     SCOPED_TRACE(opcode);
     ++opcodes[bare.service];
     Bytes bytes(packet_size(bare));
