@@ -6,7 +6,7 @@ test_mlx5.py has UCX without DEVX.
 import pytest
 from harness import correct_programs
 from test_mlx5 import assert_carried, perftest
-from test_mpi import BYTES_PER_PAIR
+from test_mpi import BYTES_PER_PAIR, mca
 from test_ucx import UCP_BATCH, UCT_BATCH, run_batch
 
 WITH, WITHOUT = "mlx5", "mlx5,devx=off"
@@ -40,7 +40,7 @@ def test_ucx_makes_its_qps_by_devx_if_it_can(make_fabric, adapter, struck):
 @correct_programs
 @each_way
 @pytest.mark.parametrize("library, launcher", [
-    ("openmpi", ["mpirun.openmpi", "--oversubscribe", "--mca", "pml", "ucx", "--mca", "osc", "ucx"]),
+    ("openmpi", ["mpirun.openmpi", "--oversubscribe", *mca(pml="ucx", osc="ucx")]),
     ("mpich", ["mpiexec.mpich", "-hosts", "127.0.0.1", "-iface", "lo"])], ids=["openmpi", "mpich"])
 def test_mpi_runs_over_the_adapter(make_fabric, compile_c, adapter, library, launcher):
     """Debian's Open MPI has UCX switched off, and ranks would meet in shared memory."""
