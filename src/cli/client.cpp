@@ -31,10 +31,11 @@ Outcome<FabricDirectory> choose_fabric(const FabricName& name) {
 std::string mention(const FabricDirectory& fabric) { return "fabric " + in_quotes(fabric.name()); }
 
 Outcome<std::optional<control::Message>> ask(const FabricDirectory& fabric, const UniqueFd& daemon,
-                                             const control::Message& request) {
+                                             const control::Message& request,
+                                             std::chrono::seconds limit) {
   const Result<> sent = control::send(daemon.get(), request);
   pollfd answer{.fd = daemon.get(), .events = POLLIN};
-  if (sent && ::poll(&answer, 1, std::chrono::milliseconds(patience).count()) == 0) {
+  if (sent && ::poll(&answer, 1, static_cast<int>(std::chrono::milliseconds(limit).count())) == 0) {
     return complain("the daemon of " + mention(fabric) + " does not answer; is it stopped?");
   }
   auto reply = sent ? control::receive(daemon.get()) : refuse(sent.error());

@@ -23,7 +23,8 @@ Outcome<UniqueFd> connect_if_running(const control::FabricDirectory& fabric);
 /// The reply, which may hold an error; nothing if the daemon has ended instead.
 Outcome<std::optional<control::Message>> ask(const control::FabricDirectory& fabric,
                                              const UniqueFd& daemon,
-                                             const control::Message& request);
+                                             const control::Message& request,
+                                             std::chrono::seconds limit = patience);
 
 struct Answer {
   UniqueFd connection;

@@ -10,6 +10,7 @@
 
 #include <filesystem>
 
+#include "abi/control/launching.hpp"
 #include "abi/control/lifetime.hpp"
 #include "abi/control/tree_layout.hpp"
 #include "base/text.hpp"

@@ -10,6 +10,7 @@
 #include "cli/allowed_users.hpp"
 #include "cli/client.hpp"
 #include "config/files.hpp"
+#include "config/hosts.hpp"
 #include "daemon/daemon.hpp"
 
 namespace softhca::cli {
@@ -110,9 +111,12 @@ control::Message join_request(const Wish& wish, const Contact& contact) {
 }  // namespace
 
 Outcome<int> join(const Wish& wish, const std::string& executable) {
+  // The daemon answers once it has booted them all, which takes long on a busy machine.
+  const auto limit =
+      patience + std::chrono::seconds(config::hosts_of(wish.wanted.description).size() / 2);
   for (int attempt = 0; attempt < max_attempts; ++attempt) {
     SOFTHCA_LET(contact, connect_or_start(wish, executable));
-    SOFTHCA_LET(reply, ask(wish.fabric, contact.daemon, join_request(wish, contact)));
+    SOFTHCA_LET(reply, ask(wish.fabric, contact.daemon, join_request(wish, contact), limit));
     if (!reply) continue;
     if (reply->header.error == 0) return load_prefix<control::DaemonIdentity>(reply->body).pid;
     if (reply->header.error != EEXIST) return refuse(complaint_in(*reply));

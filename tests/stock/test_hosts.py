@@ -38,7 +38,8 @@ to = "leaf:3"
 
 
 def devices_on(cluster, host):
-    return sorted(re.findall(r"^ +(\S+)\s+[0-9a-f]{16}$", cluster.run_on(host, "ibv_devices"), re.M))
+    listing = cluster.run_on(host, "ibv_devices")
+    return sorted(re.findall(r"^ +(\S+)\s+[0-9a-f]{16}$", listing, re.MULTILINE))
 
 
 @each_machine
@@ -123,7 +124,8 @@ def test_three_rping_servers_listen_on_one_port(make_cluster, link):
 
 @each_machine
 def test_rdma_cm_keeps_each_host_to_its_own_addresses(cluster):
-    assert "Cannot assign requested address" in cluster.run("rping", "-s", "-a", "host2", status=255)
+    assert "Cannot assign requested address" in cluster.run(
+        "rping", "-s", "-a", "host2", status=255)
     server = cluster.start_on("host2", "rping", "-s", "-a", "127.0.0.1", "-C", 1)
     server.wait_for(lambda: cluster.status()["rdma_cm"]["listeners"], "it listened")
     for address in "host2", "127.0.0.1":
@@ -216,7 +218,8 @@ def test_faults_strike_only_the_host_that_they_name(cluster):
         cluster.command("fault", "add", spec)
     assert [cluster.run_on(host, "ibv_devinfo", "-d", "mlx4_1", status=None).count("Failed to open")
             for host in HOSTS] == [0, 1, 0]
-    assert "injected by fault 2" in cluster.run_on("host3", "rping", "-s", "-a", "host3", status=None)
+    assert "injected by fault 2" in cluster.run_on(
+        "host3", "rping", "-s", "-a", "host3", status=None)
     cluster.command("fault", "add", "down,host=host1")
     assert [each["ports"][0]["state"] for each in cluster.status()["adapters"]] == (
         2 * ["down"] + 4 * ["active"])
