@@ -18,7 +18,8 @@ def test_hosts_start_quickly_and_idle_in_little_memory(make_cluster, hosts, adap
     elapsed = time.monotonic() - begun
     daemon = cluster.status()["daemon_pid"]
     seconds = sum(map(int, process_fields(daemon)[11:15])) / os.sysconf("SC_CLK_TCK")
-    resident = int(re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{daemon}/status").read_text())[1])
+    memory = Path(f"/proc/{daemon}/status").read_text()
+    resident = sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", memory)))
     print(f"\n{hosts} hosts: {elapsed:.2f} s, {seconds:.2f} s of processor time, "
           f"{resident // hosts} KiB of the daemon's memory each")
     assert cluster.run("ssh", f"host{hosts}", "hostname") == f"host{hosts}\n"
