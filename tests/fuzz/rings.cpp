@@ -20,12 +20,13 @@ struct Consumer {
         cq(adapter.create_cq().value()),
         memory(domain.allocate(memory_size).value()),
         address(adapter.port(1)->address_of(*adapter.port(1)).value()) {
-    if (shared) srq = domain.create_srq({.requests = 8, .segments = 2}).value();
+    if (shared) srq = domain.create_srq({.requests = 8, .segments = 2}).value_or(srq);
     const auto make = [&](QpType asked) {
       return domain.create_qp(
           {.type = asked, .send_cq = cq, .srq = srq, .capacity = {8, srq ? 0U : 8U, 2, 2}});
     };
-    for (QueuePair& qp : qps) qp = make(make(type) ? type : QpType::rc).value();
+    if (!make(type)) type = make(QpType::rc) ? QpType::rc : QpType::srd;
+    for (QueuePair& qp : qps) qp = make(type).value();
     for (const int side : {0, 1}) {
       check(qps[side].make_ready({.address = address,
                                   .destination = qps[1 - side].number(),
@@ -102,6 +103,12 @@ void misbehave(Script& script, const Fabric& fabric, const Consumer& consumer) {
       case 2: core.engine().arm(adapter.state(), cq, Notify::none); break;
       case 3: scribbler.scribble(script, ring.record_range()); break;
       case 4: (void)core.engine().unrung_request(adapter.state(), sender); break;
+      case 5:
+        if (consumer.qps[0].type() == QpType::srd) {
+          scribbler.scribble(script, adapter::flights_after(sender.send_ring));
+          break;
+        }
+        [[fallthrough]];
       default: scribbler.scribble(script, ring.entry_range());
     }
   }
@@ -115,7 +122,7 @@ void misbehave(Script& script, const Fabric& fabric, const Consumer& consumer) {
 }  // namespace
 
 void fuzz(ByteView input) {
-  constexpr std::array models{"mlx4", "qedr", "mthca", "rxe", "mlx5"};
+  constexpr std::array models{"mlx4", "qedr", "mthca", "rxe", "mlx5", "efa"};
   constexpr std::array types{QpType::rc, QpType::uc, QpType::ud};
   Script script(input);
   const auto fabric =

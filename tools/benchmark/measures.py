@@ -80,6 +80,11 @@ MEASURES = [
               on_model("mlx4", SEND_LATENCY), at_most=1.5) for model in OTHER_MODELS),
     *(Measure(f"{model}-rate", MESSAGE_RATE, on_model(model, WRITE_RATE),
               on_model("mlx4", WRITE_RATE), at_least=1 / 1.5) for model in OTHER_MODELS),
+    *(Measure(f"efa-{name}", unit, on_model("efa", perftest(*sends, "-c", "SRD", "-x", "0")),
+              on_model("mlx4", perftest(*sends)), **bound)
+      for name, unit, sends, bound in [
+          ("latency", MICROSECONDS, ("ib_send_lat", 32, ROUND_TRIPS), {"at_most": 1.3}),
+          ("rate", MESSAGE_RATE, ("ib_send_bw", 32, SMALL_MESSAGES), {"at_least": 1 / 1.3})]),
     Measure("write-rate-1000-qps", MESSAGE_RATE,
             on_shared_files("ib_write_bw", 40, 3000, "-q", "1000"), WRITE_RATE, at_least=0.5),
     Measure("write-rate-2-threads", MESSAGE_RATE, rate_of(traffic("2 threads", "writers", 2)),
