@@ -48,6 +48,15 @@ void expect_all_was_reached(const Model& model, const Coverage& reached) {
   }
   EXPECT_THAT(reached.qp_types,
               IsSupersetOf(std::set(model.qp_types.begin(), model.qp_types.end())));
+  if (model.only_datagrams) {
+    EXPECT_THAT(reached.send_statuses,
+                IsSupersetOf({success, local_length_error, local_protection_error, flushed,
+                              remote_invalid_request, remote_access_error, no_remote_qp,
+                              bad_response, rnr_retries_exceeded}));
+    EXPECT_THAT(reached.receive_statuses,
+                IsSupersetOf({success, local_length_error, flushed, local_protection_error}));
+    return;
+  }
   std::vector of_sends{success,
                        local_length_error,
                        local_protection_error,

@@ -13,7 +13,7 @@ namespace {
 constexpr std::uint32_t queue_depth = 15;
 
 void fill_with_noise(std::span<std::byte> memory, std::size_t start) {
-  static const std::string noise = testbed::pattern(1U << 18);
+  static const std::string noise = testbed::pattern(1U << 20);
   std::memcpy(memory.data(), noise.data() + start % (noise.size() - memory.size()), memory.size());
 }
 
@@ -26,6 +26,8 @@ Endpoint::Endpoint(const Model& model, const Script& script, const Way& way,
       memory(node.memory.bytes().first(script.mr_size() + script.slot_size())),
       script_(script),
       way_(way),
+      offered_(model.has(Opcode::fetch_and_add) ? Access{UINT16_MAX}
+                                                : Access{UINT16_MAX ^ raw(Access::remote_atomic)}),
       pd_(must(adapter.create_domain())) {
   fill_with_noise(memory, script.seed + side * 50'021);
   bases_.fill(reinterpret_cast<std::uintptr_t>(memory.data()));
@@ -46,7 +48,7 @@ Endpoint::Endpoint(const Model& model, const Script& script, const Way& way,
 }
 
 void Endpoint::register_mr(Key which, const ProtectionDomain& pd, Access access) {
-  const Region mr = must(pd.register_memory(memory.first(script_.mr_size()), access));
+  const Region mr = must(pd.register_memory(memory.first(script_.mr_size()), access & offered_));
   if (way_.after_registration) way_.after_registration(mr);
   mrs_[raw(which)] = mr;
   keys_[raw(which)] = raw(mr.rkey());
@@ -112,7 +114,7 @@ WindowBinding Endpoint::binding(const Request& bind) {
 }
 
 Result<> Endpoint::change(const ChangeMr& step) {
-  if (!step.replace) return mrs_[raw(Key::changing)].reregister({.access = step.access});
+  if (!step.replace) return mrs_[raw(Key::changing)].reregister({.access = step.access & offered_});
   keys_[raw(Key::deregistered)] = key(Key::changing);
   register_mr(Key::changing, pd_, step.access);
   return {};

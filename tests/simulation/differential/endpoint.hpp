@@ -45,6 +45,7 @@ class Endpoint {
 
   const Script& script_;
   const Way& way_;
+  Access offered_;
   ProtectionDomain pd_;
   std::array<Region, key_count> mrs_;
   std::array<Window, 2> windows_;

@@ -67,7 +67,8 @@ class Player {
     failed_ = false;
     post_chain(side, step.chain);
     if (late) {
-      network_.run_for(before_rnr_retry);
+      // SRD's first wait is shorter, and depends on the clock.
+      if (script_.type != QpType::srd) network_.run_for(before_rnr_retry);
       post_receives(peer_of(side), step.receives);
     }
     if (in_sqd) {
@@ -77,7 +78,7 @@ class Player {
     }
     observe();
     // Ports count resends too, and those may differ.
-    if (failed_ || (late && is_reliable(script_.type))) return;
+    if (failed_ || (late && is_acknowledged(script_.type))) return;
     const std::array after = request_counts(side);
     out_ << "counters: sent " << after[0] - before[0] << " packets of " << after[1] - before[1]
          << " bytes, received " << after[2] - before[2] << " of " << after[3] - before[3] << '\n';

@@ -58,6 +58,10 @@ class Generator {
       if (script_.multicast || (type != QpType::smi && percent(50))) script_.gid_index = 0;
       script_.service_level = static_cast<std::uint8_t>(below(8));
     }
+    if (model_.only_datagrams) {
+      script_.srq = script_.multicast = false;
+      script_.gid_index = 0;
+    }
     mistakes_ = one_of({1U, 4U, 4U, 8U});
   }
 
@@ -139,6 +143,7 @@ class Generator {
       }
     }
     if (type == QpType::raw_packet) return send;
+    if (type == QpType::srd && percent(50)) return one_of({read, write, write_with_immediate});
     if (!is_connected(type)) return one_of({send, send_with_immediate});
     if (is_reliable(type) && percent(35)) {
       return one_of({read, read, compare_and_swap, fetch_and_add});
@@ -146,9 +151,12 @@ class Generator {
     return one_of({send, send_with_immediate, write, write_with_immediate, write_with_immediate});
   }
 
-  std::uint32_t message_length() {
-    const std::uint32_t mtu = bytes_of(script_.mtu);
-    if (is_connected(script_.type)) {
+  std::uint32_t message_length(bool rdma = false) {
+    const std::uint32_t mtu = script_.packet_size();
+    if (script_.type == QpType::srd && !rdma) {
+      return mistake() ? one_of({8928U, 8929U}) : one_of({below(2), below(64), below(mtu)});
+    }
+    if (is_connected(script_.type) || script_.type == QpType::srd) {
       return one_of({below(2), 1 + below(64), 1 + below(mtu), (1 + below(4)) * mtu + below(3) - 1,
                      below(4 * mtu)});
     }
@@ -187,8 +195,9 @@ class Generator {
   }
 
   SgList receive(std::uint32_t message) {
-    const std::uint32_t needed = message + (is_datagram(script_.type) ? grh_bytes : 0);
-    std::uint32_t length = percent(25) ? needed : 4 * bytes_of(script_.mtu) + 64;
+    const std::uint32_t needed =
+        message + (is_datagram(script_.type) && script_.type != QpType::srd ? grh_bytes : 0);
+    std::uint32_t length = percent(25) ? needed : 4 * script_.packet_size() + 64;
     if (needed != 0 && mistake()) length = one_of({needed - 1, below(needed)});
     return sg_list(longest_chain + below(slot_count - longest_chain), length,
                    script_.receive_sges());
@@ -214,7 +223,9 @@ class Generator {
         made.remote = remote_word(peer_of(side), slot);
         break;
       default:
-        made.local = sg_list(slot, message_length(), script_.sges);
+        const bool srd_rdma = script_.type == QpType::srd && made.opcode != send &&
+                              made.opcode != send_with_immediate;
+        made.local = sg_list(slot, message_length(srd_rdma), srd_rdma ? 1 : script_.sges);
         made.remote = remote_range(peer_of(side), slot, length_of(made.local));
         if (made.local.size() == 1 && made.remote.length == 0 && percent(50)) made.local.clear();
         if (made.opcode == send_with_invalidate) choose_invalidation(peer_of(side), made);
@@ -278,7 +289,8 @@ class Generator {
 }  // namespace
 
 bool Model::has(Opcode opcode) const {
-  return opcode <= Opcode::fetch_and_add || std::ranges::count(optional_opcodes, opcode) != 0;
+  return opcode <= (only_datagrams ? Opcode::read : Opcode::fetch_and_add) ||
+         std::ranges::count(optional_opcodes, opcode) != 0;
 }
 
 Script make_script(const Model& model, std::uint64_t seed) {

@@ -20,8 +20,11 @@ struct Model {
   std::uint32_t max_sges;
   /// Those that it has besides sends, writes, reads and atomics.
   std::vector<Opcode> optional_opcodes;
+  /// It has one GID, and no SRQs, multicast, atomics or connections.
+  bool only_datagrams = false;
 
   [[nodiscard]] bool has(Opcode opcode) const;
+  [[nodiscard]] bool has_ip() const { return link_layer == LinkLayer::ethernet && !only_datagrams; }
 };
 
 /// Which of the two adapters: 0 is a, and 1 is b.
@@ -139,7 +142,11 @@ struct Script {
 
   /// qedr's QP1 has no more than one.
   [[nodiscard]] std::uint32_t receive_sges() const { return is_special(type) ? 1 : sges; }
-  [[nodiscard]] std::uint32_t slot_size() const { return 5 * bytes_of(mtu) + 256; }
+  /// SRD has no path MTU, and cuts reads and writes into packets of 8 KiB.
+  [[nodiscard]] std::uint32_t packet_size() const {
+    return type == QpType::srd ? 8192 : bytes_of(mtu);
+  }
+  [[nodiscard]] std::uint32_t slot_size() const { return 5 * packet_size() + 256; }
   [[nodiscard]] std::uint32_t mr_size() const { return slot_count * slot_size(); }
 };
 

@@ -23,7 +23,7 @@ void reach_by_system_call(const Region& region) {
 class OneFabric : public Network {
  public:
   OneFabric(const Model& model, FabricOptions options) : bed_(with_adapters(model, options)) {
-    if (model.link_layer != LinkLayer::ethernet) return;
+    if (!model.has_ip()) return;
     // The addresses of the two machines, so that datagrams bring the same headers.
     for (const Side side : {0, 1}) {
       const auto host = static_cast<std::uint8_t>(side + 1);
@@ -95,7 +95,7 @@ std::unique_ptr<Network> captured_fabric(const Model& model) {
 }
 
 std::unique_ptr<Network> two_machines(const Model& model) {
-  if (model.link_layer != LinkLayer::ethernet) return nullptr;
+  if (!model.has_ip()) return nullptr;
   return std::make_unique<TwoFabrics>(model);
 }
 
@@ -124,6 +124,7 @@ const std::vector<Model>& all_models() {
       {"rxe", ethernet, {rc, rc, rc, rc, rc, uc, uc, ud, ud, gsi}, 16, of_rxe},
       {"mlx5", infiniband, {rc, rc, rc, rc, xrc, xrc, uc, uc, ud, ud, gsi, smi}, 16, of_mlx5},
       {"mlx5", ethernet, {rc, rc, rc, rc, xrc, xrc, uc, uc, ud, ud, gsi, raw_packet}, 16, of_mlx5},
+      {"efa", ethernet, {srd, srd, srd, ud}, 2, {}, true},
   };
   return models;
 }
