@@ -148,8 +148,7 @@ void Requester::sent(const Burst& burst) {
     recovery_.resent_packets += burst.packets;
     recovery_.resent_bytes += burst.payload.length;
   }
-  flight.next +=
-      burst.opcode == Opcode::read ? packets_for(burst.total_length, burst.mtu) : burst.packets;
+  flight.next += burst.packets;
   flight.unsent = std::max(flight.unsent, flight.next);
 }
 

@@ -36,11 +36,11 @@ inline Result<> build_burst(const Connection& connection, const SendWqe& wqe, Ps
     burst.total_length = std::min(burst.total_length - burst.offset, count * burst.mtu);
     burst.address = RemoteAddress{raw(wqe.remote_address) + burst.offset};
     burst.rkey = wqe.rkey;
+    burst.packets = count;
     if (wqe.opcode == Opcode::read) {
       return rc::check_scatter(parameters, wqe, burst.offset, burst.total_length, reach, extents);
     }
     if (first + count != packets_of(parameters, wqe)) burst.opcode = Opcode::write;
-    burst.packets = count;
   }
   burst.payload = {extents.data(), 0, burst.total_length};
   return gather(parameters, wqe, reach, burst.offset, burst.total_length, extents.data());
