@@ -69,6 +69,11 @@ Result<> Device::write(control::Message& request, control::Message& reply) {
     placed = adapter::allocated_at(prefix.queue_address, command.data);
     command.data = placed;
   }
+  if (const auto* modify = std::get_if<ModifyQp>(&command.request)) doorbells_.catch_up(modify->qp);
+  if (const auto* destroy = std::get_if<Destroy>(&command.request);
+      destroy != nullptr && destroy->kind == ObjectKind::queue_pair) {
+    doorbells_.catch_up(destroy->handle);
+  }
   const Result<Response> executed = execute({subsystem_.core, subsystem_.channel_writers, files_,
                                              context_, command, prefix, request, reply});
   // A firmware's verdict depends on more than the errno.

@@ -58,6 +58,14 @@ void DoorbellWatch::note_command() {
   if (!asleep_) next_look_ = std::min(next_look_, last_look_ + watchful.period);
 }
 
+void DoorbellWatch::catch_up(adapter::Handle qp) {
+  const auto found = context_.find<adapter::QueuePair>(qp);
+  if (!found || !context_.adapter().limits().direct_verbs) return;
+  adapter::QpRecord& record = (*found)->core().record();
+  if (record.send_ring.count == 0 || record.ringing.load() == Ringing::heard) return;
+  if (waiting_request(record)) engine_.ring(context_.adapter().state(), record);
+}
+
 Instant DoorbellWatch::look(Instant now) {
   const std::size_t qps = context_.count(ObjectKind::queue_pair);
   if (qps + context_.count(ObjectKind::shared_receive_queue) == 0 || context_.closing()) {

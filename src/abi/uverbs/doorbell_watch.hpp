@@ -25,6 +25,8 @@ class DoorbellWatch {
   void add_alarm(UniqueFd alarm, std::uint64_t address);
   /// A command may have made a queue, or let one send.
   void note_command();
+  /// Before a QP is changed or destroyed: hardware would have sent what was rung before that.
+  void catch_up(adapter::Handle qp);
   /// Returns when to call it again.
   Instant look(Instant now);
   /// Whether a doorbell has been rung since the last call.
