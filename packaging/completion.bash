@@ -68,7 +68,7 @@ _softhca() {
     mapfile -t COMPREPLY < <(compgen -c -- "$current")
   elif [[ $command == port && ${COMP_WORDS[COMP_CWORD - 2]} == : ]]; then
     _softhca_offer down up
-  elif [[ $command == port ]]; then
+  elif [[ $command == port || $command/$COMP_CWORD == pkey/2 ]]; then
     mapfile -t words < <(_softhca_names model)
     _softhca_offer "${words[@]/%/:}"
     compopt -o nospace 2>/dev/null

@@ -56,6 +56,9 @@ int down(const FabricDirectory& fabric);
 int switch_port(const FabricDirectory& fabric, const std::string& port, bool up);
 int set_functions(const FabricDirectory& fabric, const std::string& device,
                   const std::string& count);
+/// `row` is a number or "none".
+int map_pkey(const FabricDirectory& fabric, const std::string& port, const std::string& index,
+             const std::string& row);
 int change_host(const FabricDirectory& fabric, const std::string& name, const std::string& change);
 int add_fault(const FabricDirectory& fabric, const std::string& spec);
 int list_faults(const FabricDirectory& fabric, bool json);

@@ -267,6 +267,13 @@ int parse_and_execute(const std::string& own_name, Words words) {
   vfs_command.add_option("device", device, "As in mlx4_0")->type_name("DEVICE")->required();
   vfs_command.add_option("count", function_count, "0 removes them all")->type_name("N")->required();
 
+  std::string index;
+  std::string row;
+  CLI::App& pkey_command = add_command("pkey", "Choose a P_Key that a virtual function sees");
+  pkey_command.add_option("port", port, "As in mlx4_1:1")->type_name("DEVICE:PORT")->required();
+  pkey_command.add_option("index", index, "In its own table")->type_name("INDEX")->required();
+  pkey_command.add_option("row", row, "In the physical table")->type_name("ROW|none")->required();
+
   std::string host;
   CLI::App& host_command = add_command("host", "Cut a host's power, stop it, or bring it back");
   host_command.add_option("name", host, "As in host2")->type_name("NAME")->required();
@@ -356,6 +363,7 @@ int parse_and_execute(const std::string& own_name, Words words) {
   }
   if (host_command.parsed()) return change_host(*fabric, host, state);
   if (vfs_command.parsed()) return set_functions(*fabric, device, function_count);
+  if (pkey_command.parsed()) return map_pkey(*fabric, port, index, row);
   if (status_command.parsed()) return status(*fabric, as_json);
   if (top_command.parsed()) {
     if (!(interval >= 0.05 && interval <= 3600)) {

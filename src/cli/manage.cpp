@@ -46,6 +46,16 @@ Outcome<> send_change(const FabricDirectory& fabric, Request kind, const auto& b
   return {};
 }
 
+Outcome<control::PkeyMapping> parse_mapping(const std::string& port, const std::string& index,
+                                            const std::string& row) {
+  constexpr std::uint16_t none = control::PkeyMapping::none;
+  SOFTHCA_LET(place, parse_port(port));
+  SOFTHCA_LET(own, parse_number("INDEX", index, 0, none - 1));
+  SOFTHCA_LET(shown, row == "none" ? none : parse_number("ROW", row, 0, none - 1));
+  return control::PkeyMapping{place.device, place.port, static_cast<std::uint16_t>(own),
+                              static_cast<std::uint16_t>(shown)};
+}
+
 Outcome<> be_daemon(const DaemonOptions& options) {
   SOFTHCA_LET(fabric, FabricDirectory::at(options.directory));
   SOFTHCA_LET(description, config::load(fabric.path()));
@@ -72,6 +82,13 @@ int set_functions(const FabricDirectory& fabric, const std::string& device,
   control::FunctionCount request{.count = static_cast<std::uint32_t>(*number)};
   lowercase(device).copy(request.device.data(), request.device.size());
   return exit_status_of(send_change(fabric, Request::set_functions, request));
+}
+
+int map_pkey(const FabricDirectory& fabric, const std::string& port, const std::string& index,
+             const std::string& row) {
+  const auto mapping = parse_mapping(port, index, row);
+  if (!mapping) return fail(mapping.error(), exit_usage);
+  return exit_status_of(send_change(fabric, Request::map_pkey, *mapping));
 }
 
 int serve(const DaemonOptions& options) { return exit_status_of(be_daemon(options)); }

@@ -206,6 +206,7 @@ void EventLoop::read_request(ConnectionId id, Way way) {
     case Request::fault:
     case Request::host:
     case Request::set_functions:
+    case Request::map_pkey:
     case Request::set_port: break;
     default:
       if (!std::exchange(connection.is_user, true)) ++users_;

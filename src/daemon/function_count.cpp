@@ -28,14 +28,31 @@ Result<std::uint32_t> parse_function_count(std::string_view text) {
   return count;
 }
 
+Outcome<adapter::Adapter*> adapter_named(engine::Core& core, std::string_view name) {
+  const auto named = std::ranges::find(core.adapters(), name, &adapter::Adapter::name);
+  if (named != core.adapters().end()) return &*named;
+  return complain("there is no device " + in_quotes(name) + "; 'softhca status' lists them");
+}
+
 }  // namespace
+
+Outcome<> map_pkey(engine::Core& core, std::string_view name, const control::PkeyMapping& mapping) {
+  SOFTHCA_LET(named, adapter_named(core, name));
+  if (named->physical_function == nullptr)
+    return complain(named->name() + " is no virtual function");
+  if (!named->present()) return complain(named->name() + " has been removed");
+  const auto port = named->port(mapping.port);
+  if (!port) return complain(named->name() + " has no port " + std::to_string(mapping.port));
+  const bool hides = mapping.row == control::PkeyMapping::none;
+  const Result<> mapped =
+      (*port)->map_pkey(mapping.index, hides ? std::nullopt : std::optional(mapping.row));
+  if (!mapped) return complain("cannot change " + named->name() + ": " + describe(mapped.error()));
+  return {};
+}
 
 Outcome<adapter::Adapter*> check_function_count(engine::Core& core, std::string_view name,
                                                 std::uint32_t count) {
-  const auto named = std::ranges::find(core.adapters(), name, &adapter::Adapter::name);
-  if (named == core.adapters().end()) {
-    return complain("there is no device " + in_quotes(name) + "; 'softhca status' lists them");
-  }
+  SOFTHCA_LET(named, adapter_named(core, name));
   if (named->physical_function != nullptr) {
     return complain(named->name() + " is a virtual function of " +
                     named->physical_function->name());
@@ -43,7 +60,7 @@ Outcome<adapter::Adapter*> check_function_count(engine::Core& core, std::string_
   const adapter::Identity& identity = named->model().identity();
   if (identity.virtual_functions == 0) return complain(named->name() + " has no SR-IOV");
   const Result<> possible = named->check_virtual_functions(count);
-  if (possible) return &*named;
+  if (possible) return named;
   std::string text = "cannot change " + named->name() + ": " + describe(possible.error());
   if (possible.error().is<reasons::FunctionsEnabled>()) {
     text += "; run 'softhca vfs " + named->name() + " 0'";

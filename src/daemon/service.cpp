@@ -237,6 +237,8 @@ class FabricService final : public Service, private netlink::LinkEditor {
         return open_function_count(load_prefix<std::uint64_t>(request.body), reply);
       case Request::set_functions:
         return set_named_functions(load_prefix<control::FunctionCount>(request.body), reply);
+      case Request::map_pkey:
+        return set_pkey_view(load_prefix<control::PkeyMapping>(request.body), reply);
       case Request::add_view: return add_view(load_prefix<DeviceSet>(request.body), reply);
       case Request::host:
         if (!cluster_) return refuse(reasons::SystemError{EINVAL});
@@ -431,6 +433,13 @@ class FabricService final : public Service, private netlink::LinkEditor {
         switch_port(*core_, text_in(change.device), change.port, change.up != 0);
     if (switched) return publish_devices(trees_, *core_);
     reply = control::refusal(ENODEV, switched.error().text);
+    return {};
+  }
+
+  Result<> set_pkey_view(const control::PkeyMapping& mapping, Message& reply) {
+    const Outcome<> mapped = map_pkey(*core_, text_in(mapping.device), mapping);
+    if (mapped) return publish_devices(trees_, *core_);
+    reply = control::refusal(EINVAL, mapped.error().text);
     return {};
   }
 

@@ -38,6 +38,20 @@ def test_sysfs_and_verbs_show_virtual_functions_as_linux_does(make_fabric):
         done""").split() == ["2", "63", "mlx4_2", "mlx4_0", "3", "1", "1", "3"]
 
 
+def test_a_function_has_its_own_view_of_the_pkeys(make_fabric):
+    fabric = make_fabric("mlx4,vfs=2")
+    fabric.command("pkey", "mlx4_1:1", 3, 0)
+    fabric.command("pkey", "mlx4_1:1", 0, "none")
+    assert fabric.run("sh", "-c", "cat /sys/class/infiniband/mlx4_[012]/ports/1/pkeys/[03]").split(
+        ) == ["0xffff", "0x0000", "0x0000", "0xffff", "0xffff", "0x0000"]
+    # The pingpong uses index 0.
+    fabric.command("pkey", "mlx4_1:1", 0, 0)
+    fabric.both_ends("ibv_rc_pingpong", "-n", 5, server=["-d", "mlx4_1"], client=["-d", "mlx4_2"])
+    for words, complaint in [(("mlx4_0:1", 0, 0), "no virtual function"),
+                             (("mlx4_1:3", 0, 0), "no port 3"), (("mlx4_1:1", 0, 128), "127")]:
+        assert complaint in fabric.command("pkey", *words, status=1)
+
+
 @each_port
 @pytest.mark.parametrize("kind", ["rc", "uc", "ud", "srq"])
 def test_the_pingpongs_run_between_any_two_functions(make_fabric, kind, port):

@@ -56,6 +56,7 @@ enum class Request : std::uint32_t {
   set_functions,
   add_view,  ///< Body: the DeviceSet of `--devices`.
   host,      ///< See hosts.hpp.
+  map_pkey,  ///< See functions.hpp.
 };
 
 /// An open device file or event channel; unique in the fabric.
