@@ -156,6 +156,7 @@ void of_cm_event(Session& session, ByteView response) {
 }
 
 unsigned commands_failed() { return failed_commands; }
+void count_failed_command() { ++failed_commands; }
 
 void begin_wait(const OpenFile& file) {
   using Kind = control::Wait::Kind;

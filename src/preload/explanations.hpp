@@ -30,6 +30,8 @@ void of_cm_event(Session& session, ByteView response);
 /// How many of this thread's commands have failed. A call that fails without adding to them was
 /// refused by the library.
 unsigned commands_failed();
+/// For one that has been refused with an explanation of its own.
+void count_failed_command();
 
 /// Shows in `status` that this thread is blocked in the file, until `end_wait`.
 void begin_wait(const OpenFile& file);

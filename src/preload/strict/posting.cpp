@@ -79,6 +79,11 @@ void Sanitizer::admit_send(ShadowQp& qp, const std::optional<engine::Peer>& peer
     if (checks(Check::send_buffer) && !request.inlined &&
         !buffers_.overlaps(request, Role::fetch_target) &&
         !buffers_.overlaps(request, Role::receive_target)) {
+      const auto is_open = [](const Buffer& buffer) {
+        return allows(buffer.access, Access::remote_write);
+      };
+      if (std::ranges::any_of(request.buffers, is_open))
+        request.other_arrivals = arrivals_beside(qp);
       request.fingerprint = buffers_.fingerprint(request);
     }
   }

@@ -243,6 +243,18 @@ void Sanitizer::check_datagram_address(ShadowQp& qp, const Request& request) {
   condemn(qp, request, reasons::NoRoute{address.lid, address.global->destination});
 }
 
+/// The messages that this process's other connections have had, less those that `qp` has sent.
+std::uint32_t Sanitizer::arrivals_beside(const ShadowQp& qp) const {
+  std::uint32_t messages = 0;
+  std::uint32_t looked_at = 0;
+  for (const auto& [handle, other] : qps_) {
+    if (++looked_at > longest_look) break;
+    if (&other == &qp || other.record.destination == qp.number) continue;
+    messages += load_shared(other.record.receiving.state.message_count);
+  }
+  return messages;
+}
+
 /// The peer's writes may have told the program that it has arrived, or be the change themselves.
 void Sanitizer::check_unchanged(const Request& request) {
   const ShadowQp& qp = *request.qp;
@@ -254,6 +266,8 @@ void Sanitizer::check_unchanged(const Request& request) {
     return allows(buffer.access, Access::remote_write);
   };
   if (begun && (!request.signaled || qp.in_doubt)) return;
+  // Gloo notifies one neighbour from the word that the other one writes to.
+  if (request.other_arrivals && *request.other_arrivals != arrivals_beside(qp)) return;
   if (qp.arrivals() != request.arrivals &&
       (begun || std::ranges::any_of(request.buffers, peer_may_write)))
     return;

@@ -151,6 +151,7 @@ class Sanitizer final : public heapwatch::Listener {
   void check_read_depth(ShadowQp& qp, const std::optional<engine::Peer>& peer,
                         const Request& request);
   void check_datagram_address(ShadowQp& qp, const Request& request);
+  [[nodiscard]] std::uint32_t arrivals_beside(const ShadowQp& qp) const;
   void check_unchanged(const Request& request);
   void check_before_sending(ShadowQp& qp);
   void check_rnr(ShadowQp& qp);

@@ -83,6 +83,8 @@ struct Request : Posted {
   std::optional<Fingerprint> fingerprint;
   /// The peer's writes and reads on this QP until it was posted.
   std::uint32_t arrivals = 0;
+  /// The messages of other peers until then, if they may write to its buffers.
+  std::optional<std::uint32_t> other_arrivals;
   /// How many of its first bytes were poisoned, and what they were unless all were zero.
   std::uint32_t poisoned = 0;
   Bytes covered;

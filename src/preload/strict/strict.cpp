@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <infiniband/verbs.h>
 
+#include "preload/explanations.hpp"
 #include "preload/strict/sanitizer.hpp"
 
 namespace softhca::preload::strict {
@@ -38,7 +39,10 @@ Result<> oversee_command(int fd, const OpenFile& file, const uverbs::Command& co
                          const std::function<Result<>()>& execute) {
   SOFTHCA_LET(sanitizer, start());
   Sanitizer::Call call{command, sanitizer->adapter(file.adapter), CallSite::here(), file.id};
-  SOFTHCA_TRY(sanitizer->before(call));
+  if (Result<> allowed = sanitizer->before(call); !allowed) {
+    explanations::count_failed_command();
+    return allowed;
+  }
   SOFTHCA_TRY(execute());
   // A context that came by fork has only now got its id.
   if (call.file == control::FileId::none) call.file = descriptors::find(fd).value_or(file).id;
