@@ -74,7 +74,7 @@ TEST(Configuration, AMistakeNamesTheFileTheLineAndTheCause) {
       {"capture = \"a\\u0000\"", "1: 'a\\x00' holds a null character"},
       {"adapter = 'mlx4'", "1: each adapter is a table"},
       {"\n[[adapter]]\nvfs = 1", "2: this table needs the key 'model'"},
-      {"[[adapter]]\nmodel = 'mlx5'", "2: unknown adapter model 'mlx5'"},
+      {"[[adapter]]\nmodel = 'mlx9'", "2: unknown adapter model 'mlx9'"},
       {"[[adapter]]\nmodel = 'qedr'\nports = 'ib'", "3: cannot build the adapter"},
       {"[[adapter]]\nmodel = 'rxe'\nvfs = 1", "3: cannot build the adapter"},
       {"[[adapter]]\nmodel = 'mlx4'\nvfs = 64", "3: 'vfs' takes a number from 0 to 63"},

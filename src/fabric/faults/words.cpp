@@ -148,7 +148,7 @@ Outcome<Duration> parse_time(std::string_view text, std::chrono::seconds most) {
 
 Outcome<std::uint64_t> parse_rate(std::string_view text) {
   if (text.ends_with("B/s") || text.ends_with("Bps") || text.ends_with("B")) {
-    return complain(in_quotes(text) + " is in bytes; write bits per second, as in 10Gbit");
+    return complain(in_quotes(text) + " is in bytes; the units are bit, kbit, Mbit, Gbit");
   }
   const std::string plain = lowercase(text);
   for (const std::string_view bits_per_second :
