@@ -160,10 +160,11 @@ void Sanitizer::add_srq(const Call& call, const uverbs::CreateSrq& request) {
   const std::uint32_t number = response_to<ib_uverbs_create_srq_resp>(call).srqn;
   remember(call, ObjectKind::shared_receive_queue, handle).number = number;
   ShadowReceives& srq = srqs_[handle];
-  // The provider may have asked for more than it lets the program have.
+  // A provider that keeps spare entries has rounded too, so this is the least that it was asked
+  // for.
   const auto layout = engine_.model_of(call.adapter)
                           .srq_layout(request.requests, request.segments, call.command.data);
-  srq.asked_depth = request.requests - (layout ? layout->spare : 0);
+  srq.asked_depth = layout && layout->spare != 0 ? layout->spare / 2 : request.requests;
   srq.kept_deep = &call.adapter.srq(Srqn{number}).kept_deep;
   srq.adapter = call.adapter.index;
   if (request.xrc) feed(request.xrc->cq, 0, &srq);
