@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 from harness import Fabric, wait_until
 
-MODELS = ["mlx4", "qedr", "mthca", "rxe"]
+MODELS = ["mlx4", "qedr", "mthca", "rxe", "mlx5"]
 FINDINGS = 66
 
 
@@ -31,7 +31,7 @@ class Case:
 CHANGED = [r"the buffer of RDMA write \(wr_id 7\) on QP {a} changed between its post and its "
            "completion", "5000 bytes at 0x"]
 LATE = [r"send \(wr_id 7\) on QP {a} met RNR: QP {b} had no receive posted"]
-INFINIBAND = ("mlx4", "mthca")
+INFINIBAND = ("mlx4", "mthca", "mlx5")
 CASES = [
     Case("memory", "reuses_buffer", "finding [send-buffer]", CHANGED),
     Case("memory", "raises_flag", "warning [send-buffer]", [r"the last byte of .*\(wr_id 7\)"]),
