@@ -53,7 +53,7 @@ if(TARGET program_tests AND TARGET softhca_cli)
   softhca_run_program_tests(mthca --adapter mthca --adapter mlx4,ports=ib)
   softhca_run_program_tests(qedr --adapter qedr --adapter mlx4,ports=eth)
   softhca_run_program_tests(rxe --adapter rxe)
-  # On mlx5 an ibv_post_send of the walk fails with ENOMEM, and the cause is not known (issue 18).
+  # On mlx5 the walk ends with more shared mappings than it began with (issue 18).
   string(APPEND left_out :RandomWalk.*)
   softhca_run_program_tests(mlx5 --adapter mlx5 --adapter mlx5,ports=eth)
   string(REPLACE :RandomWalk.* "" left_out ${left_out})

@@ -37,6 +37,8 @@ struct Object {
   std::uint32_t limit = 0;
   ibv_qp_type type{};
   ibv_qp_state state = IBV_QPS_RESET;
+  /// The last of RESET, INIT and RTS that ibv_modify_qp gave it.
+  ibv_qp_state stage = IBV_QPS_RESET;
   std::uint32_t number = 0, peer = 0, qkey = 0, send_psn = 0, receive_psn = 0;
   bool established = false;
   std::set<int> groups;

@@ -53,6 +53,7 @@ void Walk::modify_qp() {
   ASSERT_EQ(ibv_modify_qp(qp->as<ibv_qp>(), &attributes, mask | IBV_QP_STATE), valid ? 0 : EINVAL)
       << "type " << qp->type << " from " << qp->state << " to " << to << " with " << mask;
   if (!valid) return;
+  if (to == IBV_QPS_RESET || to == IBV_QPS_INIT || to == IBV_QPS_RTS) qp->stage = to;
   if ((mask & IBV_QP_QKEY) != 0) qp->qkey = attributes.qkey;
   if ((mask & IBV_QP_ACCESS_FLAGS) != 0) qp->access = attributes.qp_access_flags;
   if ((mask & IBV_QP_DEST_QPN) != 0) qp->peer = attributes.dest_qp_num;
@@ -90,6 +91,8 @@ void Walk::post_receive() {
   });
   const Object* region = queue != nullptr ? any_in(Kind::region, queue->pd) : nullptr;
   if (region == nullptr) return;
+  // libmlx5 refuses receives until INIT, even in ERR.
+  if (queue->kind == Kind::qp && queue->stage < IBV_QPS_INIT && is_model(device_, "mlx5")) return;
   const std::uint32_t length = 1 + (one_in(15) ? below(longest) : longest + grh_bytes);
   Receive receive{++last_id_, {any_address(*region, targets), length, region->lkey}};
   ibv_recv_wr request{.wr_id = receive.id, .sg_list = &receive.segment, .num_sge = 1};
@@ -109,6 +112,8 @@ void Walk::post_send() {
     return peer->peer == each.number && peer->receive_psn == each.send_psn;
   });
   if (qp == nullptr) return;
+  // libmlx5 refuses sends until RTS, even in ERR.
+  if (qp->stage != IBV_QPS_RTS && is_model(device_, "mlx5")) return;
   const bool datagram = qp->type == IBV_QPT_UD;
   const Object* peer = datagram ? any(Kind::qp, [&](auto& each) { return each.type == qp->type; })
                                 : model_->find_qp(qp->peer);
