@@ -1,4 +1,4 @@
-// Faults that are injected on purpose. docs/faults.md has the grammar of their specs.
+// Faults that are injected on purpose. docs/reference/faults.md has their grammar.
 #pragma once
 
 #include <cstdint>

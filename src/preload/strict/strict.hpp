@@ -1,5 +1,5 @@
-// Strict mode, as commands and hooks see it; verbs.hpp has its posts and polls. docs/strict.md says
-// what it checks.
+// Strict mode, as commands and hooks see it; verbs.hpp has its posts and polls.
+// docs/reference/strict.md says what it checks.
 #pragma once
 
 #include <atomic>
