@@ -118,7 +118,7 @@ TEST_P(OwnAllocator, HasItsSendsRepeatedByTheDaemon) {
   for (std::size_t seed = 0; seed < 150; ++seed) {
     fill(buffer.bytes(0, 60), seed);
     qp.post({.local = {buffer.segment(0, 60)},
-             .flags = IBV_SEND_SIGNALED | (seed % 2 == 0 ? IBV_SEND_INLINE : 0U),
+             .flags = IBV_SEND_SIGNALED | (seed % 2 == 0 ? unsigned{IBV_SEND_INLINE} : 0U),
              .id = seed});
     peer.receive(0, 60);
     ASSERT_EQ(peer.received().status, IBV_WC_SUCCESS);
