@@ -53,10 +53,7 @@ if(TARGET program_tests AND TARGET softhca_cli)
   softhca_run_program_tests(mthca --adapter mthca --adapter mlx4,ports=ib)
   softhca_run_program_tests(qedr --adapter qedr --adapter mlx4,ports=eth)
   softhca_run_program_tests(rxe --adapter rxe)
-  # On mlx5 the walk ends with more shared mappings than it began with (issue 18).
-  string(APPEND left_out :RandomWalk.*)
   softhca_run_program_tests(mlx5 --adapter mlx5 --adapter mlx5,ports=eth)
-  string(REPLACE :RandomWalk.* "" left_out ${left_out})
   # tools/test installs it.
   set(rdma_core_65 ${PROJECT_BINARY_DIR}/rdma-core-65/lib)
   if(EXISTS ${rdma_core_65}/libibverbs.so.1)

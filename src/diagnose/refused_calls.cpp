@@ -89,6 +89,12 @@ Lines post_send_cause(const Scene& scene, const Qp& qp, const RefusedCall& call)
             "ask for more when the QP is created, or send from a region without the flag"};
   }
   if (!opcode) return {say("opcode {} is none that this adapter has", {call.opcode})};
+  const bool never_sent = error == ENOMEM && qp.sends_outstanding() == 0 &&
+                          qp.record().sending.state.oldest == 0 && granted.send_requests != 0;
+  if (qp.state() == QpState::error && never_sent) {
+    return {"the QP has come to ERR without passing RTS, and this provider takes no sends before",
+            "take it through RESET, INIT and RTR to RTS with ibv_modify_qp first"};
+  }
   if (qp.state() < QpState::rts && (error != ENOMEM || qp.sends_outstanding() == 0)) {
     return {say("the QP is in {}, and takes sends only from RTS on", {qp.state()}),
             "take it through INIT and RTR to RTS with ibv_modify_qp first"};

@@ -26,6 +26,9 @@ constexpr Pace eager{50us, 512};
 constexpr Pace watchful{1500us, 512};
 constexpr Pace idle{100ms, 4096};
 constexpr Duration eagerness = 10ms;
+/// A hooked post whose doorbell has set off the alarm is held up in the kernel, and may lose its
+/// core.
+constexpr Duration time_for_hook = 20ms;
 
 constexpr unsigned most_needless_looks = 4;
 constexpr unsigned most_missed_alarms = 2;
@@ -174,7 +177,7 @@ bool DoorbellWatch::serve_send(const adapter::QueuePair& qp) {
   // Read only now: a hook says so before it posts.
   Ringing ringing = record.ringing.load();
   if (ringing == Ringing::heard || ringing == Ringing::polled) {
-    suspects_.push_back({qp.handle(), *position});
+    suspects_.push_back({qp.handle(), *position, last_look_});
     return false;
   }
   record.ringing.compare_exchange_strong(ringing, Ringing::unheard);
@@ -189,6 +192,10 @@ bool DoorbellWatch::serve_suspects() {
     const auto qp = context_.find<adapter::QueuePair>(suspect.qp);
     if (!qp || waiting_request((*qp)->core().record()) != suspect.position) continue;
     adapter::QpRecord& record = (*qp)->core().record();
+    if (record.ringing.load() == Ringing::heard && last_look_ < suspect.since + time_for_hook) {
+      suspects_.push_back(suspect);
+      continue;
+    }
     engine_.ring(context_.adapter().state(), record);
     // Otherwise looking more often would only take the core from a program that polls by itself.
     if (Ringing heard = Ringing::heard;

@@ -40,6 +40,7 @@ class DoorbellWatch {
   struct Suspect {
     adapter::Handle qp;
     std::uint32_t position;
+    Instant since;
   };
 
   adapter::Doorbells take_doorbells();

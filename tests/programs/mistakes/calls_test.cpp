@@ -224,6 +224,14 @@ MISTAKE(Mistake, ASendBeforeRts) {
   if (wrong) expect_told({name_of(side.qp), " RTR", "RTS"});
 }
 
+MISTAKE_IF(is_model(Device(), "mlx5"), Mistake, ASendInErrWithoutHavingPassedRts) {
+  Side side;
+  wrong ? must(side.qp.modify(side.qp.to_init())) : side.qp.connect(side.qp.address());
+  side.qp.move_to(IBV_QPS_ERR);
+  EXPECT_EQ(side.qp.try_post({IBV_WR_RDMA_WRITE}), wrong ? ENOMEM : 0);
+  if (wrong) expect_told({name_of(side.qp), "without passing RTS"});
+}
+
 MISTAKE(Mistake, DestroyingWhatIsInUse) {
   const Device device;
   const auto channel = own(ibv_create_comp_channel(device.context()));

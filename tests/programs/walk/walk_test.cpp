@@ -78,6 +78,9 @@ TEST_P(RandomWalk, FindsNoDifferenceAndNoLeak) {
   {
     Pair pair(port);
     expect_delivery(pair.a, pair.b, 1);
+    // A process that keeps finding a CQ empty maps its receive slots, once.
+    ibv_wc none{};
+    for (int poll = 0; poll < 1000; ++poll) ibv_poll_cq(pair.b.qp->recv_cq, 1, &none);
   }
   const std::ptrdiff_t own_descriptors = descriptors_of("self"), mappings = shared_mappings();
   const std::ptrdiff_t daemon_descriptors = descriptors_of(daemon);
