@@ -76,7 +76,7 @@ target_compile_options(softhca_preload PRIVATE -U_FORTIFY_SOURCE -U_FILE_OFFSET_
 target_link_options(softhca_preload PRIVATE -static-libstdc++ -static-libgcc
                     LINKER:--version-script=${preload_exports},--exclude-libs,ALL
                     # See preload/own_calls_hooks.cpp.
-                    LINKER:--wrap=syscall,--wrap=memmove
+                    LINKER:--wrap=syscall,--wrap=memmove,--wrap=memcpy,--wrap=memset
                     LINKER:-Bsymbolic,--as-needed,-z,defs,-z,now
                     # Two mappings instead of four, in every process.
                     LINKER:-z,noseparate-code

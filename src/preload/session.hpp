@@ -32,13 +32,14 @@ struct Holding {
   std::vector<memory::QueuePages::Held> queues;
   /// The provider has still to read a ring that a resize has replaced, and a program its own.
   bool keeps_contents = false;
-  /// See MethodNeeds::memory.
-  memory::AddressRange named_memory;
-  /// Of the device's memory, through which its region reaches it.
-  Mapping view;
-  memory::KeyEntry* region = nullptr;
   /// Linux would have pinned the region's pages for reading only.
   bool read_only = false;
+  // These two are apart because each QP has a holding, and few objects have either.
+  /// See MethodNeeds::memory.
+  std::unique_ptr<memory::AddressRange> named_memory;
+  /// Of the device's memory, through which its region reaches it.
+  std::unique_ptr<Mapping> view;
+  memory::KeyEntry* region = nullptr;
   std::vector<memory::FileId> files;
   inheritance::Entry* object = nullptr;
 };

@@ -84,7 +84,8 @@ def test_a_high_rate_is_met(make_fabric, program):
 def test_a_message_and_its_reply_take_their_time(make_fabric):
     fabric = make_fabric(options=["--fault=rate=2Gbit"])
     _, output = fabric.both_ends("ibv_rc_pingpong", "-s", 1_000_000, "-n", 5)
-    assert float(re.search(r"([\d.]+) usec/iter", output)[1]) >= 2 * 3900
+    # It starts its clock after the first of the ten posts, which may have sent that message.
+    assert 5 * float(re.search(r"([\d.]+) usec/iter", output)[1]) >= 9 * 3900
 
 
 def test_a_rate_beyond_copying_draws_a_note(make_fabric):

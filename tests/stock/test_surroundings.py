@@ -134,7 +134,7 @@ def test_a_program_whose_limit_is_too_low_is_told_which(fabric, limit, advice):
 
 def test_so_is_one_whose_daemon_has_inherited_a_limit_on_address_space(alone):
     # Enough for the fabric's state, and not for a window onto the program's queues.
-    output = alone("ulimit -v 900000; softhca run --private ibv_rc_pingpong", status=1)
+    output = alone("ulimit -v 1100000; softhca run --private ibv_rc_pingpong", status=1)
     assert "ibv_create_cq" in output and "'ulimit -v unlimited'" in output
 
 
