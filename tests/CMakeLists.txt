@@ -24,10 +24,12 @@ softhca_tests(simulation_tests simulation softhca_subnet softhca_cm softhca_reas
 # These know nothing of softhca's code: they are ordinary RDMA programs.
 softhca_tests(program_tests programs ibumad ibverbs mlx4 mlx5 rdmacm uring)
 
-foreach(name unit_tests simulation_tests)
-  if(TARGET ${name})
-    add_test(NAME ${name} COMMAND ${name})
-  endif()
+add_test(NAME unit_tests COMMAND unit_tests)
+# In halves, since they take minutes under the sanitizers.
+foreach(half 0 1)
+  add_test(NAME simulation_tests.${half} COMMAND simulation_tests)
+  set_tests_properties(simulation_tests.${half} PROPERTIES
+                       ENVIRONMENT "GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=${half}")
 endforeach()
 
 # softhca_run_program_tests(NAME [OPTION...]): one run, with these options of `softhca run`,

@@ -196,12 +196,11 @@ void Walk::create_qp() {
   const bool valid = !one_in(6);
   // libmlx5 takes as many entries as its largest request holds, which is more than max_sge.
   const unsigned too_many = device_.limits.max_sge + (is_model(device_, "mlx5") ? 100U : 1U);
-  ibv_qp_init_attr shape{
-      .send_cq = qp.send_cq->as<ibv_cq>(),
-      .recv_cq = qp.receive_cq->as<ibv_cq>(),
-      .srq = handle_of<ibv_srq>(qp.srq),
-      .cap = {queue_depth, queue_depth, valid ? 1U : too_many, 1, 0},
-      .qp_type = qp.type};
+  ibv_qp_init_attr shape{.send_cq = qp.send_cq->as<ibv_cq>(),
+                         .recv_cq = qp.receive_cq->as<ibv_cq>(),
+                         .srq = handle_of<ibv_srq>(qp.srq),
+                         .cap = {queue_depth, queue_depth, valid ? 1U : too_many, 1, 0},
+                         .qp_type = qp.type};
   ibv_qp* made = ibv_create_qp(qp.pd->as<ibv_pd>(), &shape);
   if (Object* kept = adopt(qp, made, valid ? 0 : EINVAL)) kept->number = made->qp_num;
 }
