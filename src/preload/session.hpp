@@ -34,11 +34,14 @@ struct Holding {
   bool keeps_contents = false;
   /// Linux would have pinned the region's pages for reading only.
   bool read_only = false;
-  // These two are apart because each QP has a holding, and few objects have either.
-  /// See MethodNeeds::memory.
-  std::unique_ptr<memory::AddressRange> named_memory;
-  /// Of the device's memory, through which its region reaches it.
-  std::unique_ptr<Mapping> view;
+  /// Apart, because each QP has a holding and few objects have this.
+  struct Memory {
+    /// See MethodNeeds::memory.
+    memory::AddressRange named;
+    /// Of the device's memory, through which its region reaches it.
+    Mapping view;
+  };
+  std::unique_ptr<Memory> special;
   memory::KeyEntry* region = nullptr;
   std::vector<memory::FileId> files;
   inheritance::Entry* object = nullptr;

@@ -58,8 +58,8 @@ class Preparation {
     if (request.length == 0 || start >= size || request.length > size - start) return {};
     SOFTHCA_LET(view,
                 Mapping::of_file(fd_, model_.limits().device_memory_page * page_size(), size));
-    holding.view = std::make_unique<Mapping>(std::move(view));
-    prefix.device_memory = address_of(holding.view->data());
+    holding.special.reset(new Holding::Memory{.view = std::move(view)});
+    prefix.device_memory = address_of(holding.special->view.data());
     return check_region({prefix.device_memory + start, request.length}, request.access);
   }
 
@@ -67,8 +67,8 @@ class Preparation {
     if (request.method->needs == nullptr) return {};
     const auto find = [&](uverbs::Handle handle) -> Result<AddressRange> {
       const auto held = session_.holdings.find({file_.id, ObjectKind::user_memory, raw(handle)});
-      if (held != session_.holdings.end() && held->second.named_memory)
-        return *held->second.named_memory;
+      if (held != session_.holdings.end() && held->second.special)
+        return held->second.special->named;
       return refuse(reasons::UnknownHandle{ObjectKind::user_memory, raw(handle)});
     };
     SOFTHCA_LET(needs, request.method->needs(request.arguments, find));
@@ -76,7 +76,7 @@ class Preparation {
     if (needs.memory) {
       SOFTHCA_TRY(session_.map().pinnable_areas(*needs.memory, needs.writable,
                                                 session_.own().memory_file.get()));
-      holding.named_memory = std::make_unique<AddressRange>(*needs.memory);
+      holding.special.reset(new Holding::Memory{.named = *needs.memory});
     }
     return hold_programs_own(needs.rings);
   }
@@ -355,7 +355,7 @@ void hand_over(Session& session, const OpenFile& file, const uverbs::Request& re
     fresh.object = inheritance::add({kind, reply.holder, user_handle});
   }
   if (!fresh.queues.empty() || fresh.region != nullptr || fresh.object != nullptr ||
-      fresh.named_memory) {
+      fresh.special) {
     session.holdings[holder] = std::move(fresh);
   }
 }
