@@ -7,6 +7,11 @@
 namespace programs::walk {
 namespace {
 
+/// libmlx5 would first clear half a gigabyte for a count that is only just too large.
+int too_many_cqes(const Device& device) {
+  return is_model(device, "mlx5") ? 1 << 25 : device.limits.max_cqe + 1;
+}
+
 constexpr std::size_t pages = 8;
 constexpr int cq_entries = 255;
 
@@ -133,7 +138,7 @@ void Walk::create_simple() {
     adopt({kind}, ibv_open_xrcd(context, &shape), 0);
   } else if (kind == Kind::cq) {
     Object* channel = one_in(2) ? any(Kind::channel) : nullptr;
-    const int entries = one_in(8) ? device_.limits.max_cqe + 1 : cq_entries;
+    const int entries = one_in(8) ? too_many_cqes(device_) : cq_entries;
     const int vector = one_in(8) ? context->num_comp_vectors : 0;
     adopt({.kind = kind, .channel = channel},
           ibv_create_cq(context, entries, nullptr, handle_of<ibv_comp_channel>(channel), vector),
@@ -282,7 +287,7 @@ void Walk::resize_cq() {
   EXPECT_EQ(ibv_req_notify_cq(cq->as<ibv_cq>(), one_in(2)), 0);
   const bool valid = !one_in(4);
   const int result =
-      ibv_resize_cq(cq->as<ibv_cq>(), valid ? cq_entries << below(3) : device_.limits.max_cqe + 1);
+      ibv_resize_cq(cq->as<ibv_cq>(), valid ? cq_entries << below(3) : too_many_cqes(device_));
   if (result != EOPNOTSUPP) {
     EXPECT_EQ(result, valid ? 0 : EINVAL);
   }
