@@ -17,6 +17,8 @@ constexpr Duration slowest_batch = 100us;
 constexpr std::uint32_t most_misses = 8;
 constexpr std::uint32_t batches_per_pardon = 4096;
 
+constexpr std::uint32_t run_needed(std::uint32_t misses) { return least_run << 2 * misses; }
+
 bool is_armed(AdapterState& adapter, adapter::Cqn cq) {
   return std::atomic_ref(adapter.cq(cq).armed).load(std::memory_order_relaxed) != Notify::none;
 }
@@ -30,7 +32,7 @@ bool Engine::hold_post(KnownConnection& known) {
   if (stream.held != 0 && stream.first_held != qp.sending.state.next) return false;
   if (stream.held == 0) {
     const Instant now = monotonic_now();
-    if (stream.run < least_run << 2 * misses_.load(std::memory_order_relaxed)) {
+    if (stream.run < run_needed(misses_.load(std::memory_order_relaxed))) {
       stream.run = now - stream.since < at_once ? stream.run + 1
                                                 : stream.run - std::min(stream.run, least_batch);
       return false;
@@ -53,11 +55,11 @@ bool Engine::carry_batches(KnownConnection& known) {
   KnownConnection* holder = &known;
   holder_.compare_exchange_strong(holder, nullptr);
   const bool was_held = std::exchange(stream.held, 0) != 0;
-  const bool was_slow = was_held && monotonic_now() - stream.since > slowest_batch;
+  const Duration waited = was_held ? monotonic_now() - stream.since : Duration{};
   // If the owner had to step in, the program has been kept waiting. It then takes more to try
   // again.
   const std::uint32_t misses = misses_.load(std::memory_order_relaxed);
-  if (was_held && stream.first_held != qp.sending.state.next) {
+  if (waited >= Stream::longest_hold && stream.first_held != qp.sending.state.next) {
     misses_.store(std::min(misses + 1, most_misses));
   } else if (was_held && ++stream.batches % batches_per_pardon == 0 && misses != 0) {
     misses_.store(misses - 1);
@@ -72,7 +74,14 @@ bool Engine::carry_batches(KnownConnection& known) {
     carried += more;
     executor.lease.renew();
   }
-  if (was_held && (was_slow || carried < least_batch)) stream.run = 0;
+  if (waited > slowest_batch) {
+    stream.run = 0;
+  } else if (was_held && carried < least_batch) {
+    stream.run -= std::min(stream.run, least_run);
+  } else if (was_held) {
+    // Enough to outlast the few posts that are left over after full batches.
+    stream.run = run_needed(misses) + least_run;
+  }
   stream.costly = carried != 0;
   return known.holds(*this, qp);
 }
