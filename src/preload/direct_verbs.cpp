@@ -4,7 +4,7 @@
 
 #include "abi/control/doorbell_alarms.hpp"
 #include "engine/wire.hpp"
-#include "preload/interposer/poll_pacer.hpp"
+#include "preload/interposer/doorbells.hpp"
 #include "preload/session.hpp"
 
 namespace softhca::preload {
@@ -31,7 +31,7 @@ void PollerGate::close() {
 unsigned DirectPoller::poll() {
   // So that a process with thousands of QPs does not make each of its progress calls slow.
   constexpr std::size_t most_per_poll = 64;
-  Session* session = Session::current();
+  Session* session = Session::tidy();
   if (session == nullptr) return 0;
   engine::Engine& engine = session->engine();
   PollerGate& gate = session->poller_gate;
@@ -46,6 +46,12 @@ unsigned DirectPoller::poll() {
     for (std::size_t left = std::min(queues_.size(), most_per_poll); left != 0; --left) {
       if (++next_ >= queues_.size()) next_ = 0;
       if (serve(engine, queues_[next_])) ++moved;
+    }
+    if (!queues_.empty() && interposer::pacer.note_waiting()) {
+      const Queue& queue = queues_[offers_++ % queues_.size()];
+      if (queue.qp->identity.load() != 0 && queue.qp->connection.parameters.shared_receives) {
+        interposer::offer_slots(engine, queue.adapter->cq(queue.qp->receive_cq));
+      }
     }
   }
   gate.inside_.fetch_sub(1, std::memory_order_release);

@@ -51,6 +51,7 @@ class DirectPoller {
   const Session* session_ = nullptr;
   std::uint32_t epoch_ = 0;
   std::vector<Queue> queues_;
+  std::size_t offers_ = 0;
   std::size_t next_ = 0;
 };
 

@@ -26,7 +26,7 @@ def pairs_of(size: int, count: int) -> Iterator[tuple[str, Probe, Probe]]:
     yield "list", stream("write", "--post_list=20"), write
     yield ("segments", rate_of(traffic("16 SGEs", "writes", size, "gathered")),
            rate_of(traffic("1 SGE", "writes", size)))
-    if size <= 4096:
+    if size <= 2048:
         yield "ud", stream("send", "--connection=UD"), send
     if size <= 256:
         yield "inline", stream("send", f"--inline_size={size}"), send

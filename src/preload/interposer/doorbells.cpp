@@ -70,11 +70,14 @@ bool serve_doorbell(const OpenFile& file, const uverbs::Request& request) {
 }
 
 /// Strict mode has to see each message land when it says so.
+void offer_slots(engine::Engine& engine, adapter::CqRecord& cq) {
+  if (!strict::is_on && may_use_pointers()) queues::offer_slots(engine, cq);
+}
+
 [[gnu::noinline]] void offer_slots(const ibv_cq& cq) {
   const Context* context = contexts.find(cq.context);
-  if (context == nullptr || !context->is_own() || strict::is_on || !may_use_pointers()) return;
-  if (adapter::CqRecord* record = context->record_of(cq))
-    queues::offer_slots(context->engine(), *record);
+  if (context == nullptr || !context->is_own()) return;
+  if (adapter::CqRecord* record = context->record_of(cq)) offer_slots(context->engine(), *record);
 }
 
 }  // namespace softhca::preload::interposer

@@ -32,6 +32,7 @@ template <bool MayRingByCommand = true, class Post>
 int post_and_mend_link(const Context& context, adapter::QpRecord& record, ibv_qp* qp,
                        ibv_send_wr* list, ibv_send_wr** bad);
 
+void offer_slots(engine::Engine& engine, adapter::CqRecord& cq);
 void offer_slots(const ibv_cq& cq);
 
 /// True if the caller has to poll again; see PollPacer.
