@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO
 
 SOFTHCA = str(Path(__file__).resolve().parents[2] / "build/bin/softhca")
-PATIENCE = 120
+PATIENCE = 300
 
 
 class Failure(Exception):
