@@ -45,7 +45,11 @@ class Program:
     def listens_on(self, port: int) -> bool:
         sockets, rows = set(), []
         with contextlib.suppress(OSError):
-            sockets = {os.readlink(link) for link in Path(f"/proc/{self.process.pid}/fd").iterdir()}
+            # A strict run is the program's parent.
+            pid = self.process.pid
+            pids = [str(pid), *Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+            sockets = {os.readlink(link) for each in pids
+                       for link in Path(f"/proc/{each}/fd").iterdir()}
             rows = [line.split() for table in Path(f"/proc/{self.process.pid}/net").glob("tcp*")
                     for line in table.read_text().splitlines()[1:]]
         return any(row[1].endswith(f":{port:04X}") and row[3] == "0A"
