@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "abi/control/protocol.hpp"
 #include "base/bytes.hpp"
 
 namespace softhca::control {
