@@ -10,6 +10,7 @@
 #include <cstdarg>
 
 #include "preload/devices/device_files.hpp"
+#include "preload/devices/event_readers.hpp"
 #include "preload/devices/umad_file.hpp"
 #include "preload/function_count.hpp"
 #include "preload/interposer/interposer.hpp"
@@ -179,8 +180,9 @@ SOFTHCA_HOOK int ioctl(int fd, unsigned long request, ...) noexcept {
 }
 
 SOFTHCA_HOOK int close(int fd) {
-  if (may_be_file(fd)) return closing(fd, fd, [&] { return SOFTHCA_NEXT(close)(fd); });
-  return guarded(fd) ? not_open() : SOFTHCA_NEXT(close)(fd);
+  if (!may_be_file(fd)) return guarded(fd) ? not_open() : SOFTHCA_NEXT(close)(fd);
+  if (Session::owned_by_this_process()) let_event_reader_return(fd);
+  return closing(fd, fd, [&] { return SOFTHCA_NEXT(close)(fd); });
 }
 
 SOFTHCA_HOOK int close_range(unsigned first, unsigned last, int flags) noexcept {

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "base/placement.hpp"
+#include "preload/descriptors.hpp"
 #include "preload/session.hpp"
 
 namespace softhca::preload {
@@ -60,9 +61,9 @@ std::optional<Duration> time_computed(clockid_t clock) {
 /// librdmacm follows an event up with commands on its id, and sleeps in them.
 bool command_in_progress() { return !std::unique_lock(Session::mutex(), std::try_to_lock); }
 
-bool falls_asleep(clockid_t clock) {
+bool falls_asleep(clockid_t clock, Duration computing) {
   const Instant give_up = monotonic_now() + longest_wait;
-  const Duration most = time_computed(clock).value_or(Duration{}) + most_computing;
+  const Duration most = time_computed(clock).value_or(Duration{}) + computing;
   for (unsigned looks = 0; looks < looks_that_prove_sleep;) {
     ::syscall(SYS_nanosleep, &nap, nullptr);
     if (time_computed(clock).value_or(most) >= most || monotonic_now() > give_up) return false;
@@ -88,7 +89,20 @@ bool is_read_by_another_thread(control::FileId channel) {
 void wait_for_event_reader(control::FileId channel) {
   Reader& reader = reader_of(channel);
   const unsigned reads = reader.reads;
-  if (!falls_asleep(reader.clock) || reader.reads == reads) reader.channel = control::FileId::none;
+  if (!falls_asleep(reader.clock, most_computing) || reader.reads == reads)
+    reader.channel = control::FileId::none;
+}
+
+void let_event_reader_return(int fd) {
+  constexpr Duration way_back = 200us;
+  const auto file = descriptors::find(fd);
+  if (!file || file->kind != FileKind::rdma_cm || file->id == control::FileId::none ||
+      !is_read_by_another_thread(file->id)) {
+    return;
+  }
+  const int saved = errno;
+  falls_asleep(reader_of(file->id).clock, way_back);
+  errno = saved;
 }
 
 }  // namespace softhca::preload

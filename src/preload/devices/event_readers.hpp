@@ -16,5 +16,8 @@ bool is_read_by_another_thread(control::FileId channel);
 /// Returns once the reader has gone to sleep. One that has not read meanwhile, computes for long
 /// or has ended is forgotten until it reads again, so that it holds up one command and not each.
 void wait_for_event_reader(control::FileId channel);
+/// Before `fd` is closed. A reader that has just acknowledged the last event is on its way back to
+/// the channel, and would get EBADF: rping then exits with an error.
+void let_event_reader_return(int fd);
 
 }  // namespace softhca::preload
