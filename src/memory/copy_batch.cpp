@@ -24,6 +24,8 @@ bool CopyBatch::start(Executor& executor, Direction direction) {
 }
 
 bool CopyBatch::add(const Extent& local, const Extent& remote) {
+  // An indirect key's extent has a place in its layout, and no address of its owner's.
+  if (remote.region->kind != KeyKind::region) return false;
   if (count_ == capacity || local.direct == nullptr || !suits(remote) ||
       (count_ != 0 && remote.region != remote_.region)) {
     return false;
