@@ -25,12 +25,18 @@ install_packages() {
     apt-get install -qq --yes --no-install-recommends "${missing[@]}"
 }
 
-# install_project_packages [LIST]
+# install_project_packages [LIST]: a "?" marks a package that not every release has.
 # shellcheck disable=SC2120
 install_project_packages() {
-  local packages
-  mapfile -t packages < <(grep -Ev '^(#|$)' "${1:-tools/packages.txt}")
+  local list=${1:-tools/packages.txt} packages package
+  mapfile -t packages < <(grep -Ev '^([#?]|$)' "$list")
   install_packages "${packages[@]}"
+  mapfile -t packages < <(sed -n 's/^?//p' "$list")
+  for package in "${packages[@]}"; do
+    if apt-cache show "$package" 2>/dev/null | grep '^Package:' >/dev/null; then
+      install_packages "$package"
+    fi
+  done
 }
 
 # Installs conda-forge's rdma-core 65 into build/, so that the tests meet a second release. Those
