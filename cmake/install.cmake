@@ -48,7 +48,7 @@ install(FILES cmake/softhca-config.cmake cmake/softhca-add-test.cmake
 
 install(FILES packaging/softhca.1 DESTINATION share/man/man1)
 install(FILES packaging/completion.bash DESTINATION share/bash-completion/completions RENAME softhca)
-install(FILES README.md LICENSE DESTINATION share/doc/softhca)
+install(FILES README.md CHANGELOG.md LICENSE DESTINATION share/doc/softhca)
 install(DIRECTORY docs examples DESTINATION share/doc/softhca PATTERN CMakeLists.txt EXCLUDE)
 # The notices of the libraries that are compiled in, where the system has them in Debian's place.
 foreach(package libcli11-dev libdeflate-dev libexpected-dev libfmt-dev libtomlplusplus-dev

@@ -15,10 +15,13 @@ ROOT = Path(__file__).resolve().parents[2]
 URL = ROOT.as_uri()
 sys.path.append(str(ROOT / "tests/stock"))
 
-from harness import Fabric  # noqa: E402
+from harness import UNPRIVILEGED, Fabric  # noqa: E402
+from test_manual import links_of  # noqa: E402
 
 ENVIRONMENT = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "LC_ALL": "C"}
 WITHOUT_TEST_PACKAGES = [f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ("GTest", "MPI")]
+
+each_kind = pytest.mark.parametrize("kind", ["installed", "tarball", "package"])
 
 
 def run(*command, **options):
@@ -54,7 +57,7 @@ def products():
                "package": home / "package/usr", "package file": package}
 
 
-@pytest.mark.parametrize("kind", ["installed", "tarball", "package"])
+@each_kind
 def test_it_carries_traffic_and_passes_its_own_examination(products, kind):
     fabric = Fabric(products[kind] / "bin/softhca", ENVIRONMENT)
     try:
@@ -66,6 +69,39 @@ def test_it_carries_traffic_and_passes_its_own_examination(products, kind):
                                           "ibv_devices")
     finally:
         fabric.close()
+
+
+@pytest.fixture(scope="session")
+def plugin(products):
+    """The directory into which pip has installed the pytest plugin."""
+    site = products["package file"].parent / "site"
+    run(sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation",
+        "--target", site, f"git+{URL}")
+    run("chmod", "-R", "a+rX", site)
+    return site
+
+
+@each_kind
+def test_with_the_pip_package_it_runs_mlx5_on_three_hosts(products, plugin, kind):
+    """And the example of the guide, as a user without root."""
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides/ci.md").read_text(), re.S)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
+        home = Path(name)
+        shutil.copy(ROOT / "tests/packaging/three_hosts.py", home)
+        (home / "guide.py").write_text(example)
+        run("chmod", "-R", "a+rwX", home)
+        environment = ENVIRONMENT | {
+            "PATH": f"{products[kind]}/bin:{ENVIRONMENT['PATH']}", "PYTHONPATH": str(plugin),
+            "HOME": name, "SOFTHCA_RUNTIME_DIR": f"{name}/runtime"}
+        output = run(sys.executable, "-m", "pytest", "three_hosts.py", "guide.py", cwd=home,
+                     env=environment, **UNPRIVILEGED)
+    assert " 2 passed in " in output
+
+
+def test_the_installed_manual_has_what_it_links_to(products):
+    pages = list((products["package"] / "share/doc/softhca").rglob("*.md"))
+    missing = [target for page in pages for target, _ in links_of(page) if not target.exists()]
+    assert pages and missing == []
 
 
 def test_the_package_depends_on_rdma_core_and_on_no_build_tool(products):
