@@ -79,10 +79,13 @@ bool prepare(const Place& place, bool for_writing) {
   return true;
 }
 
+[[gnu::always_inline]] inline bool needs_place(const char* path) {
+  return may_lead_to_fabric(path) || may_name_counter(path);
+}
+
 template <class Open>
 int open_path(int directory, const char* path, int flags, Open open) {
-  if (!may_lead_to_fabric(path) && !may_name_counter(path)) return open(path);
-  return with_place(directory, path, [=](const Place& place) {
+  return at_path(directory, path, needs_place(path), open, [=](const Place& place) {
     if ((flags & (O_PATH | O_DIRECTORY)) == 0 && is_device(place)) {
       if ((flags & O_CREAT) != 0 && (flags & O_EXCL) != 0) return fail_with(EEXIST);
       return open_node(place.device_node(), flags);
@@ -115,8 +118,7 @@ enum class Stream : std::uint8_t { fresh, reused };
 
 template <class Open>
 FILE* open_stream(const char* path, const char* mode, Stream stream, Open open) {
-  if (!may_lead_to_fabric(path) && !may_name_counter(path)) return open(path);
-  return with_place(AT_FDCWD, path, [=](const Place& place) -> FILE* {
+  return at_path(AT_FDCWD, path, needs_place(path), open, [=](const Place& place) -> FILE* {
     if (stream == Stream::fresh && is_device(place)) {
       return stream_on(open_node(place.device_node(), flags_for(mode)), mode);
     }

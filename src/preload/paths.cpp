@@ -4,6 +4,7 @@
 #include <cerrno>
 #include <charconv>
 #include <cstring>
+#include <utility>
 
 #include "abi/control/device_nodes.hpp"
 #include "abi/control/hosts.hpp"
@@ -126,6 +127,10 @@ std::string_view host_file_for(const char* path) {
 
 std::string_view parent_of(std::string_view path) { return path.substr(0, path.rfind('/')); }
 
+[[gnu::noinline]] bool is_in_fabric(int directory, const char* path) {
+  return Place(directory, path).in_fabric();
+}
+
 }  // namespace
 
 void PathBuffer::append(std::string_view part) {
@@ -232,6 +237,62 @@ bool Place::is_counter() const {
 
 bool Place::is_function_count() const {
   return in_fabric_ && shown().substr(shown().rfind('/') + 1) == control::function_count_file;
+}
+
+SOFTHCA_EVERYDAY LinkedPath::LinkedPath(int directory, const char* path) {
+  if (path == nullptr || fabric_directory() == nullptr) return;
+  const int saved = errno;
+  text_[0] = '\0';
+  leads_to_fabric_ = replace(0, 0, path) && resolve(directory) &&
+                     is_in_fabric(directory, c_str()) &&
+                     !(may_lead_to_fabric(path) && is_in_fabric(directory, path));
+  errno = saved;
+}
+
+/// Works backwards to the last part that exists, which mostly takes two calls. False if the path
+/// is just missing.
+SOFTHCA_EVERYDAY bool LinkedPath::resolve(int directory) {
+  constexpr int most_links = 40;
+  std::size_t end = size_;
+  for (int links = 0; end != 0 && links < most_links;) {
+    Text target;
+    const char after = std::exchange(text_[end], '\0');
+    const long size = ::syscall(SYS_readlinkat, directory, c_str(), target.data(), target.size());
+    text_[end] = after;
+    const std::size_t start = std::string_view(c_str(), end).rfind('/') + 1;
+    if (size > 0) {
+      if (!replace(target[0] == '/' ? 0 : start, end, std::string_view(target.data(), size))) break;
+      if (may_lead_to_fabric(c_str()) && is_in_fabric(directory, c_str())) return true;
+      end = size_;
+      ++links;
+    } else if (errno == ENOENT) {
+      end = start == 0 ? 0 : start - 1;
+    } else {
+      // The link may lie further up, as one to /sys does.
+      return after != '\0' && starts_with_one_of<telltales>(&text_[end + 1]) &&
+             resolve_directory(directory, end);
+    }
+  }
+  return false;
+}
+
+[[gnu::noinline]] bool LinkedPath::resolve_directory(int directory, std::size_t end) {
+  text_[end] = '\0';
+  const UniqueFd found(::syscall(SYS_openat, directory, c_str(), O_PATH | O_CLOEXEC));
+  text_[end] = '/';
+  PathBuffer real;
+  real.assign_directory(found.get());
+  return real.valid() && replace(0, end, real.view());
+}
+
+SOFTHCA_EVERYDAY bool LinkedPath::replace(std::size_t begin, std::size_t end,
+                                          std::string_view with) {
+  const std::size_t rest = size_ - end, size = begin + with.size() + rest;
+  if (size >= text_.size()) return false;
+  std::memmove(&text_[size - rest], &text_[end], rest + 1);
+  with.copy(&text_[begin], with.size());
+  size_ = size;
+  return true;
 }
 
 [[gnu::flatten]] SOFTHCA_EVERYDAY bool may_lead_to_fabric(const char* path) {

@@ -4,8 +4,10 @@
 #include <fcntl.h>
 
 #include <array>
+#include <cerrno>
 #include <climits>
 #include <string_view>
+#include <type_traits>
 
 namespace softhca::preload {
 
@@ -56,6 +58,29 @@ class Place {
   bool rewritten_ = false;
 };
 
+/// A path that the system has not found, with the program's own symbolic links resolved: to the
+/// system, one that leads to the fabric dangles. Finding out keeps errno.
+class LinkedPath {
+ public:
+  LinkedPath(int directory, const char* path);
+
+  /// False also if only the original path was needed for that.
+  [[nodiscard]] bool leads_to_fabric() const { return leads_to_fabric_; }
+  [[nodiscard]] const char* c_str() const { return text_.data(); }
+
+ private:
+  /// Every missing file comes this way, also on a small stack. Longer paths stay missing.
+  using Text = std::array<char, 512>;
+
+  bool resolve(int directory);
+  bool resolve_directory(int directory, std::size_t end);
+  bool replace(std::size_t begin, std::size_t end, std::string_view with);
+
+  Text text_;
+  std::size_t size_ = 0;
+  bool leads_to_fabric_ = false;
+};
+
 /// A quick look at the text alone, which rules out nearly every other path.
 bool may_lead_to_fabric(const char* path);
 /// Whether a relative path's last part is spelled as counters are.
@@ -70,11 +95,30 @@ template <class Use>
   return use(Place(directory, path));
 }
 
+template <class Use, class Failure>
+[[gnu::noinline]] Failure try_through_links(int directory, const char* path, Use use,
+                                            Failure failure) {
+  const LinkedPath linked(directory, path);
+  return linked.leads_to_fabric() ? with_place(directory, linked.c_str(), use) : failure;
+}
+
+/// Calls `use` with the place of a path that is `suspect`, and `plain` with any other. If that
+/// finds nothing, and links lead from there to the fabric, `use` gets their target.
+template <class Plain, class Use>
+auto at_path(int directory, const char* path, bool suspect, Plain plain, Use use) {
+  const auto result = suspect ? with_place(directory, path, use) : plain(path);
+  using Outcome = std::remove_const_t<decltype(result)>;
+  Outcome failure{};
+  if constexpr (!std::is_pointer_v<Outcome>) --failure;
+  if (result != failure || errno != ENOENT) return result;
+  return try_through_links(directory, path, use, failure);
+}
+
 /// Calls `use` with the path to give the system.
 template <class Use>
 auto with_real_path(int directory, const char* path, Use use) {
-  if (!may_lead_to_fabric(path)) return use(path);
-  return with_place(directory, path, [=](const Place& place) { return use(place.path()); });
+  return at_path(directory, path, may_lead_to_fabric(path), use,
+                 [=](const Place& place) { return use(place.path()); });
 }
 
 template <class Use>

@@ -46,8 +46,7 @@ int of_path(int directory, const char* path, Status* status, Query query) {
   if (directory >= 0 && (path == nullptr || path[0] == '\0')) {
     return of_descriptor(directory, status, query(path));
   }
-  if (!may_lead_to_fabric(path)) return query(path);
-  return with_place(directory, path, [=](const Place& place) {
+  return at_path(directory, path, may_lead_to_fabric(path), query, [=](const Place& place) {
     const int result = query(place.path());
     const auto number = control::device_number_of_node(place.device_node());
     if (result == 0 && number) show_as_device(*status, *number);

@@ -58,6 +58,21 @@ def test_a_file_is_found_however_its_path_is_spelled(inside, command):
     assert inside("bash", "-c", command) == ["1: CA"]
 
 
+@pytest.mark.parametrize("command", [
+    f"ln -s {DEVICE}/node_type link && cat link",
+    f"ln -s {DEVICE} link && test -d link && test -r link/node_type && cat $PWD/link/node_type",
+    f"ln -s {DEVICE} link && cd link/ && cat node_type",
+    f"ln -s {DEVICE} a && ln -s a b && mkdir c && ln -s ../b/node_type c/d && sed -n p c/d",
+    "ln -s /sys/class/infiniband link && cat link/$(ls link/)/node_type",
+    "ln -s /sys link && cat link/class/infiniband/mlx4_0/node_type",
+    "ln -sr /sys/class/infiniband link && cat $(realpath -e link/mlx4_0)/node_type",
+    f"ln -s /dev/infiniband/uverbs0 link && test -c link && exec 3<>link && cat {DEVICE}/node_type",
+    f"ln -s {DEVICE}/none a && ln -s b b && ! test -e a -o -e b && cat {DEVICE}/node_type",
+])
+def test_a_link_of_the_users_own_is_followed(inside, tmp_path, command):
+    assert inside("bash", "-c", f"cd {tmp_path} && {command}") == ["1: CA"]
+
+
 @pytest.mark.parametrize("directory, added", [
     ("/sys/class", {"infiniband", "infiniband_mad", "infiniband_verbs"}),
     ("/dev", {"infiniband"}),
