@@ -97,7 +97,7 @@ std::optional<RuntimeLock> run_to_the_end(const Settings& settings, EventLoop& l
   return std::nullopt;
 }
 
-Result<> run_fabric(const Settings& settings, const UniqueFd& signals) {
+Result<> run_fabric(const Settings& settings, const UniqueFd& signals, ExitWatcher& watcher) {
   const std::string directory = settings.fabric.path();
   const UniqueFd address_changes = host::subscribe_to_address_changes();
   std::vector<GidEntry> gids =
@@ -109,6 +109,7 @@ Result<> run_fabric(const Settings& settings, const UniqueFd& signals) {
   for (const uid_t user : settings.description.allowed_users) loop.allow_user(user);
   SOFTHCA_TRY(loop.start(listener_descriptor));
   SOFTHCA_TRY(loop.add_source(signals.get(), [&] { loop.stop(); }));
+  SOFTHCA_TRY(loop.add_source(watcher.descriptor(), [&] { watcher.replace_if_killed(); }));
   if (const int packets = service->network_descriptor(); packets >= 0) {
     SOFTHCA_TRY(loop.add_source(packets, [] {}));
   }
@@ -150,8 +151,8 @@ Outcome<> serve(const Settings& settings) {
   if (::chdir(directory.c_str()) != 0) return cannot("enter", directory);
   shed_inherited_limits();
   const UniqueFd signals = take_over_signals();
-  start_exit_watcher();
-  const Result<> served = run_fabric(settings, signals);
+  ExitWatcher watcher;
+  const Result<> served = run_fabric(settings, signals, watcher);
   if (served) return {};
   remove_directory(settings, try_to_lock(settings));
   refuse_waiting_clients(served.error());

@@ -5,6 +5,8 @@
 #include <poll.h>
 #include <sched.h>
 #include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
 
 #include <array>
 #include <csignal>
@@ -12,7 +14,6 @@
 #include <string_view>
 
 #include "abi/control/doorbell_alarms.hpp"
-#include "base/system.hpp"
 
 namespace softhca::daemon {
 namespace {
@@ -63,9 +64,10 @@ void wake_sleepers() {
   }
 }
 
-void start_watcher(const std::function<void()>& work, const control::DoorbellAlarms* alarms) {
+pid_t start_watcher(const std::function<void()>& work, const control::DoorbellAlarms* alarms) {
   const pid_t daemon = ::getpid();
-  if (::syscall(SYS_clone, CLONE_FILES | SIGCHLD, 0L, 0L, 0L, 0L) != 0) return;
+  const long child = ::syscall(SYS_clone, CLONE_FILES | SIGCHLD, 0L, 0L, 0L, 0L);
+  if (child != 0) return static_cast<pid_t>(child);
   outlive(daemon, alarms);
   work();
   ::_exit(0);
@@ -75,6 +77,27 @@ void start_watcher(const std::function<void()>& work, const control::DoorbellAla
 
 void run_after_exit(const std::function<void()>& work) { start_watcher(work, nullptr); }
 
-void start_exit_watcher() { start_watcher(wake_sleepers, &control::DoorbellAlarms::of_daemon()); }
+ExitWatcher::ExitWatcher() {
+  sigset_t ending;
+  ::sigemptyset(&ending);
+  ::sigaddset(&ending, SIGCHLD);
+  ::sigprocmask(SIG_BLOCK, &ending, nullptr);
+  endings_ = UniqueFd(::signalfd(-1, &ending, SFD_CLOEXEC | SFD_NONBLOCK));
+  start();
+}
+
+void ExitWatcher::start() {
+  process_ = start_watcher(wake_sleepers, &control::DoorbellAlarms::of_daemon());
+}
+
+/// One that has crashed would only crash again.
+void ExitWatcher::replace_if_killed() {
+  signalfd_siginfo ending{};
+  ::syscall(SYS_read, endings_.get(), &ending, sizeof ending);
+  int status = 0;
+  if (process_ < 0 || ::waitpid(process_, &status, WNOHANG) != process_) return;
+  process_ = -1;
+  if (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL) start();
+}
 
 }  // namespace softhca::daemon

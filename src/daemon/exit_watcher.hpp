@@ -8,12 +8,27 @@
 
 #include <functional>
 
+#include "base/system.hpp"
+
 namespace softhca::daemon {
 
 /// Has another such process do `work`, with the daemon's memory as it is now.
 void run_after_exit(const std::function<void()>& work);
 
-/// Call it on the main thread. If there can be no such process, the daemon does without.
-void start_exit_watcher();
+/// For the main thread. If there can be no such process, the daemon does without.
+class ExitWatcher {
+ public:
+  ExitWatcher();
+
+  /// Readable when a child of the daemon has ended.
+  [[nodiscard]] int descriptor() const { return endings_.get(); }
+  void replace_if_killed();
+
+ private:
+  void start();
+
+  UniqueFd endings_;
+  pid_t process_ = -1;
+};
 
 }  // namespace softhca::daemon

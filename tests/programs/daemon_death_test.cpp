@@ -2,6 +2,8 @@
 #include <rdma/rsocket.h>
 
 #include <csignal>
+#include <filesystem>
+#include <fstream>
 #include <future>
 
 #include "programs/support/features.hpp"
@@ -49,9 +51,8 @@ TEST(ADaemonThatIsEnded, FlushesWhatIsPostedAfterwardsToo) {
   in_child([] { expect_flushes_after([] { softhca({"down"}); }); });
 }
 
-TEST(ADaemonThatIsKilled, WakesThoseWhoSleepOnAChannelThatAnIdlePeerHasSentTo) {
-  if (!in_own_fabric()) return;
-  in_child([] {
+void expect_sleeper_wakes_after(void (*ending)()) {
+  in_child([ending] {
     auto& peer = for_ever<Peer>();
     const auto& device = for_ever<Device>();
     ibv_comp_channel* channel = ibv_create_comp_channel(device.context());
@@ -71,12 +72,41 @@ TEST(ADaemonThatIsKilled, WakesThoseWhoSleepOnAChannelThatAnIdlePeerHasSentTo) {
 
     auto sleeper = std::async(std::launch::async, take_event);
     EXPECT_EQ(sleeper.wait_for(moment), std::future_status::timeout);
-    kill_daemon();
+    ending();
     EXPECT_EQ(sleeper.get(), 0);
     expect_completion(qp->recv_cq, 2, IBV_WC_WR_FLUSH_ERR);
     EXPECT_TRUE(readable(channel->fd));
     EXPECT_EQ(take_event(), EIO);
     peer.process().kill();
+  });
+}
+
+TEST(ADaemonThatIsKilled, WakesThoseWhoSleepOnAChannelThatAnIdlePeerHasSentTo) {
+  if (in_own_fabric()) expect_sleeper_wakes_after(kill_daemon);
+}
+
+/// The daemon's one child, or 0.
+pid_t watcher_of(pid_t daemon) {
+  for (const auto& process : std::filesystem::directory_iterator("/proc")) {
+    pid_t pid = 0, parent = 0;
+    std::string name, state;
+    std::ifstream(process.path() / "stat") >> pid >> name >> state >> parent;
+    if (parent == daemon && name == "(softhca-watch)") return pid;
+  }
+  return 0;
+}
+
+TEST(ADaemonThatIsKilled, WakesThemAlsoIfItsWatcherWasKilledBefore) {
+  if (!in_own_fabric()) return;
+  expect_sleeper_wakes_after([] {
+    const pid_t daemon = daemon_pid(), first = watcher_of(daemon);
+    ASSERT_NE(first, 0);
+    must(::kill(first, SIGKILL));
+    EXPECT_TRUE(eventually([&] {
+      const pid_t now = watcher_of(daemon);
+      return now != 0 && now != first;
+    }));
+    kill_daemon();
   });
 }
 
