@@ -10,6 +10,7 @@
 
 #include "abi/control/version.hpp"
 #include "base/bytes.hpp"
+#include "base/packing.hpp"
 #include "cli/commands.hpp"
 
 namespace softhca::cli {
@@ -47,8 +48,7 @@ Outcome<> let_pass(const std::string& directory, std::span<const std::uint32_t> 
   acl[{ACL_MASK, no_id}] |= ACL_EXECUTE;
   Bytes stored = to_bytes(posix_acl_xattr_header{POSIX_ACL_XATTR_VERSION});
   for (const auto& [who, permissions] : acl) {
-    const Bytes entry = to_bytes(posix_acl_xattr_entry{who.first, permissions, who.second});
-    stored.insert(stored.end(), entry.begin(), entry.end());
+    append_bytes(stored, bytes_in(posix_acl_xattr_entry{who.first, permissions, who.second}));
   }
   if (::setxattr(directory.c_str(), acl_attribute, stored.data(), stored.size(), 0) == 0) return {};
   return cannot("set an ACL for --allow-user on", directory);

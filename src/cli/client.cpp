@@ -67,6 +67,12 @@ Outcome<std::optional<Answer>> ask_if_running(const FabricDirectory& fabric,
   return refuse(complaint_about_hang_ups(fabric));
 }
 
+Outcome<Answer> ask_running(const FabricDirectory& fabric, const control::Message& request) {
+  SOFTHCA_LET(answer, ask_if_running(fabric, request));
+  if (!answer) return complain(mention(fabric) + " is not running");
+  return std::move(*answer);
+}
+
 Complaint complaint_about_hang_ups(const FabricDirectory& fabric) {
   return {"the daemon of " + mention(fabric) +
           " keeps hanging up: it has no descriptors left, or it crashes and says why in " +

@@ -35,6 +35,14 @@ struct Answer {
 Outcome<std::optional<Answer>> ask_if_running(const control::FabricDirectory& fabric,
                                               const control::Message& request);
 
+/// The same where that is a failure.
+Outcome<Answer> ask_running(const control::FabricDirectory& fabric,
+                            const control::Message& request);
+
+control::Message request_of(control::Request kind, const auto& body) {
+  return {.header = {.request = kind}, .body = to_bytes(body)};
+}
+
 /// For a daemon that has hung up `max_attempts` times.
 Complaint complaint_about_hang_ups(const control::FabricDirectory& fabric);
 

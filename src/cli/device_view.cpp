@@ -45,9 +45,7 @@ Outcome<DeviceSet> find_devices(const config::Description& description, const st
 Outcome<std::string> make_view(const control::FabricDirectory& fabric,
                                const config::Description& description, std::string_view list) {
   SOFTHCA_LET(devices, find_devices(description, "--devices", list));
-  SOFTHCA_LET(answer, ask_if_running(fabric, {.header = {.request = control::Request::add_view},
-                                              .body = to_bytes(devices)}));
-  if (!answer) return complain(mention(fabric) + " has ended");
+  SOFTHCA_TRY(ask_running(fabric, request_of(control::Request::add_view, devices)));
   return devices.text();
 }
 

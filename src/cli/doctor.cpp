@@ -104,8 +104,7 @@ int doctor() {
     std::puts("softhca works on this machine.");
     return 0;
   }
-  std::printf("%zu %s. Mend the first one first.\n", problems,
-              problems == 1 ? "problem" : "problems");
+  std::printf("%s. Mend the first one first.\n", count_of(problems, "problem").c_str());
   return exit_failure;
 }
 

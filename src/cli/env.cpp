@@ -26,13 +26,6 @@ struct Format {
   std::string (*quote)(std::string_view);
 };
 
-std::string quote_for_fish(std::string_view value) {
-  std::string quoted = "'";
-  for (const char c : value)
-    quoted += c == '\'' || c == '\\' ? std::string{'\\', c} : std::string{c};
-  return quoted + "'";
-}
-
 constexpr std::array formats{
     Format{"sh", "export ", "=", quote_for_sh},
     Format{"fish", "set -gx ", " ", quote_for_fish},
@@ -95,8 +88,8 @@ int print_environment(const RunOptions& options, const std::string& format_name)
                 exit_usage);
   }
   const Variables before = environment();
-  const Wish wish{.fabric = *fabric, .wanted = options.wanted, .until_down = true};
-  if (const auto entered = enter_fabric(wish, options); !entered) return fail(entered.error());
+  const FabricChoice choice{.fabric = *fabric, .wanted = options.wanted, .until_down = true};
+  if (const auto entered = enter_fabric(choice, options); !entered) return fail(entered.error());
   const auto text = text_of(needed_since(before), *format);
   return text ? exit_status_of(print(*text)) : fail(text.error());
 }

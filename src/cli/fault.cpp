@@ -1,12 +1,12 @@
 // `softhca fault add`, `list` and `clear`.
 #include <fmt/format.h>
 
-#include <nlohmann/json.hpp>
-
 #include "abi/control/faults.hpp"
+#include "base/packing.hpp"
 #include "base/text.hpp"
 #include "cli/inspection.hpp"
 #include "config/taps.hpp"
+#include "diagnose/json.hpp"
 
 namespace softhca::cli {
 namespace {
@@ -23,9 +23,8 @@ constexpr std::size_t most_ids = 1024;
 
 Outcome<Listing> ask_about_faults(const FabricDirectory& fabric, Action action,
                                   ByteView rest = {}) {
-  control::Message message{.header = {.request = control::Request::fault},
-                           .body = to_bytes(control::FaultRequest{action})};
-  message.body.insert(message.body.end(), rest.begin(), rest.end());
+  auto message = request_of(control::Request::fault, control::FaultRequest{action});
+  append_bytes(message.body, rest);
   SOFTHCA_LET(answer, ask_if_running(fabric, message));
   if (!answer) {
     return complain(
@@ -33,11 +32,8 @@ Outcome<Listing> ask_about_faults(const FabricDirectory& fabric, Action action,
         (action == Action::add ? "; 'softhca run --fault' starts one with a fault" : ""));
   }
   const ByteView body = answer->reply.body;
-  Listing listing{load_prefix<control::FaultListing>(body).seed};
-  for (std::size_t at = sizeof(control::FaultListing); at < body.size(); at += sizeof(FaultRow)) {
-    listing.rows.push_back(load_prefix<FaultRow>(body.subspan(at)));
-  }
-  return listing;
+  return Listing{load_prefix<control::FaultListing>(body).seed,
+                 load_all<FaultRow>(bytes_after<control::FaultListing>(body))};
 }
 
 std::string table_of(const Listing& listing) {
@@ -52,15 +48,14 @@ std::string table_of(const Listing& listing) {
 }
 
 std::string json_of(const Listing& listing) {
-  using Text = nlohmann::json;
-  std::string rows;
+  Json faults = Json::array();
   for (const FaultRow& row : listing.rows) {
-    rows += fmt::format(R"({}{{"id": {}, "spec": {}, "matched": {}, "struck": {}}})",
-                        rows.empty() ? "" : ", ", row.id,
-                        Text(row.spec.data()).dump(-1, ' ', false, Text::error_handler_t::replace),
-                        row.matched, row.struck);
+    faults.push_back({{"id", row.id},
+                      {"spec", row.spec.data()},
+                      {"matched", row.matched},
+                      {"struck", row.struck}});
   }
-  return fmt::format("{{\"seed\": {}, \"faults\": [{}]}}\n", listing.seed, rows);
+  return json_text({{"seed", listing.seed}, {"faults", faults}}) + "\n";
 }
 
 }  // namespace

@@ -13,6 +13,7 @@
 #include "abi/control/launching.hpp"
 #include "abi/control/lifetime.hpp"
 #include "abi/control/tree_layout.hpp"
+#include "base/packing.hpp"
 #include "base/text.hpp"
 #include "cli/client.hpp"
 #include "cli/commands.hpp"
@@ -25,10 +26,7 @@ namespace {
 using control::HostRequest;
 
 Outcome<Answer> ask_about_host(const FabricDirectory& fabric, const HostRequest& request) {
-  SOFTHCA_LET(answer, ask_if_running(fabric, {.header = {.request = control::Request::host},
-                                              .body = to_bytes(request)}));
-  if (!answer) return complain(mention(fabric) + " is not running");
-  return std::move(*answer);
+  return ask_running(fabric, request_of(control::Request::host, request));
 }
 
 /// `exec` takes all capabilities from an ordinary user, and then no program could go on to another
@@ -100,7 +98,7 @@ Outcome<std::string> enter_host(const FabricDirectory& fabric,
   ::unsetenv(control::no_access_variable);
   if (std::getenv("HOSTNAME") != nullptr) ::setenv("HOSTNAME", name.c_str(), 1);
   put_ssh_on_path(fabric);
-  return printable(control::text_in(body.subspan(std::min(body.size(), sizeof entry))));
+  return printable(control::text_in(bytes_after<control::HostEntry>(body)));
 }
 
 void exec_on_host(const std::string& path, std::vector<std::string> command) {

@@ -1,8 +1,9 @@
-// What `status`, `log` and `top` share: fetching a report from the daemon, and printing.
+// Fetching a report from the daemon, and printing it.
 #pragma once
 
 #include "abi/control/explaining.hpp"
 #include "cli/client.hpp"
+#include "diagnose/json.hpp"
 
 namespace softhca::cli {
 
@@ -12,10 +13,11 @@ struct Report {
 };
 
 /// Nothing if the fabric is not running.
-Outcome<std::optional<Report>> fetch_report(const control::FabricDirectory& fabric,
-                                            const control::Message& request);
 Outcome<std::optional<Report>> inspect(const control::FabricDirectory& fabric,
                                        const control::Inspection& inspection);
+
+/// As `status --json` prints it.
+Outcome<Json> fetch_status(const control::FabricDirectory& fabric);
 
 std::string whole_text_of(const UniqueFd& file);
 

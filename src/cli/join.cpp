@@ -23,7 +23,7 @@ using control::RuntimeLock;
   // Out of the way first: if the caller had closed its standard streams, it is one of them.
   ::dup2(::fcntl(listener, F_DUPFD, daemon::listener_descriptor + 1), daemon::listener_descriptor);
   for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) ::close(stream);
-  close_from(daemon::listener_descriptor + 1);
+  close_descriptors(daemon::listener_descriptor + 1);
   // Each takes the lowest free number. The log outlives only a daemon that crashed.
   ::open("/dev/null", O_RDONLY);
   ::open(log.c_str(), O_WRONLY | O_CREAT | O_APPEND, 0600);
@@ -34,18 +34,19 @@ using control::RuntimeLock;
   ::_exit(exit_not_found);
 }
 
-Outcome<> spawn_daemon(const Wish& wish, const std::string& executable, int listener) {
-  std::vector<std::string> command{executable, "daemon", "--directory", wish.fabric.path()};
-  if (wish.is_private) command.emplace_back("--private");
-  SOFTHCA_TRY(config::save(wish.wanted.description, wish.fabric.path()));
-  SOFTHCA_TRY(config::write_file(wish.fabric.path() + control::version_file, control::own_version));
-  SOFTHCA_TRY(open_to_users(wish.fabric, wish.wanted.description.allowed_users));
+Outcome<> spawn_daemon(const FabricChoice& choice, const std::string& executable, int listener) {
+  std::vector<std::string> command{executable, "daemon", "--directory", choice.fabric.path()};
+  if (choice.is_private) command.emplace_back("--private");
+  SOFTHCA_TRY(config::save(choice.wanted.description, choice.fabric.path()));
+  SOFTHCA_TRY(
+      config::write_file(choice.fabric.path() + control::version_file, control::own_version));
+  SOFTHCA_TRY(open_to_users(choice.fabric, choice.wanted.description.allowed_users));
   // Twice, so that the program never finds the daemon among its children.
   const pid_t child = ::fork();
   if (child == 0) {
     ::setsid();
     const pid_t grandchild = ::fork();
-    if (grandchild == 0) become_daemon(command, wish.fabric.path() + "/daemon.log", listener);
+    if (grandchild == 0) become_daemon(command, choice.fabric.path() + "/daemon.log", listener);
     ::_exit(grandchild < 0 ? errno : 0);
   }
   if (child < 0) return cannot("start the daemon", executable);
@@ -55,7 +56,7 @@ Outcome<> spawn_daemon(const Wish& wish, const std::string& executable, int list
   return {};
 }
 
-/// A connection to a daemon, and how its fabric compares with the wish.
+/// A connection to a daemon, and how its fabric compares with the choice.
 struct Contact {
   UniqueFd daemon;
   bool prefers_new = false;
@@ -63,32 +64,32 @@ struct Contact {
   bool other_version = false;
 };
 
-Contact compare(const Wish& wish, UniqueFd daemon) {
-  const std::string version = control::version_of_fabric(wish.fabric.path());
+Contact compare(const FabricChoice& choice, UniqueFd daemon) {
+  const std::string version = control::version_of_fabric(choice.fabric.path());
   if (!version.empty() && version != control::own_version) {
     return {std::move(daemon), true, "by " + version + ", and this is " + control::own_version,
             true};
   }
-  const auto running = config::load(wish.fabric.path());
+  const auto running = config::load(choice.fabric.path());
   if (!running) return {std::move(daemon), true, "with options that this softhca cannot read"};
-  const auto contradiction = config::contradiction(wish.wanted, *running);
-  const bool would_differ = *running != wish.wanted.description || !config::is_reusable(*running);
-  return {std::move(daemon), would_differ && !wish.only_joins, contradiction};
+  const auto contradiction = config::contradiction(choice.wanted, *running);
+  const bool would_differ = *running != choice.wanted.description || !config::is_reusable(*running);
+  return {std::move(daemon), would_differ && !choice.only_joins, contradiction};
 }
 
-Outcome<Contact> connect_or_start(const Wish& wish, const std::string& executable) {
-  SOFTHCA_LET(mounted, control::connect_if_mounted(wish.fabric));
-  if (mounted) return compare(wish, std::move(mounted));
-  SOFTHCA_LET(lock, RuntimeLock::acquire(wish.fabric, RuntimeLock::IfMissing::create, patience));
+Outcome<Contact> connect_or_start(const FabricChoice& choice, const std::string& executable) {
+  SOFTHCA_LET(mounted, control::connect_if_mounted(choice.fabric));
+  if (mounted) return compare(choice, std::move(mounted));
+  SOFTHCA_LET(lock, RuntimeLock::acquire(choice.fabric, RuntimeLock::IfMissing::create, patience));
   SOFTHCA_LET(running, lock->connect());
-  if (running) return compare(wish, std::move(running));
+  if (running) return compare(choice, std::move(running));
   lock->sweep();
-  if (wish.only_joins) return complain(mention(wish.fabric) + " is not running");
+  if (choice.only_joins) return complain(mention(choice.fabric) + " is not running");
   SOFTHCA_LET(listener, lock->create_fabric());
   // The connection waits in the socket's queue while the daemon starts.
   auto connection = lock->connect();
   if (connection) {
-    const Outcome<> spawned = spawn_daemon(wish, executable, listener.get());
+    const Outcome<> spawned = spawn_daemon(choice, executable, listener.get());
     if (!spawned) connection = refuse(spawned.error());
   }
   if (connection) return Contact{std::move(*connection)};
@@ -96,11 +97,11 @@ Outcome<Contact> connect_or_start(const Wish& wish, const std::string& executabl
   return refuse(connection.error());
 }
 
-control::Message join_request(const Wish& wish, const Contact& contact) {
-  control::Message request{
-      .header = {.request = control::Request::join},
-      .body = to_bytes(control::JoinTerms{contact.prefers_new, contact.contradiction.has_value(),
-                                          wish.until_down})};
+control::Message join_request(const FabricChoice& choice, const Contact& contact) {
+  auto request =
+      request_of(control::Request::join,
+                 control::JoinTerms{contact.prefers_new, contact.contradiction.has_value(),
+                                    choice.until_down});
   if (UniqueFd self{::syscall(SYS_pidfd_open, ::getpid(), 0)}) {
     request.header.has_pidfd = 1;
     request.descriptors.push_back(std::move(self));
@@ -110,29 +111,29 @@ control::Message join_request(const Wish& wish, const Contact& contact) {
 
 }  // namespace
 
-Outcome<int> join(const Wish& wish, const std::string& executable) {
+Outcome<int> join(const FabricChoice& choice, const std::string& executable) {
   // The daemon answers once it has booted them all, which takes long on a busy machine.
   const auto limit =
-      patience + std::chrono::seconds(config::hosts_of(wish.wanted.description).size() / 2);
+      patience + std::chrono::seconds(config::hosts_of(choice.wanted.description).size() / 2);
   for (int attempt = 0; attempt < max_attempts; ++attempt) {
-    SOFTHCA_LET(contact, connect_or_start(wish, executable));
-    SOFTHCA_LET(reply, ask(wish.fabric, contact.daemon, join_request(wish, contact), limit));
+    SOFTHCA_LET(contact, connect_or_start(choice, executable));
+    SOFTHCA_LET(reply, ask(choice.fabric, contact.daemon, join_request(choice, contact), limit));
     if (!reply) continue;
     if (reply->header.error == 0) return load_prefix<control::DaemonIdentity>(reply->body).pid;
     if (reply->header.error != EEXIST) return refuse(complaint_in(*reply));
     return complain(
-        mention(wish.fabric) + " is in use " + contact.contradiction.value_or("") +
+        mention(choice.fabric) + " is in use " + contact.contradiction.value_or("") +
         (contact.other_version ? "; " : "; leave out the options that differ to join it, ") +
         "use --private or another --fabric, or end it with 'softhca down --fabric " +
-        wish.fabric.name() + "'");
+        choice.fabric.name() + "'");
   }
-  return refuse(complaint_about_hang_ups(wish.fabric));
+  return refuse(complaint_about_hang_ups(choice.fabric));
 }
 
-void close_from(int first) {
-  if (::syscall(SYS_close_range, first, ~0U, 0) == 0) return;
+void close_descriptors(int first, int last) {
+  if (first > last || ::syscall(SYS_close_range, first, last, 0) == 0) return;
   const long limit = std::min(::sysconf(_SC_OPEN_MAX), 1L << 20);
-  for (int fd = first; fd < limit; ++fd) ::close(fd);
+  for (int fd = first; fd <= last && fd < limit; ++fd) ::close(fd);
 }
 
 std::vector<char*> exec_arguments(const std::vector<std::string>& words) {

@@ -1,6 +1,7 @@
 // Making this process a user of a fabric, whose daemon is started if there is none.
 #pragma once
 
+#include <climits>
 #include <string>
 #include <vector>
 
@@ -9,7 +10,7 @@
 
 namespace softhca::cli {
 
-struct Wish {
+struct FabricChoice {
   control::FabricDirectory fabric;
   config::Wanted wanted;
   bool is_private = false;
@@ -19,7 +20,7 @@ struct Wish {
 };
 
 /// `executable` is softhca itself. Returns the daemon's pid.
-Outcome<int> join(const Wish& wish, const std::string& executable);
+Outcome<int> join(const FabricChoice& choice, const std::string& executable);
 
 struct Installation {
   std::string executable;
@@ -30,9 +31,10 @@ Outcome<Installation> find_installation();
 
 struct RunOptions;
 /// Joins, and sets this process's environment to that of a program in the fabric.
-Outcome<> enter_fabric(const Wish& wish, const RunOptions& options);
+Outcome<> enter_fabric(const FabricChoice& choice, const RunOptions& options);
 
-void close_from(int first);
+/// Also where the kernel or a sandbox has no `close_range`.
+void close_descriptors(int first, int last = INT_MAX);
 
 /// A null-terminated array for `exec`, pointing into `words`.
 std::vector<char*> exec_arguments(const std::vector<std::string>& words);

@@ -3,14 +3,12 @@
 #include <poll.h>
 
 #include <ctime>
-#include <nlohmann/json.hpp>
 
+#include "base/text.hpp"
 #include "cli/inspection.hpp"
 
 namespace softhca::cli {
 namespace {
-
-using Json = nlohmann::ordered_json;
 
 /// Well inside the time for which a private fabric outlives its last program.
 constexpr int follow_period_ms = 50;
@@ -40,9 +38,8 @@ std::string render_entry(const Json& entry) {
 /// Returns the last sequence number that it has printed.
 Outcome<std::uint64_t> print_entries(std::string_view lines, bool as_json, std::uint64_t last) {
   std::string text;
-  while (!lines.empty()) {
-    const std::string_view line = lines.substr(0, lines.find('\n'));
-    lines.remove_prefix(std::min(line.size() + 1, lines.size()));
+  for (const std::string_view line : split(lines, '\n')) {
+    if (line.empty()) continue;
     const Json entry = Json::parse(line, nullptr, false);
     if (!entry.is_object()) return complain("the daemon's log is not valid JSON");
     last = entry.at("sequence").get<std::uint64_t>();

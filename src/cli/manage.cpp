@@ -1,4 +1,4 @@
-// `softhca down`, `port` and `vfs`, and the hidden command that is the daemon.
+// `softhca down`, `port`, `vfs` and `pkey`, and the hidden command that is the daemon.
 #include <poll.h>
 
 #include <charconv>
@@ -39,11 +39,9 @@ Outcome<control::PortSwitch> parse_port(const std::string& text) {
                   ": write DEVICE:PORT, as 'softhca status' shows them");
 }
 
-Outcome<> send_change(const FabricDirectory& fabric, Request kind, const auto& body) {
-  const control::Message request{.header = {.request = kind}, .body = to_bytes(body)};
-  SOFTHCA_LET(answer, ask_if_running(fabric, request));
-  if (!answer) return complain(mention(fabric) + " is not running");
-  return {};
+int send_change(const FabricDirectory& fabric, Request kind, const auto& body) {
+  const auto answer = ask_running(fabric, request_of(kind, body));
+  return answer ? 0 : fail(answer.error());
 }
 
 Outcome<control::PkeyMapping> parse_mapping(const std::string& port, const std::string& index,
@@ -72,7 +70,7 @@ int switch_port(const FabricDirectory& fabric, const std::string& port, bool up)
   auto request = parse_port(port);
   if (!request) return fail(request.error(), exit_usage);
   request->up = up ? 1 : 0;
-  return exit_status_of(send_change(fabric, Request::set_port, *request));
+  return send_change(fabric, Request::set_port, *request);
 }
 
 int set_functions(const FabricDirectory& fabric, const std::string& device,
@@ -81,14 +79,14 @@ int set_functions(const FabricDirectory& fabric, const std::string& device,
   if (!number) return fail(number.error(), exit_usage);
   control::FunctionCount request{.count = static_cast<std::uint32_t>(*number)};
   lowercase(device).copy(request.device.data(), request.device.size());
-  return exit_status_of(send_change(fabric, Request::set_functions, request));
+  return send_change(fabric, Request::set_functions, request);
 }
 
 int map_pkey(const FabricDirectory& fabric, const std::string& port, const std::string& index,
              const std::string& row) {
   const auto mapping = parse_mapping(port, index, row);
   if (!mapping) return fail(mapping.error(), exit_usage);
-  return exit_status_of(send_change(fabric, Request::map_pkey, *mapping));
+  return send_change(fabric, Request::map_pkey, *mapping);
 }
 
 int serve(const DaemonOptions& options) { return exit_status_of(be_daemon(options)); }

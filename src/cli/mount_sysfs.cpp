@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "abi/control/tree_layout.hpp"
+#include "base/directory.hpp"
 #include "base/system.hpp"
 #include "host/user_namespace.hpp"
 
@@ -38,10 +39,7 @@ class HeldDirectory {
   }
   [[nodiscard]] std::vector<std::string> names() const {
     std::vector<std::string> names;
-    std::error_code ignored;
-    for (const auto& entry : std::filesystem::directory_iterator(path(), ignored)) {
-      names.push_back(entry.path().filename());
-    }
+    for (const auto& entry : entries_of(path())) names.push_back(entry.filename());
     return names;
   }
 

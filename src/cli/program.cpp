@@ -8,6 +8,7 @@
 
 #include "base/complaint.hpp"
 #include "base/system.hpp"
+#include "base/text.hpp"
 
 namespace softhca::cli {
 namespace {
@@ -50,12 +51,10 @@ Result<std::string> find_program(const std::string& name) {
     return name;
   }
   const char* variable = std::getenv("PATH");
-  const std::string search = variable != nullptr ? variable : "/bin:/usr/bin";
   int error = ENOENT;
-  for (std::size_t start = 0, end = 0; end != std::string::npos; start = end + 1) {
-    end = search.find(':', start);
-    const std::string directory = search.substr(start, end - start);
-    std::string candidate = (directory.empty() ? "." : directory) + "/" + name;
+  for (const std::string_view directory :
+       split(variable != nullptr ? variable : "/bin:/usr/bin", ':')) {
+    std::string candidate = std::string(directory.empty() ? "." : directory) + "/" + name;
     const int obstacle = obstacle_to_executing(candidate);
     if (obstacle == 0) return candidate;
     if (obstacle == EACCES && ::access(candidate.c_str(), F_OK) == 0) error = EACCES;

@@ -145,7 +145,7 @@ std::string json_report(const RunResult& result) {
       {"silent_checks", result.silent_checks()},
       {"processes", with_fields(records.processes,
                                 {"host", "process", "pid", "operations", "bytes", "traffic"})}};
-  return report.dump(2, ' ', true, Record::error_handler_t::replace) + "\n";
+  return json_text(report, 2) + "\n";
 }
 
 std::string junit_report(const RunResult& result) {

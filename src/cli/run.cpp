@@ -153,29 +153,29 @@ Outcome<Installation> find_installation() {
   return Installation{executable, library};
 }
 
-Outcome<> enter_fabric(const Wish& wish, const RunOptions& options) {
+Outcome<> enter_fabric(const FabricChoice& choice, const RunOptions& options) {
   SOFTHCA_LET(installation, find_installation());
   const mode_t users_mask = ::umask(077);
   // A low `ulimit -f` must give an error, and not a silent death.
   const auto users_handler = std::signal(SIGXFSZ, SIG_IGN);
-  const Outcome<int> daemon_pid = join(wish, installation.executable);
+  const Outcome<int> daemon_pid = join(choice, installation.executable);
   std::signal(SIGXFSZ, users_handler);
   ::umask(users_mask);
   SOFTHCA_TRY(daemon_pid);
-  SOFTHCA_LET(library, loadable_path(installation.library, wish.fabric.path(), *daemon_pid));
-  if (strict_seed(wish.fabric)) {
+  SOFTHCA_LET(library, loadable_path(installation.library, choice.fabric.path(), *daemon_pid));
+  if (strict_seed(choice.fabric)) {
     const std::string path = fs::path(installation.library).replace_filename(strict_library_name);
     if (::access(path.c_str(), R_OK) != 0) return cannot("read the library for --strict", path);
-    SOFTHCA_LET(strict_library, loadable_path(path, wish.fabric.path(), *daemon_pid));
+    SOFTHCA_LET(strict_library, loadable_path(path, choice.fabric.path(), *daemon_pid));
     library = strict_library + ":" + library;
   }
-  SOFTHCA_TRY(set_view(wish.fabric, options));
+  SOFTHCA_TRY(set_view(choice.fabric, options));
   set_preloads(library);
   if (options.sticky || !variable(control::sticky_variable).empty()) {
     ::setenv(control::sticky_variable, library.c_str(), 1);
   }
   ::setenv("ASAN_OPTIONS", sanitizer_options().c_str(), 1);
-  ::setenv(control::directory_variable, wish.fabric.path().c_str(), 1);
+  ::setenv(control::directory_variable, choice.fabric.path().c_str(), 1);
   if (options.quiet) ::setenv(control::quiet_variable, "1", 1);
   if (options.memory) ::setenv(control::memory_variable, options.memory->c_str(), 1);
   return {};
@@ -194,19 +194,20 @@ int run(RunOptions options) {
   // The enclosing run knows nothing of this fabric, whose daemon has to be asked at the end.
   const bool leaves_logged_run = !variable(control::run_log_variable).empty() &&
                                  variable(control::directory_variable) != fabric->path();
-  const Wish wish{
+  const FabricChoice choice{
       .fabric = *fabric,
       .wanted = options.wanted,
       .is_private = options.is_private,
       .only_joins = options.host && !options.is_private && !options.wanted.description.has_hosts()};
   if (options.host) {
     const auto described =
-        wish.only_joins ? running_description(*fabric) : options.wanted.description;
+        choice.only_joins ? running_description(*fabric) : options.wanted.description;
     if (!described) return fail(described.error());
     const auto host = config::find_host(*described, *options.host);
     if (!host) return fail(host.error(), exit_usage);
   }
-  if (const Outcome<> entered = enter_fabric(wish, options); !entered) return fail(entered.error());
+  if (const Outcome<> entered = enter_fabric(choice, options); !entered)
+    return fail(entered.error());
   if (is_ssh && !variable(control::host_variable).empty()) {
     program = fabric->path() + std::string(control::ssh_file);
   }

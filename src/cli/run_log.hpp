@@ -1,14 +1,14 @@
 // A run's side of its log, to which daemons append what they have to say about its programs.
 #pragma once
 
-#include <nlohmann/json.hpp>
-
 #include "base/system.hpp"
 #include "config/suppressions.hpp"
+#include "diagnose/json.hpp"
 
 namespace softhca::cli {
 
-using Record = nlohmann::ordered_json;
+/// A line of the log.
+using Record = Json;
 
 /// What a run's programs, and those of the runs inside it, have left.
 struct RunRecords {

@@ -24,7 +24,7 @@ constexpr unsigned all_access =
     IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
 
 /// What the two ends tell each other.
-struct Card {
+struct PeerInfo {
   std::uint64_t address = 0;
   std::uint32_t key = 0, qp = 0;
   std::uint16_t lid = 0;
@@ -36,7 +36,7 @@ struct End {
   ibv_cq* cq = nullptr;
   ibv_qp* qp = nullptr;
   ibv_mr* region = nullptr;
-  Card card;
+  PeerInfo info;
 };
 
 Outcome<> succeeded(bool success, const char* verb, int error = errno) {
@@ -70,13 +70,13 @@ Outcome<End> open_end(std::byte* buffer) {
   SOFTHCA_TRY(returned(
       SOFTHCA_VERB(ibv_query_port)(context, 1, reinterpret_cast<_compat_ibv_port_attr*>(&port)),
       "ibv_query_port"));
-  end.card = {address_of(buffer), end.region->rkey, end.qp->qp_num, port.lid};
-  SOFTHCA_TRY(succeeded(SOFTHCA_VERB(ibv_query_gid)(context, 1, 0, &end.card.gid) == 0,
+  end.info = {address_of(buffer), end.region->rkey, end.qp->qp_num, port.lid};
+  SOFTHCA_TRY(succeeded(SOFTHCA_VERB(ibv_query_gid)(context, 1, 0, &end.info.gid) == 0,
                         "ibv_query_gid", EINVAL));
   return end;
 }
 
-Outcome<> connect(const End& end, const Card& peer) {
+Outcome<> connect(const End& end, const PeerInfo& peer) {
   ibv_qp_attr wanted{.path_mtu = IBV_MTU_1024,
                      .dest_qp_num = peer.qp,
                      .qp_access_flags = all_access,
@@ -107,7 +107,7 @@ Outcome<> connect(const End& end, const Card& peer) {
 }
 
 ibv_sge part_of(const End& end, std::uint64_t part) {
-  return {end.card.address + part * part_size, part_size, end.region->lkey};
+  return {end.info.address + part * part_size, part_size, end.region->lkey};
 }
 
 Outcome<> await_completion(const End& end) {
@@ -119,10 +119,10 @@ Outcome<> await_completion(const End& end) {
 }
 
 /// Also waits for the peer to get as far.
-Outcome<Card> swap_cards(int socket, Card card) {
-  if (::send(socket, &card, sizeof card, MSG_NOSIGNAL) > 0 &&
-      ::recv(socket, &card, sizeof card, 0) > 0) {
-    return card;
+Outcome<PeerInfo> swap_info(int socket, PeerInfo info) {
+  if (::send(socket, &info, sizeof info, MSG_NOSIGNAL) > 0 &&
+      ::recv(socket, &info, sizeof info, 0) > 0) {
+    return info;
   }
   return complain("");
 }
@@ -132,13 +132,13 @@ Outcome<> exchange(int socket, bool active) {
   constexpr std::byte of_active{0xa5}, of_passive{0x3c};
   Bytes buffer(std::size_t{3} * part_size, active ? of_active : of_passive);
   SOFTHCA_LET(end, open_end(buffer.data()));
-  SOFTHCA_LET(peer, swap_cards(socket, end.card));
+  SOFTHCA_LET(peer, swap_info(socket, end.info));
   SOFTHCA_TRY(connect(end, peer));
   ibv_sge place = part_of(end, 2);
   ibv_recv_wr receive{.sg_list = &place, .num_sge = 1};
   ibv_recv_wr* bad_receive = nullptr;
   SOFTHCA_TRY(returned(ibv_post_recv(end.qp, &receive, &bad_receive), "ibv_post_recv"));
-  SOFTHCA_TRY(swap_cards(socket, end.card));
+  SOFTHCA_TRY(swap_info(socket, end.info));
 
   constexpr std::array opcodes{IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ, IBV_WR_SEND};
   for (std::uint64_t part = 0; active && part < opcodes.size(); ++part) {
@@ -150,7 +150,7 @@ Outcome<> exchange(int socket, bool active) {
     SOFTHCA_TRY(returned(ibv_post_send(end.qp, &request, &bad_request), "ibv_post_send"));
     SOFTHCA_TRY(await_completion(end));
   }
-  SOFTHCA_TRY(swap_cards(socket, end.card));
+  SOFTHCA_TRY(swap_info(socket, end.info));
   if (!active) SOFTHCA_TRY(await_completion(end));
 
   Bytes expected(buffer.size(), of_active);

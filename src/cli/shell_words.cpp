@@ -8,6 +8,13 @@
 namespace softhca::cli {
 namespace {
 
+std::string with_backslashes(std::string_view text) {
+  std::string escaped;
+  for (const char c : text)
+    escaped += c == '\'' || c == '\\' ? std::string{'\\', c} : std::string{c};
+  return escaped;
+}
+
 std::string shell_word(const std::string& word) {
   const auto is_plain = [](unsigned char c) {
     return std::isalnum(c) != 0 ||
@@ -15,10 +22,7 @@ std::string shell_word(const std::string& word) {
   };
   if (!word.empty() && std::ranges::all_of(word, is_plain)) return word;
   if (printable(word) == word) return quote_for_sh(word);
-  std::string escaped;
-  for (const char c : word)
-    escaped += c == '\'' || c == '\\' ? std::string{'\\', c} : std::string{c};
-  return "$'" + printable(escaped) + "'";
+  return "$'" + printable(with_backslashes(word)) + "'";
 }
 
 }  // namespace
@@ -28,6 +32,8 @@ std::string quote_for_sh(std::string_view value) {
   for (const char c : value) quoted += c == '\'' ? std::string("'\\''") : std::string{c};
   return quoted + "'";
 }
+
+std::string quote_for_fish(std::string_view value) { return "'" + with_backslashes(value) + "'"; }
 
 std::string shell_command(std::span<const std::string> words) {
   std::string line;

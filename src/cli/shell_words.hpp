@@ -8,6 +8,7 @@
 namespace softhca::cli {
 
 std::string quote_for_sh(std::string_view value);
+std::string quote_for_fish(std::string_view value);
 /// One line that is safe to print, and quoted only where that is needed. Control characters need
 /// bash's $'...'.
 std::string shell_command(std::span<const std::string> words);

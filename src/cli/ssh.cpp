@@ -106,7 +106,7 @@ int ssh(const std::vector<std::string>& words) {
   const Outcome<Login> login = parse_login(words);
   if (!login) return fail_ssh(login.error());
   // Only the three standard streams cross a connection.
-  close_from(STDERR_FILENO + 1);
+  close_descriptors(STDERR_FILENO + 1);
   sigset_t awaited, none;
   ::sigemptyset(&none);
   awaited = none;

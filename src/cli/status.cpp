@@ -1,31 +1,16 @@
 // `softhca status`: the daemon's account of a fabric, as JSON or as text.
 #include <fmt/format.h>
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
+#include "base/text.hpp"
 #include "cli/inspection.hpp"
 #include "cli/screen.hpp"
 
 namespace softhca::cli {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
 /// Of each kind and process. The JSON has more.
 constexpr std::size_t most_rows = 16;
-
-Outcome<Json> fetch_status(const FabricDirectory& fabric) {
-  Json status{{"fabric", fabric.name()}, {"running", false},          {"directory", fabric.path()},
-              {"daemon_pid", nullptr},   {"adapters", Json::array()}, {"processes", Json::array()}};
-  SOFTHCA_LET(answer, fetch_report(fabric, {.header = {.request = control::Request::status}}));
-  if (!answer) return status;
-  const Json account = Json::parse(answer->contents, nullptr, false);
-  if (!account.is_object()) return complain("the daemon's status is not valid JSON");
-  status["running"] = true;
-  status["daemon_pid"] = answer->daemon_pid;
-  status.update(account);
-  return status;
-}
 
 std::string text_of(const Json& value) {
   return printable(value.is_string() ? value.get<std::string>() : value.dump());
@@ -83,7 +68,7 @@ std::string paragraph(std::size_t indent, std::string_view words) {
   }
 }
 
-std::string hex_of(const Json& number) { return fmt::format("{:#x}", number.get<std::uint64_t>()); }
+std::string hex_of(const Json& number) { return hex(number.get<std::uint64_t>()); }
 
 std::string fill_of(const Json& object, const char* used, const char* size) {
   return text_of(object.at(used)) + "/" + text_of(object.at(size));
@@ -208,9 +193,7 @@ std::string render(const Json& status) {
 int status(const FabricDirectory& fabric, bool as_json) {
   const auto found = fetch_status(fabric);
   if (!found) return fail(found.error());
-  const std::string text =
-      as_json ? found->dump(2, ' ', true, Json::error_handler_t::replace) + "\n" : render(*found);
-  return exit_status_of(print(text));
+  return exit_status_of(print(as_json ? json_text(*found, 2) + "\n" : render(*found)));
 }
 
 }  // namespace softhca::cli

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/system.hpp"
+#include "cli/join.hpp"
 
 namespace softhca::cli {
 namespace {
@@ -17,13 +18,12 @@ void close_all_but_stderr_and(std::span<const int> kept) {
   std::vector<int> open(kept.begin(), kept.end());
   open.push_back(STDERR_FILENO);
   std::ranges::sort(open);
-  for (const int stream : {STDIN_FILENO, STDOUT_FILENO}) ::close(stream);
-  int first = STDERR_FILENO;
+  int first = 0;
   for (const int fd : open) {
-    if (fd > first) ::syscall(SYS_close_range, first, fd - 1, 0);
+    close_descriptors(first, fd - 1);
     first = std::max(first, fd + 1);
   }
-  ::syscall(SYS_close_range, first, ~0U, 0);
+  close_descriptors(first);
 }
 
 /// A terminal signals the whole process group by itself, but a hang-up only the session's leader.

@@ -13,10 +13,6 @@ std::string microseconds(std::int64_t nanoseconds) {
   return fmt::format("{}.{:03}", nanoseconds / 1000, nanoseconds % 1000);
 }
 
-std::string json_text(const Record& value) {
-  return value.dump(-1, ' ', true, Record::error_handler_t::replace);
-}
-
 }  // namespace
 
 Timeline::SliceId Timeline::add(Slice slice) {
@@ -46,7 +42,7 @@ void Timeline::make_room() {
 std::string Timeline::name_of(const Track& track) const {
   constexpr std::array names{"findings, explanations, faults", "verbs, CM events", "SRQs",
                              "completions of unknown QPs"};
-  if (track.lane != Lane::qp) return names.at(raw(track.lane));
+  if (track.kind != TrackKind::qp) return names.at(raw(track.kind));
   if (track.of_completions) return fmt::format("QP {:#x} completions", track.qp);
   const auto note = track_notes.find(track);
   return fmt::format("QP {:#x}{}", track.qp, note != track_notes.end() ? note->second : "");

@@ -10,10 +10,10 @@ namespace softhca::cli {
 class Timeline {
  public:
   /// A process's tracks appear in this order.
-  enum class Lane : std::uint8_t { messages, verbs, shared_receives, completions, qp };
+  enum class TrackKind : std::uint8_t { messages, verbs, shared_receives, completions, qp };
   struct Track {
     int pid = 0;
-    Lane lane{};
+    TrackKind kind{};
     std::uint32_t qp = 0;
     /// A QP has a second track for them, so that its arrows can be seen.
     bool of_completions = false;

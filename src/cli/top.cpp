@@ -4,6 +4,8 @@
 #include <cstdio>
 #include <map>
 
+#include "base/packing.hpp"
+#include "base/text.hpp"
 #include "cli/inspection.hpp"
 #include "cli/screen.hpp"
 
@@ -30,9 +32,7 @@ Outcome<Sample> take_sample(const FabricDirectory& fabric) {
   Sample sample{monotonic_now()};
   if (!report) return sample;
   sample.daemon_pid = report->daemon_pid;
-  sample.rows.resize(report->contents.size() / sizeof(TrafficRow));
-  report->contents.copy(reinterpret_cast<char*>(sample.rows.data()),
-                        sample.rows.size() * sizeof(TrafficRow));
+  sample.rows = load_all<TrafficRow>(std::as_bytes(std::span(report->contents)));
   return sample;
 }
 
@@ -69,7 +69,7 @@ std::string scaled(double value) {
 
 /// Each character takes one column, and none steers the terminal.
 std::string ascii(std::span<const char> field) {
-  std::string text(field.data(), ::strnlen(field.data(), field.size()));
+  std::string text(field_text(field));
   std::ranges::replace_if(
       text, [](char character) { return character < ' ' || character > '~'; }, '?');
   return text;
@@ -167,9 +167,8 @@ std::vector<Screen::Line> frame_of(const FabricDirectory& fabric, const Sample& 
   const auto is_port = [](const Rates& each) { return each.row->qp == 0; };
   const std::span qps(std::stable_partition(rates.begin(), rates.end(), is_port), rates.end());
   const std::span ports(rates.data(), rates.size() - qps.size());
-  std::vector<Screen::Line> lines{
-      {"fabric '" + fabric.name().substr(0, 32) + "': " + std::to_string(qps.size()) +
-       (qps.size() == 1 ? " QP" : " QPs") + "; errors and retries are totals"}};
+  std::vector<Screen::Line> lines{{"fabric '" + fabric.name().substr(0, 32) + "': " +
+                                   count_of(qps.size(), "QP") + "; errors and retries are totals"}};
   constexpr std::size_t headings = 5;
   const std::size_t room = std::max(height, headings + 2) - headings;
   add_table(lines, port_columns, ports, room - std::min(qps.size(), room / 2));

@@ -18,7 +18,7 @@ namespace {
 
 using control::TraceBuffer;
 using control::TraceEvent;
-using Lane = Timeline::Lane;
+using TrackKind = Timeline::TrackKind;
 using Track = Timeline::Track;
 
 std::string name_in(std::span<const std::string_view> names, std::size_t index) {
@@ -45,8 +45,8 @@ bool takes_receive(std::uint8_t opcode) {
          opcode == IBV_WR_SEND_WITH_INV || opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
 }
 
-Track track_of(int pid, std::uint32_t qp, Lane otherwise) {
-  return {pid, qp != 0 ? Lane::qp : otherwise, qp};
+Track track_of(int pid, std::uint32_t qp, TrackKind otherwise) {
+  return {pid, qp != 0 ? TrackKind::qp : otherwise, qp};
 }
 
 /// Takes events in the order of time, and finds the posts that each completion belongs to.
@@ -59,7 +59,7 @@ class Tracer {
     if (event.kind == Kind::verb) return add_verb(event);
     if (event.kind == Kind::completion) return add_completion(event);
     if (event.kind != Kind::cm_event) return add_post(event);
-    timeline.add({{event.pid, Lane::verbs},
+    timeline.add({{event.pid, TrackKind::verbs},
                   time_of(event.time),
                   0,
                   cm_event_name(event.code),
@@ -71,20 +71,20 @@ class Tracer {
     const std::string type = record.value("record", "");
     const int pid = record.value("pid", 0);
     const Record qp = record.value("qp", Record());
-    Timeline::Slice slice{.track = {pid, Lane::messages},
+    Timeline::Slice slice{.track = {pid, TrackKind::messages},
                           .time = time_of(record.value("at", std::uint64_t{0}))};
     Record arguments = record;
     for (const char* name : {"record", "run", "at", "time", "pid", "process", "kind", "frames"}) {
       arguments.erase(name);
     }
-    slice.arguments = arguments.dump(-1, ' ', true, Record::error_handler_t::replace);
+    slice.arguments = json_text(arguments);
     if (type == "state") {
-      slice.track = {pid, Lane::qp, qp};
+      slice.track = {pid, TrackKind::qp, qp};
       slice.name = record.value("from", "") + " -> " + record.value("to", "");
       slice.category = "state";
       change_state(slice.track, record);
     } else if (type == "fault") {
-      slice.track = track_of(pid, qp.is_null() ? 0 : qp.get<std::uint32_t>(), Lane::messages);
+      slice.track = track_of(pid, qp.is_null() ? 0 : qp.get<std::uint32_t>(), TrackKind::messages);
       slice.name = "fault: " + record.value("spec", "");
       slice.category = "fault";
     } else {
@@ -126,7 +126,7 @@ class Tracer {
     if (change.value("to", "") == "RESET" || change.value("from", "") == "RESET") queues = {};
     queues.in_order = change.value("type", "") != "SRD";
     if (change.contains("peer_qp") && change.value("type", "") == "RC") {
-      queues.peer = {change["peer_pid"], Lane::qp, change["peer_qp"]};
+      queues.peer = {change["peer_pid"], TrackKind::qp, change["peer_qp"]};
     }
     timeline.track_notes[track] = std::move(note);
   }
@@ -138,7 +138,7 @@ class Tracer {
     Record arguments = Record::object();
     if (event.qp != 0) arguments["qp"] = event.qp;
     if (event.status != 0) arguments["error"] = daemon::error_name(event.status);
-    timeline.add({{event.pid, Lane::verbs},
+    timeline.add({{event.pid, TrackKind::verbs},
                   time_of(event.time),
                   static_cast<std::int64_t>(event.value),
                   event.status != 0 ? name + " failed" : name,
@@ -148,7 +148,7 @@ class Tracer {
 
   void add_post(const TraceEvent& event) {
     const bool sends = event.kind == TraceEvent::Kind::send;
-    const Track track = track_of(event.pid, event.qp, Lane::shared_receives);
+    const Track track = track_of(event.pid, event.qp, TrackKind::shared_receives);
     const Timeline::SliceId slice =
         timeline.add({track, time_of(event.time), 0,
                       "post " + (sends ? request_name(event.code) : "receive"), "post",
@@ -178,7 +178,7 @@ class Tracer {
   /// the QP. Sets `track` and `received` to what the post shows.
   std::optional<Post> take_post(const TraceEvent& completion, Track& track, bool& received) {
     const bool failed = completion.status != 0;
-    for (auto at = queues_.lower_bound({completion.pid, Lane::qp, completion.qp});
+    for (auto at = queues_.lower_bound({completion.pid, TrackKind::qp, completion.qp});
          at != queues_.end() && at->first.pid == completion.pid &&
          (completion.qp == 0 || at->first.qp == completion.qp);
          ++at) {
@@ -193,14 +193,14 @@ class Tracer {
       }
     }
     if (!failed && !received) return std::nullopt;
-    auto post =
-        take(queues_[{completion.pid, Lane::shared_receives}].receives, completion, false, false);
+    auto post = take(queues_[{completion.pid, TrackKind::shared_receives}].receives, completion,
+                     false, false);
     received = received || post;
     return post;
   }
 
   void add_completion(const TraceEvent& event) {
-    Track track = track_of(event.pid, event.qp, Lane::completions);
+    Track track = track_of(event.pid, event.qp, TrackKind::completions);
     bool received = (event.code & IBV_WC_RECV) != 0;
     const std::optional<Post> post = take_post(event, track, received);
     std::string name = received ? "receive" : post ? request_name(post->opcode) : "request";
@@ -208,7 +208,7 @@ class Tracer {
                 ? " completed"
                 : " failed: " + std::string(explain::name_of(static_cast<Status>(event.status)));
     const Timeline::SliceId slice =
-        timeline.add({{track.pid, track.lane, track.qp, true},
+        timeline.add({{track.pid, track.kind, track.qp, true},
                       time_of(event.time),
                       0,
                       name,

@@ -23,8 +23,6 @@ constexpr std::size_t most_watched = 16;
 /// A request that comes during a system call waits for it, and then for another.
 constexpr int mail_looks_per_poll = 128;
 
-Bytes identity() { return to_bytes(control::DaemonIdentity{::getpid()}); }
-
 }  // namespace
 
 EventLoop::EventLoop(Service& service, Poller poller, IdleWatch idle_watch)
@@ -246,8 +244,9 @@ void EventLoop::join(ConnectionId id, Connection& connection, const Message& req
     return reply_with_error(id, EINVAL, "malformed request");
   }
   const auto terms = load<control::JoinTerms>(request.body.data());
-  if (terms.prefers_new != 0) {
-    if (ever_joined_ && !has_known_users() && !idle_watch_.has_unseen_users()) return stop();
+  if (terms.prefers_new != 0 && ever_joined_ && !has_known_users() &&
+      !idle_watch_.has_unseen_users()) {
+    return stop();
   }
   if (terms.contradicts != 0) return reply_with_error(id, EEXIST, "");
 
@@ -262,14 +261,13 @@ void EventLoop::join(ConnectionId id, Connection& connection, const Message& req
   idle_watch_.note_users();
   ever_joined_ = true;
   kept_ = kept_ || terms.until_down != 0;
-  replies_.emplace_back(id, Message{.body = identity()});
+  replies_.emplace_back(id, Message{.body = to_bytes(control::DaemonIdentity{::getpid()})});
 }
 
 bool EventLoop::present(ConnectionId id, Message& request) {
-  const Request kind = request.header.request;
   auto reply = service_.handle({id, connections_.at(id).pid}, request);
   if (!reply) return false;
-  if (kind == Request::status && reply->header.error == 0) reply->body = identity();
+
   replies_.emplace_back(id, std::move(*reply));
   return true;
 }

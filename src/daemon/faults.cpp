@@ -2,6 +2,7 @@
 
 #include "abi/control/faults.hpp"
 #include "abi/control/lifetime.hpp"
+#include "base/packing.hpp"
 #include "engine/tap/tap_keeper.hpp"
 
 namespace softhca::daemon {
@@ -17,7 +18,7 @@ Message list_faults(engine::Core& core, std::optional<FaultId> only) {
     const fabric::FaultSpec& spec = fabric::tap_state_of(core.fabric()).faults.find(fault.id)->spec;
     control::FaultRow row{raw(fault.id), on_data_path(spec.verb), fault.matched, fault.struck};
     fault.spec.copy(row.spec.data(), row.spec.size() - 1);
-    reply.body.insert(reply.body.end(), bytes_in(row).begin(), bytes_in(row).end());
+    append_bytes(reply.body, bytes_in(row));
   }
   return reply;
 }
@@ -31,9 +32,8 @@ Message add_fault(engine::Core& core, ByteView bytes) {
 
 Message clear_faults(engine::Core& core, ByteView bytes) {
   engine::Injector& injector = core.taps().injector();
-  std::vector<FaultId> ids;
-  for (std::size_t at = 0; at < bytes.size(); at += sizeof(FaultId)) {
-    const FaultId id = ids.emplace_back(load_prefix<FaultId>(bytes.subspan(at)));
+  const std::vector<FaultId> ids = load_all<FaultId>(bytes);
+  for (const FaultId id : ids) {
     if (injector.text_of(id).empty()) {
       return control::refusal(
           ENOENT, "there is no fault " + std::to_string(raw(id)) + "; see 'softhca fault list'");
@@ -56,7 +56,7 @@ Result<> start_taps(engine::Core& core, const config::Description& description) 
 }
 
 Message serve_fault_request(engine::Core& core, ByteView body) {
-  const ByteView rest = body.subspan(std::min(body.size(), sizeof(FaultRequest)));
+  const ByteView rest = bytes_after<FaultRequest>(body);
   switch (load_prefix<FaultRequest>(body).action) {
     case FaultRequest::Action::add: return add_fault(core, rest);
     case FaultRequest::Action::clear: return clear_faults(core, rest);

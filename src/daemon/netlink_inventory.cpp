@@ -6,6 +6,7 @@
 #include "abi/ucma/marshal.hpp"
 #include "adapter/queue_pair.hpp"
 #include "adapter/regions.hpp"
+#include "daemon/publishing.hpp"
 #include "host/own_interface.hpp"
 
 namespace softhca::daemon {
@@ -153,11 +154,10 @@ PortNumber NetlinkInventory::port_count(std::uint32_t device) const {
 Attributes NetlinkInventory::describe_device(std::uint32_t device) const {
   adapter::Adapter& adapter = core_.adapters()[device];
   const adapter::Identity& identity = adapter.model().identity();
-  const auto [major, minor, build] = identity.firmware;
+
   return Attributes()
       .add_u64(RDMA_NLDEV_ATTR_CAP_FLAGS, identity.capabilities)
-      .add_text(RDMA_NLDEV_ATTR_FW_VERSION,
-                std::to_string(major) + "." + std::to_string(minor) + "." + std::to_string(build))
+      .add_text(RDMA_NLDEV_ATTR_FW_VERSION, firmware_text(identity))
       .add_u64(RDMA_NLDEV_ATTR_NODE_GUID, raw(adapter.state().guid))
       .add_u64(RDMA_NLDEV_ATTR_SYS_IMAGE_GUID, raw(adapter.system_image_guid()))
       .add_u8(RDMA_NLDEV_ATTR_DEV_NODE_TYPE,

@@ -1,18 +1,16 @@
 // The facts behind `softhca status`.
 #include <array>
-#include <cstdio>
-#include <nlohmann/json.hpp>
 
+#include "abi/sysfs/attributes.hpp"
 #include "adapter/context.hpp"
 #include "daemon/hosts/cluster.hpp"
 #include "daemon/publishing.hpp"
 #include "diagnose/debugger.hpp"
+#include "diagnose/json.hpp"
 #include "diagnose/reasons/names.hpp"
 
 namespace softhca::daemon {
 namespace {
-
-using Json = nlohmann::ordered_json;
 
 constexpr std::array<std::pair<const char*, ObjectKind>, 8> counted_kinds{{
     {"protection_domains", ObjectKind::protection_domain},
@@ -26,8 +24,6 @@ constexpr std::array<std::pair<const char*, ObjectKind>, 8> counted_kinds{{
 }};
 
 using Contexts = std::vector<const adapter::Context*>;
-
-Json text_or_null(std::string_view text) { return text.empty() ? Json() : Json(text); }
 
 Json objects_of(const Contexts& contexts) {
   Json objects{{"contexts", contexts.size()}};
@@ -45,14 +41,6 @@ Json values_of(const std::vector<adapter::NamedCount>& counts) {
   return values;
 }
 
-std::string text_of(Guid guid) {
-  std::array<char, 20> text{};
-  const auto part = [&](int shift) { return static_cast<unsigned>(raw(guid) >> shift & 0xffff); };
-  std::snprintf(text.data(), text.size(), "%04x:%04x:%04x:%04x", part(48), part(32), part(16),
-                part(0));
-  return text.data();
-}
-
 const char* word_for(adapter::PortState state) {
   constexpr std::array words{"down", "down", "init", "armed", "active"};
   return words.at(raw(state));
@@ -68,7 +56,7 @@ Json report_on(fabric::Subnet& subnet, const fabric::SubnetNode& node) {
          {"peer", subnet.node(port.peer).name + ":" + std::to_string(port.peer.port)}});
   }
   return {{"name", node.name},
-          {"guid", text_of(node.info.node_guid)},
+          {"guid", sysfs::guid_text(node.info.node_guid)},
           {"lid", raw(node.ports.front().info.lid)},
           {"ports", node.info.port_count},
           {"cables", cables}};
@@ -126,15 +114,15 @@ std::string status_report(engine::Core& core, Management& agents, const Debugger
     for (const adapter::Port& port : adapter.ports()) ports.push_back(report_on(port));
     report["adapters"].push_back({{"name", adapter.name()},
                                   {"model", adapter.model().identity().name},
-                                  {"host", text_or_null(host_of_device(adapter.name()))},
-                                  {"guid", text_of(adapter.state().guid)},
+                                  {"host", or_null(host_of_device(adapter.name()))},
+                                  {"guid", sysfs::guid_text(adapter.state().guid)},
                                   {"ports", ports},
                                   {"objects", objects_of(of_programs)}});
   }
   for (const Process* process : processes) {
     report["processes"].push_back({{"pid", process->pid()},
                                    {"name", process->name()},
-                                   {"host", text_or_null(process->host())},
+                                   {"host", or_null(process->host())},
                                    {"objects", objects_of(by_process[process->process()])}});
     debugger.report_on(process->process(), report["processes"].back());
   }
@@ -142,7 +130,7 @@ std::string status_report(engine::Core& core, Management& agents, const Debugger
     report["switches"].push_back(report_on(core.subnet(), node));
   }
   report["rdma_cm"] = report_on(core, agents);
-  return report.dump(-1, ' ', true, Json::error_handler_t::replace);
+  return json_text(report);
 }
 
 }  // namespace softhca::daemon

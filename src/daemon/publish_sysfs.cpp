@@ -1,4 +1,6 @@
 // Describing the adapters to the sysfs tree.
+#include <fmt/ranges.h>
+
 #include "abi/umad/devices.hpp"
 #include "base/host_names.hpp"
 #include "daemon/publishing.hpp"
@@ -23,7 +25,7 @@ sysfs::Port describe(const adapter::Port& port) {
 
 sysfs::Device describe(adapter::Adapter& adapter) {
   const adapter::Identity& identity = adapter.model().identity();
-  const auto [major, minor, build] = identity.firmware;
+
   sysfs::Device device{.name = std::string(name_on_host(adapter.name())),
                        .index = adapter.state().index,
                        .pci_vendor = identity.pci_vendor,
@@ -34,8 +36,7 @@ sysfs::Device describe(adapter::Adapter& adapter) {
                        .board_id = std::string(identity.board_id),
                        .hca_type = std::string(identity.hca_type),
                        .hardware_revision = identity.hardware_revision,
-                       .firmware_version = std::to_string(major) + "." + std::to_string(minor) +
-                                           "." + std::to_string(build),
+                       .firmware_version = firmware_text(identity),
                        .node_guid = adapter.state().guid,
                        .system_image_guid = adapter.system_image_guid(),
                        .node_description = "softhca " + adapter.name()};
@@ -56,6 +57,10 @@ std::vector<sysfs::Counter> describe(const std::vector<adapter::NamedCount>& cou
 }
 
 }  // namespace
+
+std::string firmware_text(const adapter::Identity& identity) {
+  return fmt::format("{}", fmt::join(identity.firmware, "."));
+}
 
 Result<> publish_devices(Trees trees, engine::Core& core) {
   for (adapter::Adapter& adapter : core.adapters()) {

@@ -17,6 +17,9 @@ class Debugger;
 /// One for each host.
 using Trees = std::span<sysfs::Tree>;
 
+/// As in "2.42.5000".
+std::string firmware_text(const adapter::Identity& identity);
+
 Result<> publish_devices(Trees trees, engine::Core& core);
 /// Only the devices whose ports have changed since, and no counters.
 Result<> publish_changed_ports(Trees trees, engine::Core& core);

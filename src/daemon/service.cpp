@@ -1,31 +1,28 @@
-// The daemon as the kernel driver: programs, their files, and the fabric that they share.
+// The fabric that the daemon serves: its hosts and devices, and what changes them.
 #include "daemon/service.hpp"
 
 #include <sys/eventfd.h>
 #include <sys/stat.h>
 
-#include "abi/control/device_nodes.hpp"
 #include "abi/control/functions.hpp"
 #include "abi/control/lifetime.hpp"
+#include "abi/control/replies.hpp"
 #include "abi/netlink/commands.hpp"
-#include "abi/ucma/file.hpp"
-#include "abi/umad/devices.hpp"
-#include "abi/uverbs/device.hpp"
 #include "base/chance.hpp"
 #include "base/complaint.hpp"
+#include "base/text.hpp"
 #include "config/files.hpp"
 #include "config/hosts.hpp"
 #include "config/strict_option.hpp"
-#include "daemon/aftermath.hpp"
 #include "daemon/faults.hpp"
 #include "daemon/function_count.hpp"
 #include "daemon/hosts/cluster.hpp"
 #include "daemon/links.hpp"
 #include "daemon/netlink_inventory.hpp"
 #include "daemon/port_switch.hpp"
+#include "daemon/processes.hpp"
 #include "daemon/publishing.hpp"
 #include "daemon/stand_in_sockets.hpp"
-#include "daemon/threads.hpp"
 #include "daemon/udp_listener.hpp"
 #include "diagnose/debugger.hpp"
 #include "embedded/runtime.hpp"
@@ -44,13 +41,8 @@ using control::Request;
 
 /// However short a QP's timers are, the daemon leaves the processor to the programs for this long.
 constexpr Duration least_rest = 50us;
-constexpr Duration clean_up_retry = 1ms;
-constexpr Duration hung_up_look = 20ms;
-constexpr Duration counter_period = 100ms;
 
-std::string_view text_in(std::span<const char> field) {
-  return {field.data(), ::strnlen(field.data(), field.size())};
-}
+constexpr Duration counter_period = 100ms;
 
 /// Short enough to type again.
 std::uint64_t fresh_seed() {
@@ -71,10 +63,7 @@ class FabricService final : public Service, private netlink::LinkEditor {
  public:
   FabricService(std::unique_ptr<UdpListener> network, std::unique_ptr<engine::Core> core,
                 UniqueFd wake)
-      : network_(std::move(network)),
-        core_(std::move(core)),
-        wake_(std::move(wake)),
-        uverbs_{*core_} {}
+      : network_(std::move(network)), core_(std::move(core)), wake_(std::move(wake)) {}
 
   Result<> start(const std::string& directory, const config::Description& description,
                  const std::vector<GidEntry>& host_gids) {
@@ -97,9 +86,10 @@ class FabricService final : public Service, private netlink::LinkEditor {
     for (host::Host& host : hosts_) host.cm_tables().all_hosts = cm_tables_;
     management_.emplace(*core_, std::move(mads), hosts_.front().cm_tables(), seed);
     debugger_.watch(management_->rdma_cm());
+    processes_.emplace(*core_, *management_, debugger_);
     if (description.has_hosts()) {
       cluster_.emplace(*core_, hosts_, management_->rdma_cm().cm(),
-                       std::bind_front(&FabricService::attached_on, this), directory);
+                       std::bind_front(&Processes::pids_on, &*processes_), directory);
       SOFTHCA_TRY(cluster_->start(description));
     }
     give_gids(host_gids);
@@ -111,43 +101,22 @@ class FabricService final : public Service, private netlink::LinkEditor {
   }
 
   std::optional<Message> handle(const Caller& caller, Message& request) override {
-    notice_endings();
+    processes_->notice_endings();
     Message reply;
     const Result<> served = serve(caller, request, reply);
     if (served) return reply;
     if (served.error().is<reasons::Busy>()) return std::nullopt;
-    if (const auto process = processes_.find(caller.connection); process != processes_.end()) {
-      debugger_.refused(process->second->process(), served.error());
+    if (const Process* process = processes_->at(caller.connection)) {
+      debugger_.refused(process->process(), served.error());
     }
     return Message{.header = {.error = served.error().error_number()}};
   }
 
-  void disconnected(ConnectionId connection) override {
-    auto entry = processes_.extract(connection);
-    if (!entry) return;
-    debugger_.ended(entry.mapped()->process());
-    core_->fabric().processes().mark_dead(entry.mapped()->process());
-    aftermath_.note_death();
-    dead_.push_back(std::move(entry.mapped()));
-    clean_up();
-  }
-
-  void hung_up(ConnectionId connection) override {
-    if (processes_.contains(connection)) hung_up_.insert(connection);
-    notice_endings();
-  }
+  void disconnected(ConnectionId connection) override { processes_->disconnected(connection); }
+  void hung_up(ConnectionId connection) override { processes_->hung_up(connection); }
 
   Instant step(Instant now) override {
-    notice_endings();
-    clean_up();
-    Instant deadline = hung_up_.empty() ? never : now + hung_up_look;
-    if (!dead_.empty()) deadline = now + clean_up_retry;
-    for (const adapter::ChannelId channel : std::exchange(signalled_, {})) core_->signal(channel);
-    for (uverbs::Device* device : uverbs_.devices) {
-      deadline = std::min(deadline, device->look(now));
-      counters_stale_ = device->take_activity() || counters_stale_;
-    }
-    deadline = std::min(deadline, aftermath_.step(now));
+    Instant deadline = processes_->step(now);
     if (cluster_) deadline = std::min(deadline, cluster_->step(now));
     deadline = std::min(deadline, settle(now));
     network_->watch(*core_);
@@ -195,21 +164,6 @@ class FabricService final : public Service, private netlink::LinkEditor {
     return trees_.emplace_back(std::move(tree)).add_view(tables.devices);
   }
 
-  /// A device of the host that a program with this view is on.
-  [[nodiscard]] const adapter::Adapter& first_of(const DeviceSet& view) const {
-    return core_->adapters()[view.first() % core_->adapters().size()];
-  }
-
-  [[nodiscard]] Pids attached_on(std::size_t host) const {
-    Pids pids;
-    for (const auto& [connection, process] : processes_) {
-      if (process->pid() > 0 && first_of(process->devices()).state().host == host) {
-        pids.insert(process->pid());
-      }
-    }
-    return pids;
-  }
-
   /// Flushes, events and datagrams lead to a few more; what is left then waits its turn.
   Instant settle(Instant now) {
     for (int round = 0; round < 5; ++round) {
@@ -243,115 +197,9 @@ class FabricService final : public Service, private netlink::LinkEditor {
       case Request::host:
         if (!cluster_) return refuse(reasons::SystemError{EINVAL});
         return cluster_->serve(caller.pid, load_prefix<control::HostRequest>(request.body), reply);
-      case Request::attach: return attach(caller, request, reply);
       case Request::find_fabric: return find_fabric(reply);
-      case Request::find_file: return find_file(load_prefix<memory::FileId>(request.body), reply);
-      case Request::is_stopped:
-        reply.body = to_bytes(is_stopped(pid_of(load_prefix<ProcessId>(request.body)).value_or(0)));
-        return {};
-      case Request::empty_slots:
-        if (core_->engine().site().place_waiting(load_prefix<ProcessId>(request.body))) return {};
-        reply.header.error = EBUSY;
-        return {};
-      case Request::find_process: return find_process(load_prefix<ProcessId>(request.body), reply);
-      case Request::signal_channel: return signal_channel(request.body, reply);
-      default: break;
+      default: return processes_->serve(caller, request, reply);
     }
-    const auto process = processes_.find(caller.connection);
-    if (process == processes_.end()) return refuse(reasons::NoSuchObject{ObjectKind::process, 0});
-    return serve_files(*process->second, request, reply);
-  }
-
-  Result<> serve_files(Process& process, Message& request, Message& reply) {
-    switch (request.header.request) {
-      case Request::open_file: return open_file(process, request.body, reply);
-      case Request::share_file: return share_file(process, request, reply);
-      case Request::unshare_file:
-        core_->files().close(process.process(), load_prefix<memory::FileId>(request.body));
-        return {};
-      case Request::close_file:
-        return process.close(request.header.file) ? Result<>{} : refuse(reasons::Busy{});
-      default: break;
-    }
-    control::DeviceFile* file = process.find(request.header.file);
-    if (file == nullptr) return refuse(reasons::SystemError{EBADF});
-    if (request.header.request == Request::add_alarm) return file->add_alarm(request);
-    return request.header.request == Request::write_file ? file->write(request, reply)
-                                                         : file->read(reply);
-  }
-
-  Result<> open_file(Process& process, ByteView name_bytes, Message& reply) {
-    const std::string_view name = control::text_in(name_bytes);
-    if (name == control::rdma_cm_node) {
-      SOFTHCA_LET(file, ucma::File::open(management_->rdma_cm(), process, reply));
-      reply.header.other_file = process.add(std::move(file));
-      return {};
-    }
-    if (control::mad_node_of(name)) {
-      SOFTHCA_LET(file, umad::open(management_->subnet(), name, reply));
-      reply.header.other_file = process.add(std::move(file));
-      return publish_changed_ports(trees_, *core_);
-    }
-    const auto index = control::uverbs_index_of(name);
-    if (!index || *index >= core_->adapters().size() || !core_->adapters()[*index].present()) {
-      return refuse(reasons::SystemError{ENOENT});
-    }
-    SOFTHCA_LET(device, uverbs::Device::open(uverbs_, process, core_->adapters()[*index], reply));
-    reply.header.other_file = process.add(std::move(device));
-    return {};
-  }
-
-  Result<> attach(const Caller& caller, Message& request, Message& reply) {
-    const auto attachment = load_prefix<control::Attachment>(request.body);
-    const bool resumes = attachment.resumes != ProcessId::none;
-    if (request.descriptors.size() != (resumes ? 0 : 2) || processes_.contains(caller.connection)) {
-      return refuse(reasons::InvalidValue{Quantity::command, raw(Request::attach)});
-    }
-    if (resumes) return resume(caller, attachment.resumes);
-    SOFTHCA_LET(id,
-                core_->admit({std::move(request.descriptors[0]), std::move(request.descriptors[1]),
-                              attachment.pid, attachment.canary}));
-    processes_.emplace(caller.connection,
-                       std::make_unique<Process>(
-                           id, caller.pid, std::string(text_in(attachment.name)), last_file_));
-    const adapter::Adapter& own = first_of(attachment.devices);
-    DeviceSet devices = attachment.devices;
-    devices.keep_only(cm_tables_[own.state().host]->devices);
-    Process& process = *processes_.at(caller.connection);
-    process.confine_to(devices, host_of_device(own.name()));
-    debugger_.attached(id, caller.pid, process.name(), process.host());
-    reply.body = to_bytes(id);
-    return {};
-  }
-
-  Result<> resume(const Caller& caller, ProcessId id) {
-    const auto former = std::ranges::find_if(hung_up_, [&](ConnectionId connection) {
-      const Process& process = *processes_.at(connection);
-      return process.process() == id && process.pid() == caller.pid;
-    });
-    if (former == hung_up_.end())
-      return refuse(reasons::NoSuchObject{ObjectKind::process, raw(id)});
-    auto entry = processes_.extract(hung_up_.extract(former).value());
-    entry.key() = caller.connection;
-    processes_.insert(std::move(entry));
-    return {};
-  }
-
-  /// A process without a connection has ended once its address space has gone, by exit or exec.
-  void notice_endings() {
-    std::erase_if(hung_up_, [&](ConnectionId connection) {
-      const ProcessId id = processes_.at(connection)->process();
-      if (!core_->engine().site().spaces.find(id)->process_gone()) return false;
-      disconnected(connection);
-      return true;
-    });
-  }
-
-  [[nodiscard]] std::optional<int> pid_of(ProcessId id) const {
-    for (const auto& [connection, process] : processes_) {
-      if (process->process() == id) return process->pid();
-    }
-    return std::nullopt;
   }
 
   Result<> open_netlink(ByteView opening, Message& reply) {
@@ -364,80 +212,32 @@ class FabricService final : public Service, private netlink::LinkEditor {
 
   std::vector<Bytes> answer_netlink(const control::NetlinkOpening& asker, ByteView datagram) {
     return netlink::answer(NetlinkInventory(*core_, management_->rdma_cm(),
-                                            std::bind_front(&FabricService::pid_of, this)),
+                                            std::bind_front(&Processes::pid_of, &*processes_)),
                            asker, datagram, this);
   }
 
-  static Result<> add_copies(Message& reply, std::initializer_list<int> descriptors) {
-    for (const int fd : descriptors) {
-      if (!reply.descriptors.emplace_back(duplicate(fd))) return refuse_with_errno();
-    }
-    return {};
-  }
-
   Result<> find_fabric(Message& reply) {
-    SOFTHCA_TRY(add_copies(reply, {core_->fabric().file(), wake_.get()}));
+    SOFTHCA_TRY(control::add_copies(reply, {core_->fabric().file(), wake_.get()}));
     const auto* socket = network_->socket();
-    return socket != nullptr ? add_copies(reply, {socket->descriptor()}) : Result<>{};
-  }
-
-  Result<> find_process(ProcessId id, Message& reply) {
-    const memory::SpaceHandles* handles = core_->handles_of(id);
-    if (handles == nullptr) return refuse(reasons::NoSuchObject{ObjectKind::process, raw(id)});
-    reply.body = to_bytes(control::Attachment{handles->pid, handles->canary});
-    return add_copies(reply, {handles->shared_file.get(), handles->memory_file.get()});
-  }
-
-  Result<> signal_channel(ByteView ids, Message& reply) {
-    const auto channel = load_prefix<adapter::ChannelId>(ids);
-    signalled_.push_back(channel);
-    for (std::size_t at = sizeof channel; at < ids.size(); at += sizeof channel) {
-      const auto kept = load_prefix<adapter::ChannelId>(ids.subspan(at));
-      if (uverbs_.channel_writers.contains(kept)) continue;
-      reply.body.insert(reply.body.end(), bytes_in(kept).begin(), bytes_in(kept).end());
-    }
-    const auto writer = uverbs_.channel_writers.find(channel);
-    return writer == uverbs_.channel_writers.end() ? Result<>{}
-                                                   : add_copies(reply, {writer->second});
-  }
-
-  Result<> share_file(const Process& process, const Message& request, Message& reply) {
-    if (request.descriptors.size() != 1) return refuse(reasons::SystemError{EBADF});
-    SOFTHCA_LET(id,
-                core_->files().open(process.process(), request.descriptors[0],
-                                    load_prefix<control::FileTerms>(request.body).writable != 0));
-    reply.body = to_bytes(id);
-    return {};
-  }
-
-  Result<> find_file(memory::FileId id, Message& reply) {
-    SOFTHCA_LET(handle, core_->files().find(id));
-    reply.body = to_bytes(control::FileTerms{handle.size, handle.writable});
-    reply.descriptors.push_back(std::move(handle.file));
-    return {};
+    return socket != nullptr ? control::add_copies(reply, {socket->descriptor()}) : Result<>{};
   }
 
   Result<> report_status(Message& reply) {
-    std::vector<const Process*> processes;
-    for (const auto& [connection, process] : processes_) processes.push_back(process.get());
-    const std::string report =
-        status_report(*core_, *management_, debugger_, processes, cluster_ ? &*cluster_ : nullptr);
-    SOFTHCA_LET(file, make_shared_file("softhca-status", report.size()));
-    if (::pwrite(file.get(), report.data(), report.size(), 0) < 0) return refuse_with_errno();
-    reply.descriptors.push_back(std::move(file));
-    return {};
+    const std::string report = status_report(*core_, *management_, debugger_, processes_->all(),
+                                             cluster_ ? &*cluster_ : nullptr);
+    return control::reply_with_file(reply, std::as_bytes(std::span(report)));
   }
 
   Result<> set_port(const control::PortSwitch& change, Message& reply) {
     const Outcome<> switched =
-        switch_port(*core_, text_in(change.device), change.port, change.up != 0);
+        switch_port(*core_, field_text(change.device), change.port, change.up != 0);
     if (switched) return publish_devices(trees_, *core_);
     reply = control::refusal(ENODEV, switched.error().text);
     return {};
   }
 
   Result<> set_pkey_view(const control::PkeyMapping& mapping, Message& reply) {
-    const Outcome<> mapped = map_pkey(*core_, text_in(mapping.device), mapping);
+    const Outcome<> mapped = map_pkey(*core_, field_text(mapping.device), mapping);
     if (mapped) return publish_devices(trees_, *core_);
     reply = control::refusal(EINVAL, mapped.error().text);
     return {};
@@ -456,7 +256,7 @@ class FabricService final : public Service, private netlink::LinkEditor {
   }
 
   Result<> set_named_functions(const control::FunctionCount& wanted, Message& reply) {
-    const auto physical = check_function_count(*core_, text_in(wanted.device), wanted.count);
+    const auto physical = check_function_count(*core_, field_text(wanted.device), wanted.count);
     if (physical) return set_functions(*physical, wanted.count);
     reply = control::refusal(EINVAL, physical.error().text);
     return {};
@@ -509,9 +309,7 @@ class FabricService final : public Service, private netlink::LinkEditor {
     SOFTHCA_TRY(change());
     // Programs find their flushes before they hear that there will be no more events.
     settle(core_->now());
-    for (const std::uint32_t index : leaving) {
-      for (const auto& [connection, process] : processes_) process->adapter_removed(index);
-    }
+    for (const std::uint32_t index : leaving) processes_->adapter_removed(index);
     SOFTHCA_TRY(publish_devices(trees_, *core_));
     SOFTHCA_TRY(publish_mad_devices(trees_, *core_));
     return management_->mads().follow_adapters();
@@ -527,7 +325,7 @@ class FabricService final : public Service, private netlink::LinkEditor {
                                            " does not exist now; 'softhca vfs' makes it");
       return {};
     }
-    const Result<> added = trees_[first_of(shown).state().host].add_view(shown);
+    const Result<> added = trees_[first_adapter_in(*core_, shown).state().host].add_view(shown);
     if (added) return {};
     reply = control::refusal(added.error().error_number(),
                              "--devices: cannot make the view: " + describe(added.error()) +
@@ -541,19 +339,11 @@ class FabricService final : public Service, private netlink::LinkEditor {
     if (!cluster_) hosts_.front().set_addresses(network_->own_gids(host_gids));
   }
 
-  void clean_up() {
-    std::erase_if(dead_, [&](const std::unique_ptr<Process>& process) {
-      if (!process->close_all()) return false;
-      core_->dismiss(process->process());
-      counters_stale_ = true;
-      return true;
-    });
-  }
-
   /// For readers that keep a counter's file open. Opening one asks for a refresh by itself.
   Instant keep_counters_fresh(Instant now) {
-    counters_stale_ =
-        std::exchange(seen_activity_, core_->activity()) != core_->activity() || counters_stale_;
+    if (processes_->take_activity()) counters_stale_ = true;
+    if (std::exchange(seen_activity_, core_->activity()) != core_->activity())
+      counters_stale_ = true;
     if (!counters_stale_) return never;
     if (now < next_counters_) return next_counters_;
     static_cast<void>(publish_counters(trees_, *core_));
@@ -571,8 +361,7 @@ class FabricService final : public Service, private netlink::LinkEditor {
   std::deque<host::Host> hosts_;
   std::vector<cm::HostTables*> cm_tables_;
   UniqueFd wake_;
-  uverbs::Subsystem uverbs_;
-  Aftermath aftermath_{*core_, uverbs_.channel_writers};
+
   std::vector<GidEntry> host_gids_;
   /// Of the devices that `rdma link add` has made, by their indexes.
   std::map<std::uint32_t, std::string> link_interfaces_;
@@ -580,13 +369,8 @@ class FabricService final : public Service, private netlink::LinkEditor {
   /// None in a fabric without hosts.
   std::optional<Cluster> cluster_;
   std::optional<StandInSockets> stand_ins_;
-  std::uint32_t last_file_ = 0;
-  std::map<ConnectionId, std::unique_ptr<Process>> processes_;
-  /// Those that live on without their connection.
-  std::set<ConnectionId> hung_up_;
-  /// Those with an object that somebody else is still using.
-  std::vector<std::unique_ptr<Process>> dead_;
-  std::vector<adapter::ChannelId> signalled_;
+  std::optional<Processes> processes_;
+
   std::uint64_t seen_activity_ = 0;
   bool counters_stale_ = false;
   Instant next_counters_{};

@@ -1,18 +1,15 @@
 #include "diagnose/debugger.hpp"
 
 #include "abi/control/lifetime.hpp"
+#include "abi/control/replies.hpp"
 #include "adapter/queue_pair.hpp"
+#include "base/packing.hpp"
 #include "diagnose/calls.hpp"
 
 namespace softhca::daemon {
 namespace {
 
 using Topic = control::ExplainHeader::Topic;
-
-template <class Fields>
-ByteView after(ByteView body) {
-  return body.subspan(std::min(sizeof(Fields), body.size()));
-}
 
 }  // namespace
 
@@ -141,14 +138,14 @@ void Debugger::hear(const control::ExplainHeader& header, ByteView body,
                        request.descriptors);
     case Topic::finding:
       return publish(header.process, load_prefix<control::FindingHeader>(body),
-                     control::text_in(after<control::FindingHeader>(body)));
+                     control::text_in(bytes_after<control::FindingHeader>(body)));
     case Topic::incident: return report(load_prefix<engine::Incident>(body), true);
     case Topic::error_completion:
       return incidents_.polled(load_prefix<control::ErrorCompletion>(body));
     case Topic::message: {
       const auto message = load_prefix<control::MessageHeader>(body);
       return tell(message.reader, static_cast<Tone>(message.tone),
-                  control::text_in(after<control::MessageHeader>(body)));
+                  control::text_in(bytes_after<control::MessageHeader>(body)));
     }
     case Topic::failed_verb:
     case Topic::failed_cm_call: {
@@ -158,7 +155,7 @@ void Debugger::hear(const control::ExplainHeader& header, ByteView body,
           own.error_number() == reason.error_number()) {
         reason = own;
       }
-      const ByteView written = after<control::FailedCommand>(body);
+      const ByteView written = bytes_after<control::FailedCommand>(body);
       if (header.topic == Topic::failed_cm_call) {
         return tell_caller(explain_cm_call(scene_, *cm_, header.process, written, reason));
       }
@@ -178,7 +175,7 @@ void Debugger::hear(const control::ExplainHeader& header, ByteView body,
 Result<> Debugger::explain(control::Message& request, control::Message& reply) {
   const auto header = load_prefix<control::ExplainHeader>(request.body);
   journal_.begin_call(header.process);
-  hear(header, after<control::ExplainHeader>(request.body), request);
+  hear(header, bytes_after<control::ExplainHeader>(request.body), request);
   control::append_text(reply.body, journal_.end_call());
   return {};
 }
@@ -197,11 +194,7 @@ Result<> Debugger::inspect(const control::Inspection& inspection, control::Messa
   }
   const ByteView contents =
       rows.empty() ? std::as_bytes(std::span(text)) : std::as_bytes(std::span(rows));
-  SOFTHCA_LET(file, make_shared_file("softhca-inspection", contents.size()));
-  if (::pwrite(file.get(), contents.data(), contents.size(), 0) < 0) return refuse_with_errno();
-  reply.descriptors.push_back(std::move(file));
-  reply.body = to_bytes(control::DaemonIdentity{::getpid()});
-  return {};
+  return control::reply_with_file(reply, contents);
 }
 
 }  // namespace softhca::daemon

@@ -1,7 +1,5 @@
 #include "diagnose/words.hpp"
 
-#include <charconv>
-
 namespace softhca::daemon {
 
 Word::Word(std::string_view words) : text(words) {}
@@ -32,16 +30,6 @@ std::string say(std::string_view pattern, std::initializer_list<Word> words) {
     pattern.remove_prefix(place + 2);
   }
   return text.append(pattern);
-}
-
-std::string hex(std::uint64_t number) {
-  std::array<char, 16> digits{};
-  return "0x" +
-         std::string(digits.data(), std::to_chars(digits.begin(), digits.end(), number, 16).ptr);
-}
-
-std::string count_of(std::uint64_t count, std::string_view noun) {
-  return say("{} {}{}", {count, noun, count == 1 ? "" : "s"});
 }
 
 std::string list_of(const Lines& items) {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "base/text.hpp"
 #include "diagnose/reasons/names.hpp"
 
 namespace softhca::daemon {
@@ -47,9 +48,6 @@ class Word {
 /// Puts the words in the places of `pattern` that have "{}".
 std::string say(std::string_view pattern, std::initializer_list<Word> words);
 
-std::string hex(std::uint64_t number);
-/// As in "1 byte" and "2 bytes".
-std::string count_of(std::uint64_t count, std::string_view noun);
 /// As in "a, b and c"; a long list ends in "and 7 more".
 std::string list_of(const Lines& items);
 /// As in "EINVAL".

@@ -23,6 +23,7 @@ int main(int count, char** command) {
       REFUSE(SYS_process_vm_readv),
       REFUSE(SYS_pidfd_open),
       REFUSE(SYS_ptrace),
+      REFUSE(SYS_close_range),
 #endif
       BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
   const struct sock_fprog filter = {sizeof rules / sizeof rules[0], rules};

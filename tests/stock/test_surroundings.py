@@ -85,6 +85,15 @@ def test_processes_whose_seccomp_filter_refuses_process_vm_writev_do(fabric, com
     ping(fabric, command, command)
 
 
+def test_a_run_that_reports_holds_no_file_of_its_program_without_close_range(alone, compile_c):
+    # Whoever reads a pipe that the program closes would wait for its end.
+    alone("""softhca run --report=report.json -- sh -ec '
+                 test -e /proc/$PPID/fd/2
+                 timeout 10 sh -c "while test -e /proc/$PPID/fd/9; do sleep 0.01; done"
+             ' 9</dev/null""",
+          compile_c("gcc", "refusing.c"))
+
+
 def test_containers_that_share_only_the_fabrics_directory_do(fabric):
     need_namespaces()
     (fabric.home / "mounts").mkdir(mode=0o755)

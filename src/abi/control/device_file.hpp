@@ -7,9 +7,10 @@
 // read_file       The program has taken a token. Reply: an event, or EAGAIN if it was purged.
 // add_alarm       Body: where the program has mapped the doorbell page. Descriptor: its alarm.
 // close_file      The program's last descriptor of it has gone.
-// share_file      Body: FileTerms. Descriptor: O_PATH, of a file that regions lie in. Reply: its
-// id. unshare_file    Body: that id. find_fabric     Reply: descriptors of the fabric's state, of
-// the daemon's eventfd, and of the
+// share_file      Body: FileTerms. Descriptor: O_PATH, of a file that regions lie in.
+//                 Reply: its id.
+// unshare_file    Body: that id.
+// find_fabric     Reply: descriptors of the fabric's state, of the daemon's eventfd, and of the
 //                 network's socket if there is one.
 // find_file       Body: a shared file's id. Reply: FileTerms, and a descriptor.
 // is_stopped      Body: a ProcessId. Reply: a bool, true if none of its threads can be running.

@@ -13,6 +13,7 @@
 
 #include "abi/control/socket.hpp"
 #include "abi/control/tree_layout.hpp"
+#include "base/directory.hpp"
 
 namespace softhca::control {
 namespace {
@@ -103,16 +104,6 @@ bool is_fabric(const fs::path& directory) {
   return fs::symlink_status(directory, error).type() == fs::file_type::directory &&
          fs::symlink_status(directory / "lease", error).type() == fs::file_type::regular &&
          fs::symlink_status(directory / "socket", error).type() == fs::file_type::socket;
-}
-
-std::vector<fs::path> entries_of(const fs::path& directory) {
-  std::vector<fs::path> entries;
-  std::error_code error;
-  for (fs::directory_iterator it(directory, error); !error && it != fs::directory_iterator();
-       it.increment(error)) {
-    entries.push_back(it->path());
-  }
-  return entries;
 }
 
 /// A file system that discards each block as it frees it waits for the disk at every directory, and

@@ -6,21 +6,16 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "abi/control/device_nodes.hpp"
 #include "abi/control/tree_layout.hpp"
 #include "base/system.hpp"
+#include "base/text.hpp"
 
 namespace softhca::sysfs {
 namespace {
 
 constexpr std::uint32_t network_controller_class = 0x028000;
-
-std::string guid_text(Guid guid) {
-  const auto word = [&](int shift) { return (raw(guid) >> shift) & 0xffff; };
-  return fmt::format("{:04x}:{:04x}:{:04x}:{:04x}\n", word(48), word(32), word(16), word(0));
-}
 
 std::string gid_text(const Gid& gid) {
   std::string text;
@@ -32,8 +27,7 @@ std::string gid_text(const Gid& gid) {
 }
 
 std::string interface_of(const GidEntry& entry) {
-  if (entry.gid.empty()) return {};
-  return {entry.interface.data(), ::strnlen(entry.interface.data(), entry.interface.size())};
+  return entry.gid.empty() ? "" : std::string(field_text(entry.interface));
 }
 
 const char* name_of(PortState state) {
@@ -42,8 +36,8 @@ const char* name_of(PortState state) {
     case PortState::init: return "INIT";
     case PortState::armed: return "ARMED";
     case PortState::active: return "ACTIVE";
+    default: return "UNKNOWN";
   }
-  return "UNKNOWN";
 }
 
 const char* name_of(PhysicalState state) {
@@ -53,8 +47,8 @@ const char* name_of(PhysicalState state) {
     case PhysicalState::disabled: return "Disabled";
     case PhysicalState::training: return "PortConfigurationTraining";
     case PhysicalState::link_up: return "LinkUp";
+    default: return "<unknown>";
   }
-  return "<unknown>";
 }
 
 const char* link_layer_text(LinkLayer link_layer) {
@@ -124,6 +118,11 @@ Attributes device_node_attributes(std::string_view node, dev_t number) {
 }
 
 }  // namespace
+
+std::string guid_text(Guid guid) {
+  const auto word = [&](int shift) { return (raw(guid) >> shift) & 0xffff; };
+  return fmt::format("{:04x}:{:04x}:{:04x}:{:04x}", word(48), word(32), word(16), word(0));
+}
 
 const char* unreadable_file() {
   static constexpr const char* path = "/sys/class/net/lo/speed";
@@ -206,8 +205,8 @@ Attributes rdma_cm_attributes(std::uint32_t abi_version) {
 Attributes node_attributes(const Device& device) {
   return {
       {"node_type", device.channel_adapter ? "1: CA\n" : "7: unspecified\n"},
-      {"node_guid", guid_text(device.node_guid)},
-      {"sys_image_guid", guid_text(device.system_image_guid)},
+      {"node_guid", guid_text(device.node_guid) + "\n"},
+      {"sys_image_guid", guid_text(device.system_image_guid) + "\n"},
       {"node_desc", device.node_description + "\n"},
       {"fw_ver", device.firmware_version + "\n"},
       {"board_id", device.board_id + "\n"},

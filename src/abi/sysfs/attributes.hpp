@@ -25,6 +25,8 @@ struct Table {
 /// none: such a row then has no file.
 const char* unreadable_file();
 
+/// As in "0002:c903:0000:0001".
+std::string guid_text(Guid guid);
 std::string pci_address(const Device& device);
 std::string uverbs_name(const Device& device);
 

@@ -12,12 +12,13 @@
 #include "abi/control/device_nodes.hpp"
 #include "base/device_set.hpp"
 #include "softhca/reason.hpp"
+#include "wire/port_state.hpp"
 
 namespace softhca::sysfs {
 
-/// The values are those of the specification's PortInfo, here and in the next.
-enum class PortState : std::uint8_t { down = 1, init, armed, active };
-enum class PhysicalState : std::uint8_t { sleep = 1, polling, disabled, training, link_up };
+using wire::PhysicalState;
+using wire::PortState;
+
 /// The values are those of `ibv_port_attr::active_speed`.
 enum class LaneSpeed : std::uint8_t {
   sdr = 1,

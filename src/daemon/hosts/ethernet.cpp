@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 
 #include "abi/netlink/attributes.hpp"
+#include "base/packing.hpp"
 #include "host/own_interface.hpp"
 
 namespace softhca::daemon {
@@ -23,7 +24,7 @@ std::array<std::uint8_t, 4> ipv4_of(HostNumber host) {
 
 Bytes with_attributes(const auto& fixed, const netlink::Attributes& attributes) {
   Bytes bytes = to_bytes(fixed);
-  bytes.insert(bytes.end(), attributes.bytes().begin(), attributes.bytes().end());
+  append_bytes(bytes, attributes.bytes());
   return bytes;
 }
 
@@ -40,8 +41,8 @@ class RouteRequests {
     const nlmsghdr header{.nlmsg_len = static_cast<std::uint32_t>(sizeof header + body.size()),
                           .nlmsg_type = type,
                           .nlmsg_flags = static_cast<std::uint16_t>(NLM_F_REQUEST | flags)};
-    bytes_.insert(bytes_.end(), bytes_in(header).begin(), bytes_in(header).end());
-    bytes_.insert(bytes_.end(), body.begin(), body.end());
+    append_bytes(bytes_, bytes_in(header));
+    append_bytes(bytes_, body);
     return *this;
   }
 

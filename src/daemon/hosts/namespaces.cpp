@@ -85,7 +85,7 @@ Outcome<> cover(const std::string& place, const char* type, const std::string& k
   return {};
 }
 
-Outcome<> furnish(const std::string& directory, const std::string& name) {
+Outcome<> set_up_host(const std::string& directory, const std::string& name) {
   if (::sethostname(name.data(), name.size()) != 0) return cannot("set the host name", name);
   // So that the machine sees none of the mounts.
   if (::mount(nullptr, "/", nullptr, MS_REC | MS_SLAVE, nullptr) != 0) {
@@ -121,7 +121,7 @@ Outcome<HostNamespaces> make_host_namespaces(const CommonNamespaces& common,
         ::unshare(CLONE_NEWNET | CLONE_NEWUTS | CLONE_NEWIPC | CLONE_NEWNS) != 0) {
       return cannot("make the namespaces of", name);
     }
-    SOFTHCA_TRY(furnish(directory, name));
+    SOFTHCA_TRY(set_up_host(directory, name));
     return hold({"net", "uts", "ipc", "mnt"});
   };
   SOFTHCA_LET(made, open_in_child(make));

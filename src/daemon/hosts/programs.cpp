@@ -9,14 +9,16 @@
 #include <optional>
 
 #include "abi/control/hosts.hpp"
+#include "base/directory.hpp"
 #include "config/files.hpp"
+#include "daemon/threads.hpp"
 
 namespace softhca::daemon {
 namespace {
 
 constexpr std::size_t max_environment = std::size_t{16} << 20;
 
-struct Sighting {
+struct SeenProcess {
   pid_t parent = 0;
   std::optional<std::size_t> host;
 };
@@ -39,18 +41,13 @@ std::optional<std::size_t> marked_host(std::span<const HostMarks> hosts,
   return found != hosts.end() ? std::optional(found - hosts.begin()) : std::nullopt;
 }
 
-std::map<pid_t, Sighting> sight_processes(std::span<const HostMarks> hosts) {
-  std::map<pid_t, Sighting> seen;
-  std::error_code error;
-  for (std::filesystem::directory_iterator entry("/proc", error), end; !error && entry != end;
-       entry.increment(error)) {
-    const pid_t pid = std::atoi(entry->path().filename().c_str());
-    if (pid <= 0) continue;
-    // After the name, which may have any character, come the state and the parent.
-    const std::string line = config::read_file(entry->path() / "stat", 4096).value_or("");
-    const std::size_t name_end = line.rfind(')');
-    if (name_end == line.npos || line.size() < name_end + 4) continue;
-    seen[pid] = {std::atoi(line.c_str() + name_end + 4), marked_host(hosts, entry->path())};
+std::map<pid_t, SeenProcess> list_processes(std::span<const HostMarks> hosts) {
+  std::map<pid_t, SeenProcess> seen;
+  for (const std::filesystem::path& folder : entries_of("/proc")) {
+    const pid_t pid = std::atoi(folder.filename().c_str());
+    if (const auto status = pid > 0 ? read_task_status(folder) : std::nullopt) {
+      seen[pid] = {status->parent, marked_host(hosts, folder)};
+    }
   }
   return seen;
 }
@@ -58,10 +55,10 @@ std::map<pid_t, Sighting> sight_processes(std::span<const HostMarks> hosts) {
 }  // namespace
 
 Pids programs_on(std::span<const HostMarks> hosts, const HostChoice& chosen) {
-  const std::map<pid_t, Sighting> seen = sight_processes(hosts);
+  const std::map<pid_t, SeenProcess> seen = list_processes(hosts);
   Pids programs;
-  for (const auto& [pid, sighting] : seen) {
-    const Sighting* nearest = &sighting;
+  for (const auto& [pid, process] : seen) {
+    const SeenProcess* nearest = &process;
     // A pid that was reused during the look could close a circle.
     for (std::size_t steps = 0; !nearest->host && steps < seen.size(); ++steps) {
       const auto parent = seen.find(nearest->parent);

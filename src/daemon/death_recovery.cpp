@@ -1,4 +1,4 @@
-#include "daemon/aftermath.hpp"
+#include "daemon/death_recovery.hpp"
 
 #include <sys/ioctl.h>
 
@@ -16,7 +16,7 @@ constexpr Duration slice_interval = std::chrono::milliseconds(2);
 
 }  // namespace
 
-bool Aftermath::sweep_cqs() {
+bool DeathRecovery::sweep_cqs() {
   engine::Engine& engine = core_.engine();
   bool complete = true;
   for (adapter::Adapter& adapter : core_.adapters()) {
@@ -34,7 +34,7 @@ bool Aftermath::sweep_cqs() {
   return complete;
 }
 
-bool Aftermath::sweep_qps() {
+bool DeathRecovery::sweep_qps() {
   if (next_qp_ == 0 && !std::exchange(qp_sweep_owed_, false)) return false;
   const std::size_t end = core_.adapters().size() * adapter::qp_capacity;
   for (std::size_t seen = 0; seen < qps_per_slice && next_qp_ < end; next_qp_ += 64) {
@@ -52,7 +52,7 @@ bool Aftermath::sweep_qps() {
   return next_qp_ != 0 || qp_sweep_owed_;
 }
 
-Aftermath::Balances Aftermath::balances() const {
+DeathRecovery::Balances DeathRecovery::balances() const {
   Balances all;
   for (adapter::Adapter& adapter : core_.adapters()) {
     for (const auto& [number, cq] : adapter.cqs) {
@@ -75,12 +75,12 @@ Aftermath::Balances Aftermath::balances() const {
   return all;
 }
 
-Instant Aftermath::step(Instant now) {
+Instant DeathRecovery::step(Instant now) {
   if (now >= next_slice_) next_slice_ = sweep_qps() ? now + slice_interval : Instant{};
   return std::min(next_slice_ > now ? next_slice_ : never, mend_channels(now));
 }
 
-Instant Aftermath::mend_channels(Instant now) {
+Instant DeathRecovery::mend_channels(Instant now) {
   if (!cq_sweep_owed_ && suspects_.empty()) return never;
   if (now < next_look_) return next_look_;
   const bool sweeps = cq_sweep_owed_;

@@ -8,9 +8,9 @@
 
 namespace softhca::daemon {
 
-class Aftermath {
+class DeathRecovery {
  public:
-  Aftermath(engine::Core& core, const uverbs::ChannelWriters& writers)
+  DeathRecovery(engine::Core& core, const uverbs::ChannelWriters& writers)
       : core_(core), writers_(writers) {}
 
   /// After the process has been marked dead.
