@@ -11,6 +11,7 @@
 #include "preload/mapping_changes.hpp"
 #include "preload/memory_locking.hpp"
 #include "preload/next.hpp"
+#include "preload/page_faults.hpp"
 #include "preload/path_calls.hpp"
 #include "preload/session.hpp"
 
@@ -47,6 +48,7 @@ long as_number(const void* mapped) { return static_cast<long>(address_of(mapped)
     case SYS_pkey_mprotect: return mapping_changes::protect(a, b, small(c), small(d), call);
     case SYS_shmdt: return mapping_changes::detach(a, call);
     case SYS_mlockall: return lock_programs_memory(small(a));
+    case SYS_userfaultfd: return note_userfaultfd(), call();
     case SYS_close_range: return ::close_range(small(a), small(b), small(c));
     default: return descriptors::is_internal(small(a)) ? ::close(small(a)) : call();
   }
@@ -161,6 +163,7 @@ SOFTHCA_HOOK long softhca_syscall(long number, long a, long b, long c, long d, l
     case SYS_pkey_mprotect:
     case SYS_shmdt:
     case SYS_mlockall:
+    case SYS_userfaultfd:
     case SYS_close:
     case SYS_close_range: return watched_syscall(number, a, b, c, d, e, f);
     case SYS_openat:

@@ -20,6 +20,7 @@
 #include "preload/explanations.hpp"
 #include "preload/interposer/interposer.hpp"
 #include "preload/next.hpp"
+#include "preload/page_faults.hpp"
 #include "preload/recording/recording.hpp"
 #include "preload/session.hpp"
 #include "preload/strict/strict.hpp"
@@ -249,6 +250,7 @@ ssize_t write_cm_command(int fd, const OpenFile& file, ByteView written) {
 /// `encoded` is for the explanation of a command that could not be decoded.
 Result<> give_command(int fd, const OpenFile& file, ByteView encoded,
                       const Result<uverbs::Command>& command) {
+  if (command) fault_region_in(command->request);
   const auto execute = [&]() -> Result<> {
     const std::lock_guard lock(Session::mutex());
     SOFTHCA_LET(session, Session::join());

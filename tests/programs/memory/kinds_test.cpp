@@ -1,6 +1,9 @@
 // Any memory can be registered, and another process reaches it.
 #include <fcntl.h>
+#include <linux/userfaultfd.h>
+#include <sys/ioctl.h>
 #include <sys/shm.h>
+#include <sys/syscall.h>
 
 #include <algorithm>
 #include <array>
@@ -160,6 +163,22 @@ TEST(Memory, OfManyUntouchedGibibytesCostsNothingAndIsReachedEverywhere) {
   }
   EXPECT_TRUE(holds(mapping.bytes(4 * GiB - 9, size), 104));
   EXPECT_LT(resident_bytes(), before + 64 * MiB);
+}
+
+TEST_IN_CHILD(Memory, IsFaultedInForAProgramThatThenWatchesItWithAUserfaultfd) {
+  const auto watcher = static_cast<int>(::syscall(SYS_userfaultfd, UFFD_USER_MODE_ONLY));
+  if (watcher < 0) GTEST_SKIP() << "there is no userfaultfd here";
+  uffdio_api api{.api = UFFD_API, .features = UFFD_FEATURE_SIGBUS};
+  must(::ioctl(watcher, UFFDIO_API, &api));
+  Target target;
+  const Mapping mapping(8 * page);
+  const auto region = target.expose(mapping.bytes());
+  uffdio_register missing{.range = {reinterpret_cast<std::uintptr_t>(mapping.data()), 8 * page},
+                          .mode = UFFDIO_REGISTER_MODE_MISSING};
+  must(::ioctl(watcher, UFFDIO_REGISTER, &missing));
+  ASSERT_EQ(target.peer_writes(remote_of(*region), 2 * page, 1), IBV_WC_SUCCESS);
+  EXPECT_TRUE(holds(mapping.bytes(0, 2 * page), 1));
+  EXPECT_TRUE(is_zero(mapping.bytes(2 * page)));
 }
 
 TEST(Memory, CanBeGivenAnotherAddressForItsPeers) {
