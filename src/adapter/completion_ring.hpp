@@ -25,8 +25,9 @@ CqNews append_cqe(const AnyCodec& codec, AdapterState& adapter, CqRecord& cq, co
   const std::uint32_t index = cq.produced;
   if (cq.room == 0) [[unlikely]] {
     if (!cq.overrun.load()) {
+      const std::uint32_t most_unread = cq.capacity - (cq.open_polls.load() != 0 ? 1 : 0);
       const std::uint32_t unread = cq.ignores_overrun ? 0 : codec.completions_unread(ring, index);
-      cq.room = cq.capacity - std::min(unread, cq.capacity);
+      cq.room = cq.capacity - std::min(unread, most_unread);
     }
     if (cq.room == 0) {
       if (receiver != nullptr) receiver->receiving.hold.store(hold);

@@ -112,6 +112,8 @@ struct Limits {
   bool extended_qps = false;
   bool cq_moderation = false;
   bool ignorable_overrun = false;
+  /// A failed CQE has its opcode, and libraries rely on that.
+  bool failures_have_opcodes = false;
   /// Programs commonly post to it with no call, so the daemon expects that from the start.
   bool direct_verbs = false;
   /// `qp_requests` counts blocks of this size in a send queue, of which a request takes several.

@@ -257,6 +257,8 @@ struct alignas(64) CqRecord {
   std::atomic<std::uint32_t> offers_passed;
   /// Its consumer need not say what it has read, so there is always room.
   bool ignores_overrun;
+  /// While there is one, the consumer may have read more than it has said.
+  std::atomic<std::uint16_t> open_polls;
 
   // Senders read these, also while the consumer writes the CQEs itself.
   /// Held from before a peer can see a request until its CQE is here. See link/reply_order.hpp.

@@ -137,8 +137,8 @@ struct CqLayout {
   std::optional<Lkey> region;
   /// Where the consumer asks for notification, if not in the ring's record.
   std::uint64_t arm_record = 0;
-  /// Only ibv_poll_cq is sure to keep the consumer's index up to date. For any other consumer there
-  /// is no telling an overrun.
+  /// The adapter does not need the consumer's index. So an overrun can be told only for a consumer
+  /// that polls through the provider, and only between its polls.
   bool index_may_lag = false;
 };
 

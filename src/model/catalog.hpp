@@ -1,6 +1,7 @@
 // The adapter models that exist.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string_view>
 #include <vector>
@@ -15,6 +16,9 @@ enum class ModelId : std::uint8_t;
 namespace softhca::model {
 
 inline constexpr std::size_t max_adapters = 256;
+
+/// The providers that programs link for their direct verbs.
+inline constexpr std::array<std::string_view, 3> provider_libraries{"libmlx4", "libmlx5", "libefa"};
 
 /// The first is the default.
 std::vector<std::string_view> names();

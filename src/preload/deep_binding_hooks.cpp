@@ -7,6 +7,7 @@
 #include <link.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <span>
@@ -14,6 +15,7 @@
 
 #include "base/bytes.hpp"
 #include "base/system.hpp"
+#include "model/catalog.hpp"
 #include "preload/environment.hpp"
 #include "preload/next.hpp"
 #include "preload/symbol_table.hpp"
@@ -31,8 +33,8 @@ constexpr std::array import_types{R_PPC64_JMP_SLOT, R_PPC64_GLOB_DAT};
 
 /// rdma-core reaches netlink through libnl. Providers that libibverbs loads itself are bound as
 /// usual, but a plug-in may link one for its direct verbs.
-constexpr std::array<std::string_view, 7> rdma_core_names{
-    "libibverbs", "librdmacm", "libibumad", "libnl-3", "libmlx4", "libmlx5", "libefa"};
+constexpr std::array<std::string_view, 4> rdma_core_names{"libibverbs", "librdmacm", "libibumad",
+                                                          "libnl-3"};
 
 /// The object that has this code, unless it came with the program: those lie before the loader.
 /// Its dynamic section follows its code.
@@ -48,10 +50,9 @@ SOFTHCA_EVERYDAY const link_map* late_object_at(std::uint64_t code) {
 bool is_of_rdma_core(const link_map& object) {
   std::string_view name = object.l_name;
   name.remove_prefix(name.rfind('/') + 1);
-  for (const std::string_view start : rdma_core_names) {
-    if (name.starts_with(start)) return true;
-  }
-  return false;
+  const auto starts = [&](std::string_view start) { return name.starts_with(start); };
+  return std::ranges::any_of(rdma_core_names, starts) ||
+         std::ranges::any_of(model::provider_libraries, starts);
 }
 
 /// For one of our hooks, its address, or that of a definition that goes before it. Otherwise 0.

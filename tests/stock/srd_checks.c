@@ -18,16 +18,28 @@ struct end {
   struct ibv_cq* cq;
   struct ibv_qp* qp;
   struct ibv_qp_ex* posts;
+  /// libefa's own calls, which softhca replaces at the QP's next command.
+  struct ibv_qp_ex unhooked;
   struct ibv_mr* mr;
   struct ibv_ah* ah;
   unsigned char* bytes;
 } a, b;
 
+/// The size of the first end's CQ, if that is to be an extended one.
+static int extended_entries;
+static struct ibv_cq_ex* extended;
+
 static void open_end(struct end* end, int index, int rnr_retry) {
   MUST(end->context = ibv_open_device(ibv_get_device_list(NULL)[index]));
   MUST(end->pd = ibv_alloc_pd(end->context));
   MUST(end->channel = ibv_create_comp_channel(end->context));
-  MUST(end->cq = ibv_create_cq(end->context, 2 * DEPTH, NULL, end->channel, 0));
+  if (end == &a && extended_entries != 0) {
+    MUST(extended =
+             ibv_create_cq_ex(end->context, &(struct ibv_cq_init_attr_ex){extended_entries}));
+    end->cq = ibv_cq_ex_to_cq(extended);
+  } else {
+    MUST(end->cq = ibv_create_cq(end->context, 2 * DEPTH, NULL, end->channel, 0));
+  }
   end->bytes = calloc(1, SIZE);
   MUST(end->mr =
            ibv_reg_mr(end->pd, end->bytes, SIZE,
@@ -47,6 +59,7 @@ static void open_end(struct end* end, int index, int rnr_retry) {
   struct efadv_qp_init_attr srd = {.driver_qp_type = EFADV_QP_DRIVER_TYPE_SRD};
   MUST(end->qp = efadv_create_qp_ex(end->context, &shape, &srd, sizeof srd));
   end->posts = ibv_qp_to_qp_ex(end->qp);
+  end->unhooked = *end->posts;
   struct ibv_qp_attr step = {
       .qp_state = IBV_QPS_INIT, .qkey = QKEY, .port_num = 1, .rnr_retry = rnr_retry};
   MUST(
@@ -192,6 +205,51 @@ static void writes(void) {
   puts("writes: correct");
 }
 
+static void send_and_receive(void) {
+  post_receive(0, 8), post_send(b.qp->qp_num, a.mr->lkey, 0, 8), next(&b);
+}
+
+/// One poll reads many laps of a CQ that is always full. Then one completion is too many.
+static void overrun(void) {
+  extended_entries = 4;
+  open_both(7);
+  for (int i = 0; i < 4; ++i) send_and_receive();
+  MUST(!ibv_start_poll(extended, &(struct ibv_poll_cq_attr){0}));
+  for (int i = 0; i < 40; ++i) {
+    send_and_receive();
+    MUST(!ibv_next_poll(extended) && extended->status == IBV_WC_SUCCESS);
+  }
+  ibv_end_poll(extended);
+  send_and_receive();
+  puts("full"), fflush(stdout);
+  send_and_receive();
+  pause();
+}
+
+static void unpolled_overrun(void) {
+  extended_entries = 4;
+  open_both(7);
+  for (int i = 0; i < 5; ++i) send_and_receive();
+  puts("full"), fflush(stdout);
+  ibv_start_poll(extended, &(struct ibv_poll_cq_attr){0});
+  pause();
+}
+
+/// As libfabric's: no hook hears the send, and the QP goes without waiting for it.
+static void farewell(void) {
+  open_both(7);
+  post_receive(0, 8);
+  a.unhooked.wr_start(a.posts);
+  a.unhooked.wr_send(a.posts);
+  a.unhooked.wr_set_ud_addr(a.posts, a.ah, b.qp->qp_num, QKEY);
+  a.unhooked.wr_set_inline_data(a.posts, "bye", 3);
+  MUST(!a.unhooked.wr_complete(a.posts));
+  MUST(!ibv_destroy_qp(a.qp));
+  struct ibv_wc arrived;
+  MUST(ibv_poll_cq(b.cq, 1, &arrived) == 1 && !memcmp(b.bytes, "bye", 3));
+  puts("farewell: correct");
+}
+
 /// Waits until the caller ends it.
 static void stall(void) {
   open_both(7);
@@ -203,8 +261,11 @@ int main(int count, char** words) {
   const struct {
     const char* name;
     void (*run)(void);
-  } scenarios[] = {{"statuses", statuses}, {"handles", handles}, {"events", events},
-                   {"order", order},       {"writes", writes},   {"stall", stall}};
+  } scenarios[] = {{"statuses", statuses}, {"handles", handles},
+                   {"events", events},     {"order", order},
+                   {"writes", writes},     {"stall", stall},
+                   {"overrun", overrun},   {"unpolled-overrun", unpolled_overrun},
+                   {"farewell", farewell}};
   for (int word = 1; word < count; ++word) {
     for (size_t i = 0; i < sizeof scenarios / sizeof *scenarios; ++i) {
       if (!strcmp(words[word], scenarios[i].name)) scenarios[i].run();

@@ -99,6 +99,19 @@ def test_strict_mode_reorders_messages_and_completions(make_fabric, efa, checks)
     assert len({completed, arrived, "01234567"}) == 3
 
 
+def test_strict_mode_sends_what_was_rung_directly_before_the_qp_goes(make_fabric, checks):
+    fabric = make_fabric("efa", "efa", options=["--strict", "--quiet"])
+    assert "farewell: correct" in fabric.run(checks, "farewell")
+
+
+@each_rdma_core
+@pytest.mark.parametrize("scenario", ["overrun", "unpolled-overrun"])
+def test_an_extended_cq_overruns_only_when_it_is_really_full(efa, checks, scenario):
+    program = efa.start(checks, scenario)
+    program.wait_for_output("it holds 4 completions")
+    assert re.match(r"full\nsofthca: .*CQ \S+ overran", program.output), program.output
+
+
 def test_a_capture_shows_srd_as_reliable_datagrams(make_fabric, checks):
     fabric = make_fabric("efa", "efa", options=["--capture=packets.pcapng"])
     fabric.run(checks, "order")

@@ -57,6 +57,12 @@ def test_only_the_model_folder_includes_a_particular_model():
     ] == []
 
 
+def test_no_code_outside_the_model_folder_names_efa():
+    files = [*SOURCE.rglob("*.?pp"), *(ROOT / "include").rglob("*.hpp")]
+    assert [file for file in files if SOURCE / "model" not in file.parents and re.search(
+        r"(?<![a-z])(lib)?efa(?![a-z])", re.sub("//.*", "", file.read_text()), re.I)] == []
+
+
 def test_the_preload_library_exports_nothing_but_hooks():
     libc = re.search(r"libc\.so\.6 => (\S+)", output_of("ldd", LIBRARY))[1]
     assert {"open", "write", "madvise"} < exports_of(LIBRARY)

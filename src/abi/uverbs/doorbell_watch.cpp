@@ -67,6 +67,8 @@ void DoorbellWatch::catch_up(adapter::Handle qp) {
   adapter::QpRecord& record = (*found)->core().record();
   if (record.send_ring.count == 0 || record.ringing.load() == Ringing::heard) return;
   if (waiting_request(record)) engine_.ring(context_.adapter().state(), record);
+  // In strict mode, SRD's requests wait for others to change places with.
+  engine_.resume(context_.adapter().state(), record, monotonic_now());
 }
 
 Instant DoorbellWatch::look(Instant now) {

@@ -51,6 +51,7 @@ constexpr adapter::Limits efa_limits{
     .address_handles = 1024,
     .extended_cqs = true,
     .extended_qps = true,
+    .failures_have_opcodes = true,
     .direct_verbs = true,
     .atomics = false,
     .datagram_bytes = 8928,

@@ -64,7 +64,8 @@ void wrap_creations(ibv_context& context, Context& state);
 /// While a CQ is being created. The provider fills its calls in afterwards, if it is extended.
 void clear_extended_cq(ibv_cq_ex& cq);
 /// Does nothing to a plain CQ, or to one that is wrapped.
-void wrap_extended_cq(ibv_cq_ex& cq);
+void wrap_extended_cq(ibv_cq_ex& cq, const adapter::CqRecord& record,
+                      const adapter::Limits& limits);
 /// The same for a QP.
 void wrap_extended_qp(ibv_qp_ex& qp);
 

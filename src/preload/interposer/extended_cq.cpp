@@ -13,6 +13,9 @@ struct ExtendedCq {
   ibv_cq_ex provider;
   /// Of the completion in hand, if strict mode poisons its fields.
   std::optional<int> junk;
+  /// The provider's own, where `provider` has the two that count open polls.
+  decltype(ibv_cq_ex::start_poll) open_poll;
+  decltype(ibv_cq_ex::end_poll) close_poll;
 };
 
 SOFTHCA_BULKY constinit ByAddress<ExtendedCq> extended_cqs;
@@ -29,6 +32,33 @@ int start_poll(ibv_cq_ex* cq, ibv_poll_cq_attr* attributes) {
   if (session == nullptr) return result;
   auto* network = session->engine().wire();
   return network != nullptr && network->poll() ? provider(cq, attributes) : result;
+}
+
+// These are for a CQ whose index may lag; see CqLayout.
+
+adapter::CqRecord* own_record(ibv_cq_ex* cq) {
+  const Context* context = contexts.find(cq->context);
+  return context->is_own() ? context->record_of(*ibv_cq_ex_to_cq(cq)) : nullptr;
+}
+
+/// The first poll shows that the consumer uses the provider, which keeps the index.
+int open_poll(ibv_cq_ex* cq, ibv_poll_cq_attr* attributes) {
+  adapter::CqRecord* record = own_record(cq);
+  if (record != nullptr && std::atomic_ref(record->ignores_overrun).load() &&
+      std::atomic_ref(record->ignores_overrun).exchange(false) &&
+      std::atomic_ref(record->produced).load() > record->capacity &&
+      !record->overrun.exchange(true)) {
+    const Context& context = *contexts.find(cq->context);
+    context.engine().announce(*context.adapter, *record, adapter::CqNews::overrun);
+  }
+  const int result = extended_cqs.find(cq)->open_poll(cq, attributes);
+  if (result == 0 && record != nullptr) ++record->open_polls;
+  return result;
+}
+
+void close_poll(ibv_cq_ex* cq) {
+  extended_cqs.find(cq)->close_poll(cq);
+  if (adapter::CqRecord* record = own_record(cq)) --record->open_polls;
 }
 
 // The rest are for strict mode, reports and traces.
@@ -91,21 +121,26 @@ void clear_extended_cq(ibv_cq_ex& cq) {
   UndefinedFields::clear(cq);
 }
 
-void wrap_extended_cq(ibv_cq_ex& cq) {
+void wrap_extended_cq(ibv_cq_ex& cq, const adapter::CqRecord& record,
+                      const adapter::Limits& limits) {
   const bool watched = strict::is_on || recording::is_on;
   const auto wrapper = watched ? checked_start_poll : start_poll;
   if (cq.start_poll == nullptr || cq.start_poll == wrapper) return;
-  extended_cqs.add(&cq) = {cq};
+  ExtendedCq& state = extended_cqs.add(&cq) = {cq};
+  if (record.ignores_overrun && !limits.ignorable_overrun) {
+    state.open_poll = std::exchange(state.provider.start_poll, open_poll);
+    state.close_poll = std::exchange(state.provider.end_poll, close_poll);
+  }
   // Another thread may be polling.
   std::atomic_thread_fence(std::memory_order_release);
+  cq.end_poll = state.provider.end_poll;
   cq.start_poll = wrapper;
   if (watched) cq.next_poll = next_poll;
   if (!strict::is_on) return;
   cq.end_poll = end_poll;
   const auto read_opcode = cq.read_opcode;
   UndefinedFields::wrap(cq);
-  // A failed completion of an EFA has its opcode, and libfabric relies on that.
-  if (cq.context->device->node_type == IBV_NODE_UNSPECIFIED) cq.read_opcode = read_opcode;
+  if (limits.failures_have_opcodes) cq.read_opcode = read_opcode;
 }
 
 }  // namespace softhca::preload::interposer

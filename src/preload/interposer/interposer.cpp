@@ -226,7 +226,7 @@ void follow(Session& session, const OpenFile& file, const uverbs::Request& reque
     adapter::CqRecord& cq = adapter.cq(adapter::Cqn{adapter::number_in(handle)});
     if (extended && cq.owner == session.engine().site().locker.self && cq.user_handle != 0) {
       ibv_cq_ex& calls = cq_at(cq.user_handle);
-      wrap_extended_cq(calls);
+      wrap_extended_cq(calls, cq, model.limits());
       // Hardware that always stamps its CQEs is not told who reads them.
       if (model.identity().presets_extended_calls &&
           (calls.read_completion_ts != nullptr || calls.read_completion_wallclock_ns != nullptr)) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/complaint.hpp"
+#include "model/catalog.hpp"
 #include "preload/strict/symbols.hpp"
 #include "preload/strict/words.hpp"
 
@@ -64,7 +65,9 @@ std::string_view base_name(std::string_view path) { return path.substr(path.rfin
 bool is_plumbing(const Frame& frame) {
   const std::string_view name = base_name(frame.file);
   return name.starts_with("libibverbs.") || name.starts_with("libsofthca-") ||
-         name.starts_with("libmlx4.") || name.find("-rdmav") != name.npos;
+         std::ranges::any_of(model::provider_libraries,
+                             [&](std::string_view start) { return name.starts_with(start); }) ||
+         name.find("-rdmav") != name.npos;
 }
 
 }  // namespace
