@@ -10,6 +10,37 @@ HERE = Path(__file__).resolve().parent
 sys.path += [str(HERE.parent), str(HERE.parent / "stock")]
 
 from stock.conftest import *  # noqa: E402, F401, F403
+from harness import Fabric  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--seeds", metavar="N|FIRST-LAST",
+                     help="run each test under --strict, once with each of these seeds")
+
+
+def pytest_generate_tests(metafunc):
+    if seeds := metafunc.config.getoption("seeds"):
+        first, _, last = seeds.rpartition("-")
+        metafunc.parametrize("strict_seed", range(int(first or 1), int(last) + 1), indirect=True,
+                             ids="seed-{}".format, scope="module")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def strict_seed(request):
+    """Makes a module's fabrics strict, less the checks that its STRICT switches off.
+
+    A finding fails the module also if its program is a server, whose exit status nobody sees.
+    """
+    if not hasattr(request, "param"):
+        yield
+        return
+    Fabric.explained.clear()
+    Fabric.common_options = [f"--strict={getattr(request.module, 'STRICT', '')}",
+                             f"--seed={request.param}"]
+    yield
+    Fabric.common_options = []
+    found = [output for output in Fabric.explained if "strict finding" in output]
+    assert not found, "\n".join(found)
 
 
 @pytest.fixture(scope="session")

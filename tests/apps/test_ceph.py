@@ -51,7 +51,7 @@ class RootsFabric(Fabric):
 
 
 @pytest.fixture(scope="module")
-def cluster(installed_softhca):
+def cluster(installed_softhca, strict_seed):
     environment = {"PATH": "/usr/sbin:/usr/bin", "CEPH_CONF": "ceph.conf"}
     with contextlib.closing(RootsFabric(installed_softhca, environment,
                                         options=["--allow-user=ceph"])) as fabric:

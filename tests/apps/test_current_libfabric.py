@@ -7,15 +7,14 @@ import re
 
 import pytest
 from harness import BUILD
-from test_current_mpi import COLLECTIVE_BYTES, PARTS, RANKS, installation  # noqa: F401
+from test_current_mpi import COLLECTIVE_BYTES, ON_LIBFABRIC, PARTS, RANKS
+from test_current_mpi import installation  # noqa: F401
 from test_efa import LIBFABRIC, counters, fi_pingpong
 
 # The package has no programs, so Debian's fi_pingpong runs with its library. It takes the first
 # fabric, efa-direct, whose messages are single sends.
 LIBRARIES = {"LD_LIBRARY_PATH": BUILD / "apps/mpich/lib"}
-MPICH = LIBFABRIC | {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "efa", "MPIR_CVAR_NOLOCAL": "1"}
-# libfabric's cache keeps regions over memory that has been freed.
-STRICT = ["--strict=no-lost-memory", "--seed=1"]
+MPICH = LIBFABRIC | ON_LIBFABRIC | {"FI_PROVIDER": "efa", "MPIR_CVAR_NOLOCAL": "1"}
 LIBEFA = {"FI_EFA_USE_DATA_PATH_DIRECT": "0"}
 
 
@@ -25,14 +24,13 @@ def test_pingpong_carries_checked_data(make_fabric, data_path, endpoint, size):
     fi_pingpong(make_fabric("efa", "efa"), endpoint, size, env=LIBRARIES | data_path)
 
 
-@pytest.mark.parametrize("data_path, options", [({}, []), (LIBEFA, []), (LIBEFA, STRICT)],
-                         ids=["own-rings", "libefa", "shuffled"])
+@pytest.mark.parametrize("data_path", [{}, LIBEFA], ids=["own-rings", "libefa"])
 @pytest.mark.parametrize("parts, rdma", [(PARTS[:2], 1), (PARTS, 0)], ids=["reads", "sends"])
 def test_every_word_of_mpich_arrives(make_fabric, installation,  # noqa: F811
-                                     data_path, options, parts, rdma):
+                                     data_path, parts, rdma):
     """libfabric 2.6.0 forgets to count an injected RDMA write, which one-sided calls wait for."""
     prefix, program = installation("mpich")
-    fabric = make_fabric("efa", options=options)
+    fabric = make_fabric("efa")
     output = fabric.run(prefix / "bin/mpiexec", "-n", RANKS, program, *parts,
                         env=MPICH | data_path | {"FI_EFA_USE_DEVICE_RDMA": str(rdma)}, timeout=60)
     assert re.findall(rf"(\S+): correct on {RANKS} ranks", output) == parts

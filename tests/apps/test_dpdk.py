@@ -5,6 +5,8 @@ import re
 import pytest
 from clusters import make_cluster, namespaces  # noqa: F401
 
+# Raw packet QPs need CAP_NET_RAW, which the tests' user lacks.
+STRICT = "no-privilege"
 QUEUES, BURSTS, LENGTH = 4, 4, 300
 FRAMES = 32 * BURSTS
 TESTPMD = ("exec stdbuf -oL dpdk-testpmd --no-huge -m 128 --no-shconf --no-telemetry "

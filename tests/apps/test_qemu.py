@@ -5,6 +5,8 @@ import random
 import pytest
 from harness import wait_until
 
+# QEMU reads a control message after it has posted its buffer again.
+STRICT = "no-poison"
 ADDRESS, SIZE = 16 << 20, 8 << 20
 QEMU = ["qemu-system-x86_64", "-accel", "tcg", "-m", 64, "-nodefaults", "-display", "none",
         "-monitor", "stdio"]

@@ -2,6 +2,8 @@
 
 from harness import free_port
 
+# libiscsi parses a response after it has posted its buffer again.
+STRICT = "no-poison"
 TARGET = "iqn.2026-01.example:disk"
 INITIATOR = "iqn.2026-01.example:initiator"
 LOGINS = 100

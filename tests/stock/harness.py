@@ -135,6 +135,8 @@ class Fabric:
 
     #: The commands, with their output, to which a fabric that is now closed explained something.
     explained = []
+    #: For every fabric.
+    common_options = []
 
     def __init__(self, softhca, environment, adapters=(), memory="auto", options=(), config=None):
         self.softhca = softhca
@@ -149,7 +151,8 @@ class Fabric:
             os.chown(self.home, NOBODY, NOBODY)
         self.environment = environment | {
             "HOME": str(self.home), "SOFTHCA_RUNTIME_DIR": str(self.home / "runtime")}
-        options = [*options, *(f"--adapter={adapter}" for adapter in adapters)]
+        options = [*self.common_options, *options,
+                   *(f"--adapter={adapter}" for adapter in adapters)]
         if config is not None:
             (self.home / "fabric.toml").write_text(config)
             options.append("--config=fabric.toml")
