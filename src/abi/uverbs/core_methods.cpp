@@ -34,8 +34,8 @@ constexpr std::array get_context{
 constexpr std::array query_context{
     SOFTHCA_OUTPUT(UVERBS_ATTR_QUERY_CONTEXT_NUM_COMP_VECTORS, ContextResponse, vectors).optional(),
     SOFTHCA_OUTPUT(UVERBS_ATTR_QUERY_CONTEXT_CORE_SUPPORT, ContextResponse, support).optional(),
-    // The driver's first attribute.
-    Attribute{UVERBS_UDATA_DRIVER_DATA_FLAG, Role::provider_output, false}};
+    // The driver's first attribute. Only this name for its number is in every kernel's headers.
+    Attribute{UVERBS_ATTR_UHW_IN, Role::provider_output, false}};
 
 constexpr std::array open_events{
     Attribute{UVERBS_ATTR_ASYNC_EVENT_ALLOC_FD_HANDLE, Role::new_descriptor}};
