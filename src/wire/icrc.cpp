@@ -65,15 +65,18 @@ std::uint32_t share_of(std::size_t field) {
   return shares[0][field >> 8 & 0xff] ^ shares[1][field & 0xff];
 }
 
+/// Row n is for a byte that n more follow, so that eight bytes take one step.
 constexpr auto vcrc_steps = [] {
   constexpr unsigned reflected_polynomial = 0xd008;
-  std::array<std::uint16_t, 256> table{};
-  for (unsigned byte = 0; byte < table.size(); ++byte) {
+  std::array<std::array<std::uint16_t, 256>, 8> rows{};
+  for (unsigned byte = 0; byte < rows[0].size(); ++byte) {
     unsigned crc = byte;
-    for (int bit = 0; bit < 8; ++bit) crc = crc >> 1 ^ (crc & 1) * reflected_polynomial;
-    table[byte] = static_cast<std::uint16_t>(crc);
+    for (auto& row : rows) {
+      for (int bit = 0; bit < 8; ++bit) crc = crc >> 1 ^ (crc & 1) * reflected_polynomial;
+      row[byte] = static_cast<std::uint16_t>(crc);
+    }
   }
-  return table;
+  return rows;
 }();
 
 }  // namespace
@@ -196,8 +199,16 @@ std::optional<std::uint16_t> Icrc::recover_id(ByteView packet, std::uint16_t lik
 
 std::array<std::byte, vcrc_size> vcrc_of(ByteView bytes) {
   unsigned crc = 0xffff;
+  for (; bytes.size() >= vcrc_steps.size(); bytes = bytes.subspan(vcrc_steps.size())) {
+    const unsigned before = std::exchange(crc, 0);
+#pragma GCC unroll 8
+    for (std::size_t at = 0; at < vcrc_steps.size(); ++at) {
+      const unsigned byte = std::to_integer<unsigned>(bytes[at]) ^ (at < 2 ? before >> 8 * at : 0);
+      crc ^= vcrc_steps[vcrc_steps.size() - 1 - at][byte & 0xff];
+    }
+  }
   for (const std::byte byte : bytes) {
-    crc = crc >> 8 ^ vcrc_steps[(crc ^ std::to_integer<unsigned>(byte)) & 0xff];
+    crc = crc >> 8 ^ vcrc_steps[0][(crc ^ std::to_integer<unsigned>(byte)) & 0xff];
   }
   return {static_cast<std::byte>(~crc), static_cast<std::byte>(~crc >> 8)};
 }
