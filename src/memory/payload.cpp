@@ -28,7 +28,7 @@ class Cursor {
 /// On the heap, since verbs may be called on a small stack.
 class Staging {
  public:
-  static constexpr std::size_t size = 32'000;
+  static constexpr std::uint32_t size = 32'000;
   [[nodiscard]] std::byte* data() const { return bytes_.get(); }
 
  private:
@@ -62,7 +62,7 @@ Reached fetch(const Piece& from, std::size_t start, LocalBytes to) {
                                           std::size_t tail, const Transfer& writing) {
   const Staging buffer;
   for (std::size_t done = 0; done < length;) {
-    const std::size_t size = std::min(Staging::size, length - done);
+    const std::size_t size = std::min<std::size_t>(Staging::size, length - done);
     if (!from.exposed && from.pointer != nullptr) {
       std::memcpy(buffer.data(), from.pointer + done, size);
     } else if (const Reached read = fetch(from, done, {buffer.data(), size});
@@ -131,24 +131,40 @@ Copied copy_piece(const Piece& to, const Piece& from, std::size_t length, Order 
   return Copied::yes;
 }
 
-/// Whether `length` bytes lie in several extents, the first of which has a pointer.
+/// Whether `length` bytes lie in several extents, the first of which has a pointer, and so short
+/// that a system call for each would cost more than copying them twice.
 bool is_scattered_here(const Payload& payload, std::uint32_t length) {
-  return payload.extents->direct != nullptr && payload.offset + length > payload.extents->length;
+  constexpr std::uint64_t worth_a_call = Staging::size / 2;
+  if (payload.extents->direct == nullptr) return false;
+  std::uint64_t count = 0;
+  for (std::uint64_t end = 0; end < std::uint64_t{payload.offset} + length;) {
+    end += payload.extents[count++].length;
+  }
+  return count > 1 && length <= count * worth_a_call;
 }
 
 }  // namespace
 
-/// A short message with many SGEs is put together first, so that it takes one system call.
+/// Short SGEs are put together first, so that many share a system call.
 Copied copy_piecewise(const Payload& to, const Payload& from, Order order) {
-  const bool gathers = is_scattered_here(from, from.length) && to.extents->direct == nullptr;
-  const bool scatters = is_scattered_here(to, from.length) && from.extents->direct == nullptr;
-  if (from.length > Staging::size || !(gathers || scatters)) [[likely]] {
+  const bool gathers = to.extents->direct == nullptr && is_scattered_here(from, from.length);
+  const bool scatters = from.extents->direct == nullptr && is_scattered_here(to, from.length);
+  if (!gathers && !scatters) [[likely]] {
     return copy_pieces(to, from, order);
   }
   const Staging buffer;
-  const Extent whole = extent_of(buffer.data(), from.length);
-  const Copied fetched = copy_pieces(payload_of(whole), from, Order::any);
-  return fetched == Copied::yes ? copy_pieces(to, payload_of(whole), order) : fetched;
+  // The short part goes first, so that the last word is never split.
+  std::uint32_t size = (from.length - 1) % Staging::size + 1;
+  for (std::uint32_t done = 0; done < from.length; done += std::exchange(size, Staging::size)) {
+    const Extent part = extent_of(buffer.data(), size);
+    Copied copied = copy_pieces(payload_of(part), from.slice(done, size), Order::any);
+    if (copied == Copied::yes) {
+      copied = copy_pieces(to.slice(done, size), payload_of(part),
+                           done + size == from.length ? order : Order::any);
+    }
+    if (copied != Copied::yes) return copied;
+  }
+  return Copied::yes;
 }
 
 }  // namespace softhca::memory
