@@ -133,7 +133,7 @@ Result<> QpCore::retire() {
 Result<> QpCore::void_completions(QpEnd end) {
   const QpRecord& qp = record();
   // The provider removes the QP's CQEs as soon as the command has returned.
-  if (!adapter_.site().place_waiting(qp.owner)) return refuse(reasons::Busy{});
+  if (!adapter_.site().finish_copies(qp.owner)) return refuse(reasons::Busy{});
   if (qp.completion_handle == 0) return {};
   AdapterState& state = adapter_.state();
   for (const Cqn cq : {qp.send_cq, qp.receive_cq}) {

@@ -137,7 +137,7 @@ Result<> Region::retire() {
   if (windows() == 0 || entry().key.load() == 0) {
     entry().key.store(0);
     SOFTHCA_TRY(await_users());
-    if (!adapter().site().place_waiting(context().owner())) return refuse(reasons::Busy{});
+    if (!adapter().site().finish_copies(context().owner())) return refuse(reasons::Busy{});
   }
   // A bind may also have slipped in before the key died.
   if (windows() == 0) return {};

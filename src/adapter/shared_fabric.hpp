@@ -7,6 +7,7 @@
 #include "adapter/strict_records.hpp"
 #include "base/flag_set.hpp"
 #include "base/system.hpp"
+#include "memory/copy_offer.hpp"
 #include "memory/reach.hpp"
 #include "softhca/topology.hpp"
 
@@ -206,6 +207,11 @@ struct Site {
     if (process == ProcessId::none) return true;
     memory::Space* space = spaces.find(process);
     return space != nullptr && space->place_waiting();
+  }
+  /// The same, before the process is given a buffer back that a sender which has died was using.
+  [[nodiscard]] bool finish_copies(ProcessId process) const {
+    return place_waiting(process) &&
+           (process == ProcessId::none || memory::settle_offer(*spaces.find(process)));
   }
 
   // Somebody must still wake the fabric's owner, unless this is it.

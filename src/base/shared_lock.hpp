@@ -58,6 +58,11 @@ class SharedLock {
     const ProcessId holder = holder_.load(std::memory_order_relaxed);
     return holder != ProcessId::none && processes.running(holder);
   }
+  /// By a process that has died.
+  [[nodiscard]] bool abandoned(const ProcessTable& processes) const {
+    const ProcessId holder = holder_.load();
+    return holder != ProcessId::none && !processes.running(holder);
+  }
 
  private:
   friend class Locked;

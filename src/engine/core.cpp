@@ -183,6 +183,7 @@ Result<ProcessId> Core::admit(memory::SpaceHandles handles) {
   if (!process) return refuse(reasons::Exhausted{ObjectKind::process, ProcessTable::capacity - 1});
   fabric_.state().commons.leases[ProcessTable::slot_of(*process)].clear();
   std::construct_at(&fabric_.state().commons.receive_slots[ProcessTable::slot_of(*process)]);
+  std::construct_at(&fabric_.state().commons.offers[ProcessTable::slot_of(*process)]);
   if (const Result<> added = spaces_.add(*process, std::move(handles)); !added) {
     fabric_.processes().mark_dead(*process);
     fabric_.processes().remove(*process);

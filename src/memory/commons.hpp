@@ -17,8 +17,10 @@ namespace softhca::memory {
 
 /// The buffers of one system call, which the kernel reads from here: a probe, a head and a tail.
 using CallBuffers = std::array<iovec, 3>;
-/// The same with many heads and tails; see copy_batch.hpp.
-using BatchBuffers = std::array<iovec, 127>;
+/// The same with many heads and tails, and a trailer; see copy_batch.hpp.
+using BatchBuffers = std::array<iovec, 128>;
+
+enum class Direction : std::uint8_t { read, write };
 
 /// A copy or an atomic that is under way; see transfer.hpp.
 struct alignas(128) TransferSlot {
@@ -67,6 +69,32 @@ struct ReceiveSlots {
   bool maybe_done;
 };
 
+/// Where a process is offered a copy to or from its own memory; see copy_offer.hpp.
+struct OfferBox {
+  enum class State : std::uint8_t { idle, open, taken };
+
+  /// Held by the sender, which makes the offer.
+  alignas(128) SharedLock lock;
+  /// Its process has found nothing to do, and has missed no offer since.
+  std::atomic<bool> polling;
+  /// The latest process that the kernel has not let it reach.
+  std::atomic<ProcessId> unreachable;
+
+  alignas(64) std::atomic<State> state;
+  std::atomic<bool> unfinished;
+  /// The next four are as this process sees them.
+  ProcessId sender;
+  Direction direction;
+  int pid;
+  std::uint64_t canary;
+  iovec range;
+  /// As in a Permit. The counter's place is given from the Commons.
+  std::uint64_t counter;
+  std::uint32_t value;
+  std::uint32_t count;
+  alignas(64) BatchBuffers buffers;
+};
+
 struct Commons {
   ProcessTable processes;
   LeaseTable leases;
@@ -75,6 +103,7 @@ struct Commons {
   /// By process, for the first few of its leases.
   std::array<std::array<BatchBuffers, 4>, ProcessTable::capacity> batches;
   std::array<ReceiveSlots, ProcessTable::capacity> receive_slots;
+  std::array<OfferBox, ProcessTable::capacity> offers;
   alignas(64) FlagSet<ProcessTable::capacity> slots_to_watch;
   /// The files that are open, each at its id modulo the capacity, and how many have been closed.
   std::array<std::atomic<FileId>, file_capacity> files;

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "base/placement.hpp"
+#include "memory/copy_offer.hpp"
 #include "memory/indirect_keys.hpp"
 
 namespace softhca::memory {
@@ -65,6 +66,28 @@ SOFTHCA_BULKY constinit std::array<std::byte, 32 * std::size_t{1024}> zeroes{}, 
           .pointer = extent.written ? sink.data() : zeroes.data()};
 }
 
+/// Below this, a second system call costs what it saves.
+constexpr std::size_t least_halved = 48U << 10;
+
+/// Its owner copies the first half meanwhile, if it is polling.
+[[gnu::noinline]] Reached move_in_halves(Space& space, Direction direction, std::uint64_t address,
+                                         LocalBytes local, const Permit& permit) {
+  CopyOffer offer(space, direction);
+  if (!offer) return space.move(direction, address, local, permit);
+  const auto move = [&](std::size_t begin, std::size_t end) {
+    if (begin == end) return Reached::yes;
+    return space.move(direction, address + begin,
+                      {local.data + begin, end - begin, 0, local.unpinned}, permit);
+  };
+  const std::size_t half = local.size / 2;
+  const std::size_t head = local.size - local.tail;
+  offer.list()[0] = {pointer_to(address), half};
+  offer.open(1, {local.data, half}, *permit.counter, permit.value);
+  Reached reached = move(half, head);
+  if (!offer.finish() && reached == Reached::yes) reached = move(0, half);
+  return reached == Reached::yes ? move(head, local.size) : reached;
+}
+
 }  // namespace
 
 // NOLINTNEXTLINE(misc-no-recursion)
@@ -110,7 +133,12 @@ Reached Piece::move(Direction direction, std::size_t start, LocalBytes local,
   local.unpinned = allows(region->access, Access::on_demand);
   CallBuffers unannounced;
   CallBuffers& buffers = transfer.buffers() != nullptr ? *transfer.buffers() : unannounced;
-  return space->move(direction, address + start, local, {buffers, &region->version, version});
+  const Permit permit{buffers, &region->version, version};
+  // Programs watch a write land, so its pages keep their order.
+  if (local.size >= least_halved && (direction == Direction::read || local.tail == 0)) {
+    return move_in_halves(*space, direction, address + start, local, permit);
+  }
+  return space->move(direction, address + start, local, permit);
 }
 
 }  // namespace softhca::memory

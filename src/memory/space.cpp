@@ -21,10 +21,24 @@ std::atomic_ref<std::size_t> head_length(std::span<iovec> buffers) {
 
 void spoil(std::span<iovec> buffers) { head_length(buffers).store(spoilt_length); }
 
+/// A pid may come to name another address space, by exec or reuse. The call holds on to one address
+/// space and stops at its first fault, so a byte to the canary goes first.
+long move_by_pid(int pid, std::uint64_t canary, Direction direction, std::span<iovec> here,
+                 std::span<iovec> there) {
+  std::byte probe{};
+  here[0] = {&probe, 1};
+  there[0] = {pointer_to(canary), 1};
+  const long moved =
+      ::syscall(direction == Direction::write ? SYS_process_vm_writev : SYS_process_vm_readv, pid,
+                here.data(), here.size(), there.data(), there.size(), 0L);
+  return moved > 0 ? moved - 1 : -1;
+}
+
 Space::Space(Spaces& home, ProcessId process, SpaceHandles handles)
     : own_(process == home.locker().self),
       process_(process),
       slots_(home.commons().receive_slots[ProcessTable::slot_of(process)]),
+      offers_(home.commons().offers[ProcessTable::slot_of(process)]),
       home_(home),
       handles_(std::move(handles)),
       pid_works_(handles_.pid != 0 && handles_.canary != 0) {}
@@ -58,17 +72,10 @@ long Space::with_file(UniqueFd SpaceHandles::*file, Use use) const {
   return window;
 }
 
-/// A pid may come to name another address space, by exec or reuse. The call holds on to one address
-/// space and stops at its first fault, so a byte to the canary goes first.
 long Space::move_by_pid(Direction direction, std::span<iovec> here, std::span<iovec> there) {
   if (!pid_works_.load(std::memory_order_relaxed)) return -1;
-  std::byte probe{};
-  here[0] = {&probe, 1};
-  there[0] = {pointer_to(handles_.canary), 1};
-  const long moved =
-      ::syscall(direction == Direction::write ? SYS_process_vm_writev : SYS_process_vm_readv,
-                handles_.pid, here.data(), here.size(), there.data(), there.size(), 0L);
-  if (moved > 0) return moved - 1;
+  const long moved = memory::move_by_pid(handles_.pid, handles_.canary, direction, here, there);
+  if (moved >= 0) return moved;
   if (head_length(here).load() != spoilt_length) pid_works_.store(false, std::memory_order_relaxed);
   return -1;
 }

@@ -33,7 +33,6 @@ struct SpaceHandles {
   std::uint64_t canary = 0;
 };
 
-enum class Direction : std::uint8_t { read, write };
 enum class Reached : std::uint8_t { yes, fault, process_gone, busy };
 
 /// Bytes of this process. The last `tail` of them are moved after the rest.
@@ -55,6 +54,10 @@ struct Permit {
 
 /// Makes the next system call that takes these buffers fail.
 void spoil(std::span<iovec> buffers);
+/// With process_vm_writev or readv. It fills in the first of each list. Returns how many bytes of
+/// the others it has moved, or -1 if that call does not work.
+long move_by_pid(int pid, std::uint64_t canary, Direction direction, std::span<iovec> here,
+                 std::span<iovec> there);
 
 class Space {
  public:
@@ -66,6 +69,7 @@ class Space {
   /// Of the process that this object lies in.
   [[nodiscard]] Spaces& home() const { return home_; }
   [[nodiscard]] bool is_own() const { return own_; }
+  [[nodiscard]] ProcessId process() const { return process_; }
   /// In a program, a peer's may lack their descriptors.
   [[nodiscard]] const SpaceHandles& handles() const { return handles_; }
 
@@ -86,8 +90,7 @@ class Space {
 
   /// Any memory of the process, by system call. `local` need not be valid either.
   Reached move(Direction direction, std::uint64_t address, LocalBytes local, const Permit& permit);
-  /// With process_vm_writev or readv. It fills in the first of each list. Returns how many bytes of
-  /// the others it has moved, or -1 if that call does not work.
+  /// The same as the function above. It remembers if that does not work.
   long move_by_pid(Direction direction, std::span<iovec> here, std::span<iovec> there);
   Reached read(std::uint64_t address, LocalBytes local) {
     CallBuffers buffers;
@@ -99,6 +102,7 @@ class Space {
   }
 
   [[nodiscard]] ReceiveSlots& slots() const { return slots_; }
+  [[nodiscard]] OfferBox& offers() const { return offers_; }
   /// Has the messages that wait in the process's receive slots put in place. False: try later.
   bool place_waiting() {
     if (!slots_.watched.load(std::memory_order_relaxed)) return true;
@@ -131,6 +135,7 @@ class Space {
   bool own_;
   ProcessId process_;
   ReceiveSlots& slots_;
+  OfferBox& offers_;
   Mapping window_table_;
   Spaces& home_;
   SpaceHandles handles_;

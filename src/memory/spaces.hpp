@@ -28,6 +28,8 @@ class Directory {
   virtual Result<FileHandle> find_file(FileId file) = 0;
   /// True once the receive slots that the process had filled before are empty.
   virtual bool empty_slots(ProcessId /*process*/) { return true; }
+  /// True if none of the process's threads can be running.
+  virtual bool is_stopped(ProcessId /*process*/) { return true; }
   virtual void report(const reasons::StaleKey& use) = 0;
 
  protected:

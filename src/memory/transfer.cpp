@@ -74,8 +74,7 @@ Transfer::Transfer(const Piece& piece, std::size_t length, Kind kind) {
 
 /// A process inside a system call finishes it, whatever signals it gets. One that is seen stopped
 /// is therefore outside, and its next call reads the buffers that are spoilt here.
-void Transfer::cut_off(const Spaces& owner, ObjectId object, AddressRange offsets,
-                       const std::function<bool(ProcessId)>& is_stopped) {
+void Transfer::cut_off(const Spaces& owner, ObjectId object, AddressRange offsets) {
   std::atomic_thread_fence(std::memory_order_seq_cst);
   for (TransferSlot& slot : slots_in_use(table_of(owner, object))) {
     const std::uint32_t turn = slot.turn.load();
@@ -95,7 +94,7 @@ void Transfer::cut_off(const Spaces& owner, ObjectId object, AddressRange offset
       for (BatchBuffers& batch : owner.commons().batches[ProcessTable::slot_of(process)]) {
         spoil(batch);
       }
-    } while (!wait_until(owner.locker(), over) && !is_stopped(process));
+    } while (!wait_until(owner.locker(), over) && !owner.directory().is_stopped(process));
   }
 }
 

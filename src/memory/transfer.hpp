@@ -4,8 +4,6 @@
 // Only transfers that overlap wait for each other, so a stopped process holds up nobody else.
 #pragma once
 
-#include <functional>
-
 #include "memory/commons.hpp"
 #include "memory/spaces.hpp"
 
@@ -44,8 +42,7 @@ class Transfer {
   /// For the owner of the bytes, who has frozen their extents. Returns once no other process can
   /// reach them by a system call that it had prepared before. A stopped one is not waited for:
   /// its call is made to fail instead.
-  static void cut_off(const Spaces& owner, ObjectId object, AddressRange offsets,
-                      const std::function<bool(ProcessId)>& is_stopped);
+  static void cut_off(const Spaces& owner, ObjectId object, AddressRange offsets);
 
  private:
   static constexpr std::uint64_t holder_of(ObjectId object, Kind kind, ProcessId process) {

@@ -60,7 +60,7 @@ unsigned DirectPoller::poll() {
   // The rest is what a hooked poll does for a thread that spins.
   if (moved != 0) {
     interposer::pacer.note_completions(0, false);
-  } else if (engine.wire() == nullptr || !engine.wire()->poll()) {
+  } else if (!session->use_idle_time() && (engine.wire() == nullptr || !engine.wire()->poll())) {
     interposer::pacer.note_empty_poll();
   }
   return moved;

@@ -134,11 +134,7 @@ Result<> Session::attach() {
   own_ = spaces_->find(self);
   map_.emplace(hide(std::move(maps)));
   queue_pages_.emplace(own_->handles(), *map_);
-  registered_pages_.emplace(*spaces_, *map_, [this](ProcessId process) {
-    const auto stopped = look_up(control::Request::is_stopped, to_bytes(process));
-    // Without a daemon the adapter has failed, and nobody would ever hear of the process's death.
-    return !stopped || load_prefix<bool>(stopped->body);
-  });
+  registered_pages_.emplace(*spaces_, *map_);
   const Checks checks = fabric_.state().strict.checks;
   strict::is_on = checks.strict();
   engine::Tuning tuning = usual_tuning;
@@ -265,6 +261,12 @@ bool Session::empty_slots(ProcessId process) {
   if (process == spaces_->locker().self) return queues::empty_slots(*engine_, process);
   return queues::await_empty_slots(*engine_, process) ||
          look_up(control::Request::empty_slots, to_bytes(process));
+}
+
+bool Session::is_stopped(ProcessId process) {
+  const auto stopped = look_up(control::Request::is_stopped, to_bytes(process));
+  // Without a daemon the adapter has failed, and nobody would ever hear of the process's death.
+  return !stopped || load_prefix<bool>(stopped->body);
 }
 
 void Session::report(const reasons::StaleKey& use) {

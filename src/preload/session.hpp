@@ -8,6 +8,7 @@
 #include "abi/control/mailbox.hpp"
 #include "adapter/channel_events.hpp"
 #include "engine/engine.hpp"
+#include "memory/copy_offer.hpp"
 #include "memory/mappings/queue_pages.hpp"
 #include "memory/mappings/registered_pages.hpp"
 #include "preload/devices/query_cache.hpp"
@@ -67,6 +68,8 @@ class Session final : private engine::Surroundings, private memory::Directory {
     session->spaces_->drop_closed_files();
     return session;
   }
+  /// For a thread that has nothing else to do. True if it has done work that was waiting.
+  bool use_idle_time() { return engine_->release_posts() || memory::look_for_offer(*own_); }
   /// Abandons the parent's, since its other threads may have been in the middle of it.
   static void after_fork_in_child();
   /// False in the child of a vfork, which shares the session's memory and not its descriptors.
@@ -119,6 +122,7 @@ class Session final : private engine::Surroundings, private memory::Directory {
   UniqueFd keep(UniqueFd descriptor) override;
   Result<memory::FileHandle> find_file(memory::FileId file) override;
   bool empty_slots(ProcessId process) override;
+  bool is_stopped(ProcessId process) override;
   void report(const reasons::StaleKey& use) override;
 
   Instant now() override { return monotonic_now(); }

@@ -48,7 +48,9 @@ class ReceiveQueue final : public transport::ReceiveQueue {
   }
 
   Found take_own(transport::ReceiveWqe& wqe) override {
-    if (!catch_up(view_, lease_) || !view_.place_waiting()) return Found::busy;
+    if (!catch_up(view_, lease_) || !view_.environment->site().finish_copies(qp_.owner)) {
+      return Found::busy;
+    }
     if (!qp_.connection.parameters.shared_receives) return take_from_ring(wqe, false);
     return hold().from_srq ? take_from_srq(view_, lease_, Srqn{hold().srq}, wqe) : Found::empty;
   }

@@ -172,8 +172,7 @@ AddressRange RegisteredPages::freeze_locked(AddressRange range) {
   AddressRange all = frozen.front().present();
   for (const PageExtent& extent : frozen) {
     const std::uint64_t offset = extent.shared ? extent.offset : extent.address;
-    Transfer::cut_off(spaces_, extent.object, {offset, offset + extent.registered.size()},
-                      is_stopped_);
+    Transfer::cut_off(spaces_, extent.object, {offset, offset + extent.registered.size()});
     all = {std::min(all.begin, extent.address), std::max(all.end, extent.present().end)};
   }
   return all;

@@ -30,8 +30,7 @@ class RegisteredPages {
     bool maps_shared = false;
   };
 
-  RegisteredPages(Spaces& spaces, AddressMap& map, std::function<bool(ProcessId)> is_stopped)
-      : spaces_(spaces), map_(map), is_stopped_(std::move(is_stopped)) {}
+  RegisteredPages(Spaces& spaces, AddressMap& map) : spaces_(spaces), map_(map) {}
 
   /// Before the program has the key. `files` has an entry for each area.
   void add(KeyEntry& key, std::span<const Area> areas, std::span<const FileId> files, bool writable,
@@ -76,7 +75,6 @@ class RegisteredPages {
 
   Spaces& spaces_;
   AddressMap& map_;
-  std::function<bool(ProcessId)> is_stopped_;
   std::mutex mutex_;
   std::map<const KeyEntry*, Region> regions_;
   std::atomic<bool> any_{false};

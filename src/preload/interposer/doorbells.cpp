@@ -71,7 +71,9 @@ bool serve_doorbell(const OpenFile& file, const uverbs::Request& request) {
 
 /// Strict mode has to see each message land when it says so.
 void offer_slots(engine::Engine& engine, adapter::CqRecord& cq) {
-  if (!strict::is_on && may_use_pointers()) queues::offer_slots(engine, cq);
+  if (strict::is_on || !may_use_pointers()) return;
+  memory::welcome_offers(*engine.site().spaces.find(engine.site().locker.self));
+  queues::offer_slots(engine, cq);
 }
 
 [[gnu::noinline]] void offer_slots(const ibv_cq& cq) {

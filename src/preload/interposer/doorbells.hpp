@@ -41,7 +41,7 @@ void offer_slots(const ibv_cq& cq);
     offer_slots(cq);
   }
   Session* session = Session::current();
-  return (session != nullptr && session->engine().release_posts()) || pacer.note_empty_poll();
+  return (session != nullptr && session->use_idle_time()) || pacer.note_empty_poll();
 }
 
 inline void arm(engine::Engine& engine, adapter::AdapterState& adapter, adapter::CqRecord& cq,
