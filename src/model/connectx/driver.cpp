@@ -1,5 +1,6 @@
 #include "model/connectx/driver.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/result.hpp"
@@ -14,6 +15,29 @@ void write_scatter_list(std::byte* at, const std::byte* end, std::span<const Seg
     at += unit;
   }
   if (at != end) store(at, DataSegment{.lkey = invalid_lkey});
+}
+
+void read_receive_opcode(ReceiveOpcode opcode, std::uint32_t word, Completion& completion) {
+  switch (opcode) {
+    case ReceiveOpcode::write_with_immediate:
+      completion.opcode = Opcode::write_with_immediate;
+      completion.immediate = word;
+      break;
+    case ReceiveOpcode::send_with_immediate:
+      completion.opcode = Opcode::send_with_immediate;
+      completion.immediate = word;
+      break;
+    case ReceiveOpcode::send_with_invalidate:
+      completion.opcode = Opcode::send_with_invalidate;
+      completion.invalidated = Rkey{word};
+      break;
+    default: completion.sender.pkey_index = word & 0x7f;
+  }
+}
+
+Status status_for(std::uint8_t syndrome) {
+  const auto* known = std::ranges::find(syndromes, syndrome, &Syndrome::code);
+  return known != syndromes.end() ? known->status : Status::local_qp_operation_error;
 }
 
 Result<> LinkedSrq::create(adapter::PageSource& source, const adapter::SrqLayout& layout) {

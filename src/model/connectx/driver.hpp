@@ -1,14 +1,19 @@
-// Posting a privileged consumer's receives to a ConnectX.
+// Posting a privileged consumer's receives to a ConnectX, and reading their CQEs.
 #pragma once
 
 #include <vector>
 
 #include "adapter/driver.hpp"
+#include "model/connectx/formats.hpp"
 
 namespace softhca::model::connectx {
 
 /// Fills the units from `at` to `end`, which are enough.
 void write_scatter_list(std::byte* at, const std::byte* end, std::span<const Segment> segments);
+
+/// `word` is the CQE's immediate, invalidated key or P_Key index, as the opcode says.
+void read_receive_opcode(ReceiveOpcode opcode, std::uint32_t word, Completion& completion);
+Status status_for(std::uint8_t syndrome);
 
 /// Its free entries form a list from `head_` to `tail_`, which the adapter follows.
 class LinkedSrq : public adapter::DriverSrq {

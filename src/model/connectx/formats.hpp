@@ -53,6 +53,23 @@ struct SrqLink {
   std::array<Be32, 3> reserved_2;
 };
 
+/// In the order of their codes in a CQE.
+enum class ReceiveOpcode : std::uint8_t {
+  write_with_immediate,
+  send,
+  send_with_immediate,
+  send_with_invalidate
+};
+
+constexpr ReceiveOpcode receive_opcode(Opcode sent) {
+  switch (sent) {
+    case Opcode::write_with_immediate: return ReceiveOpcode::write_with_immediate;
+    case Opcode::send_with_immediate: return ReceiveOpcode::send_with_immediate;
+    case Opcode::send_with_invalidate: return ReceiveOpcode::send_with_invalidate;
+    default: return ReceiveOpcode::send;
+  }
+}
+
 struct Syndrome {
   Status status;
   std::uint8_t code;

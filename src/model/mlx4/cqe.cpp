@@ -16,15 +16,6 @@ std::uint8_t owner_for(const RingView& ring, std::uint32_t index) {
   return (index & ring.count) != 0 ? CompletionEntry::owner : 0;
 }
 
-ReceiveOpcode receive_opcode(Opcode sent) {
-  switch (sent) {
-    case Opcode::write_with_immediate: return ReceiveOpcode::write_with_immediate;
-    case Opcode::send_with_immediate: return ReceiveOpcode::send_with_immediate;
-    case Opcode::send_with_invalidate: return ReceiveOpcode::send_with_invalidate;
-    default: return ReceiveOpcode::send;
-  }
-}
-
 [[gnu::cold]] std::uint32_t status_of(transport::Inspection found) {
   return (found.ipv4 ? CompletionEntry::ipv4 : CompletionEntry::ipv6) |
          (found.tcp ? CompletionEntry::tcp : 0) | (found.udp ? CompletionEntry::udp : 0) |

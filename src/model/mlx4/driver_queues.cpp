@@ -34,7 +34,6 @@ void put(const RingView& ring, std::uint32_t index, CompletionEntry entry) {
 
 void read_arrival(const CompletionEntry& entry, Completion& completion) {
   const std::uint32_t source = entry.grh_path_bits_source.get();
-  const std::uint32_t word = entry.immediate.get();
   // Without a LID it is Ethernet, whose priority has three bits.
   const std::uint32_t level_and_lid = entry.level_and_lid.get();
   const unsigned level_shift = static_cast<Lid>(level_and_lid) == Lid{} ? 29 : 28;
@@ -43,28 +42,13 @@ void read_arrival(const CompletionEntry& entry, Completion& completion) {
                        .service_level = static_cast<std::uint8_t>(level_and_lid >> level_shift),
                        .path_bits = static_cast<std::uint8_t>(source >> 24 & 0x7f),
                        .global = (source & CompletionEntry::has_grh) != 0};
-  switch (static_cast<ReceiveOpcode>(opcode_of(entry))) {
-    case ReceiveOpcode::write_with_immediate:
-      completion.opcode = Opcode::write_with_immediate;
-      completion.immediate = word;
-      break;
-    case ReceiveOpcode::send_with_immediate:
-      completion.opcode = Opcode::send_with_immediate;
-      completion.immediate = word;
-      break;
-    case ReceiveOpcode::send_with_invalidate:
-      completion.opcode = Opcode::send_with_invalidate;
-      completion.invalidated = Rkey{word};
-      break;
-    default: completion.sender.pkey_index = word & 0x7f;
-  }
+  read_receive_opcode(ReceiveOpcode{opcode_of(entry)}, entry.immediate.get(), completion);
 }
 
 Completion completion_in(const CompletionEntry& entry) {
   Completion completion{.qp = Qpn{identity_in(entry)}, .is_receive = !is_send(entry)};
   if (opcode_of(entry) == CompletionEntry::error_opcode) {
-    const auto* known = std::ranges::find(syndromes, entry.syndrome, &Syndrome::code);
-    completion.status = known != syndromes.end() ? known->status : Status::local_qp_operation_error;
+    completion.status = status_for(entry.syndrome);
     return completion;
   }
   completion.length = entry.length.get();

@@ -141,13 +141,6 @@ struct CompletionEntry {
   std::uint8_t owner_and_opcode;
 };
 
-enum class ReceiveOpcode : std::uint8_t {
-  write_with_immediate,
-  send,
-  send_with_immediate,
-  send_with_invalidate
-};
-
 /// A CQ's doorbell record.
 struct CqRecord {
   static constexpr std::uint32_t index_mask = 0xffffff;

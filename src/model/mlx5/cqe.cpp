@@ -7,15 +7,6 @@
 namespace softhca::model::mlx5 {
 namespace {
 
-CompletionOpcode receive_opcode(Opcode sent) {
-  switch (sent) {
-    case Opcode::write_with_immediate: return CompletionOpcode::write_with_immediate;
-    case Opcode::send_with_immediate: return CompletionOpcode::send_with_immediate;
-    case Opcode::send_with_invalidate: return CompletionOpcode::send_with_invalidate;
-    default: return CompletionOpcode::send;
-  }
-}
-
 /// The service level, or the kind of a RoCE datagram's packet, in which bit 3 stands for UDP.
 std::uint32_t level_of(const transport::Origin& origin) {
   switch (origin.roce) {
@@ -61,7 +52,7 @@ void Codec::write_completion(const RingView& ring, std::uint32_t index, const tr
   CompletionEntry& entry = completion_at(ring, index);
   const transport::Origin& origin = cqe.origin;
   CompletionOpcode opcode =
-      context.is_send ? CompletionOpcode::request : receive_opcode(cqe.opcode);
+      context.is_send ? CompletionOpcode::request : code_of(receive_opcode(cqe.opcode));
   entry.path_bits = origin.path_bits;
   entry.lid = raw(origin.lid);
   entry.grh_level_source =

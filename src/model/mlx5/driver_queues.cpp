@@ -20,7 +20,6 @@ void move_entry(CompletionEntry entry, const RingView& ring, std::uint32_t index
 
 void read_arrival(const CompletionEntry& entry, Completion& completion) {
   const std::uint32_t source = entry.grh_level_source.get();
-  const std::uint32_t word = entry.immediate.get();
   const bool global = (source & CompletionEntry::has_grh) != 0;
   const bool roce_datagram = global && entry.lid.get() == 0;
   completion.sender = {
@@ -29,30 +28,14 @@ void read_arrival(const CompletionEntry& entry, Completion& completion) {
       .service_level = static_cast<std::uint8_t>(roce_datagram ? 0 : source >> 24 & 0xf),
       .path_bits = entry.path_bits,
       .global = global};
-  switch (entry.opcode()) {
-    case CompletionOpcode::write_with_immediate:
-      completion.opcode = Opcode::write_with_immediate;
-      completion.immediate = word;
-      break;
-    case CompletionOpcode::send_with_immediate:
-      completion.opcode = Opcode::send_with_immediate;
-      completion.immediate = word;
-      break;
-    case CompletionOpcode::send_with_invalidate:
-      completion.opcode = Opcode::send_with_invalidate;
-      completion.invalidated = Rkey{word};
-      break;
-    default: completion.sender.pkey_index = static_cast<std::uint16_t>(word);
-  }
+  read_receive_opcode(receive_opcode_in(entry.opcode()), entry.immediate.get(), completion);
 }
 
 Completion completion_in(const CompletionEntry& entry) {
   Completion completion{.qp = Qpn{entry.opcode_and_qp.get() & low_24_bits},
                         .is_receive = is_receive(entry)};
   if (entry.opcode() >= CompletionOpcode::request_error) {
-    const auto code = static_cast<std::uint8_t>(entry.timestamp.get());
-    const auto* known = std::ranges::find(syndromes, code, &Syndrome::code);
-    completion.status = known != syndromes.end() ? known->status : Status::local_qp_operation_error;
+    completion.status = status_for(static_cast<std::uint8_t>(entry.timestamp.get()));
     return completion;
   }
   completion.length = entry.length.get();

@@ -186,15 +186,20 @@ struct PatternSegment {
 
 enum class CompletionOpcode : std::uint8_t {
   request = 0,
-  write_with_immediate = 1,
+  /// 1 to 4 are the ReceiveOpcodes.
   send = 2,
-  send_with_immediate = 3,
-  send_with_invalidate = 4,
   resize = 5,
   request_error = 13,
   receive_error = 14,
   invalid = 15,
 };
+
+constexpr CompletionOpcode code_of(ReceiveOpcode opcode) {
+  return static_cast<CompletionOpcode>(raw(opcode) + 1);
+}
+constexpr ReceiveOpcode receive_opcode_in(CompletionOpcode code) {
+  return static_cast<ReceiveOpcode>(raw(code) - 1);
+}
 
 /// It is the last 64 bytes of its place in the ring.
 struct CompletionEntry {
