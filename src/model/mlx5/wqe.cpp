@@ -102,7 +102,7 @@ bool read_atomic(WqeReader& reader, SendWqe& wqe) {
 
 /// Inline data may stand between the pointers, which is how UCX sends a header with a buffer.
 bool read_data(WqeReader& reader, SendWqe& wqe) {
-  std::uint64_t keyless = 0;
+  std::optional<std::uint32_t> keyless;
   for (DataSegment segment; reader.peek(segment);) {
     const std::uint32_t length = segment.length.get();
     if ((length & DataSegment::inlined) != 0) {
@@ -110,7 +110,7 @@ bool read_data(WqeReader& reader, SendWqe& wqe) {
       continue;
     }
     if (segment.lkey.get() == 0) [[unlikely]] {
-      keyless |= 1ULL << wqe.sges.count;
+      keyless = wqe.sges.count;
     }
     // To the hardware a length of 0 is 2 GiB.
     wqe.sges.add({segment.address.get(), length != 0 ? length : DataSegment::inlined,
@@ -118,9 +118,10 @@ bool read_data(WqeReader& reader, SendWqe& wqe) {
     reader.skip(unit);
   }
   if (!wqe.inlined) return true;
-  // Those would pass for inline data.
-  for (; keyless != 0; keyless &= keyless - 1) {
-    wqe.sges.entries[std::countr_zero(keyless)].key = Lkey{invalid_lkey};
+  // That pointer would pass for inline data. So it goes first, where it fails the WQE for its key.
+  if (keyless) {
+    wqe.inlined = false;
+    std::swap(wqe.sges.entries[0], wqe.sges.entries[*keyless]);
   }
   return !transport::traits(wqe.opcode).fetches;
 }
