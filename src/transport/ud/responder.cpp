@@ -42,7 +42,11 @@ Result<> check(const Connection& connection, ReceiveQueue& queue, memory::Reach&
     Extents room;
     SOFTHCA_TRY(check_scatter(parameters, plan.receive, reach, 0, header_size, room));
     const Cqe cqe = cqe_of(burst, plan, origin, payload_offset(parameters) + burst.payload.length);
-    const bool adjacent = header.empty() || plan.receive.sges.count == 1;
+    // Even one SGE may lead to two places, by an indirect key.
+    const bool adjacent =
+        header.empty() || (plan.receive.sges.count == 1 && burst.payload.length != 0 &&
+                           room[0].region == plan.memory[0].region &&
+                           room[0].address + header_size == plan.memory[0].address);
     if (adjacent && queue.deliver(plan.memory[0], header, burst.payload, cqe)) return {};
     SOFTHCA_TRY(scatter(plan.memory, burst.payload));
     const memory::Extent source = memory::extent_of(header.data(), header_size);
