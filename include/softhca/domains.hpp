@@ -55,6 +55,9 @@ struct QpOptions {
   /// With a range, the QP's number is the range's first plus `number_offset`.
   QpNumberRange numbers;
   std::uint32_t number_offset = 0;
+
+  /// What initiators must present to a DC target, which also needs an `srq`.
+  std::uint64_t dc_key = 0;
 };
 
 class ProtectionDomain : public embedded::Handle<embedded::DomainState> {

@@ -24,7 +24,7 @@ enum class QpType : std::uint8_t {
   xrc_target = 10,
   /// EFA's scalable reliable datagrams. To the kernel it is a driver's own type.
   srd = 12,
-  /// mlx5's dynamically connected transport, likewise. Only programs have it.
+  /// mlx5's dynamically connected transport, likewise.
   dc_initiator = 13,
   dc_target = 14,
 };

@@ -28,13 +28,15 @@ struct RemotePlace {
   Rkey key{};
 };
 
-/// Where a datagram goes.
+/// Where a datagram goes, or a DC initiator's request.
 struct Destination {
   Address address;
   Qpn qp{};
   Qkey qkey = own_qkey;
   /// Only QP1 looks at it: other QPs have an index of their own.
   std::uint16_t pkey_index = 0;
+  /// The DC target's.
+  std::uint64_t dc_key = 0;
 };
 
 struct WindowBinding {
@@ -61,7 +63,7 @@ struct SendRequest {
   std::vector<Segment> segments;
   /// For writes, reads and atomics.
   RemotePlace remote;
-  /// On UD and special QPs.
+  /// On UD and special QPs, and DC initiators.
   Destination to;
   /// On an XRC initiator.
   Srqn srq{};

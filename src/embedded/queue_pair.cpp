@@ -1,6 +1,7 @@
 // Queue pairs: creating, modifying and posting.
 #include "embedded/addresses.hpp"
 #include "embedded/states.hpp"
+#include "transport/burst.hpp"
 
 namespace softhca {
 namespace embedded {
@@ -48,10 +49,10 @@ Result<std::optional<std::uint32_t>> reserved_index(PairState& qp, const QpOptio
 
 Result<> check_options(const adapter::Limits& limits, const QpOptions& options) {
   const QpType type = options.type;
-  if (!limits.has(type) || is_dc(type))
-    return refuse(reasons::Unsupported{Quantity::qp_type, raw(type)});
+  if (!limits.has(type)) return refuse(reasons::Unsupported{Quantity::qp_type, raw(type)});
   // A target belongs to an XRC domain, and an initiator receives nothing.
-  if (type == QpType::xrc_target || (type == QpType::xrc_initiator && options.srq)) {
+  const bool initiator = type == QpType::xrc_initiator || type == QpType::dc_initiator;
+  if (type == QpType::xrc_target || (initiator && options.srq)) {
     return refuse(reasons::InvalidValue{Quantity::qp_type, raw(type)});
   }
   if ((options.large_send || options.block_own_multicast) && type != QpType::ud) {
@@ -61,8 +62,8 @@ Result<> check_options(const adapter::Limits& limits, const QpOptions& options) 
   return {};
 }
 
-/// The three modifies from RESET to RTS, each with what the type requires.
-std::array<QpChange, 3> steps_to_rts(QpType type, const ReadyOptions& options) {
+/// The modifies from RESET to RTS, each with what the type requires. A DC target ends at RTR.
+std::vector<QpChange> steps_to_rts(QpType type, const ReadyOptions& options) {
   QpChange init{.state = QpState::init};
   QpChange rtr{.state = QpState::rtr};
   QpChange rts{.state = QpState::rts};
@@ -73,15 +74,21 @@ std::array<QpChange, 3> steps_to_rts(QpType type, const ReadyOptions& options) {
   }
   if (is_datagram(type)) init.qkey = options.qkey;
   if (is_connected(type)) {
-    init.access = options.access;
+    if (type != QpType::dc_initiator) init.access = options.access;
     rtr.address = options.address;
     rtr.mtu = options.mtu;
+  }
+  if (type == QpType::dc_target) {
+    rtr.min_rnr_timer = options.min_rnr_timer;
+    return {init, rtr};
+  }
+  if (is_connected(type) && !is_dc(type)) {
     rtr.destination = options.destination;
     rtr.receive_psn = options.receive_psn;
   }
   if (type == QpType::srd) rts.rnr_retry_count = options.rnr_retry_count;
   if (is_reliable(type)) rts.timeout = options.timeout;
-  if (is_reliable(type) && type != QpType::xrc_initiator) {
+  if (type == QpType::rc || type == QpType::xrc_target) {
     rtr.responder_depth = options.responder_depth;
     rtr.min_rnr_timer = options.min_rnr_timer;
   }
@@ -101,13 +108,15 @@ Result<> write_send(PairState& qp, const SendRequest& request) {
   SOFTHCA_TRY(qp.get().check_alive());
   const Opcode last = adapter.limits().placement ? Opcode::flush : Opcode::no_op;
   SOFTHCA_TRY(at_most(Quantity::opcode, raw(request.opcode), raw(last)));
-  if (!qp.queues) return refuse(reasons::OpcodeNotAllowed{request.opcode, type});
+  if (!qp.queues || type == QpType::dc_target)
+    return refuse(reasons::OpcodeNotAllowed{request.opcode, type});
   if (const QpState state = record.connection.state.load(); state < QpState::rts) {
     return refuse(reasons::WrongCurrentState{QpState::rts, state});
   }
   SOFTHCA_TRY(at_most(Quantity::send_segments, request.segments.size(),
                       qp.queues->layout().granted.send_segments));
-  if (is_datagram(type) && request.opcode != Opcode::no_op) {
+  if ((is_datagram(type) && request.opcode != Opcode::no_op) ||
+      (is_dc(type) && !transport::traits(request.opcode).local())) {
     SOFTHCA_TRY(adapter.check(request.to.address));
   }
   if (adapter.state().closed_network) {
@@ -162,13 +171,15 @@ Result<QueuePair> ProtectionDomain::create_qp(const QpOptions& options) const {
                            .srq = srq != nullptr ? srq->queue.get() : nullptr}));
   qp->domain = domain;
   qp->queues = std::move(queues);
+  adapter::QpLayout layout = qp->queues->layout();
+  layout.access_key = options.dc_key;
   SOFTHCA_TRY(qp->create<adapter::QueuePair>(
       adapter::QpOptions{.type = options.type,
                          .domain = object_of(domain),
                          .send_cq = object_of(send_cq),
                          .receive_cq = object_of(receive_cq),
                          .srq = object_of(srq),
-                         .layout = qp->queues->layout(),
+                         .layout = layout,
                          .signal_all = options.signal_all,
                          .block_own_multicast = options.block_own_multicast,
                          .port = is_special(options.type) ? options.port : PortNumber{0},

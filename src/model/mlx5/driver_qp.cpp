@@ -146,10 +146,15 @@ class DriverQp final : public adapter::DriverQp, private Completer {
 Result<> DriverQp::create(const adapter::QpShape& shape) {
   const adapter::Limits& limits = driver_.model.limits();
   QpCapacity asked = shape.capacity;
+  if (type_ == QpType::dc_target) {
+    layout_.completion_handle = user_index_;
+    return {};
+  }
+  const bool takes_receives = shape.has_receive_queue() && type_ != QpType::dc_initiator;
   if (shape.shared_receives) {
     SOFTHCA_TRY(at_most(Quantity::receive_requests, asked.receive_requests, 0));
   }
-  if (!shape.has_receive_queue()) asked.receive_requests = asked.receive_segments = 0;
+  if (!takes_receives) asked.receive_requests = asked.receive_segments = 0;
   SOFTHCA_TRY(at_most(Quantity::receive_requests, asked.receive_requests, limits.qp_requests));
   SOFTHCA_TRY(at_most(Quantity::receive_segments, asked.receive_segments, limits.segments));
   SOFTHCA_TRY(at_most(Quantity::send_segments, asked.send_segments, limits.segments));
@@ -161,8 +166,7 @@ Result<> DriverQp::create(const adapter::QpShape& shape) {
       at_most(Quantity::send_requests, asked.send_requests, max_ring_entries / entry_blocks));
 
   const std::uint32_t blocks = std::bit_ceil(std::max(asked.send_requests, 1U) * entry_blocks);
-  const std::uint32_t receives =
-      shape.has_receive_queue() ? std::bit_ceil(asked.receive_requests) : 0;
+  const std::uint32_t receives = takes_receives ? std::bit_ceil(asked.receive_requests) : 0;
   const std::uint8_t log_stride = log_of(std::max(asked.receive_segments, 1U) * unit);
   const std::size_t size = (std::size_t{receives} << log_stride) + std::size_t{blocks} * block;
   SOFTHCA_LET(pages, driver_.pages.allocate(size + sizeof(QpDoorbells)));
@@ -178,7 +182,7 @@ Result<> DriverQp::create(const adapter::QpShape& shape) {
 
 void DriverQp::reset() {
   clean_cqs();
-  store(doorbells_, QpDoorbells{});
+  if (doorbells_ != nullptr) store(doorbells_, QpDoorbells{});
   sends_.clear();
   receives_.clear();
   blocks_posted_ = receives_posted_ = 0;
@@ -199,6 +203,8 @@ Result<> DriverQp::build(Built& wqe, const SendRequest& request,
                 ethernet_);
   } else if (type_ == QpType::ud) {
     put_address(wqe, request.to, std::uint64_t{raw(request.to.qkey)} << 32, ethernet_);
+  } else if (type_ == QpType::dc_initiator) {
+    put_address(wqe, request.to, request.to.dc_key, ethernet_);
   } else if (type_ == QpType::xrc_initiator) {
     wqe.put(XrcSegment{raw(request.srq)});
   } else if (type_ == QpType::raw_packet) {
