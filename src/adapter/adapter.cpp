@@ -8,7 +8,7 @@ namespace {
 
 // The low numbers of each table belong to the firmware.
 constexpr std::uint32_t first_domain = 4;
-constexpr std::uint32_t domain_capacity = 1U << 15;
+using memory::domain_capacity;
 constexpr std::uint32_t first_key = 256;
 constexpr std::uint32_t first_cq = 128;
 constexpr std::uint32_t first_srq = 64;

@@ -20,6 +20,9 @@ constexpr std::array grants{
     Grant{"libuct_ib.so", Allowance::header_type_in_sl},
     // UCX posts receives that reach into their neighbour's header, further than any message does.
     Grant{"libuct_ib.so", Allowance::overlapping_receives},
+    // From 1.16 on, its fence after a write is such a read. It makes the key for that only with
+    // DEVX, and a release build leaves out the check whether it has one. Hardware refuses the read.
+    Grant{"libuct_ib.so", Allowance::keyless_fence},
     // It passes a full queue on as FI_EAGAIN, and its users post until they get that.
     Grant{"libfabric.so", Allowance::fills_receive_queues},
 };

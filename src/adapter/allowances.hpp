@@ -12,6 +12,8 @@ enum class Allowance : std::uint8_t {
   overlapping_receives = 2,
   /// A receive that a full queue refuses is not explained.
   fills_receive_queues = 4,
+  /// In its domains, a read of 8 bytes at address 0 with a bad rkey of 16 bits gives zeros.
+  keyless_fence = 8,
 };
 
 /// All zero: not looked up yet.

@@ -41,6 +41,7 @@ Context::~Context() {
   for (auto& [id, queue] : event_queues_) queue.reader = {};
   close();
   for (const ObjectKind kind : closing_order) objects_[raw(kind)].clear();
+  for (Context* other : sharers_) other->sharers_.erase(this);
   adapter_.contexts.erase(this);
 }
 
@@ -62,8 +63,46 @@ Object* Context::adopt(std::unique_ptr<Object> object) {
 Result<Object*> Context::find(Handle handle, ObjectKind kind) const {
   const auto& objects = objects_[raw(kind)];
   const auto found = objects.find(handle);
-  if (found == objects.end()) return refuse(reasons::UnknownHandle{kind, raw(handle)});
-  return found->second.get();
+  if (found != objects.end()) return found->second.get();
+  Object* shared = imported_.contains({kind, handle}) ? find_shared({kind, handle}) : nullptr;
+  if (shared == nullptr) return refuse(reasons::UnknownHandle{kind, raw(handle)});
+  return shared;
+}
+
+void Context::share_file_with(Context& other) {
+  sharers_.insert(&other);
+  other.sharers_.insert(this);
+}
+
+Object* Context::find_shared(ObjectName name) const {
+  for (const Context* other : sharers_) {
+    const auto& objects = other->objects_[raw(name.first)];
+    if (const auto found = objects.find(name.second); found != objects.end()) {
+      return found->second.get();
+    }
+  }
+  return nullptr;
+}
+
+std::vector<Object*> Context::imported(ObjectKind kind) const {
+  std::vector<Object*> all;
+  for (const ObjectName& name : imported_) {
+    if (Object* object = name.first == kind ? find_shared(name) : nullptr) all.push_back(object);
+  }
+  return all;
+}
+
+/// A region cannot be left to anybody, since its memory is this process's.
+bool Context::leave_to_importer(Object& object) {
+  if (reclaimed_ || object.kind() == ObjectKind::region) return false;
+  for (Context* other : sharers_) {
+    if (other->imported_.erase({object.kind(), object.handle()}) == 0) continue;
+    object.context_ = other;
+    const auto kind = raw(object.kind());
+    other->objects_[kind].insert(objects_[kind].extract(object.handle()));
+    return true;
+  }
+  return false;
 }
 
 Result<EventsDelivered> Context::destroy(Object& object) {
@@ -87,11 +126,13 @@ bool Context::close() {
   for (const ObjectKind kind : closing_order) {
     auto& objects = objects_[raw(kind)];
     for (auto at = objects.begin(); at != objects.end();) {
+      Object& object = *(at++)->second;
       // One that is busy stays in the table, and the others go on.
-      static_cast<void>(destroy(*(at++)->second));
+      if (!leave_to_importer(object)) static_cast<void>(destroy(object));
     }
     if (!objects.empty()) return false;
   }
+  imported_.clear();
   return true;
 }
 

@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <unordered_map>
 #include <vector>
 
@@ -28,12 +29,12 @@ enum class EventQueueId : std::uint32_t { first };
 
 class Object {
  public:
-  Object(Context& context, ObjectKind kind) : context_(context), kind_(kind) {}
+  Object(Context& context, ObjectKind kind) : context_(&context), kind_(kind) {}
   Object(const Object&) = delete;
   Object& operator=(const Object&) = delete;
   virtual ~Object() = default;
 
-  [[nodiscard]] Context& context() const { return context_; }
+  [[nodiscard]] Context& context() const { return *context_; }
   [[nodiscard]] Adapter& adapter() const;
   [[nodiscard]] ObjectKind kind() const { return kind_; }
   [[nodiscard]] Handle handle() const { return handle_; }
@@ -60,7 +61,7 @@ class Object {
   [[nodiscard]] virtual std::optional<std::uint32_t> number_for_handle() const { return {}; }
   [[nodiscard]] virtual std::uint32_t completion_events_delivered() const { return 0; }
 
-  Context& context_;
+  Context* context_;
   ObjectKind kind_;
   Handle handle_{};
   bool outlived_adapter_ = false;
@@ -147,7 +148,18 @@ class Context {
     SOFTHCA_LET(object, find(handle, Kind::object_kind));
     return static_cast<Kind*>(object);
   }
+  /// One of its own, or one that it has imported.
   [[nodiscard]] Result<Object*> find(Handle handle, ObjectKind kind) const;
+
+  /// Processes that share a device file have a context each, and may import each other's objects.
+  void share_file_with(Context& other);
+  template <class Kind>
+  Result<Kind*> import(Handle handle) {
+    const ObjectName name{Kind::object_kind, handle};
+    if (find_shared(name) != nullptr) imported_.insert(name);
+    return find<Kind>(handle);
+  }
+  [[nodiscard]] std::vector<Object*> imported(ObjectKind kind) const;
 
   template <class Kind, class Visitor>
   void for_each(Visitor visit) const {
@@ -193,6 +205,8 @@ class Context {
   /// False for one that stands in for a parent's, in the child of a fork.
   bool opened = false;
   std::unique_ptr<ModelState> model_state;
+  /// Called before its consumer changes or destroys a QP.
+  std::function<void(Handle)> before_qp_change;
 
  private:
   struct EventQueue {
@@ -200,7 +214,12 @@ class Context {
     std::map<std::uint64_t, Event> events;
   };
 
+  using ObjectName = std::pair<ObjectKind, Handle>;
+
   Object* adopt(std::unique_ptr<Object> object);
+  /// Among the objects of the others that share its file.
+  [[nodiscard]] Object* find_shared(ObjectName name) const;
+  bool leave_to_importer(Object& object);
 
   Adapter& adapter_;
   std::uint32_t number_ = adapter_.contexts_opened++;
@@ -209,7 +228,9 @@ class Context {
   bool closing_ = false;
   bool disassociated_ = false;
   bool reclaimed_ = false;
-  std::map<std::pair<ObjectKind, Handle>, EventsDelivered> reclaimed_objects_;
+  std::map<ObjectName, EventsDelivered> reclaimed_objects_;
+  std::set<Context*> sharers_;
+  std::set<ObjectName> imported_;
   std::array<std::unordered_map<Handle, std::unique_ptr<Object>>, raw(ObjectKind::process)>
       objects_;
   std::map<EventQueueId, EventQueue> event_queues_{{EventQueueId::first, {}}};
@@ -217,7 +238,7 @@ class Context {
   std::uint64_t events_posted_ = 0;
 };
 
-inline Adapter& Object::adapter() const { return context_.adapter(); }
-inline void Object::post(EventType type) { context_.post({.type = type, .object = this}); }
+inline Adapter& Object::adapter() const { return context_->adapter(); }
+inline void Object::post(EventType type) { context_->post({.type = type, .object = this}); }
 
 }  // namespace softhca::adapter

@@ -6,9 +6,10 @@
 
 namespace softhca::adapter {
 
-Result<> ProtectionDomain::create() {
+Result<> ProtectionDomain::create(Allowances allowances) {
   SOFTHCA_LET(number, Number::take(adapter().domain_numbers));
   number_ = std::move(number);
+  adapter().state().keys.answers_fences[number_.value()] = allowances.has(Allowance::keyless_fence);
   return {};
 }
 

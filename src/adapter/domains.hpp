@@ -1,6 +1,7 @@
 // Protection domains, their address handles, and XRC domains.
 #pragma once
 
+#include "adapter/allowances.hpp"
 #include "adapter/context.hpp"
 
 namespace softhca::adapter {
@@ -12,7 +13,8 @@ class ProtectionDomain : public Object {
   static constexpr ObjectKind object_kind = ObjectKind::protection_domain;
   explicit ProtectionDomain(Context& context) : Object(context, object_kind) {}
 
-  Result<> create();
+  /// `allowances` are its owner's.
+  Result<> create(Allowances allowances = {});
   [[nodiscard]] memory::Domain number() const { return memory::Domain{number_.value()}; }
 
   /// On a closed network, its address handles for one GID share their number.

@@ -75,6 +75,7 @@ Result<> QueuePair::bring_up_table(PortNumber port) const {
 
 Result<> QueuePair::modify(const QpChange& change) {
   SOFTHCA_TRY(check_alive());
+  if (context().before_qp_change) context().before_qp_change(handle());
   if (hash_ && change.port && change.state == QpState::init) {
     SOFTHCA_LET(port, adapter().port(*change.port));
     if (port->ethernet()) SOFTHCA_TRY(bring_up_table(*change.port));
@@ -89,6 +90,7 @@ Result<> QueuePair::retire() {
   if (!groups_.empty() && !context().privileged() && !context().closing()) {
     return refuse(reasons::InUse{object_kind, static_cast<std::uint32_t>(groups_.size())});
   }
+  if (context().before_qp_change && !context().closing()) context().before_qp_change(handle());
   leave_groups();
   return core_->handles.size() == 1 ? core_->retire() : Result<>{};
 }

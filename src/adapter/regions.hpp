@@ -28,6 +28,7 @@ class KeyedObject : public Object {
   /// Call it after making the entry unusable. Busy until nobody who used it still does.
   Result<> await_users();
   void set_domain(ProtectionDomain& domain);
+  void leave_domain() { domain_ = Use<ProtectionDomain>(); }
 
  private:
   Use<ProtectionDomain> domain_;
@@ -53,6 +54,13 @@ class Region : public KeyedObject {
                   std::uint64_t offset, std::uint64_t length, Access access);
   /// The keys stay the same. After Busy, repeat the call.
   Result<> change(const RegionChange& change);
+  /// Deregisters it for another process. It keeps its entry, to which its owner may still write.
+  Result<> give_up() {
+    SOFTHCA_TRY(retire());
+    leave_domain();
+    device_memory_ = Use<DeviceMemory>();
+    return {};
+  }
 
   static Result<> check(const Translation& translation);
   /// Whether a region with this access needs pages that can be written.

@@ -14,6 +14,7 @@ namespace softhca::memory {
 
 /// A protection domain's number on its adapter.
 enum class Domain : std::uint32_t {};
+inline constexpr std::uint32_t domain_capacity = 1U << 15;
 
 struct AddressRange {
   std::uint64_t begin = 0;
@@ -148,6 +149,8 @@ struct KeyTable {
   std::array<KeyEntry, key_capacity> entries;
   std::array<KeyLayout, key_capacity> layouts;
   std::array<KeyPart, key_capacity / 2> parts;
+  /// By domain: see adapter::Allowance::keyless_fence.
+  std::array<bool, domain_capacity> answers_fences;
 
   KeyEntry& operator[](std::size_t index) { return entries[index]; }
   const KeyEntry& operator[](std::size_t index) const { return entries[index]; }

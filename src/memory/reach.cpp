@@ -66,6 +66,8 @@ Result<std::uint64_t> change_word(const Extent& word, auto next, auto in_place) 
   if (!word.space->place_waiting()) return refuse(reasons::Busy{});
   Piece piece = piece_of(word, 0);
   SOFTHCA_TRY(check_word(piece.state, word));
+  // A key that shifts addresses can put a word across two pages that lie apart.
+  if (piece.length < sizeof(Word)) SOFTHCA_TRY(check_word(Reached::fault, word));
   Word original = 0;
   if (piece.pointer != nullptr && address_of(piece.pointer) % sizeof original == 0) {
     // The processor's own atomic needs no more protection than a write.
@@ -142,6 +144,13 @@ const KeyEntry* Reach::find(const Bearer& bearer, std::uint32_t key) {
     if (region == nullptr || !region->covers(iova, length) || entry->key.load() != key) {
       fault = KeyFault::unknown;
     }
+  }
+  if (fault && is_fence(bearer.domain, key, wanted, address, length)) {
+    static constexpr KeyEntry null_key{.kind = KeyKind::null};
+    static constexpr std::uint64_t zero = 0;
+    extent = extent_of(&zero, sizeof zero);
+    extent.region = &null_key;
+    return {};
   }
   if (fault) return refuse(reasons::KeyRefused{bearer.use, *fault, wanted, key, address, length});
   if (entry->kind == KeyKind::indirect) {

@@ -121,6 +121,12 @@ class Reach {
 
   /// Whether it is the lkey of a region that has another rkey.
   bool is_only_local(std::uint32_t key);
+  /// Whether a peer's access gets zeros in place of a refusal: see KeyTable::answers_fences.
+  [[nodiscard]] bool is_fence(Domain domain, std::uint32_t key, Access wanted,
+                              std::uint64_t address, std::uint32_t length) const {
+    return wanted == Access::remote_read && address == 0 && length == sizeof(std::uint64_t) &&
+           key <= UINT16_MAX && keys_.answers_fences[raw(domain) % domain_capacity];
+  }
   [[nodiscard]] Chance chance() const { return executor_.commons.placement; }
 
   /// These refuse with Busy while an access through the key is under way: repeat the call.

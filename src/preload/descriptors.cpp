@@ -4,9 +4,11 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 
+#include <charconv>
 #include <map>
 #include <tuple>
 
+#include "abi/control/device_nodes.hpp"
 #include "base/placement.hpp"
 #include "memory/space.hpp"
 #include "preload/forks.hpp"
@@ -133,6 +135,29 @@ bool remember(int fd, OpenFile file) {
   entry_of(fd) = file;
   mark(fd, Mark::file);
   return true;
+}
+
+void recognise(int fd) {
+  if (find(fd)) return;
+  constexpr std::string_view folder = "/proc/self/fd/", kind = "/memfd:";
+  std::array<char, 64> path{}, target{};
+  std::to_chars(std::ranges::copy(folder, path.data()).out, &path.back(), fd);
+  const int saved = errno;
+  ::syscall(SYS_readlinkat, AT_FDCWD, path.data(), target.data(), target.size() - 1);
+  errno = saved;
+  const std::string_view name(&target[kind.size()]);
+  const auto adapter =
+      control::index_in(name.substr(0, name.find(' ')), control::uverbs_file_prefix);
+  OpenFile file{.kind = FileKind::uverbs, .inherited = true, .adapter = adapter.value_or(0)};
+  if (!adapter || !identify(fd, file)) return;
+  {
+    // It may be one that this process has already.
+    const std::lock_guard lock(table_mutex);
+    for_each_file(0, limit, [&](int /*fd*/, const OpenFile& known) {
+      if (same_file(known, file)) file = known;
+    });
+  }
+  remember(fd, file);
 }
 
 bool is_open(control::FileId id) {

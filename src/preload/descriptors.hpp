@@ -29,7 +29,7 @@ struct OpenFile {
   FileKind kind{};
   /// None in the child of a fork, which has none of its parent's objects.
   control::FileId id{};
-  /// It came by fork, and so may have objects that only the provider knows.
+  /// It came from another process, and so may have objects that only the provider knows.
   bool inherited = false;
   /// The N of the device's name.
   std::uint32_t adapter = 0;
@@ -67,6 +67,8 @@ std::optional<OpenFile> find(int fd);
 std::optional<OpenFile> find_recent(int fd);
 /// False if the number is too high.
 bool remember(int fd, OpenFile file);
+/// For a uverbs file that has come over a socket or across `exec`. Keeps errno.
+void recognise(int fd);
 bool is_open(control::FileId id);
 /// The completion channels that a uverbs file has made.
 std::vector<OpenFile> channels_of(control::FileId context);

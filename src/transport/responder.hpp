@@ -88,7 +88,8 @@ inline Result<> check_remote_range(Mode mode, const Parameters& parameters, memo
   if (length == 0) [[unlikely]] {
     return {};
   }
-  if (mode.watched && parameters.strict && reach.is_only_local(raw(key))) {
+  if (mode.watched && parameters.strict && reach.is_only_local(raw(key)) &&
+      !reach.is_fence(domain, raw(key), needed, raw(address), length)) {
     return refuse(reasons::KeyRefused{KeyUse::remote, KeyFault::unknown, needed, raw(key),
                                       raw(address), length});
   }

@@ -17,6 +17,11 @@ inline constexpr std::string_view umad_node_prefix = "umad";
 inline constexpr std::string_view issm_node_prefix = "issm";
 inline constexpr std::string_view rdma_cm_node = "rdma_cm";
 
+/// An open uverbsN is a memfd with this mode, named this and N. So a process that is handed one
+/// can tell.
+inline constexpr mode_t uverbs_file_mode = 01600;
+inline constexpr std::string_view uverbs_file_prefix = "softhca-uverbs";
+
 inline dev_t uverbs_device_number(std::uint32_t index) { return makedev(231, 192 + index); }
 inline dev_t rdma_cm_device_number() { return makedev(10, 121); }
 

@@ -61,15 +61,15 @@ void DoorbellAlarms::remove(int alarm) {
   listeners_.erase(alarm);
 }
 
-void DoorbellAlarms::answer_each(const std::function<void(int)>& then) const {
+void DoorbellAlarms::answer_each(const std::function<void(int)>& first) const {
   std::array<epoll_event, 64> events;
   const int count = ::epoll_wait(rung(), events.data(), events.size(), 0);
   for (const epoll_event& event : std::span(events).first(count > 0 ? count : 0)) {
     const auto alarm = static_cast<int>(event.data.u64 % (1U << descriptor_bits));
+    first(alarm);
     uffdio_zeropage fill{.range = {(event.data.u64 >> descriptor_bits) * page_size(), page_size()}};
     // It fails if the page is back already.
     if (!ask(alarm, UFFDIO_ZEROPAGE, &fill)) ask(alarm, UFFDIO_WAKE, &fill.range);
-    then(alarm);
   }
 }
 

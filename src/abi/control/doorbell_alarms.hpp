@@ -22,6 +22,8 @@ class DoorbellAlarms {
   static DoorbellAlarms& of_daemon();
 
   /// `page` is in the program's addresses. The caller keeps `alarm` open until it has removed it.
+  /// `on_ring` runs while the store still waits: once that goes on, its thread may spin, and take
+  /// the daemon's core for a whole time slice.
   bool add(int alarm, std::uint64_t page, std::function<void()> on_ring);
   void remove(int alarm);
 
@@ -37,7 +39,7 @@ class DoorbellAlarms {
 
  private:
   DoorbellAlarms();
-  void answer_each(const std::function<void(int)>& then) const;
+  void answer_each(const std::function<void(int)>& first) const;
 
   UniqueFd rung_, answered_;
   std::map<int, std::function<void()>> listeners_;

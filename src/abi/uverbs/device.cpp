@@ -1,7 +1,9 @@
 #include "abi/uverbs/device.hpp"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 
+#include "abi/control/device_nodes.hpp"
 #include "abi/uverbs/handlers.hpp"
 #include "abi/uverbs/methods.hpp"
 
@@ -26,6 +28,12 @@ Result<UniqueFd> reopen_shared_file(Subsystem& subsystem, ProcessId process) {
   return file;
 }
 
+adapter::FileIdentity identity_of(const UniqueFd& file) {
+  struct stat status {};
+  ::syscall(SYS_fstat, file.get(), &status);
+  return {status.st_dev, status.st_ino};
+}
+
 }  // namespace
 
 Result<std::unique_ptr<Device>> Device::open(Subsystem& subsystem, control::FileTable& files,
@@ -37,13 +45,18 @@ Result<std::unique_ptr<Device>> Device::open(Subsystem& subsystem, control::File
     return std::make_unique<Device>(subsystem, files, adapter, Mapping());
   }
   const std::size_t size = adapter.model().doorbell_bytes();
-  SOFTHCA_LET(file, make_shared_file("softhca-uverbs", size));
+  const std::string name =
+      std::string(control::uverbs_file_prefix) + std::to_string(adapter.state().index);
+  SOFTHCA_LET(file, make_shared_file(name.c_str(), size));
+  ::syscall(SYS_fchmod, file.get(), control::uverbs_file_mode);
   SOFTHCA_LET(doorbells, Mapping::of_file(file.get(), 0, size));
   adapter.model().prepare_pages(doorbells.data());
   // At the end of a file that cannot grow, a write that no hook sees fails.
   ::lseek(file.get(), 0, SEEK_END);
+  auto device = std::make_unique<Device>(subsystem, files, adapter, std::move(doorbells));
+  device->file_ = identity_of(file);
   reply.descriptors.push_back(std::move(file));
-  return std::make_unique<Device>(subsystem, files, adapter, std::move(doorbells));
+  return device;
 }
 
 Device::Device(Subsystem& subsystem, control::FileTable& files, adapter::Adapter& adapter,
@@ -54,6 +67,7 @@ Device::Device(Subsystem& subsystem, control::FileTable& files, adapter::Adapter
           std::make_shared<adapter::Context>(adapter, files.process(), adapter::Privilege::user)),
       doorbells_(subsystem.core.engine(), *context_, std::move(doorbells)) {
   subsystem_.devices.insert(this);
+  context_->before_qp_change = [this](adapter::Handle qp) { doorbells_.catch_up(qp); };
 }
 
 Device::~Device() { subsystem_.devices.erase(this); }
@@ -69,10 +83,8 @@ Result<> Device::write(control::Message& request, control::Message& reply) {
     placed = adapter::allocated_at(prefix.queue_address, command.data);
     command.data = placed;
   }
-  if (const auto* modify = std::get_if<ModifyQp>(&command.request)) doorbells_.catch_up(modify->qp);
-  if (const auto* destroy = std::get_if<Destroy>(&command.request);
-      destroy != nullptr && destroy->kind == ObjectKind::queue_pair) {
-    doorbells_.catch_up(destroy->handle);
+  if (std::holds_alternative<QueryContext>(command.request) && !request.descriptors.empty()) {
+    share(request.descriptors.front());
   }
   const Result<Response> executed = execute({subsystem_.core, subsystem_.channel_writers, files_,
                                              context_, command, prefix, request, reply});
@@ -90,8 +102,17 @@ Result<> Device::write(control::Message& request, control::Message& reply) {
   return {};
 }
 
+void Device::share(const UniqueFd& file) {
+  file_ = identity_of(file);
+  for (const Device* other : subsystem_.devices) {
+    if (other != this && other->file_ == file_) context_->share_file_with(other->context());
+  }
+}
+
 Result<> Device::add_alarm(control::Message& request) {
   if (request.descriptors.size() != 1) return refuse(reasons::SystemError{EBADF});
+  // The program's page is another context's, which alone may take it away.
+  if (!context_->opened) return {};
   doorbells_.add_alarm(std::move(request.descriptors[0]), load_prefix<std::uint64_t>(request.body));
   return {};
 }

@@ -39,10 +39,15 @@ class Device final : public control::DeviceFile {
   bool take_activity() { return doorbells_.take_activity(); }
 
  private:
+  /// The program imports a device, by a descriptor that another process may have opened.
+  void share(const UniqueFd& file);
+
   Subsystem& subsystem_;
   control::FileTable& files_;
   std::shared_ptr<adapter::Context> context_;
   DoorbellWatch doorbells_;
+  /// The memfd that the program holds.
+  adapter::FileIdentity file_;
 };
 
 }  // namespace softhca::uverbs

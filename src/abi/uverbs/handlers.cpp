@@ -72,7 +72,7 @@ class Handlers {
   }
 
   Result<Response> operator()(const AllocateDomain& /*request*/) {
-    SOFTHCA_LET(domain, context_.create<ProtectionDomain>());
+    SOFTHCA_LET(domain, context_.create<ProtectionDomain>(call_.prefix.allowances));
     return created(*domain, raw(domain->number()), ib_uverbs_alloc_pd_resp{raw(domain->handle())});
   }
 
@@ -102,7 +102,7 @@ class Handlers {
   }
 
   Result<Response> operator()(const QueryRegion& request) {
-    SOFTHCA_LET(region, context_.find<Region>(request.region));
+    SOFTHCA_LET(region, context_.import <Region>(request.region));
     return Response{to_bytes(RegionResponse{region->key(), rkey_of(*region), region->entry().length,
                                             region->entry().iova})};
   }
@@ -120,6 +120,8 @@ class Handlers {
 
   Result<Response> operator()(const ChangeRegion& request) {
     SOFTHCA_LET(region, context_.find<Region>(request.region));
+    // Its addresses are those of another process.
+    if (&region->context() != &context_) return refuse(reasons::SystemError{EPERM});
     RegionChange change{.translation = request.translation, .access = request.access};
     if (request.domain) {
       SOFTHCA_LET(domain, context_.find<ProtectionDomain>(*request.domain));
@@ -350,11 +352,18 @@ class Handlers {
   Result<EventsDelivered> destroy(const Destroy& request) {
     if (const auto gone = context_.take_reclaimed(request.handle, request.kind)) return *gone;
     SOFTHCA_LET(object, context_.find(request.handle, request.kind));
+    if (&object->context() != &context_) return destroy_imported(*object);
     const std::optional<std::uint64_t> doorbells = sole_doorbell_page(*object);
     SOFTHCA_LET(delivered, context_.destroy(*object));
     if (doorbells) give_back_page(context_, *doorbells);
     static_cast<void>(context_.take_reclaimed(request.handle, request.kind));
     return delivered;
+  }
+
+  Result<EventsDelivered> destroy_imported(Object& object) {
+    if (object.kind() != ObjectKind::region) return object.context().destroy(object);
+    SOFTHCA_TRY(static_cast<Region&>(object).give_up());
+    return EventsDelivered{};
   }
 
   /// A provider that registers its CQs' rings does so in a domain that it allocated with the

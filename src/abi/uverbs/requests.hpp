@@ -231,6 +231,8 @@ struct CommandPrefix {
   /// That of `Command::event_fd`.
   control::FileId event_file{};
   adapter::Unshared unshared{};
+  /// For a new protection domain.
+  adapter::Allowances allowances{};
 };
 
 /// What the daemon puts before a response.

@@ -85,7 +85,7 @@ Result<MethodResponse> allocate_memory(MethodCall& call) {
 }
 
 Result<MethodResponse> query_memory(MethodCall& call) {
-  return call.context.find<DeviceMemory>(call.arguments.handle(MLX5_IB_ATTR_QUERY_DM_REQ_HANDLE))
+  return call.context.import <DeviceMemory>(call.arguments.handle(MLX5_IB_ATTR_QUERY_DM_REQ_HANDLE))
       .map(describe_memory);
 }
 
@@ -94,7 +94,7 @@ constexpr std::array query_domain_attributes{
     bytes_out(MLX5_IB_ATTR_QUERY_PD_RESP_PDN, 0, sizeof(std::uint32_t))};
 
 Result<MethodResponse> query_domain(MethodCall& call) {
-  SOFTHCA_LET(domain, call.context.find<ProtectionDomain>(
+  SOFTHCA_LET(domain, call.context.import <ProtectionDomain>(
                           call.arguments.handle(MLX5_IB_ATTR_QUERY_PD_HANDLE)));
   return MethodResponse{to_bytes(domain->number())};
 }

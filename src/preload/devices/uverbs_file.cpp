@@ -39,6 +39,13 @@ class Preparation {
     return {};
   }
 
+  Result<> operator()(const uverbs::QueryContext& /*request*/) { return pass_descriptor(fd_); }
+
+  Result<> operator()(const uverbs::AllocateDomain& /*request*/) {
+    prefix.allowances = adapter::allowances_of_this_process();
+    return {};
+  }
+
   Result<> operator()(const uverbs::RegisterRegion& request) {
     SOFTHCA_TRY(adapter::Region::check(request.access, model_.limits()));
     SOFTHCA_TRY(adapter::Region::check(request.translation));
@@ -190,7 +197,8 @@ class Preparation {
     return {};
   }
 
-  /// Rings that follow each other. Only whole pages are sure to hold nothing else.
+  /// Rings that follow each other. Only whole pages are sure to hold nothing else. Their records
+  /// stay as they are: the program may have posted already, and the command may yet be refused.
   Result<> hold_programs_own(std::span<const adapter::Ring> rings) {
     holding.keeps_contents = true;
     const auto leave = [&](AddressRange bytes) {
@@ -202,7 +210,6 @@ class Preparation {
       if (ring.count == 0) continue;
       entries = {entries.empty() ? ring.entries : entries.begin, ring.entry_range().end};
       SOFTHCA_TRY(leave(ring.record_range()));
-      std::fill_n(pointer_to(ring.record), ring.record_size, std::byte{});
       prefix.unshared.record = true;
     }
     if (entries.end % page_size() == 0) return hold_entries(entries);

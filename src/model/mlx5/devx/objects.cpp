@@ -85,9 +85,13 @@ Result<adapter::QpLayout> qp_layout_in(Fields command, const FindMemory& find) {
 template <class Kind>
 Result<Kind*> find_numbered(const adapter::Context& context, std::uint32_t number) {
   Kind* found = nullptr;
-  context.for_each<Kind>([&](Kind& object) {
+  const auto consider = [&](Kind& object) {
     if (raw(object.number()) == number) found = &object;
-  });
+  };
+  context.for_each<Kind>(consider);
+  for (adapter::Object* object : context.imported(Kind::object_kind)) {
+    consider(static_cast<Kind&>(*object));
+  }
   if (found == nullptr) return refuse(reasons::NoSuchObject{Kind::object_kind, number});
   return found;
 }
