@@ -6,10 +6,12 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 # install_packages PACKAGE...: installs those that are missing, where there is apt.
 install_packages() {
   command -v apt-get >/dev/null || return 0
-  local missing=() as_root=() package
+  local missing=() as_root=() package present
+  # A package that a release has renamed still provides its old name.
+  present=$(dpkg-query --show --showformat='${db:Status-Status} ${Package}, ${Provides},\n' |
+    grep '^installed ')
   for package in "$@"; do
-    [[ $(dpkg-query --show --showformat='${db:Status-Status}\n' "$package" 2>/dev/null) =~ \
-      (^|$'\n')installed ]] || missing+=("$package")
+    [[ $present == *" $package"[,\ ]* ]] || missing+=("$package")
   done
   ((${#missing[@]} > 0)) || return 0
   if ((EUID != 0)); then
