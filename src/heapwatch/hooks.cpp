@@ -12,6 +12,7 @@
 
 extern "C" {
 __attribute__((visibility("default"))) constinit softhca::heapwatch::Watch softhca_heap_watch{};
+extern void* libc_heap_end asm("__curbrk");
 }
 
 namespace softhca::heapwatch {
@@ -50,6 +51,8 @@ constinit Next<void(int)> next_exit("_exit");
 constinit bool allocator_is_glibc = false;
 
 std::uint64_t address_of(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
+/// Not sbrk(0): UCX's hook on that sets the break again, and so undoes another thread's growth.
+std::uint64_t heap_end() { return address_of(std::atomic_ref(libc_heap_end).load()); }
 Listener* listener() { return softhca_heap_watch.listener.load(std::memory_order_acquire); }
 Listener* heap_listener(void* block) {
   return block != nullptr && allocator_is_glibc ? listener() : nullptr;
@@ -76,7 +79,7 @@ class Release {
         begin_(address_of(block)),
         end_(begin_ + ::malloc_usable_size(block)),
         epoch_(softhca_heap_watch.epoch.load()),
-        heap_end_(address_of(::sbrk(0))) {
+        heap_end_(heap_end()) {
     constexpr size_t is_mmapped = 2;
     size_t size_and_flags = 0;
     std::memcpy(&size_and_flags, static_cast<char*>(block) - sizeof(size_t), sizeof(size_t));
@@ -87,7 +90,7 @@ class Release {
   void finish() const {
     if (own_mapping_) told_.unmapped(begin_, end_, epoch_);
     const auto page = static_cast<std::uint64_t>(::getpagesize());
-    const std::uint64_t kept = (address_of(::sbrk(0)) + page - 1) / page * page;
+    const std::uint64_t kept = (heap_end() + page - 1) / page * page;
     if (kept < heap_end_) told_.unmapped(kept, heap_end_, epoch_);
   }
 

@@ -5,6 +5,9 @@
 #include <sys/resource.h>
 #include <sys/wait.h>
 
+/* UCX replaces it with one that is safe only under the allocator's lock. */
+void* sbrk(intptr_t growth) { abort(); }
+
 CASE(reuses_buffer) {
   connect_ends();
   post(&a, IBV_WR_RDMA_WRITE, 7, part_of(a.mr, 0, 5000));
