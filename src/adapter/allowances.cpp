@@ -3,13 +3,14 @@
 #include <link.h>
 
 #include <array>
+#include <cerrno>
 #include <string_view>
 
 namespace softhca::adapter {
 namespace {
 
 struct Grant {
-  /// The start of a library's file name.
+  /// The start of a library's file name, or of the program's.
   std::string_view library;
   Allowance allowance;
 };
@@ -25,10 +26,13 @@ constexpr std::array grants{
     Grant{"libuct_ib.so", Allowance::keyless_fence},
     // It passes a full queue on as FI_EAGAIN, and its users post until they get that.
     Grant{"libfabric.so", Allowance::fills_receive_queues},
+    // It migrates a guest that goes on running, and later writes the pages again that have changed.
+    Grant{"qemu-", Allowance::changes_written_memory},
 };
 
 int add_grants_of(dl_phdr_info* library, std::size_t /*size*/, void* found) {
   std::string_view name = library->dlpi_name;
+  if (name.empty()) name = program_invocation_name;
   name.remove_prefix(name.rfind('/') + 1);
   for (const Grant& grant : grants) {
     if (name.starts_with(grant.library)) {

@@ -14,6 +14,8 @@ enum class Allowance : std::uint8_t {
   fills_receive_queues = 4,
   /// In its domains, a read of 8 bytes at address 0 with a bad rkey of 16 bits gives zeros.
   keyless_fence = 8,
+  /// A change to an RDMA write's buffer before its completion is a warning, and not a finding.
+  changes_written_memory = 16,
 };
 
 /// All zero: not looked up yet.
@@ -24,7 +26,7 @@ struct alignas(2) Allowances {
   [[nodiscard]] bool has(Allowance one) const { return (bits & static_cast<unsigned>(one)) != 0; }
 };
 
-/// By the libraries that this process has loaded now. It allocates nothing.
+/// By the program and the libraries that this process has loaded now. It allocates nothing.
 Allowances allowances_of_this_process();
 
 }  // namespace softhca::adapter

@@ -1,4 +1,5 @@
 // What a request may do wrong. Each finding is something that fails on some adapter.
+#include "adapter/allowances.hpp"
 #include "preload/strict/sanitizer.hpp"
 #include "preload/strict/words.hpp"
 #include "queues/send_queue.hpp"
@@ -277,8 +278,12 @@ void Sanitizer::check_unchanged(const Request& request) {
   // Programs raise a flag there while earlier writes are in flight, and either value will do.
   const bool only_a_flag = request.opcode == Opcode::write &&
                            now->hash == request.fingerprint->hash && request.remote.size() > 1;
+  const bool is_meant =
+      only_a_flag ||
+      (request.opcode == Opcode::write &&
+       adapter::allowances_of_this_process().has(adapter::Allowance::changes_written_memory));
   reporter_.report(
-      only_a_flag ? Severity::warning : Severity::finding, Check::send_buffer, request.site, [&] {
+      is_meant ? Severity::warning : Severity::finding, Check::send_buffer, request.site, [&] {
         return (only_a_flag ? "the last byte of " : "the buffer of ") + request.title() +
                " changed between its post and its completion\nit is " + buffers_of(request) +
                "; the adapter may read it at any time until then, and again for a resend" +
