@@ -65,7 +65,7 @@ Lines no_infiniband_route(const Scene& scene, const Address& address,
   Lines lids;
   for (adapter::Adapter& adapter : scene.core().adapters()) {
     for (const adapter::Port& port : adapter.ports()) {
-      if (port.ethernet()) continue;
+      if (port.ethernet() || !adapter.present()) continue;
       const std::string name = port_name(adapter, port.number());
       lids.push_back(say("{} for {}", {port.record().lid, name}));
       if (address.lid == Lid{} || port.record().lid != address.lid) continue;

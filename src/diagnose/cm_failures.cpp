@@ -137,7 +137,8 @@ Lines reason_cause(const Scene& scene, const ucma::Device& cm, const cm::HostTab
                         ? "the adapters have none of this machine's addresses"
                         : "the adapters have this machine's addresses: " + list_of(addresses));
     for (const mad::PortInfo& port : cm.network().ports()) {
-      if (port.active || !host.devices.has(port.id.adapter) || lines.size() > 4) continue;
+      if (port.active || !port.present || !host.devices.has(port.id.adapter) || lines.size() > 4)
+        continue;
       lines.push_back(say("port {} is not active",
                           {port_name(scene.core().adapters()[port.id.adapter], port.id.number)}));
     }

@@ -45,6 +45,26 @@ def test_an_address_that_no_port_serves_is_not_listed_as_served(isolated):
     assert "192.0.2.1" not in served
 
 
+@pytest.mark.parametrize("isolated", [["mlx4,ports=eth"]], indirect=True)
+def test_a_link_local_address_whose_port_does_not_suit_the_id(isolated):
+    output = isolated.run("ucmatose", "-f", "gid", "-b", "fe80::1", status=None)
+    assert "fe80::1 is an IP address of this machine, but the ports that have it do not" in output
+    # The devices that `rdma link add` could make are not there yet.
+    assert "no port" not in output and "is not active" not in output
+
+
+def test_the_lids_are_those_of_devices_that_exist(make_fabric, program):
+    output = make_fabric("mlx4,ports=ib,totalvfs=2").run(program, "names_nobody", "wrong")
+    assert re.search(r"the LIDs are \d+ for mlx4_0:1$", output, re.M), output
+
+
+def test_a_key_whose_deregistration_has_not_finished(fabric, program):
+    output = fabric.run(program, "meets_a_deregistration", "wrong")
+    rkey = re.search(r"rkey=(\w+)", output)[1]
+    assert re.search(rf"rkey {rkey} names a region of .*, which is being deregistered", output)
+    assert "rkey 0x0" not in output
+
+
 def test_a_receive_queue_that_libfabric_may_have_filled(fabric, program):
     assert "the receive queue is full" in fabric.run(program, "fills_receive_queue", "wrong")
     assert "softhca" not in fabric.run(program, "fills_receive_queue", "right")
