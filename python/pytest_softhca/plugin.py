@@ -131,7 +131,11 @@ class InsideTest(pytest.Item):
         return self.original.reportinfo()
 
     def setup(self) -> None:
-        self.addfinalizer(FabricOfTest(self).close)
+        try:
+            self.addfinalizer(FabricOfTest(self).close)
+        except SofthcaError as error:
+            # Only a function's traceback is cut, and this one would show all of pytest.
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
 
     def runtest(self) -> None:
         made = self.stash[FABRIC]

@@ -96,7 +96,9 @@ Outcome<> check_outputs(const RunOptions& options) {
   }
   for (const auto& path : {options.report, options.trace}) {
     if (!path) continue;
-    if (path->empty()) return complain("--report and --trace need a file's name");
+    if (path->empty() || *path == "-") {
+      return complain("--report and --trace need a file's name, which may be /dev/stdout");
+    }
     if (fs::is_directory(*path, error)) return cannot("write", *path, EISDIR);
     if (::access(path->c_str(), W_OK) == 0) continue;
     if (errno != ENOENT || ::access(fs::absolute(*path, error).parent_path().c_str(), W_OK) != 0) {

@@ -127,6 +127,10 @@ Outcome<std::vector<AdapterSpec>> parse_adapters(std::string_view text) {
     const std::string_view key = trimmed(part.substr(0, part.find('=')));
     const std::string_view value =
         part.find('=') == part.npos ? "" : trimmed(part.substr(part.find('=') + 1));
+    if (AdapterSpec other; value.empty() && set_ports(other, key)) {
+      return complain(in_quotes(key) +
+                      " is a port type, and not a key; write ports=ib+eth for two ports");
+    }
     if (std::ranges::count(seen, lowercase(key)) != 0) {
       return complain(in_quotes(key) + " appears twice in " + in_quotes(text));
     }

@@ -52,8 +52,9 @@ Outcome<std::vector<Suppression>> read_suppressions(const std::string& path) {
   if (constexpr std::string_view mark = "\xef\xbb\xbf"; text.starts_with(mark)) {
     text.remove_prefix(mark.size());
   }
+  const char line_end = text.find('\n') != text.npos ? '\n' : '\r';
   std::vector<Suppression> rules;
-  for (std::size_t number = 1; const std::string_view whole : split(text, '\n')) {
+  for (std::size_t number = 1; const std::string_view whole : split(text, line_end)) {
     std::string line(trimmed(whole.substr(0, whole.find('#'))));
     std::ranges::replace(line, '\t', ' ');
     if (!line.empty()) {

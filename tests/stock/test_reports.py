@@ -117,6 +117,7 @@ def test_a_private_fabric_in_a_strict_run_is_strict_and_counts(plain, memory, en
 @pytest.mark.parametrize("rules, silenced", [
     ("send-buffer:reuses_buffer", True),
     ("\ufeff# ours\r\n\r\n Send_Buffer : post_req*  # known\r\n", True),
+    ("# ours\rsend-buffer:reuses_buffer\r", True),
     ("*:memory-cc*", True),
     ("send-buffer:strict/memory.c", True),
     ("rnr:reuses_buffer\nsend-buffer:reuses\nsend-buffer:libucp\n*:*softhca-test*", False),
@@ -134,6 +135,7 @@ def test_a_suppression_silences_one_check_in_one_place(plain, memory, rules, sil
     (["--suppressions=rules"], "rules:2: --strict has no check 'fense'; did you mean 'fence'?"),
     (["--suppressions=missing"], "cannot read 'missing'"),
     (["--report=missing/report.json"], "cannot write 'missing/report.json': No such file"),
+    (["--report=-"], "need a file's name, which may be /dev/stdout"),
     (["--trace=."], "cannot write '.': Is a directory"),
     (["--suppressions=kept", "--report=./kept"], "two options name the file './kept'"),
     (["--report=kept", "--repeat=0"], "--repeat takes a number from 1 to 1000000"),

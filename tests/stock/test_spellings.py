@@ -46,6 +46,10 @@ def test_a_misspelling_gets_a_suggestion(user, words, hint):
     assert f"did you mean '{hint}'?" in user.complaint(*words, status=2)
 
 
+def test_ports_with_a_comma_between_them_are_told_of_the_plus(user):
+    assert "ports=ib+eth" in user.complaint("run", "--adapter=mlx4,ports=ib,eth", "true", status=2)
+
+
 @pytest.mark.parametrize("before", ["--", "--adapter=", "--seed=", "--strict=", "--config=",
                                     "--fabric=", "--fault=", "--private=", "--report=/"])
 def test_an_error_quotes_at_most_a_line(user, before):
