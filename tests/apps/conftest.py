@@ -1,5 +1,6 @@
 """Whole applications in the default fabric. They use the fixtures of tests/stock."""
 
+import functools
 import subprocess
 import sys
 from pathlib import Path
@@ -19,7 +20,8 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
-    if seeds := metafunc.config.getoption("seeds"):
+    seeds = metafunc.config.getoption("seeds")
+    if seeds and getattr(metafunc.module, "STRICT", "") is not None:
         first, _, last = seeds.rpartition("-")
         metafunc.parametrize("strict_seed", range(int(first or 1), int(last) + 1), indirect=True,
                              ids="seed-{}".format, scope="module")
@@ -29,6 +31,7 @@ def pytest_generate_tests(metafunc):
 def strict_seed(request):
     """Makes a module's fabrics strict, less the checks that its STRICT switches off.
 
+    STRICT is None in a module whose programs post no work.
     A finding fails the module also if its program is a server, whose exit status nobody sees.
     """
     if not hasattr(request, "param"):
@@ -37,7 +40,7 @@ def strict_seed(request):
     Fabric.explained.clear()
     Fabric.common_options = [f"--strict={getattr(request.module, 'STRICT', '')}",
                              f"--seed={request.param}"]
-    yield
+    yield request.param
     Fabric.common_options = []
     found = [output for output in Fabric.explained if "strict finding" in output]
     assert not found, "\n".join(found)
@@ -46,6 +49,7 @@ def strict_seed(request):
 @pytest.fixture(scope="session")
 def build(public_directory):
     """As in `build("c++", "program.cpp", "-lgloo")`, for a source in this folder."""
+    @functools.cache
     def run(compiler, source, *options):
         program = public_directory / Path(source).stem
         subprocess.run([compiler, "-O1", HERE / source, "-o", program, *options], check=True)

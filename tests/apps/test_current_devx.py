@@ -1,6 +1,7 @@
 """conda-forge's UCX, Open MPI 5 and MPICH 5 on mlx5, with DEVX and without."""
 
 import pytest
+from harness import without_strict_mode
 from test_current_mpi import COLLECTIVE_BYTES, NO_SHARED_MEMORY, PARTS, RANKS
 from test_current_mpi import installation  # noqa: F401
 from test_mlx5 import assert_carried
@@ -35,5 +36,6 @@ def test_every_word_arrives(
     fabric = make_fabric(adapter)
     output = fabric.run(prefix / "bin/mpiexec", "-n", RANKS, program, *PARTS,
                         env=environment | needed_by(adapter), timeout=120)
-    assert output.splitlines() == [f"{part}: correct on {RANKS} ranks" for part in PARTS]
+    assert without_strict_mode(output).splitlines() == [
+        f"{part}: correct on {RANKS} ranks" for part in PARTS]
     assert_carried(fabric, least_bytes)

@@ -4,10 +4,11 @@ From rdma-core 59 on, it writes the rings and doorbells itself, unless it is tol
 """
 
 import re
+import shutil
 
 import pytest
 from harness import BUILD
-from test_current_mpi import COLLECTIVE_BYTES, ON_LIBFABRIC, PARTS, RANKS
+from test_current_mpi import COLLECTIVE_BYTES, HERE, ON_LIBFABRIC, PARTS, RANKS
 from test_current_mpi import installation  # noqa: F401
 from test_efa import LIBFABRIC, counters, fi_pingpong
 
@@ -37,3 +38,15 @@ def test_every_word_of_mpich_arrives(make_fabric, installation,  # noqa: F811
     count = counters(fabric)
     assert count["rx_bytes"] >= COLLECTIVE_BYTES
     assert (count["rdma_read_bytes"] > 0) == bool(rdma)
+
+
+@pytest.mark.parametrize("data_path", [{}, LIBEFA], ids=["own-rings", "libefa"])
+def test_a_put_that_is_too_long_to_inject_is_an_rdma_write(make_fabric, installation,  # noqa: F811
+                                                           data_path):
+    prefix, _ = installation("mpich")
+    fabric = make_fabric("efa")
+    script = shutil.copy(HERE / "mpi4py_checks.py", fabric.home)
+    output = fabric.run(prefix / "bin/mpiexec", "-n", RANKS, prefix / "bin/python", script,
+                        env=MPICH | data_path, timeout=60)
+    assert f"correct on {RANKS} ranks" in output
+    assert counters(fabric)["rdma_write_bytes"] >= RANKS << 20

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from users import process_fields
 
+STRICT = None
+
 
 @pytest.mark.parametrize("hosts, adapters, most_seconds",
                          [(16, [], 1), (250, ["mlx4,ports=eth"], 15)])

@@ -7,6 +7,8 @@ from xml.etree import ElementTree
 
 from harness import free_port
 
+STRICT = None
+
 
 def test_lspci_lists_each_adapter_but_soft_roce(make_fabric):
     lines = make_fabric("mlx4", "qedr", "rxe").run("lspci", "-n", "-s", "50f7::").splitlines()

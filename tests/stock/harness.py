@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shlex
 import signal
 import socket
@@ -41,6 +42,11 @@ def wait_until(condition, what="the condition", timeout=PATIENCE):
         assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
         time.sleep(0.002)
     return value
+
+
+def without_strict_mode(output):
+    """Takes out its warnings and its last word, for `tools/test-apps --seeds`."""
+    return re.sub(r"^softhca: strict (warning|mode) .*\n(  .*\n)*", "", output, flags=re.M)
 
 
 def free_port():

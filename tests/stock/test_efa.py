@@ -4,7 +4,7 @@ import re
 
 import pytest
 from clusters import make_cluster, namespaces  # noqa: F401
-from harness import correct_programs, each_rdma_core, free_port
+from harness import correct_programs, each_rdma_core, free_port, without_strict_mode
 from test_capture import dissect
 from test_mpi import BYTES_PER_PAIR, mca
 from test_pingpong import ROUNDS, assert_has, devinfo
@@ -32,7 +32,7 @@ def fi_pingpong(fabric, endpoint, size, program="fi_pingpong", env=(), iteration
     command = [program, "-p", "efa", "-e", endpoint, "-c", "-S", size, "-I", iterations]
     outputs = fabric.pair([*command, "-B", tcp_port], [*command, "-P", tcp_port, "127.0.0.1"],
                           tcp_port, LIBFABRIC | dict(env))
-    for output in outputs:
+    for output in map(without_strict_mode, outputs):
         assert re.fullmatch(rf"bytes .*\n\S+ +{iterations} +={iterations} .*\n", output), output
     count = counters(fabric)
     assert count["recv_bytes"] + count["rdma_read_bytes"] >= 2 * iterations * size
