@@ -45,7 +45,7 @@ void outlive(pid_t daemon, const control::DoorbellAlarms* alarms) {
   constexpr timespec daemons_turn{.tv_nsec = 2'000'000};
   const sched_param batch{};
   ::sched_setscheduler(0, SCHED_BATCH, &batch);
-  pollfd rung{.fd = alarms != nullptr ? alarms->rung() : -1, .events = POLLIN};
+  pollfd rung{.fd = alarms != nullptr ? alarms->rung_for_watcher() : -1, .events = POLLIN};
   while (::getppid() == daemon) {
     if (::ppoll(&rung, 1, nullptr, &all) <= 0) continue;
     ::nanosleep(&daemons_turn, nullptr);

@@ -36,7 +36,9 @@ UniqueFd make_alarm(std::uint64_t page) {
 }
 
 DoorbellAlarms::DoorbellAlarms()
-    : rung_(::epoll_create1(EPOLL_CLOEXEC)), answered_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {}
+    : rung_(::epoll_create1(EPOLL_CLOEXEC)),
+      rung_for_watcher_(::epoll_create1(EPOLL_CLOEXEC)),
+      answered_(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {}
 
 DoorbellAlarms& DoorbellAlarms::of_daemon() {
   // Never destroyed, since contexts outlast the daemon's orderly end.
@@ -49,7 +51,9 @@ bool DoorbellAlarms::add(int alarm, std::uint64_t page, std::function<void()> on
   epoll_event event{.events = EPOLLIN | EPOLLET,
                     .data = {.u64 = page / page_size() << descriptor_bits | alarm}};
   if (alarm >> descriptor_bits != 0 || !answered_ ||
-      ::epoll_ctl(rung(), EPOLL_CTL_ADD, alarm, &event) != 0) {
+      ::epoll_ctl(rung(), EPOLL_CTL_ADD, alarm, &event) != 0 ||
+      ::epoll_ctl(rung_for_watcher(), EPOLL_CTL_ADD, alarm, &event) != 0) {
+    remove(alarm);
     return false;
   }
   listeners_[alarm] = std::move(on_ring);
@@ -57,13 +61,14 @@ bool DoorbellAlarms::add(int alarm, std::uint64_t page, std::function<void()> on
 }
 
 void DoorbellAlarms::remove(int alarm) {
-  ::epoll_ctl(rung(), EPOLL_CTL_DEL, alarm, nullptr);
+  for (const int ring : {rung(), rung_for_watcher()})
+    ::epoll_ctl(ring, EPOLL_CTL_DEL, alarm, nullptr);
   listeners_.erase(alarm);
 }
 
-void DoorbellAlarms::answer_each(const std::function<void(int)>& first) const {
+void DoorbellAlarms::answer_each(int ring, const std::function<void(int)>& first) const {
   std::array<epoll_event, 64> events;
-  const int count = ::epoll_wait(rung(), events.data(), events.size(), 0);
+  const int count = ::epoll_wait(ring, events.data(), events.size(), 0);
   for (const epoll_event& event : std::span(events).first(count > 0 ? count : 0)) {
     const auto alarm = static_cast<int>(event.data.u64 % (1U << descriptor_bits));
     first(alarm);
@@ -77,13 +82,13 @@ void DoorbellAlarms::serve() {
   if (eventfd_t count = 0; ::eventfd_read(answered(), &count) == 0) {
     for (const auto& [alarm, listener] : listeners_) listener();
   }
-  answer_each([&](int alarm) {
+  answer_each(rung(), [&](int alarm) {
     if (const auto found = listeners_.find(alarm); found != listeners_.end()) found->second();
   });
 }
 
 void DoorbellAlarms::answer_for_daemon() const {
-  answer_each([&](int /*alarm*/) { ::eventfd_write(answered(), 1); });
+  answer_each(rung_for_watcher(), [&](int /*alarm*/) { ::eventfd_write(answered(), 1); });
 }
 
 }  // namespace softhca::control

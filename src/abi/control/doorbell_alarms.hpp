@@ -29,6 +29,8 @@ class DoorbellAlarms {
 
   /// Readable while a store waits.
   [[nodiscard]] int rung() const { return rung_.get(); }
+  /// The same for the watcher, which must still see a store when the daemon stops in `on_ring`.
+  [[nodiscard]] int rung_for_watcher() const { return rung_for_watcher_.get(); }
   /// Readable once the watcher has let a store go on.
   [[nodiscard]] int answered() const { return answered_.get(); }
 
@@ -39,9 +41,9 @@ class DoorbellAlarms {
 
  private:
   DoorbellAlarms();
-  void answer_each(const std::function<void(int)>& first) const;
+  void answer_each(int ring, const std::function<void(int)>& first) const;
 
-  UniqueFd rung_, answered_;
+  UniqueFd rung_, rung_for_watcher_, answered_;
   std::map<int, std::function<void()>> listeners_;
 };
 

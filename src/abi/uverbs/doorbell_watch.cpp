@@ -29,10 +29,17 @@ constexpr Duration eagerness = 10ms;
 /// A hooked post whose doorbell has set off the alarm is held up in the kernel, and may lose its
 /// core.
 constexpr Duration time_for_hook = 20ms;
+/// Strict mode sees a direct post only if the program's own poller comes first.
+constexpr Duration time_for_checks = 2ms;
 
 constexpr unsigned most_needless_looks = 4;
 constexpr unsigned most_missed_alarms = 2;
 constexpr std::size_t most_alarms = 64;
+
+Duration patience_with(const adapter::QpRecord& qp) {
+  if (qp.ringing.load() == Ringing::heard) return time_for_hook;
+  return qp.connection.parameters.strict ? time_for_checks : Duration{};
+}
 
 }  // namespace
 
@@ -43,9 +50,11 @@ DoorbellWatch::~DoorbellWatch() {
 void DoorbellWatch::add_alarm(UniqueFd alarm, std::uint64_t address) {
   const auto wake = [this] {
     if (!std::exchange(asleep_, false)) return;
-    owed_ = {true, true};
+    last_look_ = last_ring_ = monotonic_now();
     next_look_ = {};
-    last_ring_ = monotonic_now();
+    // The record is written before the page, so the work need not wait for the store.
+    if (!context_.closing() && serve_sends()) eager_until_ = last_look_ + eagerness;
+    owed_ = {true, true};
   };
   if (pages_.data() != nullptr && alarms_.size() < most_alarms &&
       control::DoorbellAlarms::of_daemon().add(alarm.get(), address, wake)) {
@@ -194,7 +203,7 @@ bool DoorbellWatch::serve_suspects() {
     const auto qp = context_.find<adapter::QueuePair>(suspect.qp);
     if (!qp || waiting_request((*qp)->core().record()) != suspect.position) continue;
     adapter::QpRecord& record = (*qp)->core().record();
-    if (record.ringing.load() == Ringing::heard && last_look_ < suspect.since + time_for_hook) {
+    if (last_look_ < suspect.since + patience_with(record)) {
       suspects_.push_back(suspect);
       continue;
     }
