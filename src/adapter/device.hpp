@@ -68,6 +68,8 @@ struct Identity {
   std::uint16_t virtual_pci_device = 0;
   /// Its provider fills in an ibv_cq_ex before the command that creates it, and not after.
   bool presets_extended_calls = false;
+  /// devlink lists it, with the parameter `enable_roce`.
+  bool has_devlink = false;
 };
 
 struct Limits {

@@ -3,6 +3,7 @@
 #include <rdma/rdma_netlink.h>
 
 #include "abi/control/device_nodes.hpp"
+#include "abi/sysfs/attributes.hpp"
 #include "abi/ucma/marshal.hpp"
 #include "adapter/queue_pair.hpp"
 #include "adapter/regions.hpp"
@@ -149,6 +150,11 @@ std::string_view NetlinkInventory::name(std::uint32_t device) const {
 
 PortNumber NetlinkInventory::port_count(std::uint32_t device) const {
   return core_.adapters()[device].state().port_count;
+}
+
+std::optional<std::string> NetlinkInventory::devlink_address(std::uint32_t device) const {
+  if (!core_.adapters()[device].model().identity().has_devlink) return std::nullopt;
+  return sysfs::pci_address({.index = device});
 }
 
 Attributes NetlinkInventory::describe_device(std::uint32_t device) const {

@@ -22,6 +22,7 @@ class NetlinkInventory final : public netlink::Inventory {
   }
   [[nodiscard]] std::string_view name(std::uint32_t device) const override;
   [[nodiscard]] PortNumber port_count(std::uint32_t device) const override;
+  [[nodiscard]] std::optional<std::string> devlink_address(std::uint32_t device) const override;
   [[nodiscard]] netlink::Attributes describe_device(std::uint32_t device) const override;
   [[nodiscard]] netlink::Attributes describe_port(std::uint32_t device,
                                                   PortNumber number) const override;

@@ -8,6 +8,7 @@
 #include "abi/control/lifetime.hpp"
 #include "abi/control/replies.hpp"
 #include "abi/netlink/commands.hpp"
+#include "abi/netlink/devlink.hpp"
 #include "base/chance.hpp"
 #include "base/complaint.hpp"
 #include "base/text.hpp"
@@ -203,17 +204,19 @@ class FabricService final : public Service, private netlink::LinkEditor {
   }
 
   Result<> open_netlink(ByteView opening, Message& reply) {
-    SOFTHCA_LET(socket,
-                stand_ins_->open(std::bind_front(&FabricService::answer_netlink, this,
-                                                 load_prefix<control::NetlinkOpening>(opening))));
+    const auto asker = load_prefix<control::NetlinkOpening>(opening);
+    if (asker.devlink != 0 && netlink::devlink_devices(inventory(), asker.devices).empty()) {
+      return refuse(reasons::SystemError{ENODEV});
+    }
+    SOFTHCA_LET(socket, stand_ins_->open([this, asker](ByteView datagram) {
+      return netlink::answer(inventory(), asker, datagram, this);
+    }));
     reply.descriptors.push_back(std::move(socket));
     return {};
   }
 
-  std::vector<Bytes> answer_netlink(const control::NetlinkOpening& asker, ByteView datagram) {
-    return netlink::answer(NetlinkInventory(*core_, management_->rdma_cm(),
-                                            std::bind_front(&Processes::pid_of, &*processes_)),
-                           asker, datagram, this);
+  NetlinkInventory inventory() {
+    return {*core_, management_->rdma_cm(), std::bind_front(&Processes::pid_of, &*processes_)};
   }
 
   Result<> find_fabric(Message& reply) {

@@ -5,6 +5,8 @@
 #include <sys/socket.h>
 
 #include <atomic>
+#include <cerrno>
+#include <string_view>
 
 #include "abi/control/netlink_opening.hpp"
 #include "abi/control/socket.hpp"
@@ -35,13 +37,13 @@ bool is_netlink(int fd) {
 }
 
 /// Without a daemon it is as on a machine without RDMA, and rdma-core turns to sysfs.
-[[gnu::noinline]] int open_netlink(int type) {
+[[gnu::noinline]] int open_netlink(int type, bool devlink) {
   const int saved = errno;
   std::uint32_t unset = 0;
   port_id.compare_exchange_strong(unset, static_cast<std::uint32_t>(::getpid()));
-  const control::Message request{
-      .header = {.request = control::Request::open_netlink},
-      .body = to_bytes(control::NetlinkOpening{port_id, DeviceSet::from_text(device_view())})};
+  const control::Message request{.header = {.request = control::Request::open_netlink},
+                                 .body = to_bytes(control::NetlinkOpening{
+                                     port_id, DeviceSet::from_text(device_view()), devlink})};
   auto reply = control::connect_to(fabric_directory()).and_then([&](const UniqueFd& daemon) {
     return control::call(daemon.get(), request);
   });
@@ -94,8 +96,13 @@ using namespace softhca::preload;
 
 SOFTHCA_HOOK int socket(int domain, int type, int protocol) noexcept {
   if (domain == AF_NETLINK && protocol == NETLINK_RDMA) {
-    if (fabric_directory() != nullptr) return open_netlink(type);
+    if (fabric_directory() != nullptr) return open_netlink(type, false);
     if (is_locked_out()) explain_other_user();
+  }
+  // Only the name tells in advance that a program will speak no other family on that socket.
+  if (domain == AF_NETLINK && protocol == NETLINK_GENERIC && fabric_directory() != nullptr &&
+      std::string_view(program_invocation_short_name) == "devlink") {
+    if (const int fd = open_netlink(type, true); fd >= 0) return fd;
   }
   return SOFTHCA_NEXT(socket)(domain, type, protocol);
 }

@@ -23,6 +23,10 @@ class ThreeDevices final : public netlink::Inventory {
     check(device);
     return 2;
   }
+  [[nodiscard]] std::optional<std::string> devlink_address(std::uint32_t device) const override {
+    check(device);
+    return "1";
+  }
   [[nodiscard]] Attributes describe_device(std::uint32_t device) const override {
     return check(device);
   }
@@ -57,7 +61,7 @@ class ThreeDevices final : public netlink::Inventory {
 }  // namespace
 
 void fuzz(ByteView input) {
-  control::NetlinkOpening asker{.port_id = 99};
+  control::NetlinkOpening asker{.port_id = 99, .devlink = input.size() % 2 != 0};
   asker.devices.remove(hidden_device);
   for (const Bytes& datagram : netlink::answer(ThreeDevices(), asker, input)) {
     require(!datagram.empty() && datagram.size() <= netlink::max_reply_size, "a reply fits a page");

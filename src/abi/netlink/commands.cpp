@@ -3,6 +3,7 @@
 #include <linux/netlink.h>
 #include <rdma/rdma_netlink.h>
 
+#include "abi/netlink/devlink.hpp"
 #include "base/result.hpp"
 
 namespace softhca::netlink {
@@ -316,6 +317,21 @@ Result<> execute(const nlmsghdr& header, const Request& request, Replies& replie
   return {};
 }
 
+Result<> execute_devlink(const nlmsghdr& header, const std::vector<std::string>& devices,
+                         ByteView body, Replies& replies) {
+  const bool dumps = (header.nlmsg_flags & NLM_F_DUMP) == NLM_F_DUMP;
+  SOFTHCA_LET(parts, answer_devlink(devices, header.nlmsg_type, dumps, body));
+  for (const Bytes& part : parts) {
+    replies.add(header, header.nlmsg_type, dumps ? NLM_F_MULTI : 0, part);
+  }
+  if (dumps) {
+    replies.add(header, NLMSG_DONE, NLM_F_MULTI, bytes_in(std::int32_t{0}));
+  } else {
+    replies.acknowledge(header, 0);
+  }
+  return {};
+}
+
 }  // namespace
 
 std::vector<Bytes> answer(const Inventory& inventory, const control::NetlinkOpening& asker,
@@ -324,10 +340,12 @@ std::vector<Bytes> answer(const Inventory& inventory, const control::NetlinkOpen
   for (std::size_t count = 0; datagram.size() >= sizeof(nlmsghdr); ++count) {
     const auto header = load<nlmsghdr>(datagram.data());
     if (header.nlmsg_len < sizeof header || header.nlmsg_len > datagram.size()) break;
-    const Request request(inventory, asker.devices,
-                          datagram.first(header.nlmsg_len).subspan(sizeof header));
+    const ByteView body = datagram.first(header.nlmsg_len).subspan(sizeof header);
     const Result<> done =
-        count < max_messages ? execute(header, request, replies, links) : fail_with(ENOBUFS);
+        count >= max_messages ? fail_with(ENOBUFS)
+        : asker.devlink != 0
+            ? execute_devlink(header, devlink_devices(inventory, asker.devices), body, replies)
+            : execute(header, Request(inventory, asker.devices, body), replies, links);
     if (!done) replies.acknowledge(header, done.error().error_number());
     datagram =
         datagram.subspan(std::min<std::size_t>(NLMSG_ALIGN(header.nlmsg_len), datagram.size()));

@@ -1,6 +1,8 @@
 // What RDMA netlink can tell of a fabric. Devices go by their index; all that are named exist.
 #pragma once
 
+#include <string>
+
 #include "abi/netlink/attributes.hpp"
 #include "softhca/ids.hpp"
 
@@ -31,6 +33,11 @@ class Inventory {
   [[nodiscard]] virtual std::uint32_t shown_index(std::uint32_t device) const { return device; }
   [[nodiscard]] virtual std::string_view name(std::uint32_t device) const = 0;
   [[nodiscard]] virtual PortNumber port_count(std::uint32_t device) const = 0;
+
+  /// Its PCI address, if devlink lists it.
+  [[nodiscard]] virtual std::optional<std::string> devlink_address(std::uint32_t /*device*/) const {
+    return std::nullopt;
+  }
 
   // These leave out the device's index and name, and the port's number.
   [[nodiscard]] virtual Attributes describe_device(std::uint32_t device) const = 0;

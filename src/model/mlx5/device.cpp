@@ -45,6 +45,7 @@ constexpr adapter::Identity connectx7{
     .virtual_functions = max_virtual_functions,
     .virtual_pci_device = 0x101e,
     .presets_extended_calls = true,
+    .has_devlink = true,
 };
 
 constexpr adapter::Limits connectx7_limits{
