@@ -219,5 +219,37 @@ TEST(AResizedSrq, KeepsItsReceivesInOrder) {
   take(3);
 }
 
+TEST(AFailFault, ReachesTheExtendedCalls) {
+  if (!any_port().device.starts_with("mlx5")) GTEST_SKIP() << "once is enough";
+  if (!in_own_fabric({"--adapter", "mlx5", "--fault", "fail=post_send,nth=1", "--fault",
+                      "fail=poll_cq,errno=EIO,nth=1"})) {
+    return;
+  }
+  const Device device;
+  const Buffer buffer(device, page);
+  ibv_cq_init_attr_ex wanted{.cqe = 4};
+  ibv_cq_ex* cq = ibv_create_cq_ex(device.context(), &wanted);
+  const auto owned = own(ibv_cq_ex_to_cq(cq));
+  QueuePair one(device, {.send_cq = owned.get(), .operations = usual_operations}), other(device);
+  connect(one, other);
+  fill(buffer.bytes(0, 8), 1);
+  ibv_qp_ex* qp = ibv_qp_to_qp_ex(one.get());
+  for (const std::size_t offset : {8, 16}) {
+    ibv_wr_start(qp);
+    qp->wr_id = offset;
+    qp->wr_flags = IBV_SEND_SIGNALED;
+    ibv_wr_rdma_write(qp, buffer.region->rkey, buffer.remote(offset).address);
+    ibv_wr_set_sge(qp, buffer.region->lkey, buffer.remote().address, 8);
+    EXPECT_EQ(ibv_wr_complete(qp), offset == 8 ? ENOMEM : 0);
+  }
+  ibv_poll_cq_attr plain{};
+  EXPECT_EQ(ibv_start_poll(cq, &plain), EIO);
+  ASSERT_TRUE(eventually([&] { return ibv_start_poll(cq, &plain) == 0; }));
+  EXPECT_EQ(cq->wr_id, 16U);
+  ibv_end_poll(cq);
+  EXPECT_TRUE(is_zero(buffer.bytes(8, 8)));
+  EXPECT_TRUE(holds(buffer.bytes(16, 8), 1));
+}
+
 }  // namespace
 }  // namespace programs::modern_verbs_test

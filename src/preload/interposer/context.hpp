@@ -7,6 +7,7 @@
 
 #include "adapter/context.hpp"
 #include "base/placement.hpp"
+#include "fabric/faults/spec.hpp"
 #include "preload/interposer/by_address.hpp"
 #include "preload/session.hpp"
 
@@ -55,6 +56,9 @@ struct Context {
 };
 
 extern ByAddress<Context> contexts;
+
+/// The errno with which a fault fails the call, or 0.
+int injected_error(const ibv_context* owner, fabric::Verb verb, std::optional<Qpn> qp = {});
 
 /// With the session's mutex held.
 void wrap_context(ibv_context& context, Session& session, const OpenFile& file);

@@ -61,7 +61,7 @@ void close_poll(ibv_cq_ex* cq) {
   if (adapter::CqRecord* record = own_record(cq)) --record->open_polls;
 }
 
-// The rest are for strict mode, reports and traces.
+// The rest are for strict mode, reports, traces and faults.
 
 void hand_over(ibv_cq_ex* cq, ExtendedCq& state) {
   if (recording::is_on) recording::polled(cq, state.provider);
@@ -70,6 +70,7 @@ void hand_over(ibv_cq_ex* cq, ExtendedCq& state) {
 
 int checked_start_poll(ibv_cq_ex* cq, ibv_poll_cq_attr* attributes) {
   ExtendedCq& state = *extended_cqs.find(cq);
+  if (const int error = injected_error(cq->context, fabric::Verb::poll_cq)) return error;
   const int result = start_poll(cq, attributes);
   if (result == 0) {
     hand_over(cq, state);
@@ -123,9 +124,11 @@ void clear_extended_cq(ibv_cq_ex& cq) {
 
 void wrap_extended_cq(ibv_cq_ex& cq, const adapter::CqRecord& record,
                       const adapter::Limits& limits) {
-  const bool watched = strict::is_on || recording::is_on;
+  const bool watched = contexts.find(cq.context)->checked;
   const auto wrapper = watched ? checked_start_poll : start_poll;
-  if (cq.start_poll == nullptr || cq.start_poll == wrapper) return;
+  if (cq.start_poll == nullptr || cq.start_poll == start_poll ||
+      cq.start_poll == checked_start_poll)
+    return;
   ExtendedCq& state = extended_cqs.add(&cq) = {cq};
   if (record.ignores_overrun && !limits.ignorable_overrun) {
     state.open_poll = std::exchange(state.provider.start_poll, open_poll);

@@ -12,7 +12,7 @@ namespace {
 struct ExtendedQp {
   ibv_qp_ex provider;
   const Context* context;
-  /// Strict mode, or a report, wants each request written down.
+  /// Strict mode or a report wants each request written down, or a fault may fail the post.
   bool watched = false;
   strict::Requests batch;
   std::vector<recording::Send> sends;
@@ -22,6 +22,11 @@ SOFTHCA_BULKY constinit ByAddress<ExtendedQp> extended_qps;
 
 template <class Post>
 [[gnu::noinline]] int complete_watched(ibv_qp_ex* qp, ExtendedQp& state, Post post) {
+  if (const int error =
+          injected_error(qp->qp_base.context, fabric::Verb::post_send, Qpn{qp->qp_base.qp_num})) {
+    ibv_wr_abort(qp);
+    return error;
+  }
   // The provider lets the next thread in before this is done. One request needs no allocation.
   std::vector<recording::Send> several;
   const std::optional one = state.sends.size() == 1 ? std::optional(state.sends[0]) : std::nullopt;
@@ -140,8 +145,9 @@ void replace(Call& call, std::type_identity_t<Call> with) {
 void wrap_extended_qp(ibv_qp_ex& qp) {
   using Qp = ibv_qp_ex;
   if (qp.wr_start == nullptr || qp.wr_start == wr_start) return;
-  const bool watched = strict::is_on || recording::is_on;
-  extended_qps.add(&qp) = {qp, contexts.find(qp.qp_base.context), watched};
+  const Context* context = contexts.find(qp.qp_base.context);
+  const bool watched = context->checked;
+  extended_qps.add(&qp) = {qp, context, watched};
   replace(qp.wr_start, wr_start);
   replace(qp.wr_complete, wr_complete);
   if (!watched) return;

@@ -130,13 +130,6 @@ int poll_cq_and_network(ibv_cq* cq, int most, ibv_wc* completions) {
                                                                 : 0;
 }
 
-/// The errno with which a fault fails the call, or 0.
-int injected_error(const ibv_context* owner, Verb verb, std::optional<Qpn> qp = {}) {
-  const Context* context = contexts.find(owner);
-  if (context == nullptr || !context->is_own()) return 0;
-  return verb_faults::injected_error(context->engine(), *context->adapter, verb, qp);
-}
-
 template <Verb Name, auto Unchecked, class Queue, class Request>
 int checked_post(Queue* queue, Request* list, Request** bad) {
   const auto post = [&] {
@@ -177,6 +170,12 @@ ibv_cq_ex& cq_at(std::uint64_t address) {
 }
 
 }  // namespace
+
+int injected_error(const ibv_context* owner, Verb verb, std::optional<Qpn> qp) {
+  const Context* context = contexts.find(owner);
+  if (context == nullptr || !context->is_own()) return 0;
+  return verb_faults::injected_error(context->engine(), *context->adapter, verb, qp);
+}
 
 void wrap_context(ibv_context& context, Session& session, const OpenFile& file) {
   Context& state = contexts.add(&context);
