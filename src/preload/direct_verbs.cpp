@@ -6,6 +6,7 @@
 #include "engine/wire.hpp"
 #include "preload/interposer/doorbells.hpp"
 #include "preload/session.hpp"
+#include "preload/strict/strict.hpp"
 
 namespace softhca::preload {
 
@@ -35,6 +36,7 @@ unsigned DirectPoller::poll() {
   if (session == nullptr) return 0;
   engine::Engine& engine = session->engine();
   PollerGate& gate = session->poller_gate;
+  if (queues_.empty() && session == session_ && gate.epoch_.load() == epoch_) return 0;
   unsigned moved = 0;
   ++gate.inside_;
   if (const std::uint32_t epoch = gate.epoch_.load(); epoch % 2 == 0) {
@@ -56,6 +58,7 @@ unsigned DirectPoller::poll() {
   }
   gate.inside_.fetch_sub(1, std::memory_order_release);
   if (queues_.empty()) return 0;
+  if (strict::is_on) strict::polled_directly();
 
   // The rest is what a hooked poll does for a thread that spins.
   if (moved != 0) {
@@ -75,6 +78,9 @@ void DirectPoller::find_queues(engine::Engine& engine) {
         adapter::QpRecord& qp = adapter.qps[word * 64 + std::countr_zero(bits)];
         if (qp.identity.load() == 0 || qp.owner != engine.site().locker.self) continue;
         if (const adapter::RingView ring = engine.site().view(qp.owner, qp.send_ring)) {
+          // So that the daemon leaves even its first request to the checks.
+          auto unknown = adapter::Ringing::unknown;
+          if (strict::is_on) qp.ringing.compare_exchange_strong(unknown, adapter::Ringing::polled);
           queues_.push_back({&adapter, &qp, &engine.codec_of(adapter), ring});
         }
       }
@@ -97,6 +103,7 @@ bool DirectPoller::serve(engine::Engine& engine, const Queue& queue) {
     return false;
   }
   if (ringing != adapter::Ringing::polled) qp.ringing.store(adapter::Ringing::polled);
+  if (strict::is_on) strict::found_direct_posts(*queue.adapter, qp);
   engine.ring(*queue.adapter, qp);
   engine.release_posts();
   return qp.sending.state.next != next;

@@ -1,5 +1,6 @@
 """The stock programs on a ConnectX-7, through stock libmlx5, with nothing tuned."""
 
+import json
 import re
 
 import across
@@ -93,6 +94,26 @@ def test_ucx_sleeps_on_cqs_that_it_has_armed_by_itself(make_fabric):
     fabric = make_fabric(INFINIBAND)
     batch = [("tag_lat", size, "-I -E sleep") for size in (8, 100000)]
     assert_carried(fabric, run_batch(fabric, batch, env={"UCX_TLS": "rc_x"}))
+
+
+@pytest.mark.parametrize("adapter, transports", [("mlx5", "rc_x"), (ROCE, "dc_x")])
+def test_strict_mode_finds_nothing_in_ucxs_direct_posts(make_fabric, adapter, transports):
+    fabric = make_fabric(adapter, options=["--strict"])
+    batch = [("tag_bw", 100000, ""), ("ucp_put_bw", 100000, ""), ("ucp_get", 5000, ""),
+             ("ucp_fadd", 8, ""), ("tag_lat", 8, "-I -E sleep")]
+    assert_carried(fabric, run_batch(fabric, batch, env={"UCX_TLS": transports}))
+
+
+def test_devlink_lists_the_adapter_and_says_that_roce_is_on(make_fabric):
+    fabric = make_fabric("mlx4", "mlx5")
+    function = fabric.run("realpath", "/sys/class/infiniband/mlx5_0/device").split("/")[-1].strip()
+    name = f"pci/{function}"
+    assert list(json.loads(fabric.run("/sbin/devlink", "-j", "dev"))["dev"]) == [name]
+    ask = ["/sbin/devlink", "dev", "param", "show", name, "name"]
+    assert "cmode driverinit value true" in fabric.run(*ask, "enable_roce")
+    assert "Invalid argument" in fabric.run(*ask, "max_macs", status=1)
+    assert "not supported" in fabric.run("/sbin/devlink", "dev", "eswitch", "show", name, status=1)
+    assert "No such device" in fabric.run("/sbin/devlink", "dev", "show", "pci/0:0", status=1)
 
 
 @correct_programs

@@ -49,6 +49,13 @@ Result<> Sanitizer::before(const Call& call) {
   };
 
   SOFTHCA_TRY(check_obstacles(call));
+  const auto* destroy = std::get_if<Destroy>(&request);
+  // A firmware command may be about any QP.
+  if (std::holds_alternative<CallModel>(request) || std::holds_alternative<ModifyQp>(request) ||
+      (destroy != nullptr && destroy->kind != ObjectKind::region)) {
+    for (auto& [record, qp] : direct_qps_) pacer_.finish(qp);
+  }
+  forget_finished_direct_posts();
   if (const auto* region = std::get_if<RegisterRegion>(&request)) {
     if (allows(region->access, Access::on_demand)) return {};
     return check_locked_memory(call, "ibv_reg_mr", pages_of(region->translation), 0);
@@ -71,7 +78,6 @@ Result<> Sanitizer::before(const Call& call) {
     catch_up(modify->qp);
     return check_path(call, *modify);
   }
-  const auto* destroy = std::get_if<Destroy>(&request);
   if (destroy == nullptr) return {};
   if (destroy->kind == ObjectKind::queue_pair) {
     catch_up(destroy->handle);
@@ -157,6 +163,8 @@ Result<> Sanitizer::check_path(const Call& call, const uverbs::ModifyQp& request
       call.adapter.port(address->port).link_layer != LinkLayer::infiniband) {
     return {};
   }
+  // On DC each request names its destination.
+  if (is_dc(call.adapter.qp(qp->second.number).connection.parameters.type)) return {};
   reporter_.finding(Check::lid, call.site, [&] {
     return "ibv_modify_qp(QP " + hex(qp->second.number) +
            ") failed with EINVAL: its address has a GID and no LID\nport " +

@@ -72,7 +72,8 @@ void Sanitizer::admit_send(ShadowQp& qp, const std::optional<engine::Peer>& peer
   }
   if (request.role == Role::fetch_target) {
     check_read_depth(qp, peer, request);
-    if (!lost) poison(request);
+    // Another executor may be placing a direct one's response already.
+    if (!lost && !request.direct) poison(request);
   } else {
     check_local_overlap(request);
     check_order(qp, request);

@@ -1,7 +1,7 @@
 // One process's strict mode: what it knows of the program's objects and requests, and the checks.
 // Its parts: objects.cpp (their lives), commands.cpp (what a command may do wrong), posting.cpp,
-// requests.cpp (what a request may do wrong), polling.cpp (completions and notification) and
-// portability.cpp (what works only on some adapters).
+// requests.cpp (what a request may do wrong), direct.cpp (posts that no hook sees), polling.cpp
+// (completions and notification) and portability.cpp (what works only on some adapters).
 //
 // A provider holds its own locks across commands, so `mutex_` is never held across a call of it.
 #pragma once
@@ -63,6 +63,9 @@ class Sanitizer final : public heapwatch::Listener {
   void post_sends(Handle qp, Requests batch, Serialised serialised, const Post& post);
   void post_receives(Handle qp, Requests batch, const Post& post);
   void post_shared_receives(Handle srq, Requests batch, const Post& post);
+
+  void admit_direct_posts(adapter::AdapterState& adapter, adapter::QpRecord& record);
+  void polled_directly();
 
   void completed(Handle cq, std::span<Polled> completions);
   /// At the end of each poll, whether it has `found` something or not.
@@ -157,6 +160,9 @@ class Sanitizer final : public heapwatch::Listener {
   void check_rnr(ShadowQp& qp);
   void condemn(ShadowQp& qp, const Request& request, const Reason& reason);
 
+  // direct.cpp
+  void forget_finished_direct_posts();
+
   // portability.cpp
   void check_inline(const ShadowQp& qp, const Request& request);
   void check_roce_versions(ShadowQp& qp, const engine::Peer& peer, const Request& request);
@@ -188,6 +194,8 @@ class Sanitizer final : public heapwatch::Listener {
   std::uint64_t pinned_bytes_ = 0, queue_bytes_ = 0;
   std::map<Handle, ShadowQp> qps_;
   std::map<std::pair<std::uint8_t, Qpn>, ShadowQp*> qps_by_number_;
+  /// Only while they have requests.
+  std::map<const adapter::QpRecord*, ShadowQp> direct_qps_;
   std::map<Handle, ShadowCq> cqs_;
   std::map<Handle, ShadowReceives> srqs_;
   /// Those with requests that are not settled.

@@ -60,6 +60,8 @@ struct Posted {
   Opcode opcode = Opcode::send;
   /// 0 for a receive of an SRQ.
   Qpn qp_number{};
+  /// It has no `id`, and `site` is the later call in which it was found.
+  bool direct = false;
   CallSite site;
 };
 

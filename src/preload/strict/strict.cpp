@@ -59,6 +59,14 @@ void note_cq_size(const ibv_cq& cq, int entries) {
     sanitizer->note_cq_size(Handle{cq.handle}, entries);
 }
 
+void found_direct_posts(adapter::AdapterState& adapter, adapter::QpRecord& qp) {
+  if (Sanitizer* sanitizer = Sanitizer::current()) sanitizer->admit_direct_posts(adapter, qp);
+}
+
+void polled_directly() {
+  if (Sanitizer* sanitizer = Sanitizer::current()) sanitizer->polled_directly();
+}
+
 void destroying_address(const void* handle) {
   const int saved = errno;
   if (Sanitizer* sanitizer = Sanitizer::current())

@@ -24,6 +24,10 @@ Result<> oversee_command(int fd, const OpenFile& file, const uverbs::Command& co
 void forget(control::FileId file);
 /// The program has asked for this many entries, which the provider may have rounded up.
 void note_cq_size(const ibv_cq& cq, int entries);
+/// The poller has found a direct post that has yet to start.
+void found_direct_posts(adapter::AdapterState& adapter, adapter::QpRecord& qp);
+/// The poller has made its round, which counts as a poll.
+void polled_directly();
 /// The program is about to destroy this ibv_ah.
 void destroying_address(const void* handle);
 /// The pages that lay at these addresses no longer do.
