@@ -6,6 +6,7 @@
 
 #include "abi/control/device_nodes.hpp"
 #include "preload/devices/device_files.hpp"
+#include "preload/environment.hpp"
 #include "preload/next.hpp"
 #include "preload/paths.hpp"
 
@@ -32,9 +33,17 @@ void show_as_device(struct statx& status, dev_t number) {
   status.stx_blocks = 0;
 }
 
+mode_t mode_in(const auto& status) { return status.st_mode; }
+mode_t mode_in(const struct statx& status) { return status.stx_mode; }
+
 template <class Status>
 int of_descriptor(int fd, Status* status, int result) {
-  if (result != 0 || descriptors::mark_of(fd) != descriptors::Mark::file) return result;
+  if (result != 0) return result;
+  // This is how ibv_import_device begins.
+  if (mode_in(*status) == (S_IFREG | control::uverbs_file_mode) && fabric_directory() != nullptr) {
+    descriptors::recognise(fd);
+  }
+  if (descriptors::mark_of(fd) != descriptors::Mark::file) return result;
   const int saved = errno;
   if (const auto number = device_number_of(fd)) show_as_device(*status, *number);
   errno = saved;

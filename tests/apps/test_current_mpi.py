@@ -17,8 +17,7 @@ COLLECTIVE_BYTES = 2 * 400003 * 8 * RANKS
 
 # Ranks on one machine would otherwise meet in shared memory.
 NO_SHARED_MEMORY = {"MPIR_CVAR_NOLOCAL": "1", "UCX_TLS": "^sm"}
-# Open MPI's fence makes UCX read with a key that only mlx5 with DEVX has.
-OPEN_MPI = NO_SHARED_MEMORY | {"UCX_FENCE_MODE": "weak", "OMPI_MCA_mtl": "^ofi"}
+OPEN_MPI = NO_SHARED_MEMORY | {"OMPI_MCA_mtl": "^ofi"}
 # This MPICH also links UCX, whose hook on sbrk hides the heap's shrinking from libfabric's hook on
 # brk. libfabric's cache then keeps regions whose pages have gone, which strict mode finds.
 ON_LIBFABRIC = {"MPIR_CVAR_CH4_NETMOD": "ofi", "UCX_MEM_EVENTS": "no"}

@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "programs/support/direct.hpp"
+#include "programs/support/transcript.hpp"
 
 namespace programs::direct_verbs_test {
 namespace {
@@ -96,13 +97,25 @@ TEST_F(DirectVerbs, EntriesOfEverySizeWrapAtTheRingsEndAndMixInlineDataWithPoint
   }
 }
 
-TEST_F(DirectVerbs, APointerWithKeyZeroIsNotTakenForInlineData) {
+MISTAKE_IF(any_port().device.starts_with("mlx5"), ADirectPost, WithKeyZeroIsNotTakenForInlineData) {
   Driven pair;
   pair.b.qp.receive({pair.b.buffer.segment(0, page)});
   ibv_sge keyless = pair.a.buffer.segment(0, 8);
-  keyless.lkey = 0;
+  if (wrong) keyless.lkey = 0;
   pair.qp.post(Wqe(MLX5_OPCODE_SEND).inlined(pair.a.buffer.bytes(0, 4)).pointer(keyless));
-  EXPECT_EQ(syndrome_of(pair.sends.next()), MLX5_CQE_SYNDROME_LOCAL_PROT_ERR);
+  const mlx5_cqe64 cqe = pair.sends.next();
+  EXPECT_EQ(opcode_of(cqe), wrong ? MLX5_CQE_REQ_ERR : MLX5_CQE_REQ);
+  if (!wrong) return;
+  EXPECT_EQ(syndrome_of(cqe), MLX5_CQE_SYNDROME_LOCAL_PROT_ERR);
+  await_told({"IBV_WC_LOC_PROT_ERR", "lkey 0x0 names nothing", "does cover these bytes"});
+}
+
+TEST_F(DirectVerbs, AStatusFaultStrikesAPost) {
+  if (!in_own_fabric({"--adapter", "mlx5", "--fault", "status=REM_OP_ERR,nth=2"})) return;
+  Driven pair;
+  pair.write(1);
+  pair.qp.post(Wqe(MLX5_OPCODE_SEND));
+  EXPECT_EQ(syndrome_of(pair.sends.next()), MLX5_CQE_SYNDROME_REMOTE_OP_ERR);
 }
 
 TEST_F(DirectVerbs, ANopCompletesAndInTheErrorStateItAndALateReceiveAreFlushed) {

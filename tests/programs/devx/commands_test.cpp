@@ -122,6 +122,51 @@ TEST_P(Devx, AWrongKeyEndsInErrorWhichAQuerySees) {
   EXPECT_EQ(queues->modify(Bits(0x50a)), 0U);
 }
 
+TEST_P(Devx, WhatIsPostedLeavesBeforeTheQpIsChangedOrDestroyed) {
+  for (const bool destroys : {false, true}) {
+    queues.reset();
+    buffer.reset();
+    SetUp();
+    fill(buffer->bytes(0, 100), 1);
+    queues->post(MLX5_OPCODE_RDMA_WRITE, 0,
+                 words_of(peer->remote()) + words_of(buffer->segment(0, 100)), false);
+    if (destroys) {
+      queues->qp.reset();
+    } else {
+      EXPECT_EQ(queues->modify(Bits(0x507)), 0U);
+    }
+    EXPECT_TRUE(peer->holds_only(0, 100, 1));
+  }
+}
+
+TEST_P(Devx, ARefusedCommandLeavesTheDoorbellRecordThatItNames) {
+  queues->receive(buffer->segment(0, 100));
+  EXPECT_EQ(Object(*device, queues->qp_command().set(0xc0 + 0x3e8, 24, 12345)).answer.status(),
+            bad_resource);
+  peer->run([](Side& side) { side.qp.post({.local = {side.buffer.segment(0, 100)}}); });
+  EXPECT_EQ(be32toh(queues->next_completion().byte_cnt), 100U);
+}
+
+TEST(ADevxCommand, CannotNameAnotherContextsObjects) {
+  if (!has_devx()) GTEST_SKIP() << "another model";
+  const Device device, other;
+  const Queues queues(device), theirs(other);
+  const Bits own = queues.qp_command(), foreign = theirs.qp_command();
+  // The domain, both CQs and both umems.
+  for (const auto& [at, width] : {std::pair{0xc0U + 0x28, 24U},
+                                  {0xc0 + 0x3e8, 24},
+                                  {0xc0 + 0x4e8, 24},
+                                  {0xc0 + 0x720, 32},
+                                  {0x840, 32}}) {
+    EXPECT_EQ(Object(device, Bits(own).set(at, width, foreign.get(at, width))).answer.status(),
+              bad_resource);
+  }
+  Bits command(0x507), answer;
+  command.set(0x48, 24, theirs.qp->number());
+  EXPECT_EQ(mlx5dv_devx_obj_modify(queues.qp->handle, &command, 16, &answer, 16), EREMOTEIO);
+  EXPECT_EQ(answer.status(), bad_resource);
+}
+
 TEST(ADevxCommand, IsRefusedWithTheFirmwaresStatus) {
   if (!has_devx()) GTEST_SKIP() << "another model";
   const Device device;

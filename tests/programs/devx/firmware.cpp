@@ -122,7 +122,7 @@ std::uint32_t& Queues::record(std::size_t offset) const {
 }
 
 void Queues::post(std::uint8_t opcode, std::uint8_t modifier,
-                  const std::vector<std::uint32_t>& segments) {
+                  const std::vector<std::uint32_t>& segments, bool rings) {
   const auto units = static_cast<std::uint32_t>(1 + segments.size() / 4);
   const auto words =
       std::vector<std::uint32_t>{std::uint32_t{modifier} << 24 | sent_ << 8 | opcode,
@@ -134,6 +134,7 @@ void Queues::post(std::uint8_t opcode, std::uint8_t modifier,
   }
   sent_ += (units + 3) / 4;
   std::atomic_ref(record(qp_record + 4)).store(htobe32(sent_));
+  if (!rings) return;
   std::atomic_ref(*static_cast<std::uint64_t*>(uar_->reg_addr))
       .store(memory_.word(send_ring + start % (entries * block)));
 }

@@ -49,8 +49,9 @@ class Queues {
   void connect(const QpAddress& peer) const;
   QpAddress address() const { return {device_.address(), qp->number(), 0}; }
 
-  /// `segments` follow the control segment, in one block.
-  void post(std::uint8_t opcode, std::uint8_t modifier, const std::vector<std::uint32_t>& segments);
+  /// `segments` follow the control segment, in one block. Without `rings`, only the record tells.
+  void post(std::uint8_t opcode, std::uint8_t modifier, const std::vector<std::uint32_t>& segments,
+            bool rings = true);
   void receive(const ibv_sge& segment);
   mlx5_cqe64 next_completion();
   void arm() const;

@@ -108,6 +108,64 @@ TEST_P(IndirectKeys, APatternInterleaves) {
   }
 }
 
+/// Streams are copied in batches, by the addresses of a region.
+TEST_P(IndirectKeys, TakeAStreamOfWritesAndOneOfReads) {
+  constexpr std::size_t length = 40, count = 1500, half = count / 2 * length + length / 2;
+  const mlx5dv_mkey* key =
+      list_of({local->buffer.segment(128 * KiB, half), local->buffer.segment(3, 2 * half)});
+  const auto stream = [&](ibv_wr_opcode opcode, std::size_t start) {
+    peer->run([=, rkey = key->rkey](Side& side) {
+      constexpr std::size_t per_list = 50;
+      for (std::size_t first = 0; first < count; first += per_list) {
+        std::vector<Request> list;
+        for (std::size_t at = first * length; list.size() < per_list; at += length) {
+          list.push_back({opcode, {side.buffer.segment(start + at, length)}, {at, rkey}, 0});
+        }
+        list.back().flags = IBV_SEND_SIGNALED;
+        side.qp.post_chain(list);
+        ASSERT_EQ(side.qp.sent().status, IBV_WC_SUCCESS);
+      }
+    });
+  };
+  // Plain writes first, since a QP has to find them costly before it makes batches.
+  peer->fill(0, count * length, 1);
+  for (int times = 0; times < 3; ++times) {
+    peer->run([to = local->buffer.remote(200 * KiB)](Side& side) {
+      EXPECT_EQ(side.qp.execute({IBV_WR_RDMA_WRITE, {side.buffer.segment(0, 8)}, to}),
+                IBV_WC_SUCCESS);
+    });
+  }
+  stream(IBV_WR_RDMA_WRITE, 0);
+  EXPECT_TRUE(holds(local->buffer.bytes(128 * KiB, half), 1));
+  EXPECT_TRUE(holds(local->buffer.bytes(3, count * length - half), 1, half));
+  stream(IBV_WR_RDMA_READ, 128 * KiB);
+  EXPECT_TRUE(peer->holds(128 * KiB, count * length, 1));
+}
+
+/// A receiver that polls gets its datagrams by receive slots.
+TEST_P(IndirectKeys, PartADatagramFromItsGrh) {
+  constexpr std::size_t length = 100, payload_at = 2 * KiB;
+  const mlx5dv_mkey* key =
+      list_of({local->buffer.segment(0, grh_bytes), local->buffer.segment(payload_at, length)});
+  QueuePair qp(local->device, {.type = IBV_QPT_UD});
+  Peer sender(port, {.type = IBV_QPT_UD}, GetParam().where);
+  sender.connect(qp, {.global = true});
+  for (std::size_t seed = 1; seed <= 30; ++seed) {
+    std::ranges::fill(local->buffer.bytes(), 0);
+    qp.receive({{0, grh_bytes + length, key->lkey}});
+    ibv_wc none{};
+    for (int polls = 0; polls < 20'000; ++polls) ASSERT_EQ(ibv_poll_cq(qp->recv_cq, 1, &none), 0);
+    sender.fill(0, length, seed);
+    sender.run([](Side& side) {
+      EXPECT_EQ(side.qp.execute({.local = {side.buffer.segment(0, length)}}), IBV_WC_SUCCESS);
+    });
+    ASSERT_EQ(qp.received().status, IBV_WC_SUCCESS);
+    ASSERT_EQ(local->buffer.data()[0] >> 4, 6) << "the GRH's version";
+    ASSERT_TRUE(is_zero(local->buffer.bytes(grh_bytes, payload_at - grh_bytes)));
+    ASSERT_TRUE(holds(local->buffer.bytes(payload_at, length), seed));
+  }
+}
+
 TEST_P(IndirectKeys, PointAtEachOtherToADepthOfFour) {
   const mlx5dv_mkey* key = list_of({local->buffer.segment(0, 1000)});
   for (std::uint32_t depth = 2; depth <= 4; ++depth)
