@@ -1,4 +1,5 @@
-// What the queues of all ConnectX generations have in common. All fields are big-endian.
+// What the queues of all ConnectX generations have in common, much of it with the InfiniHost before
+// them. All fields are big-endian.
 #pragma once
 
 #include <array>
@@ -20,6 +21,8 @@ constexpr std::size_t in_whole_units(std::size_t size) { return (size + unit - 1
 constexpr std::uint8_t log_of(std::uint32_t size) {
   return static_cast<std::uint8_t>(std::bit_width(size - 1));
 }
+
+constexpr std::uint32_t bit_if(bool condition, std::uint32_t bit) { return condition ? bit : 0; }
 
 /// Ends a receive's scatter list early.
 inline constexpr std::uint32_t invalid_lkey = 0x100;

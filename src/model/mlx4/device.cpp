@@ -261,11 +261,7 @@ Result<adapter::ReceiveHash> Device::receive_hash(ByteView data) const {
 
 void Device::adjust(QpChange& change) const {
   round_depths(change);
-  if (change.address) change.address->static_rate = supported_rate(change.address->static_rate);
-  if (change.alternate_path) {
-    std::uint8_t& rate = change.alternate_path->address.static_rate;
-    rate = supported_rate(rate);
-  }
+  round_rates(change, supported_rate);
 }
 
 void Device::report(QpAttributes& attributes) const { report_depths(attributes); }

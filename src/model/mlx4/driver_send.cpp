@@ -52,29 +52,6 @@ class Writer {
   std::size_t size_ = sizeof(ControlSegment);
 };
 
-constexpr std::uint32_t bit_if(bool condition, std::uint32_t bit) { return condition ? bit : 0; }
-
-DatagramSegment datagram_segment(const Destination& to) {
-  const Address& address = to.address;
-  const GlobalRoute route = address.global.value_or(GlobalRoute{});
-  const std::uint8_t rate = supported_rate(address.static_rate);
-  return {
-      .port_and_domain = std::uint32_t{address.port} << 24,
-      .grh_and_path_bits =
-          static_cast<std::uint8_t>(bit_if(address.global.has_value(), DatagramSegment::has_grh) |
-                                    (address.source_path_bits & 0x7fU)),
-      .lid = raw(address.lid),
-      .gid_index = route.source_gid_index,
-      .static_rate =
-          static_cast<std::uint8_t>(rate == 0 ? 0 : rate + DatagramSegment::static_rate_offset),
-      .hop_limit = route.hop_limit,
-      .level_class_flow = std::uint32_t{address.service_level} << 28 |
-                          std::uint32_t{route.traffic_class} << 20 | (route.flow_label & 0xfffff),
-      .gid = route.destination,
-      .qp = raw(to.qp),
-      .qkey = raw(to.qkey)};
-}
-
 BindSegment bind_segment(const WindowBinding& bind) {
   return {.access = bit_if(allows(bind.access, Access::remote_read), BindSegment::remote_read) |
                     bit_if(allows(bind.access, Access::remote_write), BindSegment::remote_write) |
@@ -88,7 +65,11 @@ BindSegment bind_segment(const WindowBinding& bind) {
 }
 
 void put_datagram(Writer& writer, const SendRequest& request) {
-  writer.put(datagram_segment(request.to));
+  constexpr std::uint8_t rate_offset = 5;
+  DatagramSegment segment = datagram_segment(request.to);
+  if (const std::uint8_t rate = supported_rate(request.to.address.static_rate))
+    segment.static_rate = rate + rate_offset;
+  writer.put(segment);
   if (request.opcode != Opcode::large_send) return;
   const auto& [header, segment_size] = request.large_send;
   writer.put(LargeSendSegment{segment_size, static_cast<std::uint16_t>(header.size())});

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "model/connectx/datagram.hpp"
 #include "model/connectx/formats.hpp"
 
 namespace softhca::model::mlx4 {
@@ -56,28 +57,6 @@ inline constexpr auto opcodes_by_code = [] {
   }
   return table;
 }();
-
-struct DatagramSegment {
-  static constexpr std::uint8_t has_grh = 0x80;
-  static constexpr std::uint8_t static_rate_offset = 5;
-
-  /// The port is in bits 24 and 25.
-  Be32 port_and_domain;
-  std::uint8_t reserved_1;
-  std::uint8_t grh_and_path_bits;
-  Be16 lid;
-  std::uint8_t reserved_2;
-  std::uint8_t gid_index;
-  std::uint8_t static_rate;
-  std::uint8_t hop_limit;
-  /// 4, 8 and 20 bits; on Ethernet the level has the top 3.
-  Be32 level_class_flow;
-  Gid gid;
-  Be32 qp;
-  Be32 qkey;
-  Be16 vlan;
-  Mac mac;
-};
 
 struct BindSegment {
   static constexpr std::uint32_t remote_read = 1U << 29;
@@ -156,7 +135,7 @@ struct CqRecord {
 inline constexpr std::size_t send_doorbell = 0x14;
 inline constexpr std::size_t cq_doorbell = 0x20;
 
-static_assert(sizeof(ControlSegment) == 16 && sizeof(DatagramSegment) == 48);
+static_assert(sizeof(ControlSegment) == 16);
 static_assert(sizeof(BindSegment) == 32 && sizeof(InvalidateSegment) == 32);
 static_assert(sizeof(CompletionEntry) == 32);
 

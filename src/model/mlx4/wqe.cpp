@@ -39,21 +39,8 @@ class Reader {
 bool read_datagram(Reader& reader, SendWqe& wqe) {
   DatagramSegment segment;
   if (!reader.read(segment)) return false;
-  const std::uint32_t level_class_flow = segment.level_class_flow.get();
-  Address address{.port = static_cast<PortNumber>(segment.port_and_domain.get() >> 24 & 0x1f),
-                  .lid = Lid{segment.lid.get()},
-                  .service_level = static_cast<std::uint8_t>(level_class_flow >> 28),
-                  .source_path_bits = static_cast<std::uint8_t>(segment.grh_and_path_bits & 0x7f)};
-  if ((segment.grh_and_path_bits & DatagramSegment::has_grh) != 0) {
-    address.global = {.destination = segment.gid,
-                      .flow_label = level_class_flow & 0xfffff,
-                      .source_gid_index = segment.gid_index,
-                      .hop_limit = segment.hop_limit,
-                      .traffic_class = static_cast<std::uint8_t>(level_class_flow >> 20)};
-  }
-  std::construct_at(&wqe.target.datagram,
-                    transport::DatagramTarget{address, Qpn{segment.qp.get() & raw(multicast_qpn)},
-                                              Qkey{segment.qkey.get()}});
+  segment.port &= 0x1f;
+  set_target(wqe, segment);
   return true;
 }
 

@@ -32,7 +32,7 @@ void describe_receive(const transport::Cqe& cqe, CompletionEntry& entry) {
 
 std::uint8_t syndrome_of(Status status) {
   const auto* known = std::ranges::find(syndromes, status, &Syndrome::status);
-  return (known != syndromes.end() ? *known : syndromes.front()).code;
+  return known != syndromes.end() ? known->code : syndrome_of(Status::local_qp_operation_error);
 }
 
 }  // namespace
@@ -44,7 +44,7 @@ void Codec::clear_completions(const RingView& ring, std::uint32_t /*index*/) con
 }
 
 std::uint32_t Codec::completions_unread(const RingView& ring, std::uint32_t produced) const {
-  return produced - read_record(ring.record);
+  return produced - read_word(ring.record);
 }
 
 void Codec::write_completion(const RingView& ring, std::uint32_t index, const transport::Cqe& cqe,
@@ -79,7 +79,7 @@ std::uint32_t Codec::switch_completions(const RingView& /*from*/, const RingView
 
 /// The consumer numbers its requests by the events that it has read, from 1.
 Notify Codec::armed_for(const RingView& cq, std::uint32_t events) const {
-  const std::uint32_t wqe = read_record(cq.record + ArmRequest::offset);
+  const std::uint32_t wqe = read_word(cq.record + ArmRequest::offset);
   if ((wqe >> ArmRequest::sequence_shift) % 4 != (events + 1) % 4) return Notify::none;
   if ((wqe & ArmRequest::any) != 0) return Notify::any;
   return (wqe & ArmRequest::solicited) != 0 ? Notify::solicited : Notify::none;

@@ -7,6 +7,7 @@
 
 #include "adapter/shared_fabric.hpp"
 #include "model/commands.hpp"
+#include "model/connectx/depths.hpp"
 #include "model/mthca/formats.hpp"
 #include "model/mthca/geometry.hpp"
 
@@ -54,7 +55,7 @@ constexpr adapter::Limits arbel_limits{
     .max_message = 1U << 30,
     .mtu = Mtu::bytes_2048,
     .pkeys = 64,
-    .gids = DatagramSegment::gids_per_port,
+    .gids = gids_per_port,
     .multicast_groups = 8192,
     .multicast_members = 56,
     .qp_numbers = 1U << 16,
@@ -147,23 +148,11 @@ Result<adapter::QpLayout> Device::qp_layout(const adapter::QpShape& shape, ByteV
 }
 
 void Device::adjust(QpChange& change) const {
-  for (auto* depth : {&change.initiator_depth, &change.responder_depth}) {
-    if (depth->value_or(0) != 0) *depth = std::bit_ceil(**depth);
-  }
-  if (change.address) change.address->static_rate = supported_rate(change.address->static_rate);
-  if (change.alternate_path) {
-    std::uint8_t& rate = change.alternate_path->address.static_rate;
-    rate = supported_rate(rate);
-  }
+  round_depths(change);
+  round_rates(change, supported_rate);
 }
 
-/// The hardware keeps depths as logarithms, and has no way to say 0 but to turn the operations off.
-void Device::report(QpAttributes& attributes) const {
-  if (attributes.state == QpState::reset) return;
-  if (attributes.responder_depth == 0) attributes.access = attributes.access & Access::remote_write;
-  attributes.initiator_depth = std::max<std::uint8_t>(attributes.initiator_depth, 1);
-  attributes.responder_depth = std::max<std::uint8_t>(attributes.responder_depth, 1);
-}
+void Device::report(QpAttributes& attributes) const { report_depths(attributes); }
 
 std::size_t Device::doorbell_bytes() const { return page_size(); }
 

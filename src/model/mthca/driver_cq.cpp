@@ -1,7 +1,7 @@
 // Privileged completion queues.
-#include <algorithm>
 
 #include "base/result.hpp"
+#include "model/connectx/driver.hpp"
 #include "model/mthca/driver.hpp"
 #include "model/mthca/geometry.hpp"
 
@@ -36,8 +36,7 @@ void read_receive(const CompletionEntry& entry, Completion& completion) {
 Completion completion_in(const CompletionEntry& entry, std::uint64_t id) {
   Completion completion{.id = id, .qp = Qpn{entry.qp.get()}, .is_receive = !is_send(entry)};
   if (failed(entry)) {
-    const auto* known = std::ranges::find(syndromes, entry.immediate.get() >> 24, &Syndrome::code);
-    completion.status = (known != syndromes.end() ? *known : syndromes.front()).status;
+    completion.status = status_for(static_cast<std::uint8_t>(entry.immediate.get() >> 24));
     return completion;
   }
   completion.length = entry.length.get();
@@ -91,7 +90,7 @@ void DriverCq::release(std::uint32_t entries) {
     const std::atomic_ref word = tail_of(ring(), consumed_++);
     word.store({.lap = word.load().lap, .owner = CompletionTail::hardware_owns});
   }
-  write_record(ring().record, consumed_);
+  publish(ring().record, consumed_);
 }
 
 std::optional<adapter::Polled> DriverCq::poll() {
@@ -109,10 +108,10 @@ std::optional<adapter::Polled> DriverCq::poll() {
 
 void DriverCq::arm(Notify notify, std::uint32_t events) {
   std::byte* record = pointer_to(current_.layout.arm_record);
-  write_record(record, consumed_);
-  write_record(record + ArmRequest::offset,
-               (events + 1) % 4 << ArmRequest::sequence_shift |
-                   (notify == Notify::any ? ArmRequest::any : ArmRequest::solicited));
+  publish(record, consumed_);
+  publish(record + ArmRequest::offset,
+          (events + 1) % 4 << ArmRequest::sequence_shift |
+              (notify == Notify::any ? ArmRequest::any : ArmRequest::solicited));
 }
 
 Result<adapter::CqLayout> DriverCq::begin_resize(std::uint32_t entries) {

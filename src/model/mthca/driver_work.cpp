@@ -1,13 +1,12 @@
 // Privileged queue pairs and shared receive queues, and the writing of their entries.
 #include "base/result.hpp"
+#include "model/connectx/driver.hpp"
 #include "model/mthca/driver.hpp"
 #include "model/mthca/geometry.hpp"
 #include "transport/burst.hpp"
 
 namespace softhca::model::mthca {
 namespace {
-
-constexpr std::uint32_t bit_if(bool condition, std::uint32_t bit) { return condition ? bit : 0; }
 
 template <class Segment>
 void put(std::byte*& at, const Segment& segment) {
@@ -30,30 +29,8 @@ void put_inline(std::byte*& at, ByteView bytes) {
 }
 
 void write_receive(const RingView& ring, std::uint32_t index, std::span<const Segment> segments) {
-  std::byte* at = ring.entry(index) + sizeof(Header);
-  put_data(at, segments);
-  if (at != ring.entry(index) + (1U << ring.log_stride)) {
-    store(at, DataSegment{.lkey = DataSegment::end_of_list});
-  }
-}
-
-DatagramSegment datagram_segment(const Destination& to) {
-  const Address& address = to.address;
-  const GlobalRoute route = address.global.value_or(GlobalRoute{});
-  return {
-      .port = address.port,
-      .grh_and_path_bits =
-          static_cast<std::uint8_t>(bit_if(address.global.has_value(), DatagramSegment::has_grh) |
-                                    (address.source_path_bits & 0x7fU)),
-      .lid = raw(address.lid),
-      .gid_index = static_cast<std::uint8_t>((address.port - 1) * DatagramSegment::gids_per_port +
-                                             route.source_gid_index),
-      .hop_limit = route.hop_limit,
-      .level_class_flow = std::uint32_t{address.service_level} << 28 |
-                          std::uint32_t{route.traffic_class} << 20 | (route.flow_label & 0xfffff),
-      .gid = route.destination,
-      .qp = raw(to.qp),
-      .qkey = raw(to.qkey)};
+  std::byte* entry = ring.entry(index);
+  write_scatter_list(entry + sizeof(Header), entry + (1U << ring.log_stride), segments);
 }
 
 Result<> check_gather_list(const SendRequest& request) {
@@ -79,7 +56,9 @@ std::uint32_t write_send(std::byte* entry, QpType type, const SendRequest& reque
   if (headers != nullptr) {
     put_inline(at, headers->packed.view());
   } else if (type == QpType::ud) {
-    put(at, datagram_segment(request.to));
+    DatagramSegment segment = datagram_segment(request.to);
+    segment.gid_index += static_cast<std::uint8_t>((segment.port - 1) * gids_per_port);
+    put(at, segment);
   } else if (!transport::traits(request.opcode).sends) {
     put(at, RemoteSegment{raw(request.remote.address), raw(request.remote.key)});
     if (transport::is_atomic(request.opcode)) {
@@ -143,7 +122,7 @@ Result<> DriverSrq::post_receive(const ReceiveRequest& request) {
   write_receive(ring_, head_, request.segments);
   ids_[head_] = request.id;
   head_ = slot_at(ring_, load<Link>(ring_.entry(head_)).offset());
-  write_record(ring_.record, ++posted_ & posted_mask);
+  connectx::publish(ring_.record, ++posted_ & posted_mask);
   return {};
 }
 
@@ -165,7 +144,7 @@ Result<> DriverQp::Queue::check_room() const {
 
 void DriverQp::Queue::publish(std::uint64_t id) {
   ids[head % ring.count] = id;
-  write_record(ring.record, ++head & posted_mask);
+  connectx::publish(ring.record, ++head & posted_mask);
 }
 
 DriverQp::DriverQp(Driver& driver, const adapter::DriverQpOptions& options, adapter::Pages pages,
@@ -205,7 +184,7 @@ void DriverQp::reset() {
   clean_cqs();
   for (Queue* queue : {&sends_, &receives_}) {
     queue->head = queue->tail = 0;
-    if (queue->ring.count != 0) write_record(queue->ring.record, 0);
+    if (queue->ring.count != 0) connectx::publish(queue->ring.record, 0);
   }
 }
 

@@ -8,20 +8,18 @@
 #include <optional>
 
 #include "adapter/ring.hpp"
-#include "base/big_endian.hpp"
+#include "model/connectx/datagram.hpp"
 
 namespace softhca::model::mthca {
 
+using namespace connectx;
 using adapter::RingView;
 
-/// Entries are made of these units.
-inline constexpr std::uint32_t unit = 16;
 inline constexpr std::uint32_t least_stride = 64;
 inline constexpr std::uint32_t largest_entry = 496;
 
-constexpr std::uint32_t in_whole_units(std::uint32_t size) {
-  return (size + unit - 1) / unit * unit;
-}
+/// One table holds the GIDs of both ports.
+inline constexpr std::uint8_t gids_per_port = 32;
 
 // Work queue entries.
 
@@ -48,49 +46,6 @@ struct Header {
   Link next;
   Be32 flags;
   Be32 immediate;
-};
-
-struct RemoteSegment {
-  Be64 address;
-  Be32 rkey;
-  Be32 reserved;
-};
-
-struct AtomicSegment {
-  Be64 swap_or_add;
-  Be64 compare;
-};
-
-struct DatagramSegment {
-  static constexpr std::uint8_t has_grh = 0x80;
-  /// One table holds the GIDs of both ports.
-  static constexpr std::uint8_t gids_per_port = 32;
-
-  std::uint8_t port;
-  std::array<std::uint8_t, 4> domain_and_reserved;
-  std::uint8_t grh_and_path_bits;
-  Be16 lid;
-  std::uint8_t reserved_1;
-  std::uint8_t gid_index;
-  std::uint8_t size_and_rate;
-  std::uint8_t hop_limit;
-  /// 4, 8 and 20 bits.
-  Be32 level_class_flow;
-  Gid gid;
-  Be32 qp;
-  Be32 qkey;
-  Be64 reserved_2;
-};
-
-struct DataSegment {
-  /// Set in `length`: that many bytes follow it instead of a key and an address.
-  static constexpr std::uint32_t inlined = 1U << 31;
-  /// As the key, it ends a scatter list early.
-  static constexpr std::uint32_t end_of_list = 0x100;
-
-  Be32 length;
-  Be32 lkey;
-  Be64 address;
 };
 
 inline constexpr std::uint32_t inline_header = sizeof(Be32);
@@ -186,34 +141,14 @@ enum class ReceiveOpcode : std::uint8_t {
   write_with_immediate = 0x0b
 };
 
-struct Syndrome {
-  Status status;
-  std::uint8_t code;
-};
-
-inline constexpr std::array<Syndrome, 12> syndromes{{
-    {Status::local_qp_operation_error, 0x02},
-    {Status::local_length_error, 0x01},
-    {Status::local_protection_error, 0x04},
-    {Status::flushed, 0x05},
-    {Status::window_bind_error, 0x06},
-    {Status::bad_response, 0x10},
-    {Status::local_access_error, 0x11},
-    {Status::remote_invalid_request, 0x12},
-    {Status::remote_access_error, 0x13},
-    {Status::remote_operation_error, 0x14},
-    {Status::retries_exceeded, 0x15},
-    {Status::rnr_retries_exceeded, 0x16},
-}};
-
 // Doorbell records. The first word counts: a CQ's entries read, or a work queue's entries posted.
 
 inline constexpr std::uint32_t record_size = 8;
 inline constexpr std::uint32_t record_page_size = 4096;
 /// A context's records together.
 inline constexpr std::uint32_t record_table_size = 1U << 18;
-/// A work queue counts in 16 bits.
-inline constexpr std::uint32_t posted_mask = 0xffff;
+/// A send queue counts as a receive queue does.
+inline constexpr std::uint32_t posted_mask = receive_count_mask;
 
 /// The second word of a CQ's other record.
 struct ArmRequest {
@@ -223,22 +158,11 @@ struct ArmRequest {
   static constexpr unsigned sequence_shift = 3;
 };
 
-inline std::uint32_t read_record(std::byte* word) {
-  return std::atomic_ref(*reinterpret_cast<Be32*>(word)).load(std::memory_order_acquire).get();
-}
-
-/// Hands over everything written before it.
-inline void write_record(std::byte* word, std::uint32_t value) {
-  std::atomic_ref(*reinterpret_cast<Be32*>(word)).store(value, std::memory_order_release);
-}
-
 // Offsets in the doorbell page.
 inline constexpr std::size_t send_doorbell = 0x10;
 inline constexpr std::size_t cq_doorbell = 0x20;
 
-static_assert(sizeof(Header) == unit && sizeof(RemoteSegment) == unit);
-static_assert(sizeof(AtomicSegment) == unit && sizeof(DataSegment) == unit);
-static_assert(sizeof(DatagramSegment) == 3 * std::size_t{unit});
+static_assert(sizeof(Header) == unit);
 static_assert(sizeof(CompletionEntry) == 1U << log_completion_stride);
 
 }  // namespace softhca::model::mthca

@@ -9,9 +9,7 @@ namespace {
 
 constexpr std::uint32_t header_size = sizeof(Header);
 
-std::uint8_t log_stride_for(std::uint32_t size) {
-  return static_cast<std::uint8_t>(std::bit_width(std::max(size, least_stride) - 1));
-}
+std::uint8_t log_stride_for(std::uint32_t size) { return log_of(std::max(size, least_stride)); }
 
 /// A queue that nobody asked for stays empty.
 std::uint32_t count_for(std::uint32_t requests) {

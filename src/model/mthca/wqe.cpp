@@ -1,6 +1,6 @@
 // Reading send and receive WQEs.
-#include <algorithm>
 
+#include "model/connectx/receives.hpp"
 #include "model/mthca/device.hpp"
 #include "model/mthca/formats.hpp"
 #include "transport/burst.hpp"
@@ -33,22 +33,8 @@ std::optional<ByteView> take_inline(ByteView& rest) {
 bool take_datagram(ByteView& rest, SendWqe& wqe) {
   DatagramSegment segment;
   if (!take(rest, segment)) return false;
-  const std::uint32_t level_class_flow = segment.level_class_flow.get();
-  Address address{.port = segment.port,
-                  .lid = Lid{segment.lid.get()},
-                  .service_level = static_cast<std::uint8_t>(level_class_flow >> 28),
-                  .source_path_bits = static_cast<std::uint8_t>(segment.grh_and_path_bits & 0x7f)};
-  if ((segment.grh_and_path_bits & DatagramSegment::has_grh) != 0) {
-    address.global = {.destination = segment.gid,
-                      .flow_label = level_class_flow & 0xfffff,
-                      .source_gid_index = static_cast<std::uint8_t>(segment.gid_index %
-                                                                    DatagramSegment::gids_per_port),
-                      .hop_limit = segment.hop_limit,
-                      .traffic_class = static_cast<std::uint8_t>(level_class_flow >> 20)};
-  }
-  std::construct_at(&wqe.target.datagram,
-                    transport::DatagramTarget{address, Qpn{segment.qp.get() & raw(multicast_qpn)},
-                                              Qkey{segment.qkey.get()}});
+  segment.gid_index %= gids_per_port;
+  set_target(wqe, segment);
   return true;
 }
 
@@ -117,7 +103,7 @@ Link link_to(const RingView& ring, std::uint32_t index) {
 }  // namespace
 
 std::optional<Opcode> Codec::posted_opcode(const RingView& ring, std::uint32_t index) const {
-  if (((read_record(ring.record) - index - 1) & posted_mask) >= ring.count) return std::nullopt;
+  if (((read_word(ring.record) - index - 1) & posted_mask) >= ring.count) return std::nullopt;
   return opcodes_by_code[link_to(ring, index).offset_and_opcode.get() & Link::opcode_mask].value_or(
       adapter::unknown_opcode);
 }
@@ -145,7 +131,7 @@ std::optional<Opcode> Codec::posted_opcode(const RingView& ring, std::uint32_t i
 
 /// A reader that finds the entry's own link gone must find the other one in place.
 void Device::mend_link(const RingView& ring) const {
-  const std::uint32_t last = read_record(ring.record) - 1;
+  const std::uint32_t last = read_word(ring.record) - 1;
   const std::optional<Link> link = misplaced_link(ring, last);
   if (!link || ring.count == 1) return;
   link_in(ring.entry(last - 1)).store(*link);
@@ -154,7 +140,7 @@ void Device::mend_link(const RingView& ring) const {
 }
 
 std::uint32_t Codec::receives_posted(const RingView& ring, std::uint32_t consumed) const {
-  return std::min((read_record(ring.record) - consumed) & posted_mask, ring.count);
+  return count_receives(ring, consumed);
 }
 
 void Codec::fetch_receive(const RingView& ring, std::uint32_t position, bool /*shared*/,
@@ -165,7 +151,7 @@ void Codec::fetch_receive(const RingView& ring, std::uint32_t position, bool /*s
   wqe.sges.clear();
   for (const std::byte* at = entry + sizeof(Header); at < end; at += unit) {
     const auto segment = load<DataSegment>(at);
-    if (segment.lkey.get() == DataSegment::end_of_list) break;
+    if (segment.lkey.get() == invalid_lkey) break;
     if (segment.length.get() == 0) continue;
     wqe.sges.add({segment.address.get(), segment.length.get(), Lkey{segment.lkey.get()}});
   }
