@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "adapter/work_queues.hpp"
+#include "base/addresses.hpp"
 
 namespace softhca::adapter {
 
@@ -117,7 +118,7 @@ Result<> QueuePair::attach(const Gid& group, Lid lid) {
     return refuse(reasons::InvalidValue{Quantity::qp_type, raw(core_->type())});
   }
   // RoCE v2 names an IPv4 group by its mapped address.
-  if (!group.multicast() && !(group.ipv4() && group.bytes[12] >> 4 == 0xe)) {
+  if (!names_group(group)) {
     return refuse(reasons::InvalidValue{Quantity::multicast_gid, group.bytes[0]});
   }
   // A QP that has no port yet may end up on any.

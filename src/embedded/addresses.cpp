@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/addresses.hpp"
 #include "embedded/states.hpp"
 #include "fabric/envelopes.hpp"
 #include "wire/formats.hpp"
@@ -100,10 +101,10 @@ Result<Destination> reply_to(const adapter::Port& port, const Sender& sender, By
   if (!fields) return refuse(reasons::NoRoute{sender.lid, Gid{}});
 
   const Gid& own = fields->route.destination;
-  const auto index = fabric::names_group(own) ? find_like(port, fields->source, fields->type)
-                                              : find_row(port.gids(), [&](const GidEntry& row) {
-                                                  return row.gid == own && row.type == fields->type;
-                                                });
+  const auto index = names_group(own) ? find_like(port, fields->source, fields->type)
+                                      : find_row(port.gids(), [&](const GidEntry& row) {
+                                          return row.gid == own && row.type == fields->type;
+                                        });
   if (!index) return refuse(reasons::NoRoute{port.record().lid, own});
   to.address.global = {.destination = fields->source,
                        .flow_label = fields->route.flow_label,

@@ -1,4 +1,5 @@
 // The fabric, its adapters and their events.
+#include "base/addresses.hpp"
 #include "embedded/states.hpp"
 
 namespace softhca {
@@ -8,11 +9,8 @@ namespace {
 /// versions of RoCE. The IPv4 addresses come from 198.18.0.0/16, which is set aside for tests.
 std::vector<GidEntry> default_gids(std::uint8_t adapter, const adapter::Port& port) {
   const Mac& mac = port.record().mac;
-  const Gid link_local{{0xfe, 0x80, 0, 0, 0, 0, 0, 0, static_cast<std::uint8_t>(mac[0] ^ 2), mac[1],
-                        mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]}};
-  const Gid ipv4{{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 198, 18, adapter, port.number()}};
   std::vector<GidEntry> gids;
-  for (const Gid& gid : {link_local, ipv4}) {
+  for (const Gid& gid : {link_local_of(mac), mapped({198, 18, adapter, port.number()})}) {
     for (const GidType type : {GidType::roce_v1, GidType::roce_v2}) {
       gids.push_back({.gid = gid, .type = type, .mac = mac});
     }

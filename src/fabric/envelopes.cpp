@@ -1,12 +1,9 @@
 #include "fabric/envelopes.hpp"
 
+#include "base/addresses.hpp"
 #include "wire/formats.hpp"
 
 namespace softhca::fabric {
-
-bool names_group(const Gid& gid) {
-  return gid.multicast() || (gid.ipv4() && gid.bytes[12] >> 4 == 0xe);
-}
 
 Mac mac_of(const adapter::SharedFabric& fabric, const Gid& gid) {
   const auto& bytes = gid.bytes;

@@ -6,7 +6,6 @@
 
 namespace softhca::fabric {
 
-bool names_group(const Gid& gid);
 /// What neighbour discovery would find; zeros if nobody has the address.
 Mac mac_of(const adapter::SharedFabric& fabric, const Gid& gid);
 

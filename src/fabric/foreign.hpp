@@ -5,10 +5,6 @@
 
 namespace softhca::fabric {
 
-constexpr bool is_link_local(const Gid& gid) {
-  return gid.bytes[0] == 0xfe && (gid.bytes[1] & 0xc0) == 0x80;
-}
-
 /// Whether it could be one machine's, and no Ethernet port of the fabric has it, up or down.
 bool is_foreign(const adapter::SharedFabric& fabric, const Gid& gid);
 

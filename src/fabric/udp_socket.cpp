@@ -8,9 +8,9 @@
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 
+#include "base/addresses.hpp"
 #include "base/big_endian.hpp"
 #include "base/result.hpp"
-#include "fabric/foreign.hpp"
 #include "wire/formats.hpp"
 
 namespace softhca::fabric {
@@ -27,11 +27,7 @@ struct KeptErrno {
   ~KeptErrno() { errno = saved; }
 };
 
-Gid gid_of(in_addr address) {
-  Gid gid{{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff}};
-  std::memcpy(&gid.bytes[ipv4_offset], &address, sizeof address);
-  return gid;
-}
+Gid gid_of(in_addr address) { return mapped(std::bit_cast<Ipv4>(address)); }
 
 in_addr ipv4_of(const Gid& gid) { return load<in_addr>(bytes_in(gid).data() + ipv4_offset); }
 

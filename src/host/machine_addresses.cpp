@@ -15,6 +15,7 @@
 #include <map>
 #include <tuple>
 
+#include "base/addresses.hpp"
 #include "base/bytes.hpp"
 #include "base/result.hpp"
 
@@ -31,16 +32,10 @@ int family_of(const ifaddrs& item) {
 }
 
 Gid gid_of(const ifaddrs& item) {
-  Gid gid;
-  if (family_of(item) == AF_INET6) {
-    const in6_addr address = address_in<sockaddr_in6>(item).sin6_addr;
-    std::memcpy(gid.bytes.data(), &address, sizeof address);
-  } else if (family_of(item) == AF_INET) {
-    const in_addr address = address_in<sockaddr_in>(item).sin_addr;
-    gid.bytes[10] = gid.bytes[11] = 0xff;
-    std::memcpy(&gid.bytes[12], &address, sizeof address);
-  }
-  return gid;
+  if (family_of(item) == AF_INET6)
+    return std::bit_cast<Gid>(address_in<sockaddr_in6>(item).sin6_addr);
+  if (family_of(item) != AF_INET) return {};
+  return mapped(std::bit_cast<Ipv4>(address_in<sockaddr_in>(item).sin_addr));
 }
 
 /// Without an alias's label, as in "eth0:1".
@@ -86,9 +81,7 @@ HostAddress describe_interface(const ifaddrs& item, const std::string& primary) 
 }
 
 int rank_within_interface(const Gid& gid) {
-  const bool link_local = gid.bytes[0] == 0xfe && (gid.bytes[1] & 0xc0) == 0x80;
-  const bool loopback = std::memcmp(gid.bytes.data(), &in6addr_loopback, gid.bytes.size()) == 0;
-  if (link_local || loopback) return 0;
+  if (is_link_local(gid) || gid == std::bit_cast<Gid>(in6addr_loopback)) return 0;
   return gid.ipv4() ? 1 : 2;
 }
 

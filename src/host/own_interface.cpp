@@ -2,6 +2,7 @@
 
 #include <net/if.h>
 
+#include "base/addresses.hpp"
 #include "host/machine_addresses.hpp"
 
 namespace softhca::host {
@@ -12,10 +13,8 @@ std::vector<GidEntry> own_gids(HostNumber host, bool has_namespaces) {
   HostAddress link_local{{.mac = mac}};
   (has_namespaces ? own_interface : "lo").copy(link_local.entry.interface.data(), 15);
   HostAddress ipv4 = link_local;
-  link_local.entry.gid.bytes = {0xfe, 0x80,   0,      0,    0,    0,      0,      0,
-                                0,    mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]};
-  ipv4.entry.gid.bytes = {0, 0, 0,    0,    0,         0,         0,         0,
-                          0, 0, 0xff, 0xff, prefix[0], prefix[1], prefix[2], raw(host)};
+  link_local.entry.gid = link_local_of(mac);
+  ipv4.entry.gid = mapped({prefix[0], prefix[1], prefix[2], raw(host)});
   return gid_table({link_local, ipv4}, {});
 }
 

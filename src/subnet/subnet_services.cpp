@@ -9,7 +9,7 @@ using wire::MadClass;
 using wire::MadMethod;
 
 /// So that a long table holds the daemon's other work up for a few milliseconds only.
-constexpr int letters_per_step = 2048;
+constexpr int mads_per_step = 2048;
 
 }  // namespace
 
@@ -33,11 +33,11 @@ SubnetServices::SubnetServices(engine::Core& core, MadLayer& mads)
 
 Instant SubnetServices::step(Instant now) {
   memberships_.report_failures();
-  int letters = 0;
+  int mads_taken = 0;
   do {
     while (const std::optional<AddressedMad> addressed = forwarder_.take()) {
       receive(addressed->mad_address, addressed->mad, now);
-      if (++letters >= letters_per_step) return now;
+      if (++mads_taken >= mads_per_step) return now;
     }
     if (mads_.step(now) != never) return now;
   } while (!forwarder_.idle());

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "base/addresses.hpp"
 #include "base/host_names.hpp"
 
 namespace softhca::cm {
@@ -32,19 +33,11 @@ bool Endpoint::loopback() const {
   return address == loopback_address(family);
 }
 
-bool Endpoint::multicast() const {
-  return address.ipv4() ? address.bytes[first_ipv4_byte] >> 4 == 0xe : address.bytes[0] == 0xff;
-}
+bool Endpoint::multicast() const { return names_group(address); }
 
-bool Endpoint::link_local() const {
-  return family == Family::ipv6 && address.bytes[0] == 0xfe && (address.bytes[1] & 0xc0) == 0x80;
-}
+bool Endpoint::link_local() const { return family == Family::ipv6 && is_link_local(address); }
 
-Gid wildcard_address(Family family) {
-  Gid address;
-  if (family == Family::ipv4) address.bytes[10] = address.bytes[11] = 0xff;
-  return address;
-}
+Gid wildcard_address(Family family) { return family == Family::ipv4 ? mapped({}) : Gid{}; }
 
 Gid loopback_address(Family family) {
   Gid address = wildcard_address(family);

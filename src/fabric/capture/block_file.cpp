@@ -7,6 +7,8 @@
 
 #include <tuple>
 
+#include "base/packing.hpp"
+
 namespace softhca::fabric {
 namespace {
 
@@ -18,8 +20,6 @@ constexpr std::uint32_t private_block = 0x80000001;
 constexpr std::uint16_t private_option = 0x8001;
 /// Enough to move a block's end from just before a boundary to well after it.
 constexpr std::uint16_t filler_size = 20;
-
-void append(Bytes& to, ByteView bytes) { to.insert(to.end(), bytes.begin(), bytes.end()); }
 
 /// Whether a block that ends there leaves a piece too small for a guise, of its own or the next's.
 bool ends_badly(std::uint64_t end) {
@@ -44,16 +44,16 @@ Result<BlockFile> BlockFile::create(const std::string& path) {
 void BlockFile::add(std::uint32_t type, ByteView body, ByteView options) {
   constexpr std::uint32_t end_of_options = 0;
   const std::size_t begin = pending_.size();
-  append(pending_, bytes_in(std::array<std::uint32_t, 2>{type, 0}));
-  append(pending_, body);
-  append(pending_, options);
+  append_bytes(pending_, bytes_in(std::array<std::uint32_t, 2>{type, 0}));
+  append_bytes(pending_, body);
+  append_bytes(pending_, options);
   if (ends_badly(size_ + pending_.size() + sizeof end_of_options + sizeof(std::uint32_t))) {
-    append(pending_, bytes_in(std::array{private_option, filler_size}));
+    append_bytes(pending_, bytes_in(std::array{private_option, filler_size}));
     pending_.resize(pending_.size() + filler_size);
   }
-  append(pending_, bytes_in(end_of_options));
+  append_bytes(pending_, bytes_in(end_of_options));
   const auto length = static_cast<std::uint32_t>(pending_.size() + sizeof(std::uint32_t) - begin);
-  append(pending_, bytes_in(length));
+  append_bytes(pending_, bytes_in(length));
   store(&pending_[begin + sizeof type], length);
 
   if ((size_ + begin) % page + length <= page) return;
