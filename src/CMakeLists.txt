@@ -8,6 +8,8 @@ target_compile_features(softhca_base PUBLIC cxx_std_20)
 
 # The one part of diagnose/ that the embedded API and the parsers need too.
 softhca_folder(reasons diagnose/reasons softhca_base)
+# Apart, or fmt would bring constructors into the preload library.
+set_source_files_properties(diagnose/reasons/names.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 softhca_folder(wire wire softhca_base ${LIBDEFLATE})
 softhca_folder(memory memory softhca_base)
 softhca_folder(transport transport softhca_memory softhca_wire)
@@ -64,7 +66,7 @@ softhca_folder(daemon daemon softhca_diagnose softhca_host softhca_netlink softh
 file(GLOB_RECURSE preload_sources CONFIGURE_DEPENDS preload/*.cpp)
 set(preload_exports ${CMAKE_CURRENT_SOURCE_DIR}/preload/exports.map)
 add_library(softhca_preload MODULE ${preload_sources})
-target_link_libraries(softhca_preload PRIVATE softhca_uverbs)
+target_link_libraries(softhca_preload PRIVATE softhca_uverbs softhca_reasons)
 softhca_compile_by_folder(softhca_preload)
 # Each of these has its own view of libc's declarations, and must not call its own hooks by mistake.
 file(GLOB hook_sources preload/*_hooks.cpp preload/no_exceptions.cpp preload/heap.cpp)

@@ -8,10 +8,12 @@
 
 #include "abi/control/explaining.hpp"
 #include "abi/control/recording.hpp"
+#include "abi/uverbs/opcodes.hpp"
 #include "cli/commands.hpp"
 #include "cli/timeline.hpp"
 #include "diagnose/words.hpp"
 #include "fabric/faults/spec.hpp"
+#include "transport/burst.hpp"
 
 namespace softhca::cli {
 namespace {
@@ -21,29 +23,7 @@ using control::TraceEvent;
 using TrackKind = Timeline::TrackKind;
 using Track = Timeline::Track;
 
-std::string name_in(std::span<const std::string_view> names, std::size_t index) {
-  return index < names.size() ? std::string(names[index]) : std::to_string(index);
-}
-
-std::string cm_event_name(std::uint8_t type) {
-  constexpr std::array<std::string_view, 16> names{
-      "ADDR_RESOLVED",   "ADDR_ERROR",       "ROUTE_RESOLVED", "ROUTE_ERROR",
-      "CONNECT_REQUEST", "CONNECT_RESPONSE", "CONNECT_ERROR",  "UNREACHABLE",
-      "REJECTED",        "ESTABLISHED",      "DISCONNECTED",   "DEVICE_REMOVAL",
-      "MULTICAST_JOIN",  "MULTICAST_ERROR",  "ADDR_CHANGE",    "TIMEWAIT_EXIT"};
-  return "RDMA_CM_EVENT_" + name_in(names, type);
-}
-
-std::string request_name(std::uint8_t opcode) {
-  if (opcode == IBV_WR_ATOMIC_WRITE) return "atomic write";
-  return std::string(
-      daemon::operation_name(opcode <= IBV_WR_TSO ? static_cast<Opcode>(opcode) : Opcode::no_op));
-}
-
-bool takes_receive(std::uint8_t opcode) {
-  return opcode == IBV_WR_SEND || opcode == IBV_WR_SEND_WITH_IMM ||
-         opcode == IBV_WR_SEND_WITH_INV || opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
-}
+Opcode opcode_in(std::uint8_t code) { return uverbs::opcode_of(code).value_or(Opcode::no_op); }
 
 Track track_of(int pid, std::uint32_t qp, TrackKind otherwise) {
   return {pid, qp != 0 ? TrackKind::qp : otherwise, qp};
@@ -62,7 +42,7 @@ class Tracer {
     timeline.add({{event.pid, TrackKind::verbs},
                   time_of(event.time),
                   0,
-                  cm_event_name(event.code),
+                  explain::cm_event_name(event.code),
                   "cm",
                   fmt::format(R"({{"id":{},"status":{}}})", event.value, event.status)});
   }
@@ -151,13 +131,15 @@ class Tracer {
     const Track track = track_of(event.pid, event.qp, TrackKind::shared_receives);
     const Timeline::SliceId slice =
         timeline.add({track, time_of(event.time), 0,
-                      "post " + (sends ? request_name(event.code) : "receive"), "post",
+                      "post " + (sends ? std::string(explain::operation_name(opcode_in(event.code)))
+                                       : "receive"),
+                      "post",
                       fmt::format(R"({{"wr_id":"{:#x}","bytes":{}{}}})", event.value, event.length,
                                   sends && !event.signaled ? R"(,"signaled":false)" : "")});
     Queues& queues = queues_[track];
     (sends ? queues.sends : queues.receives)
         .push_back({slice, event.value, event.code, event.signaled});
-    if (sends && queues.peer && takes_receive(event.code)) {
+    if (sends && queues.peer && transport::traits(opcode_in(event.code)).consumes_receive) {
       queues_[*queues.peer].coming.push_back(slice);
     }
   }
@@ -203,7 +185,9 @@ class Tracer {
     Track track = track_of(event.pid, event.qp, TrackKind::completions);
     bool received = (event.code & IBV_WC_RECV) != 0;
     const std::optional<Post> post = take_post(event, track, received);
-    std::string name = received ? "receive" : post ? request_name(post->opcode) : "request";
+    std::string name = received ? "receive"
+                       : post   ? std::string(explain::operation_name(opcode_in(post->opcode)))
+                                : "request";
     name += event.status == 0
                 ? " completed"
                 : " failed: " + std::string(explain::name_of(static_cast<Status>(event.status)));

@@ -28,18 +28,23 @@ Lines failure_cause(const Scene& scene, const Qp& qp, const Reason& reason,
                     const RequestFacts& request);
 /// Empty unless a fault is behind it.
 Lines injected_cause(const Scene& scene, const Reason& reason);
-/// Why a reliable QP gets no answer, or no other than "receiver not ready".
-Lines silence_cause(const Scene& scene, const Qp& qp);
+/// Why a reliable QP gets no other answer than "receiver not ready".
 Lines not_ready_cause(const Scene& scene, const Qp& qp);
+Lines overrun_cause(adapter::Adapter& adapter, adapter::Cqn cq);
+/// As in "is in ERR: its program called rdma_disconnect 3 ms earlier".
+std::string condition_of(const Scene& scene, const Qp& qp);
+
+// silence_causes.cpp
+
+/// Why a reliable QP gets no answer.
+Lines silence_cause(const Scene& scene, const Qp& qp);
+/// What keeps the peer's answers from coming back, if anything.
+Lines way_back_cause(const Scene& scene, const Qp& qp, const Qp& peer);
 /// Why there is no QP of that number.
 Lines absence_cause(const Scene& scene, Qpn number);
-Lines overrun_cause(adapter::Adapter& adapter, adapter::Cqn cq);
-
 /// Whether the two ends were given different first PSNs.
 bool psns_differ(const Qp& sender, const Qp& receiver);
 /// Whether the QP was in use, and its program has then taken it out of use.
 bool has_left(const Scene& scene, Qpn number);
-/// As in "is in ERR: its program called rdma_disconnect 3 ms earlier".
-std::string condition_of(const Scene& scene, const Qp& qp);
 
 }  // namespace softhca::daemon

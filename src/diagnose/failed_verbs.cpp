@@ -1,5 +1,4 @@
 // Verbs whose command has failed.
-#include <rdma/ib_user_verbs.h>
 #include <sys/resource.h>
 
 #include "abi/uverbs/methods.hpp"
@@ -12,58 +11,6 @@ namespace softhca::daemon {
 namespace {
 
 using namespace reasons;
-
-std::string_view verb_of(std::uint32_t command) {
-  constexpr std::uint32_t extended = IB_USER_VERBS_CMD_FLAG_EXTENDED;
-  if (command == (extended | IB_USER_VERBS_EX_CMD_CREATE_FLOW)) return "ibv_create_flow";
-  if (command == (extended | IB_USER_VERBS_EX_CMD_DESTROY_FLOW)) return "ibv_destroy_flow";
-  switch (command & ~extended) {
-    case IB_USER_VERBS_EX_CMD_MODIFY_CQ: return "ibv_modify_cq";
-    case IB_USER_VERBS_EX_CMD_CREATE_WQ: return "ibv_create_wq";
-    case IB_USER_VERBS_EX_CMD_MODIFY_WQ: return "ibv_modify_wq";
-    case IB_USER_VERBS_EX_CMD_DESTROY_WQ: return "ibv_destroy_wq";
-    case IB_USER_VERBS_EX_CMD_CREATE_RWQ_IND_TBL: return "ibv_create_rwq_ind_table";
-    case IB_USER_VERBS_EX_CMD_DESTROY_RWQ_IND_TBL: return "ibv_destroy_rwq_ind_table";
-    case IB_USER_VERBS_CMD_GET_CONTEXT: return "ibv_open_device";
-    case IB_USER_VERBS_CMD_QUERY_DEVICE: return "ibv_query_device";
-    case IB_USER_VERBS_CMD_QUERY_PORT: return "ibv_query_port";
-    case IB_USER_VERBS_CMD_ALLOC_PD: return "ibv_alloc_pd";
-    case IB_USER_VERBS_CMD_DEALLOC_PD: return "ibv_dealloc_pd";
-    case IB_USER_VERBS_CMD_CREATE_AH: return "ibv_create_ah";
-    case IB_USER_VERBS_CMD_DESTROY_AH: return "ibv_destroy_ah";
-    case IB_USER_VERBS_CMD_REG_MR: return "ibv_reg_mr";
-    case IB_USER_VERBS_CMD_REREG_MR: return "ibv_rereg_mr";
-    case IB_USER_VERBS_CMD_DEREG_MR: return "ibv_dereg_mr";
-    case IB_USER_VERBS_CMD_ALLOC_MW: return "ibv_alloc_mw";
-    case IB_USER_VERBS_CMD_DEALLOC_MW: return "ibv_dealloc_mw";
-    case IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL: return "ibv_create_comp_channel";
-    case IB_USER_VERBS_CMD_CREATE_CQ: return "ibv_create_cq";
-    case IB_USER_VERBS_CMD_RESIZE_CQ: return "ibv_resize_cq";
-    case IB_USER_VERBS_CMD_DESTROY_CQ: return "ibv_destroy_cq";
-    case IB_USER_VERBS_CMD_REQ_NOTIFY_CQ: return "ibv_req_notify_cq";
-    case IB_USER_VERBS_CMD_CREATE_QP: return "ibv_create_qp";
-    case IB_USER_VERBS_CMD_OPEN_QP: return "ibv_open_qp";
-    case IB_USER_VERBS_CMD_QUERY_QP: return "ibv_query_qp";
-    case IB_USER_VERBS_CMD_MODIFY_QP: return "ibv_modify_qp";
-    case IB_USER_VERBS_CMD_DESTROY_QP: return "ibv_destroy_qp";
-    case IB_USER_VERBS_CMD_POST_SEND: return "ibv_post_send";
-    case IB_USER_VERBS_CMD_ATTACH_MCAST: return "ibv_attach_mcast";
-    case IB_USER_VERBS_CMD_DETACH_MCAST: return "ibv_detach_mcast";
-    case IB_USER_VERBS_CMD_CREATE_SRQ: return "ibv_create_srq";
-    case IB_USER_VERBS_CMD_CREATE_XSRQ: return "ibv_create_srq_ex";
-    case IB_USER_VERBS_CMD_MODIFY_SRQ: return "ibv_modify_srq";
-    case IB_USER_VERBS_CMD_QUERY_SRQ: return "ibv_query_srq";
-    case IB_USER_VERBS_CMD_DESTROY_SRQ: return "ibv_destroy_srq";
-    case IB_USER_VERBS_CMD_OPEN_XRCD: return "ibv_open_xrcd";
-    case IB_USER_VERBS_CMD_CLOSE_XRCD: return "ibv_close_xrcd";
-    default: return "a verb";
-  }
-}
-
-std::string a_qp_of(QpType type) {
-  const bool vowel = type == QpType::rc || type >= QpType::xrc_initiator;
-  return say("{} {} QP", {vowel ? "an" : "a", type});
-}
 
 std::string mask_for(QpType type, QpState from, QpState to) {
   const auto checked = adapter::check_transition(type, from, to, 0, false);
@@ -409,8 +356,7 @@ Verdict explain_verb(const Scene& scene, ProcessId caller, adapter::Adapter& ada
     if (command) inquiry.name_firmware_command(*method->firmware, command->data);
     error = method->firmware->report(reason, {});
   }
-  const std::string_view verb =
-      method != nullptr ? method->verb : verb_of(load_prefix<ib_uverbs_cmd_hdr>(written).command);
+  const std::string_view verb = method != nullptr ? method->verb : uverbs::verb_of(written);
   if (reason.is<Injected>()) {
     inquiry.cause = injected_cause(scene, reason);
     inquiry.tone = Tone::explanation;

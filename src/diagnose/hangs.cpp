@@ -13,7 +13,7 @@ using control::Wait;
 
 constexpr Duration hang_look_period = std::chrono::milliseconds(500);
 constexpr std::size_t most_waits = 16;
-constexpr std::size_t most_debts = 4096;
+constexpr std::size_t most_ack_waits = 4096;
 
 /// The start of librdmacm's own struct around an id, the same in releases 44 to 65. If that
 /// changes, the handle no longer matches, and nothing is said.
@@ -123,23 +123,23 @@ void Hangs::destroyed(const ucma::Context& id) {
        id.uid + offsetof(LibraryId, handle), raw(id.id->handle)});
 }
 
-void Hangs::add(Debt debt) {
-  if (debt.delivered != 0 && debts_.size() < most_debts && explain(debt)) {
-    debts_.push_back(std::move(debt));
+void Hangs::add(AckWait wait) {
+  if (wait.delivered != 0 && ack_waits_.size() < most_ack_waits && explain(wait)) {
+    ack_waits_.push_back(std::move(wait));
   }
 }
 
-std::optional<Explanation> Hangs::explain(const Debt& debt) const {
+std::optional<Explanation> Hangs::explain(const AckWait& wait) const {
   const auto word_at = [&](std::uint64_t address) -> std::optional<std::uint32_t> {
     std::uint32_t word = 0;
-    if (!scene_.read(debt.debtor, address, std::as_writable_bytes(std::span(&word, 1)))) return {};
+    if (!scene_.read(wait.owner, address, std::as_writable_bytes(std::span(&word, 1)))) return {};
     return word;
   };
-  const std::uint32_t acknowledged = word_at(debt.counter).value_or(debt.delivered);
-  if (acknowledged >= debt.delivered || word_at(debt.handle_address) != debt.handle) return {};
-  return Explanation{debt.call + " waits for events to be acknowledged",
+  const std::uint32_t acknowledged = word_at(wait.counter).value_or(wait.delivered);
+  if (acknowledged >= wait.delivered || word_at(wait.handle_address) != wait.handle) return {};
+  return Explanation{wait.call + " waits for events to be acknowledged",
                      {say("the program has taken {} and acknowledged {}: call {} for each first",
-                          {count_of(debt.delivered, "event"), acknowledged, debt.remedy})}};
+                          {count_of(wait.delivered, "event"), acknowledged, wait.remedy})}};
 }
 
 std::vector<Wait> Hangs::blocked_threads(ProcessId process) const {
@@ -180,11 +180,11 @@ void Hangs::look_for_lost_events() {
 Instant Hangs::step(Instant now) {
   if (!scene_.has_programs()) return never;
   if (now < next_look_) return next_look_;
-  std::erase_if(debts_, [&](const Debt& debt) { return !explain(debt); });
-  for (Debt& debt : debts_) {
-    if (!std::exchange(debt.seen, true) || std::exchange(debt.told, true)) continue;
-    if (auto explanation = explain(debt)) {
-      journal_.tell(debt.debtor, Tone::explanation, std::move(*explanation));
+  std::erase_if(ack_waits_, [&](const AckWait& wait) { return !explain(wait); });
+  for (AckWait& wait : ack_waits_) {
+    if (!std::exchange(wait.seen, true) || std::exchange(wait.told, true)) continue;
+    if (auto explanation = explain(wait)) {
+      journal_.tell(wait.owner, Tone::explanation, std::move(*explanation));
     }
   }
   look_for_lost_events();
@@ -230,9 +230,9 @@ void Hangs::add_qp_waits(const Qp& qp, std::vector<Explanation>& waits) const {
 
 std::vector<Explanation> Hangs::waits_of(ProcessId process, const ucma::Device& cm) const {
   std::vector<Explanation> waits;
-  for (const Debt& debt : debts_) {
-    if (debt.debtor != process) continue;
-    if (auto explanation = explain(debt)) waits.push_back(std::move(*explanation));
+  for (const AckWait& wait : ack_waits_) {
+    if (wait.owner != process) continue;
+    if (auto explanation = explain(wait)) waits.push_back(std::move(*explanation));
   }
   std::set<adapter::ChannelId> shown;
   for (const Wait& wait : blocked_threads(process)) {

@@ -22,8 +22,8 @@ class Hangs {
 
  private:
   /// A destruction that waits for a counter in the library's own object.
-  struct Debt {
-    ProcessId debtor;
+  struct AckWait {
+    ProcessId owner;
     std::string call;
     std::string_view remedy;
     std::uint64_t counter;
@@ -40,9 +40,9 @@ class Hangs {
     unsigned looks;
   };
 
-  void add(Debt debt);
-  /// Nothing once it has been paid.
-  [[nodiscard]] std::optional<Explanation> explain(const Debt& debt) const;
+  void add(AckWait wait);
+  /// Nothing once the events have been acknowledged.
+  [[nodiscard]] std::optional<Explanation> explain(const AckWait& wait) const;
   [[nodiscard]] std::vector<control::Wait> blocked_threads(ProcessId process) const;
   void look_for_lost_events();
   void add_qp_waits(const Qp& qp, std::vector<Explanation>& waits) const;
@@ -50,7 +50,7 @@ class Hangs {
   Scene& scene_;
   Journal& journal_;
   const Incidents& incidents_;
-  std::vector<Debt> debts_;
+  std::vector<AckWait> ack_waits_;
   std::map<adapter::ChannelId, Suspect> suspects_;
   Instant next_look_{};
 };

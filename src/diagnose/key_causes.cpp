@@ -173,10 +173,11 @@ class KeyInquiry {
     const auto inside = [&](std::uint64_t start) { return start - entry.iova < entry.length; };
     const std::uint64_t low_offset = static_cast<std::uint32_t>(address - entry.iova);
     const bool narrow = address >> 32 == 0 || address >> 32 == UINT32_MAX;
+    const std::string past_end =
+        say("that is {} past its end",
+            {count_of(address - entry.iova + refused_.length - entry.length, "byte")});
     if (inside(address) || address == entry.iova + entry.length) {
-      lines.push_back(
-          say("that is {} past its end",
-              {count_of(address - entry.iova + refused_.length - entry.length, "byte")}));
+      lines.push_back(past_end);
     } else if (address < entry.length) {
       lines.push_back(say("{} looks like an offset: add the region's address, which makes it {}",
                           {hex(address), hex(entry.iova + address)}));
@@ -191,9 +192,7 @@ class KeyInquiry {
     } else if (address < entry.iova) {
       lines.push_back(say("that starts {} before it", {count_of(entry.iova - address, "byte")}));
     } else {
-      lines.push_back(
-          say("that is {} past its end",
-              {count_of(address - entry.iova + refused_.length - entry.length, "byte")}));
+      lines.push_back(past_end);
     }
     return lines;
   }

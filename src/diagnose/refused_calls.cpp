@@ -1,5 +1,6 @@
 // Calls that libibverbs or the provider refuses by itself. They give no reason, so their checks are
 // made again here.
+#include "abi/uverbs/opcodes.hpp"
 #include "diagnose/calls.hpp"
 #include "diagnose/causes.hpp"
 
@@ -33,14 +34,6 @@ std::string outcome_of(int error) {
   if (error == 0) return "failed";
   if (error == -1) return "failed with -1";
   return say("failed with {}{}", {error < 0 ? "-" : "", error_name(error < 0 ? 0 - error : error)});
-}
-
-/// Empty if enum ibv_wr_opcode has no such value, or no adapter here has the operation.
-std::optional<Opcode> opcode_of(std::uint32_t value) {
-  constexpr std::uint32_t flush = 14, atomic_write = 15;
-  if (value <= raw(Opcode::large_send)) return static_cast<Opcode>(value);
-  if (value == flush) return Opcode::flush;
-  return value == atomic_write ? std::optional(Opcode::atomic_write) : std::nullopt;
 }
 
 Lines too_many_segments(const RefusedCall& call, std::string_view field, std::uint32_t granted) {
@@ -77,7 +70,7 @@ Lines full_send_queue(const Scene& scene, const Qp& qp, std::uint32_t depth) {
 
 Lines post_send_cause(const Scene& scene, const Qp& qp, const RefusedCall& call) {
   const QpCapacity& granted = call.capacity;
-  const std::optional<Opcode> opcode = opcode_of(call.opcode);
+  const std::optional<Opcode> opcode = uverbs::opcode_of(call.opcode);
   const int error = std::abs(std::max(call.error, -INT32_MAX));
   if (Lines lines = too_many_segments(call, "the QP's max_send_sge", granted.send_segments);
       !lines.empty()) {

@@ -1,14 +1,13 @@
 // What the debugger knows, for `status`, `log` and `top`.
-#include <nlohmann/json.hpp>
 
 #include "adapter/regions.hpp"
 #include "diagnose/causes.hpp"
 #include "diagnose/debugger.hpp"
+#include "diagnose/json.hpp"
 
 namespace softhca::daemon {
 namespace {
 
-using Json = nlohmann::ordered_json;
 using adapter::Count;
 
 /// Of each kind and process. The counts beside the lists are complete.
@@ -37,9 +36,6 @@ Json qp_json(const Scene& scene, const Qp& qp) {
   const Scene::QpNotes& notes = scene.notes(qp.name());
   const adapter::TrafficTotals totals = totals_of(qp);
   const bool shared = qp.parameters().shared_receives;
-  const auto number_or_null = [](auto number) {
-    return raw(number) != 0 ? Json(raw(number)) : Json();
-  };
   Json last_error;
   if (!notes.last_error.empty()) {
     last_error = notes.last_error;
@@ -56,9 +52,9 @@ Json qp_json(const Scene& scene, const Qp& qp) {
           {"send_depth", capacity.send_requests},
           {"receives_posted", shared ? 0 : receives_of(qp).waiting},
           {"receive_depth", shared ? 0 : capacity.receive_requests},
-          {"send_cq", number_or_null(record.send_cq)},
-          {"receive_cq", number_or_null(record.receive_cq)},
-          {"srq", number_or_null(record.srq)},
+          {"send_cq", or_null(raw(record.send_cq))},
+          {"receive_cq", or_null(raw(record.receive_cq))},
+          {"srq", or_null(raw(record.srq))},
           {"sent_bytes", totals.sent_bytes},
           {"received_bytes", totals.received_bytes},
           {"retries", record.sending.rc.resends},
@@ -174,9 +170,9 @@ std::string Debugger::log_lines(std::uint64_t after) const {
     if (entry.sequence <= after) continue;
     Json line{{"sequence", entry.sequence}};
     line.update(json_of_entry(entry));
-    line["host"] = entry.host.empty() ? Json() : Json(entry.host);
+    line["host"] = or_null(entry.host);
     line["count"] = entry.count;
-    text += line.dump(-1, ' ', true, Json::error_handler_t::replace) + "\n";
+    text += json_text(line) + "\n";
   }
   return text;
 }

@@ -3,15 +3,14 @@
 #include <sys/stat.h>
 
 #include <climits>
-#include <nlohmann/json.hpp>
 
 #include "base/text.hpp"
+#include "diagnose/json.hpp"
 #include "engine/tap/tap_keeper.hpp"
 
 namespace softhca::daemon {
 namespace {
 
-using Record = nlohmann::ordered_json;
 using fabric::Figure;
 
 /// A log that has grown this large takes no more events of a trace, and then no more explanations.
@@ -36,12 +35,8 @@ std::string host_name() {
   return name.data();
 }
 
-Record or_null(const auto& value) {
-  return value != std::decay_t<decltype(value)>{} ? Record(value) : Record();
-}
-
 /// The first that it names.
-Record qp_in(std::string_view headline) {
+Json qp_in(std::string_view headline) {
   const std::size_t at = headline.find("QP 0x");
   if (at == headline.npos) return nullptr;
   headline.remove_prefix(at + 3);
@@ -58,8 +53,8 @@ void add_traffic_of(const Qp& qp, adapter::TrafficTotals& totals, std::uint64_t&
 
 }  // namespace
 
-Record json_of_entry(const Journal::Entry& entry) {
-  Record frames = Record::array();
+Json json_of_entry(const Journal::Entry& entry) {
+  Json frames = Json::array();
   for (const Frame& frame : entry.finding ? entry.finding->frames : std::vector<Frame>()) {
     frames.push_back({{"function", or_null(frame.function)},
                       {"file", or_null(frame.file)},
@@ -73,7 +68,7 @@ Record json_of_entry(const Journal::Entry& entry) {
           {"kind", entry.tone == Tone::note      ? "note"
                    : entry.tone == Tone::finding ? "finding"
                                                  : "explanation"},
-          {"check", entry.finding ? Record(check_names[raw(entry.finding->check)]) : Record()},
+          {"check", entry.finding ? Json(check_names[raw(entry.finding->check)]) : Json()},
           {"qp", qp_in(entry.explanation.headline)},
           {"headline", entry.explanation.headline},
           {"details", entry.explanation.details},
@@ -104,21 +99,21 @@ void RunLogs::sum_up_all() {
   for (const auto& [process, log] : logs_) sum_up(process, log);
 }
 
-void RunLogs::append(ProcessId process, const Log& log, const char* type, Record record,
+void RunLogs::append(ProcessId process, const Log& log, const char* type, Json record,
                      std::uint64_t most_bytes) const {
   struct stat about {};
   if (::fstat(log.file.get(), &about) != 0) return;
   if (std::cmp_greater_equal(about.st_size, most_bytes)) return;
   const Scene::Program& program = *scene_.program(process);
-  Record line{{"record", type},
-              {"run", log.run},
-              {"at", scene_.core().now().time_since_epoch().count()},
-              {"seed", scene_.core().fabric().state().seed},
-              {"host", program.host.empty() ? host_name() : program.host},
-              {"pid", program.pid},
-              {"process", program.name}};
+  Json line{{"record", type},
+            {"run", log.run},
+            {"at", scene_.core().now().time_since_epoch().count()},
+            {"seed", scene_.core().fabric().state().seed},
+            {"host", program.host.empty() ? host_name() : program.host},
+            {"pid", program.pid},
+            {"process", program.name}};
   line.update(record);
-  const std::string text = line.dump(-1, ' ', true, Record::error_handler_t::replace) + "\n";
+  const std::string text = json_text(line) + "\n";
   ::syscall(SYS_write, log.file.get(), text.data(), text.size());
 }
 
@@ -129,7 +124,7 @@ void RunLogs::sum_up(ProcessId process, const Log& log) const {
   adapter::TrafficTotals traffic = log.traffic;
   std::uint64_t retries = log.retries;
   for (const Qp& qp : scene_.qps_of(process)) add_traffic_of(qp, traffic, retries);
-  Record silent_checks = Record::array();
+  Json silent_checks = Json::array();
   for (std::size_t check = 0; check < check_names.size(); ++check) {
     if (tally.has_noted(static_cast<Check>(check))) silent_checks.push_back(check_names[check]);
   }
@@ -164,9 +159,9 @@ std::vector<config::Suppression> RunLogs::suppressions_of(ProcessId process) con
   std::vector<config::Suppression> rules;
   const auto found = logs_.find(process);
   if (found == logs_.end()) return rules;
-  const Record run = Record::parse(line_at(found->second.file, found->second.run), nullptr, false);
+  const Json run = Json::parse(line_at(found->second.file, found->second.run), nullptr, false);
   if (!run.contains("suppressions")) return rules;
-  for (const Record& rule : run["suppressions"]) {
+  for (const Json& rule : run["suppressions"]) {
     if (rule.is_array() && rule.size() == 2 && rule[0].is_string() && rule[1].is_string()) {
       rules.push_back({rule[0], rule[1]});
     }
@@ -181,7 +176,7 @@ void RunLogs::count_suppressed(ProcessId process) {
 void RunLogs::add(ProcessId process, const Journal::Entry& entry) {
   const auto found = logs_.find(process);
   if (found == logs_.end() || entry.tone == Tone::note) return;
-  Record record = json_of_entry(entry);
+  Json record = json_of_entry(entry);
   if (entry.finding && !entry.finding->fails) record["kind"] = "warning";
   append(process, found->second, "message", std::move(record),
          entry.finding ? UINT64_MAX : room_for_explanations);
@@ -205,11 +200,11 @@ void RunLogs::note_state(const Qp& qp, QpState state) {
   if (found == logs_.end() || !found->second.traced) return;
   const QpState former = std::exchange(found->second.states[qp.name()], state);
   if (former == state) return;
-  Record record{{"qp", raw(qp.number())},
-                {"type", explain::name_of(qp.type())},
-                {"device", qp.adapter().name()},
-                {"from", explain::name_of(former)},
-                {"to", explain::name_of(state)}};
+  Json record{{"qp", raw(qp.number())},
+              {"type", explain::name_of(qp.type())},
+              {"device", qp.adapter().name()},
+              {"from", explain::name_of(former)},
+              {"to", explain::name_of(state)}};
   const std::optional<Qp> peer = scene_.peer_of(qp);
   if (const Scene::Program* owner = peer ? scene_.program(peer->owner()) : nullptr) {
     record["peer_pid"] = owner->pid;

@@ -47,27 +47,11 @@ std::string error_name(int error) {
   return name != nullptr ? name : say("error {}", {error});
 }
 
-std::string_view operation_name(Opcode opcode) {
-  switch (opcode) {
-    case Opcode::write: return "RDMA write";
-    case Opcode::write_with_immediate: return "RDMA write with immediate";
-    case Opcode::send: return "send";
-    case Opcode::send_with_immediate: return "send with immediate";
-    case Opcode::read: return "RDMA read";
-    case Opcode::compare_and_swap: return "compare-and-swap";
-    case Opcode::fetch_and_add: return "fetch-and-add";
-    case Opcode::local_invalidate: return "local invalidate";
-    case Opcode::bind_window: return "window bind";
-    case Opcode::send_with_invalidate: return "send with invalidate";
-    case Opcode::large_send: return "large send";
-    case Opcode::atomic_write: return "atomic write";
-    case Opcode::flush: return "flush";
-    case Opcode::masked_compare_and_swap: return "masked compare-and-swap";
-    case Opcode::masked_fetch_and_add: return "masked fetch-and-add";
-    case Opcode::change_key: return "UMR";
-    case Opcode::copy: return "memcpy";
-    default: return "request";
-  }
+std::string a_qp_of(QpType type) {
+  // By how the name is spoken.
+  const bool vowel =
+      std::string_view("RSX").find(explain::name_of(type)[0]) != std::string_view::npos;
+  return say("{} {} QP", {vowel ? "an" : "a", type});
 }
 
 void append(Lines& lines, const Lines& more) {

@@ -10,6 +10,8 @@
 
 namespace softhca::daemon {
 
+using explain::operation_name;
+
 using Lines = std::vector<std::string>;
 
 struct Explanation {
@@ -52,8 +54,8 @@ std::string say(std::string_view pattern, std::initializer_list<Word> words);
 std::string list_of(const Lines& items);
 /// As in "EINVAL".
 std::string error_name(int error);
-/// As in "RDMA write".
-std::string_view operation_name(Opcode opcode);
+/// As in "an RC QP".
+std::string a_qp_of(QpType type);
 
 void append(Lines& lines, const Lines& more);
 

@@ -23,10 +23,7 @@ extern "C" SOFTHCA_EVERYDAY void* __wrap_memmove(void* to, const void* from, siz
   return to;
 }
 
-extern "C" SOFTHCA_EVERYDAY void* __wrap_memcpy(void* to, const void* from, size_t size) {
-  libc_bcopy(from, to, size);
-  return to;
-}
+extern "C" [[gnu::alias("__wrap_memmove")]] void* __wrap_memcpy(void*, const void*, size_t);
 
 extern "C" SOFTHCA_EVERYDAY void* __wrap_memset(void* to, int value, size_t size) {
   return libc_memset(to, value, size, size);

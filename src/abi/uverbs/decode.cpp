@@ -4,6 +4,7 @@
 
 #include "abi/uverbs/attributes.hpp"
 #include "abi/uverbs/fields.hpp"
+#include "abi/uverbs/methods.hpp"
 
 namespace softhca::uverbs {
 namespace {
@@ -195,7 +196,7 @@ Result<Request> parse(const ib_uverbs_ex_modify_wq& in) {
 }
 
 /// An ib_uverbs_ex_create_rwq_ind_table, and the handles that follow it.
-Result<Request> parse_indirection_table(ByteView core) {
+Result<Request> parse_indirection_table(ByteView core, std::size_t /*response_size*/) {
   struct Head {
     std::uint32_t comp_mask, log_size;
   };
@@ -290,113 +291,115 @@ Result<Command> original(ByteView body, std::uint32_t response_size) {
   return Command{request, body.subspan(sizeof(Fields)), response};
 }
 
-Result<Command> decode_original(std::uint32_t code, ByteView body, std::uint32_t out) {
-  switch (code) {
-    case IB_USER_VERBS_CMD_GET_CONTEXT:
-      return original<ib_uverbs_get_context, ib_uverbs_get_context_resp>(body, out);
-    case IB_USER_VERBS_CMD_QUERY_DEVICE:
-      return original<ib_uverbs_query_device, ib_uverbs_query_device_resp>(body, out);
-    case IB_USER_VERBS_CMD_QUERY_PORT:
-      return original<ib_uverbs_query_port, ib_uverbs_query_port_resp>(body, out);
-    case IB_USER_VERBS_CMD_ALLOC_PD:
-      return original<ib_uverbs_alloc_pd, ib_uverbs_alloc_pd_resp>(body, out);
-    case IB_USER_VERBS_CMD_DEALLOC_PD: return original<ib_uverbs_dealloc_pd>(body, out);
-    case IB_USER_VERBS_CMD_OPEN_XRCD:
-      return original<ib_uverbs_open_xrcd, ib_uverbs_open_xrcd_resp>(body, out);
-    case IB_USER_VERBS_CMD_CLOSE_XRCD: return original<ib_uverbs_close_xrcd>(body, out);
-    case IB_USER_VERBS_CMD_REG_MR:
-      return original<ib_uverbs_reg_mr, ib_uverbs_reg_mr_resp>(body, out);
-    case IB_USER_VERBS_CMD_REREG_MR:
-      return original<ib_uverbs_rereg_mr, ib_uverbs_rereg_mr_resp>(body, out);
-    case IB_USER_VERBS_CMD_DEREG_MR: return original<ib_uverbs_dereg_mr>(body, out);
-    case IB_USER_VERBS_CMD_ALLOC_MW:
-      return original<ib_uverbs_alloc_mw, ib_uverbs_alloc_mw_resp>(body, out);
-    case IB_USER_VERBS_CMD_DEALLOC_MW: return original<ib_uverbs_dealloc_mw>(body, out);
-    case IB_USER_VERBS_CMD_CREATE_AH:
-      return original<ib_uverbs_create_ah, ib_uverbs_create_ah_resp>(body, out);
-    case IB_USER_VERBS_CMD_DESTROY_AH: return original<ib_uverbs_destroy_ah>(body, out);
-    case IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL:
-      return original<ib_uverbs_create_comp_channel, ib_uverbs_create_comp_channel_resp>(body, out);
-    case IB_USER_VERBS_CMD_CREATE_CQ:
-      return original<ib_uverbs_create_cq, ib_uverbs_create_cq_resp>(body, out);
-    case IB_USER_VERBS_CMD_RESIZE_CQ:
-      return original<ib_uverbs_resize_cq, ib_uverbs_resize_cq_resp>(body, out);
-    case IB_USER_VERBS_CMD_DESTROY_CQ:
-      return original<ib_uverbs_destroy_cq, ib_uverbs_destroy_cq_resp>(body, out);
-    case IB_USER_VERBS_CMD_CREATE_SRQ:
-      return original<ib_uverbs_create_srq, ib_uverbs_create_srq_resp>(body, out);
-    case IB_USER_VERBS_CMD_CREATE_XSRQ:
-      return original<ib_uverbs_create_xsrq, ib_uverbs_create_srq_resp>(body, out);
-    case IB_USER_VERBS_CMD_MODIFY_SRQ: return original<ib_uverbs_modify_srq>(body, out);
-    case IB_USER_VERBS_CMD_QUERY_SRQ:
-      return original<ib_uverbs_query_srq, ib_uverbs_query_srq_resp>(body, out);
-    case IB_USER_VERBS_CMD_DESTROY_SRQ:
-      return original<ib_uverbs_destroy_srq, ib_uverbs_destroy_srq_resp>(body, out);
-    case IB_USER_VERBS_CMD_CREATE_QP:
-      return original<ib_uverbs_create_qp, ib_uverbs_create_qp_resp>(body, out);
-    case IB_USER_VERBS_CMD_OPEN_QP:
-      return original<ib_uverbs_open_qp, ib_uverbs_create_qp_resp>(body, out);
-    case IB_USER_VERBS_CMD_MODIFY_QP: return original<ib_uverbs_modify_qp>(body, out);
-    case IB_USER_VERBS_CMD_QUERY_QP:
-      return original<ib_uverbs_query_qp, ib_uverbs_query_qp_resp>(body, out);
-    case IB_USER_VERBS_CMD_DESTROY_QP:
-      return original<ib_uverbs_destroy_qp, ib_uverbs_destroy_qp_resp>(body, out);
-    case IB_USER_VERBS_CMD_POST_SEND: return original<PostSend>(body, out);
-    case IB_USER_VERBS_CMD_REQ_NOTIFY_CQ: return original<ib_uverbs_req_notify_cq>(body, out);
-    case IB_USER_VERBS_CMD_ATTACH_MCAST: return original<ib_uverbs_attach_mcast>(body, out);
-    case IB_USER_VERBS_CMD_DETACH_MCAST: return original<ib_uverbs_detach_mcast>(body, out);
-    default: return refuse(reasons::Unsupported{Quantity::command, code});
-  }
-}
+template <class Decoder>
+struct KnownCommand {
+  std::uint32_t code;
+  const char* verb;
+  Decoder* decode;
+};
+
+/// The doorbells come first, because they are frequent.
+constexpr KnownCommand<Result<Command>(ByteView, std::uint32_t)> original_commands[] = {
+    {IB_USER_VERBS_CMD_POST_SEND, "ibv_post_send", original<PostSend>},
+    {IB_USER_VERBS_CMD_REQ_NOTIFY_CQ, "ibv_req_notify_cq", original<ib_uverbs_req_notify_cq>},
+    {IB_USER_VERBS_CMD_GET_CONTEXT, "ibv_open_device",
+     original<ib_uverbs_get_context, ib_uverbs_get_context_resp>},
+    {IB_USER_VERBS_CMD_QUERY_DEVICE, "ibv_query_device",
+     original<ib_uverbs_query_device, ib_uverbs_query_device_resp>},
+    {IB_USER_VERBS_CMD_QUERY_PORT, "ibv_query_port",
+     original<ib_uverbs_query_port, ib_uverbs_query_port_resp>},
+    {IB_USER_VERBS_CMD_ALLOC_PD, "ibv_alloc_pd",
+     original<ib_uverbs_alloc_pd, ib_uverbs_alloc_pd_resp>},
+    {IB_USER_VERBS_CMD_DEALLOC_PD, "ibv_dealloc_pd", original<ib_uverbs_dealloc_pd>},
+    {IB_USER_VERBS_CMD_OPEN_XRCD, "ibv_open_xrcd",
+     original<ib_uverbs_open_xrcd, ib_uverbs_open_xrcd_resp>},
+    {IB_USER_VERBS_CMD_CLOSE_XRCD, "ibv_close_xrcd", original<ib_uverbs_close_xrcd>},
+    {IB_USER_VERBS_CMD_REG_MR, "ibv_reg_mr", original<ib_uverbs_reg_mr, ib_uverbs_reg_mr_resp>},
+    {IB_USER_VERBS_CMD_REREG_MR, "ibv_rereg_mr",
+     original<ib_uverbs_rereg_mr, ib_uverbs_rereg_mr_resp>},
+    {IB_USER_VERBS_CMD_DEREG_MR, "ibv_dereg_mr", original<ib_uverbs_dereg_mr>},
+    {IB_USER_VERBS_CMD_ALLOC_MW, "ibv_alloc_mw",
+     original<ib_uverbs_alloc_mw, ib_uverbs_alloc_mw_resp>},
+    {IB_USER_VERBS_CMD_DEALLOC_MW, "ibv_dealloc_mw", original<ib_uverbs_dealloc_mw>},
+    {IB_USER_VERBS_CMD_CREATE_AH, "ibv_create_ah",
+     original<ib_uverbs_create_ah, ib_uverbs_create_ah_resp>},
+    {IB_USER_VERBS_CMD_DESTROY_AH, "ibv_destroy_ah", original<ib_uverbs_destroy_ah>},
+    {IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL, "ibv_create_comp_channel",
+     original<ib_uverbs_create_comp_channel, ib_uverbs_create_comp_channel_resp>},
+    {IB_USER_VERBS_CMD_CREATE_CQ, "ibv_create_cq",
+     original<ib_uverbs_create_cq, ib_uverbs_create_cq_resp>},
+    {IB_USER_VERBS_CMD_RESIZE_CQ, "ibv_resize_cq",
+     original<ib_uverbs_resize_cq, ib_uverbs_resize_cq_resp>},
+    {IB_USER_VERBS_CMD_DESTROY_CQ, "ibv_destroy_cq",
+     original<ib_uverbs_destroy_cq, ib_uverbs_destroy_cq_resp>},
+    {IB_USER_VERBS_CMD_CREATE_SRQ, "ibv_create_srq",
+     original<ib_uverbs_create_srq, ib_uverbs_create_srq_resp>},
+    {IB_USER_VERBS_CMD_CREATE_XSRQ, "ibv_create_srq_ex",
+     original<ib_uverbs_create_xsrq, ib_uverbs_create_srq_resp>},
+    {IB_USER_VERBS_CMD_MODIFY_SRQ, "ibv_modify_srq", original<ib_uverbs_modify_srq>},
+    {IB_USER_VERBS_CMD_QUERY_SRQ, "ibv_query_srq",
+     original<ib_uverbs_query_srq, ib_uverbs_query_srq_resp>},
+    {IB_USER_VERBS_CMD_DESTROY_SRQ, "ibv_destroy_srq",
+     original<ib_uverbs_destroy_srq, ib_uverbs_destroy_srq_resp>},
+    {IB_USER_VERBS_CMD_CREATE_QP, "ibv_create_qp",
+     original<ib_uverbs_create_qp, ib_uverbs_create_qp_resp>},
+    {IB_USER_VERBS_CMD_OPEN_QP, "ibv_open_qp",
+     original<ib_uverbs_open_qp, ib_uverbs_create_qp_resp>},
+    {IB_USER_VERBS_CMD_MODIFY_QP, "ibv_modify_qp", original<ib_uverbs_modify_qp>},
+    {IB_USER_VERBS_CMD_QUERY_QP, "ibv_query_qp",
+     original<ib_uverbs_query_qp, ib_uverbs_query_qp_resp>},
+    {IB_USER_VERBS_CMD_DESTROY_QP, "ibv_destroy_qp",
+     original<ib_uverbs_destroy_qp, ib_uverbs_destroy_qp_resp>},
+    {IB_USER_VERBS_CMD_ATTACH_MCAST, "ibv_attach_mcast", original<ib_uverbs_attach_mcast>},
+    {IB_USER_VERBS_CMD_DETACH_MCAST, "ibv_detach_mcast", original<ib_uverbs_detach_mcast>},
+};
 
 /// The second encoding has a header that gives each part's size. Fields may grow at their end.
-template <class Fields>
-Result<Request> extended(ByteView core, std::size_t least, std::size_t response_size,
-                         std::size_t least_response) {
+template <class Fields, std::size_t least = sizeof(Fields), std::size_t least_response = 0>
+Result<Request> extended(ByteView core, std::size_t response_size) {
   SOFTHCA_TRY(check_size(core.size(), least));
   SOFTHCA_TRY(check_size(response_size, least_response));
   return parse(load_prefix<Fields>(core));
 }
 
-Result<Request> decode_extended_fields(std::uint32_t code, ByteView core, std::size_t out) {
-  switch (code) {
-    case IB_USER_VERBS_EX_CMD_QUERY_DEVICE:
-      return extended<ib_uverbs_ex_query_device>(
-          core, sizeof(ib_uverbs_ex_query_device), out,
-          offsetof(ib_uverbs_ex_query_device_resp, odp_caps));
-    case IB_USER_VERBS_EX_CMD_CREATE_CQ:
-      return extended<ib_uverbs_ex_create_cq>(core, offsetof(ib_uverbs_ex_create_cq, flags), out,
-                                              sizeof(ib_uverbs_create_cq_resp));
-    case IB_USER_VERBS_EX_CMD_CREATE_QP:
-      return extended<ib_uverbs_ex_create_qp>(core, offsetof(ib_uverbs_ex_create_qp, comp_mask),
-                                              out, sizeof(ib_uverbs_create_qp_resp));
-    case IB_USER_VERBS_EX_CMD_MODIFY_QP:
-      return extended<ib_uverbs_modify_qp>(core, sizeof(ib_uverbs_modify_qp), out, 0);
-    case IB_USER_VERBS_EX_CMD_MODIFY_CQ:
-      return extended<ib_uverbs_ex_modify_cq>(core, sizeof(ib_uverbs_ex_modify_cq), out, 0);
-    case IB_USER_VERBS_EX_CMD_CREATE_WQ:
-      return extended<ib_uverbs_ex_create_wq>(core, offsetof(ib_uverbs_ex_create_wq, create_flags),
-                                              out, sizeof(ib_uverbs_ex_create_wq_resp));
-    case IB_USER_VERBS_EX_CMD_MODIFY_WQ:
-      return extended<ib_uverbs_ex_modify_wq>(core, offsetof(ib_uverbs_ex_modify_wq, flags), out,
-                                              0);
-    case IB_USER_VERBS_EX_CMD_DESTROY_WQ:
-      return extended<ib_uverbs_ex_destroy_wq>(core, sizeof(ib_uverbs_ex_destroy_wq), out, 0);
-    case IB_USER_VERBS_EX_CMD_CREATE_RWQ_IND_TBL: return parse_indirection_table(core);
-    case IB_USER_VERBS_EX_CMD_DESTROY_RWQ_IND_TBL:
-      return extended<ib_uverbs_ex_destroy_rwq_ind_table>(
-          core, sizeof(ib_uverbs_ex_destroy_rwq_ind_table), out, 0);
-    case IB_USER_VERBS_EX_CMD_DESTROY_FLOW:
-      return extended<ib_uverbs_destroy_flow>(core, sizeof(ib_uverbs_destroy_flow), out, 0);
-    case IB_USER_VERBS_EX_CMD_CREATE_FLOW: {
-      SOFTHCA_TRY(check_size(core.size(), sizeof(ib_uverbs_create_flow)));
-      SOFTHCA_TRY(check_size(out, sizeof(ib_uverbs_create_flow_resp)));
-      const auto fields = load<ib_uverbs_create_flow>(core.data());
-      SOFTHCA_LET(rule, rule_in(fields.flow_attr, core.subspan(sizeof fields)));
-      return CreateFlow{Handle{fields.qp_handle}, rule};
-    }
-    default: return refuse(reasons::Unsupported{Quantity::command, code});
-  }
+Result<Request> parse_flow(ByteView core, std::size_t response_size) {
+  SOFTHCA_TRY(check_size(core.size(), sizeof(ib_uverbs_create_flow)));
+  SOFTHCA_TRY(check_size(response_size, sizeof(ib_uverbs_create_flow_resp)));
+  const auto fields = load<ib_uverbs_create_flow>(core.data());
+  SOFTHCA_LET(rule, rule_in(fields.flow_attr, core.subspan(sizeof fields)));
+  return CreateFlow{Handle{fields.qp_handle}, rule};
+}
+
+constexpr KnownCommand<Result<Request>(ByteView, std::size_t)> extended_commands[] = {
+    {IB_USER_VERBS_EX_CMD_QUERY_DEVICE, "ibv_query_device",
+     extended<ib_uverbs_ex_query_device, sizeof(ib_uverbs_ex_query_device),
+              offsetof(ib_uverbs_ex_query_device_resp, odp_caps)>},
+    {IB_USER_VERBS_EX_CMD_CREATE_CQ, "ibv_create_cq",
+     extended<ib_uverbs_ex_create_cq, offsetof(ib_uverbs_ex_create_cq, flags),
+              sizeof(ib_uverbs_create_cq_resp)>},
+    {IB_USER_VERBS_EX_CMD_CREATE_QP, "ibv_create_qp",
+     extended<ib_uverbs_ex_create_qp, offsetof(ib_uverbs_ex_create_qp, comp_mask),
+              sizeof(ib_uverbs_create_qp_resp)>},
+    {IB_USER_VERBS_EX_CMD_MODIFY_QP, "ibv_modify_qp", extended<ib_uverbs_modify_qp>},
+    {IB_USER_VERBS_EX_CMD_MODIFY_CQ, "ibv_modify_cq", extended<ib_uverbs_ex_modify_cq>},
+    {IB_USER_VERBS_EX_CMD_CREATE_WQ, "ibv_create_wq",
+     extended<ib_uverbs_ex_create_wq, offsetof(ib_uverbs_ex_create_wq, create_flags),
+              sizeof(ib_uverbs_ex_create_wq_resp)>},
+    {IB_USER_VERBS_EX_CMD_MODIFY_WQ, "ibv_modify_wq",
+     extended<ib_uverbs_ex_modify_wq, offsetof(ib_uverbs_ex_modify_wq, flags)>},
+    {IB_USER_VERBS_EX_CMD_DESTROY_WQ, "ibv_destroy_wq", extended<ib_uverbs_ex_destroy_wq>},
+    {IB_USER_VERBS_EX_CMD_DESTROY_RWQ_IND_TBL, "ibv_destroy_rwq_ind_table",
+     extended<ib_uverbs_ex_destroy_rwq_ind_table>},
+    {IB_USER_VERBS_EX_CMD_DESTROY_FLOW, "ibv_destroy_flow", extended<ib_uverbs_destroy_flow>},
+    {IB_USER_VERBS_EX_CMD_CREATE_RWQ_IND_TBL, "ibv_create_rwq_ind_table", parse_indirection_table},
+    {IB_USER_VERBS_EX_CMD_CREATE_FLOW, "ibv_create_flow", parse_flow},
+};
+
+template <class Known, std::size_t count>
+Result<const Known*> find_command(const Known (&commands)[count], std::uint32_t code) {
+  const Known* found = std::ranges::find(commands, code, &Known::code);
+  if (found == std::end(commands)) return refuse(reasons::Unsupported{Quantity::command, code});
+  return found;
 }
 
 }  // namespace
@@ -416,6 +419,16 @@ Result<Request> request_in(const ib_uverbs_create_xsrq& fields) { return parse(f
 Result<Request> request_in(const ib_uverbs_ex_create_qp& fields) { return parse(fields); }
 Result<Request> request_in(const ib_uverbs_ex_create_wq& fields) { return parse(fields); }
 
+std::string_view verb_of(ByteView written) {
+  const std::uint32_t command = load_prefix<ib_uverbs_cmd_hdr>(written).command;
+  const std::uint32_t code = command & ~IB_USER_VERBS_CMD_FLAG_EXTENDED;
+  const auto verb_in = [&](const auto& commands) {
+    const auto known = find_command(commands, code);
+    return known ? (*known)->verb : "a verb";
+  };
+  return code == command ? verb_in(original_commands) : verb_in(extended_commands);
+}
+
 Result<Command> decode(ByteView written) {
   const auto malformed = [&] {
     return refuse(reasons::InvalidValue{Quantity::command, written.size()});
@@ -427,8 +440,9 @@ Result<Command> decode(ByteView written) {
   ByteView body = written.subspan(sizeof header);
   if (code == header.command) {
     if (header.in_words * std::size_t{4} != written.size()) return malformed();
-    Result<Command> command = decode_original(
-        code, body, std::min<std::uint32_t>(header.out_words * 4U, max_command_size));
+    SOFTHCA_LET(known, find_command(original_commands, code));
+    Result<Command> command =
+        known->decode(body, std::min<std::uint32_t>(header.out_words * 4U, max_command_size));
     if (command) command->encoded = written;
     return command;
   }
@@ -443,7 +457,8 @@ Result<Command> decode(ByteView written) {
       response.core_size + response.provider_size > max_command_size) {
     return malformed();
   }
-  SOFTHCA_LET(request, decode_extended_fields(code, body.first(core_size), response.core_size));
+  SOFTHCA_LET(known, find_command(extended_commands, code));
+  SOFTHCA_LET(request, known->decode(body.first(core_size), response.core_size));
   return Command{request, body.subspan(core_size), response, written};
 }
 

@@ -27,6 +27,8 @@ int scatter_refusal(const Command& command, const Reason& reason, void* message)
 
 /// Of what `gather` has given, even if that is cut short. Null for a `write`.
 const adapter::Method* method_of(ByteView encoded, const adapter::Model& model);
+/// The function of libibverbs that a `write` is from.
+std::string_view verb_of(ByteView written);
 /// Either encoding. A method's response has no address yet.
 Result<Command> decode(ByteView encoded, const adapter::Model& model);
 

@@ -138,6 +138,29 @@ std::string_view name_of(Opcode opcode) {
       raw(opcode));
 }
 
+std::string_view operation_name(Opcode opcode) {
+  switch (opcode) {
+    case Opcode::write: return "RDMA write";
+    case Opcode::write_with_immediate: return "RDMA write with immediate";
+    case Opcode::send: return "send";
+    case Opcode::send_with_immediate: return "send with immediate";
+    case Opcode::read: return "RDMA read";
+    case Opcode::compare_and_swap: return "compare-and-swap";
+    case Opcode::fetch_and_add: return "fetch-and-add";
+    case Opcode::local_invalidate: return "local invalidate";
+    case Opcode::bind_window: return "window bind";
+    case Opcode::send_with_invalidate: return "send with invalidate";
+    case Opcode::large_send: return "large send";
+    case Opcode::atomic_write: return "atomic write";
+    case Opcode::flush: return "flush";
+    case Opcode::masked_compare_and_swap: return "masked compare-and-swap";
+    case Opcode::masked_fetch_and_add: return "masked fetch-and-add";
+    case Opcode::change_key: return "UMR";
+    case Opcode::copy: return "memcpy";
+    default: return "request";
+  }
+}
+
 std::string_view name_of(Status status) {
   if (status == Status::no_remote_qp) return "IBV_WC_REM_INV_RD_REQ_ERR";
   if (status == Status::response_timeout) return "IBV_WC_RESP_TIMEOUT_ERR";
@@ -147,6 +170,15 @@ std::string_view name_of(Status status) {
        "IBV_WC_REM_INV_REQ_ERR", "IBV_WC_REM_ACCESS_ERR", "IBV_WC_REM_OP_ERR",
        "IBV_WC_RETRY_EXC_ERR", "IBV_WC_RNR_RETRY_EXC_ERR"},
       raw(status));
+}
+
+std::string cm_event_name(std::uint32_t type) {
+  const Names names{"ADDR_RESOLVED",   "ADDR_ERROR",       "ROUTE_RESOLVED", "ROUTE_ERROR",
+                    "CONNECT_REQUEST", "CONNECT_RESPONSE", "CONNECT_ERROR",  "UNREACHABLE",
+                    "REJECTED",        "ESTABLISHED",      "DISCONNECTED",   "DEVICE_REMOVAL",
+                    "MULTICAST_JOIN",  "MULTICAST_ERROR",  "ADDR_CHANGE",    "TIMEWAIT_EXIT"};
+  return "RDMA_CM_EVENT_" +
+         (type < names.size() ? std::string(nth(names, type)) : std::to_string(type));
 }
 
 std::string_view name_of(LinkLayer link_layer) {

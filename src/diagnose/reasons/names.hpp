@@ -1,4 +1,5 @@
-// The words for the project's enumerations, as verbs.h spells them where it has one.
+// The words for the project's enumerations, as verbs.h spells them where it has one. The
+// preload library links them too, so they do without fmt.
 #pragma once
 
 #include <string>
@@ -17,6 +18,10 @@ std::string_view name_of(Status status);
 std::string_view name_of(LinkLayer link_layer);
 std::string_view name_of(KeyFault fault);
 std::string_view name_of(WindowFault fault);
+/// As in "RDMA write".
+std::string_view operation_name(Opcode opcode);
+/// As in "RDMA_CM_EVENT_REJECTED".
+std::string cm_event_name(std::uint32_t type);
 /// Which call of librdmacm it is, and what state that needs.
 std::string_view precondition_of(CmCall call);
 std::string names_in(Access access);

@@ -2,6 +2,7 @@
 #include <rdma/ib_user_verbs.h>
 #include <sched.h>
 
+#include "diagnose/reasons/names.hpp"
 #include "preload/explanations.hpp"
 #include "preload/strict/sanitizer.hpp"
 #include "preload/strict/words.hpp"
@@ -29,20 +30,6 @@ std::optional<ObjectKind> plain_kind_made_by(const uverbs::Request& request) {
     return ObjectKind::queue_pair;
   }
   return std::nullopt;
-}
-
-const char* noun_for(ObjectKind kind) {
-  switch (kind) {
-    case ObjectKind::protection_domain: return "protection domain";
-    case ObjectKind::xrc_domain: return "XRC domain";
-    case ObjectKind::region: return "memory region";
-    case ObjectKind::window: return "memory window";
-    case ObjectKind::completion_queue: return "CQ";
-    case ObjectKind::shared_receive_queue: return "SRQ";
-    case ObjectKind::queue_pair: return "QP";
-    case ObjectKind::flow: return "flow rule";
-    default: return "address handle";
-  }
 }
 
 /// A queue of one entry is how programs ask for none.
@@ -294,7 +281,7 @@ void Sanitizer::report_leaks() {
         unlisted += count;
         continue;
       }
-      list += "\n" + count_of(count, noun_for(kind));
+      list += "\n" + count_of(count, explain::name_of(kind));
       if (number != 0) {
         list += std::string(kind == ObjectKind::region ? " (lkey " : " (") + hex(number) +
                 (count > 1 ? ", ...)" : ")");

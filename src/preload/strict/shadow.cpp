@@ -1,5 +1,6 @@
 #include "preload/strict/shadow.hpp"
 
+#include "diagnose/reasons/names.hpp"
 #include "preload/strict/words.hpp"
 
 namespace softhca::preload::strict {
@@ -8,25 +9,13 @@ namespace {
 /// Programs often put a pointer there.
 constexpr std::uint64_t largest_decimal_id = 1 << 20;
 
-const char* name_of(Opcode opcode) {
-  switch (opcode) {
-    case Opcode::write: return "RDMA write";
-    case Opcode::write_with_immediate: return "RDMA write with immediate";
-    case Opcode::read: return "RDMA read";
-    case Opcode::compare_and_swap: return "compare-and-swap";
-    case Opcode::fetch_and_add: return "fetch-and-add";
-    case Opcode::send:
-    case Opcode::send_with_immediate:
-    case Opcode::send_with_invalidate:
-    case Opcode::large_send: return "send";
-    default: return "request";
-  }
-}
-
 }  // namespace
 
 std::string Posted::title() const {
-  return std::string(role == Role::receive_target ? "receive" : name_of(opcode)) + " (wr_id " +
+  const std::string_view what = role == Role::receive_target      ? "receive"
+                                : transport::traits(opcode).sends ? "send"
+                                                                  : explain::operation_name(opcode);
+  return std::string(what) + " (wr_id " +
          (id <= largest_decimal_id ? std::to_string(id) : hex(id)) + ") on " +
          (qp_number != Qpn{} ? "QP " + hex(raw(qp_number)) : "an SRQ");
 }

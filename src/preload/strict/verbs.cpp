@@ -1,5 +1,6 @@
 #include "preload/strict/verbs.hpp"
 
+#include "abi/uverbs/opcodes.hpp"
 #include "preload/strict/sanitizer.hpp"
 
 namespace softhca::preload::strict {
@@ -8,13 +9,11 @@ namespace {
 /// More than any queue holds, in case a list has no end.
 constexpr std::size_t longest_list = 1 << 17;
 
-Opcode opcode_of(ibv_wr_opcode opcode) {
-  if (opcode == IBV_WR_ATOMIC_WRITE) return Opcode::atomic_write;
-  return static_cast<unsigned>(opcode) <= IBV_WR_TSO ? static_cast<Opcode>(opcode) : Opcode::no_op;
-}
-
 Request send_request(std::uint64_t id, ibv_wr_opcode opcode, unsigned flags, const CallSite& site) {
-  Request request{{.id = id, .opcode = opcode_of(opcode), .site = site}};
+  Request request{
+      {.id = id, .opcode = uverbs::opcode_of(opcode).value_or(Opcode::no_op), .site = site}};
+  // Its list, if it has one, is a length and no buffer.
+  if (request.opcode == Opcode::flush) request.opcode = Opcode::no_op;
   if (transport::traits(request.opcode).fetches) request.role = Role::fetch_target;
   request.signaled = (flags & IBV_SEND_SIGNALED) != 0;
   request.fenced = (flags & IBV_SEND_FENCE) != 0;
