@@ -80,9 +80,16 @@ class Codec {
   [[nodiscard]] virtual bool completion_written(const RingView& ring,
                                                 std::uint32_t index) const = 0;
   /// For a provider that does not remove a QP's unread entries before it resets or frees the QP.
-  /// Only for QPs with a completion handle.
-  virtual void void_completions(const RingView& /*ring*/, std::uint32_t /*produced*/,
-                                std::uint64_t /*handle*/, QpEnd /*end*/) const {}
+  /// Only for QPs with a completion handle. Returns how many of those were of an SRQ.
+  [[nodiscard]] virtual std::uint32_t void_completions(const RingView& /*ring*/,
+                                                       std::uint32_t /*produced*/,
+                                                       std::uint64_t /*handle*/,
+                                                       QpEnd /*end*/) const {
+    return 0;
+  }
+  /// Gives that provider's SRQ, whose struct is at `srq`, the places of such receives back.
+  virtual void free_srq_places(memory::Space& /*owner*/, std::uint64_t /*srq*/,
+                               const Ring& /*ring*/, std::uint32_t /*count*/) const {}
   /// For a doorbell that has no sequence number, and so is cleared when it is read.
   [[nodiscard]] virtual Notify take_arm_request(const RingView& /*cq*/) const {
     return Notify::none;

@@ -76,8 +76,8 @@ CqNews CompletionRing::arm_as_asked(const Site& site) {
   return raise_arming(std::max({owed, taken, codec_.armed_for(view, cq_.events_fired)}));
 }
 
-void CompletionRing::void_entries_of(const QpRecord& qp, QpEnd end) {
-  if (ring_) codec_.void_completions(ring_, cq_.produced, qp.completion_handle, end);
+std::uint32_t CompletionRing::void_entries_of(const QpRecord& qp, QpEnd end) {
+  return ring_ ? codec_.void_completions(ring_, cq_.produced, qp.completion_handle, end) : 0;
 }
 
 Result<> CompletionRing::resize(const CqLayout& layout, const RingView& to) {

@@ -87,7 +87,8 @@ class CompletionRing {
   /// Fires the event that moderation is holding back, if there is one.
   CqNews release_event();
   CqNews arm_as_asked(const Site& site);
-  void void_entries_of(const QpRecord& qp, QpEnd end);
+  /// Returns how many were of an SRQ.
+  std::uint32_t void_entries_of(const QpRecord& qp, QpEnd end);
   Result<> resize(const CqLayout& layout, const RingView& to);
 
  private:

@@ -136,12 +136,22 @@ Result<> QpCore::void_completions(QpEnd end) {
   if (!adapter_.site().finish_copies(qp.owner)) return refuse(reasons::Busy{});
   if (qp.completion_handle == 0) return {};
   AdapterState& state = adapter_.state();
+  const auto free_places = [&](std::uint32_t count) {
+    const auto srq = adapter_.srqs.find(qp.srq);
+    if (count == 0 || srq == adapter_.srqs.end()) return;
+    if (memory::Space* owner = adapter_.site().spaces.find(qp.owner)) {
+      adapter_.model().codec().free_srq_places(*owner, srq->second->user_handle,
+                                               state.srq(qp.srq).ring, count);
+    }
+  };
   for (const Cqn cq : {qp.send_cq, qp.receive_cq}) {
     if (cq == Cqn{}) continue;
     CompletionRing ring(adapter_.site(), state, adapter_.model().codec(), state.cq(cq));
     if (!ring) return refuse(reasons::Busy{});
-    ring.void_entries_of(qp, end);
+    free_places(ring.void_entries_of(qp, end));
   }
+  // A receive that a message has only begun to fill.
+  if (end == QpEnd::destroyed && qp.receiving.hold.load().from_srq) free_places(1);
   return {};
 }
 

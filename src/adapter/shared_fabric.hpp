@@ -176,6 +176,8 @@ class SharedFabric {
   }
   [[nodiscard]] ProcessTable& processes() const { return state().commons.processes; }
   [[nodiscard]] int file() const { return file_.get(); }
+  /// For a process that has to give it another number.
+  [[nodiscard]] UniqueFd& owned_file() { return file_; }
 
   /// For a program, so that a stray pointer of its cannot change what others rely on.
   void protect_owners_parts() const;

@@ -1,6 +1,7 @@
 // Queue pairs: creating, modifying and posting.
 #include "embedded/addresses.hpp"
 #include "embedded/states.hpp"
+#include "engine/destroying.hpp"
 #include "transport/burst.hpp"
 
 namespace softhca {
@@ -23,11 +24,7 @@ void PairState::give_back(adapter::Hold hold) const {
 
 Result<> PairState::release() {
   if (object == nullptr || !device.context) return Resource::release();
-  const bool connected = record().connection.state.load() >= QpState::rtr;
-  if (queues && connected && device.adapter.limits().destroys_through_error && core().fail()) {
-    engine::Core& fabric = device.runtime.core();
-    fabric.engine().attend(device.adapter.state(), record(), fabric.now());
-  }
+  if (queues) engine::pass_through_error(device.runtime.core(), device.adapter, core());
   const adapter::Hold hold =
       core().handles.size() == 1 ? record().receiving.hold.load() : adapter::Hold{};
   SOFTHCA_TRY(Resource::release());

@@ -15,6 +15,8 @@ class UdpSocket final : public Uplink {
   explicit UdpSocket(UniqueFd socket);
 
   [[nodiscard]] int descriptor() const { return socket_.get(); }
+  /// For a process that has to give it another number.
+  [[nodiscard]] UniqueFd& owned_descriptor() { return socket_; }
 
   Result<> send(const IpPath& path, ByteView packets, std::uint32_t packet_size,
                 Duration patience) override;

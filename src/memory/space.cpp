@@ -1,10 +1,15 @@
 #include "memory/space.hpp"
 
+#include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/uio.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
+#include <string>
 
+#include "memory/mappings/address_map.hpp"
 #include "memory/spaces.hpp"
 
 namespace softhca::memory {
@@ -15,6 +20,18 @@ constexpr std::size_t spoilt_length = SIZE_MAX;
 
 std::atomic_ref<std::size_t> head_length(std::span<iovec> buffers) {
   return std::atomic_ref(buffers[1].iov_len);
+}
+
+/// The memory file passes over a page's protection. False also if the map cannot be read.
+[[gnu::cold, gnu::noinline]] bool is_protected(const SpaceHandles& process, Direction direction,
+                                               AddressRange bytes) {
+  const std::string path = "/proc/" + std::to_string(process.pid) + "/maps";
+  AddressMap map(open_file(path.c_str(), O_RDONLY));
+  const int needed = direction == Direction::write ? PROT_WRITE : PROT_READ;
+  const auto lacks_it = [&](const Area& area) { return (area.protection & needed) == 0; };
+  // In another PID namespace the number may be somebody else's.
+  return std::ranges::any_of(map.areas_in(bytes), lacks_it) &&
+         !map.areas_in({process.canary, process.canary + 1}).empty();
 }
 
 }  // namespace
@@ -100,7 +117,10 @@ Reached Space::move(Direction direction, std::uint64_t address, LocalBytes local
     const long moved = move_by_pid(direction, std::span(buffers).first(1 + parts), there);
     if (moved == static_cast<long>(local.size)) return Reached::yes;
     if (head_length(buffers).load() == spoilt_length) return Reached::busy;
-    if (moved >= 0 && local.unpinned) return Reached::fault;
+    if (local.unpinned &&
+        (moved >= 0 || is_protected(handles_, direction, {address, address + local.size}))) {
+      return Reached::fault;
+    }
   }
   const long moved = with_file(&SpaceHandles::memory_file, [&](int file) {
     return ::syscall(writes ? SYS_pwritev : SYS_preadv, file, &buffers[1], parts, address, 0L);

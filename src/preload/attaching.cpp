@@ -10,6 +10,7 @@
 #include "base/result.hpp"
 #include "preload/environment.hpp"
 #include "preload/explanations.hpp"
+#include "preload/next.hpp"
 
 namespace softhca::preload {
 namespace {
@@ -56,8 +57,7 @@ UniqueFd open_own_maps() {
 
 UniqueFd open_own_pidfd() {
   // Valgrind would print five lines about a call that it does not know.
-  const char* preloaded = std::getenv("LD_PRELOAD");
-  if (preloaded != nullptr && std::strstr(preloaded, "/vgpreload_core") != nullptr) return {};
+  if (runs_under_valgrind()) return {};
   return UniqueFd(::syscall(SYS_pidfd_open, ::syscall(SYS_getpid), 0));
 }
 

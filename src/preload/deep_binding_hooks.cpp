@@ -1,5 +1,6 @@
-// Under RTLD_DEEPBIND the loader binds rdma-core straight to libc, past our hooks. This binds its
-// imports again, as they would be without that flag. The rest of the plug-in stays as it is.
+// Under RTLD_DEEPBIND the loader binds a plug-in straight to libc, past our hooks. This binds
+// rdma-core's imports again, as they would be without that flag. The rest of the plug-in gets only
+// those hooks that are sure to lead to the function that it has now.
 //
 // A hook on `dlopen` could not do that: the loader takes the search path from the caller's address.
 // But each library's `_init` calls the profiler's `__gmon_start__` if anybody defines it. That is
@@ -55,6 +56,28 @@ bool is_of_rdma_core(const link_map& object) {
          std::ranges::any_of(model::provider_libraries, starts);
 }
 
+SOFTHCA_EVERYDAY const link_map& own_object() {
+  const link_map* object = _r_debug.r_map;
+  while (object->l_ld != _DYNAMIC) object = object->l_next;
+  return *object;
+}
+
+/// Whether libc defines it, and apart from us nobody else.
+SOFTHCA_EVERYDAY bool is_only_libcs(const char* name) {
+  bool in_libc = false;
+  for (const link_map* object = _r_debug.r_map; object != nullptr; object = object->l_next) {
+    const SymbolTable table(*object);
+    if (!table.searchable()) return false;
+    if (object->l_ld == _DYNAMIC || table.find(name, true) == nullptr) continue;
+    in_libc = table.is_libc();
+    if (!in_libc) break;
+  }
+  return in_libc;
+}
+
+/// They have to stay with the allocator that the object's `malloc` is of.
+bool frees(std::string_view name) { return name == "free" || name == "realloc"; }
+
 /// For one of our hooks, its address, or that of a definition that goes before it. Otherwise 0.
 std::uint64_t usual_binding(const char* name) {
   std::uint64_t first = 0;
@@ -71,7 +94,7 @@ std::uint64_t usual_binding(const char* name) {
 }
 
 /// Whether the address lies in an object after ours: in libc, or for a lazy import in its own.
-bool passes_us_by(std::uint64_t address) {
+SOFTHCA_EVERYDAY bool passes_us_by(std::uint64_t address) {
   bool after_us = false;
   for (const link_map* object = _r_debug.r_map; object != nullptr; object = object->l_next) {
     if (object->l_addr <= address && address < address_of(object->l_ld)) return after_us;
@@ -80,30 +103,34 @@ bool passes_us_by(std::uint64_t address) {
   return false;
 }
 
-/// The pages that the loader has made read-only after relocating them.
-std::pair<std::uint64_t, std::uint64_t> sealed_pages_of(const link_map& object) {
-  // A library's first segment starts with its headers.
-  const auto header = load<Elf64_Ehdr>(pointer_to(object.l_addr));
-  for (std::uint64_t i = 0; i < header.e_phnum; ++i) {
-    const auto segment =
-        load<Elf64_Phdr>(pointer_to(object.l_addr + header.e_phoff + i * sizeof(Elf64_Phdr)));
-    if (segment.p_type != PT_GNU_RELRO) continue;
-    const std::uint64_t start = object.l_addr + segment.p_vaddr;
-    return {page_floor(start), page_floor(start + segment.p_memsz)};
-  }
-  return {};
+/// Whether the loader has made that page read-only after relocating it.
+SOFTHCA_EVERYDAY bool is_sealed(std::uint64_t address) {
+  // Only the loader knows where program headers are: patchelf moves them.
+  const auto has_it = [](dl_phdr_info* object, std::size_t /*size*/, void* wanted) -> int {
+    return std::ranges::any_of(
+        std::span(object->dlpi_phdr, object->dlpi_phnum), [&](const Elf64_Phdr& segment) {
+          const std::uint64_t start = object->dlpi_addr + segment.p_vaddr;
+          return segment.p_type == PT_GNU_RELRO && page_floor(start) <= address_of(wanted) &&
+                 address_of(wanted) < page_floor(start + segment.p_memsz);
+        });
+  };
+  return ::dl_iterate_phdr(has_it, pointer_to(address)) != 0;
 }
 
-void set_slot(const link_map& object, std::uint64_t slot, std::uint64_t value) {
-  const auto [begin, end] = sealed_pages_of(object);
-  const bool sealed = begin <= slot && slot < end;
-  if (sealed && ::syscall(SYS_mprotect, begin, end - begin, PROT_READ | PROT_WRITE) != 0) return;
+SOFTHCA_EVERYDAY void set_slot(std::uint64_t slot, std::uint64_t value) {
+  const auto protect = [&](int protection) {
+    return ::syscall(SYS_mprotect, page_floor(slot), page_size(), protection) == 0;
+  };
+  const bool sealed = is_sealed(slot);
+  if (sealed && !protect(PROT_READ | PROT_WRITE)) return;
   store(pointer_to(slot), value);
-  if (sealed) ::syscall(SYS_mprotect, begin, end - begin, PROT_READ);
+  if (sealed) protect(PROT_READ);
 }
 
-void bind_imports(const link_map& object, Elf64_Sxword start_tag, Elf64_Sxword size_tag) {
-  const SymbolTable table(object);
+SOFTHCA_EVERYDAY void bind_imports(const link_map& object, Elf64_Sxword start_tag,
+                                   Elf64_Sxword size_tag) {
+  const link_map& ours = own_object();
+  const SymbolTable table(object), hooks(ours);
   const Elf64_Rela* relocations = nullptr;
   std::size_t size = 0;
   for (const Elf64_Dyn* entry = object.l_ld; entry->d_tag != DT_NULL; ++entry) {
@@ -116,15 +143,19 @@ void bind_imports(const link_map& object, Elf64_Sxword start_tag, Elf64_Sxword s
     const std::uint64_t slot = object.l_addr + relocation.r_offset;
     const Elf64_Sym& symbol = table.symbol_at(ELF64_R_SYM(relocation.r_info));
     if (symbol.st_shndx != SHN_UNDEF) continue;
-    const std::uint64_t usual = usual_binding(table.text_at(symbol.st_name));
-    if (usual != 0 && passes_us_by(load<std::uint64_t>(pointer_to(slot)))) {
-      set_slot(object, slot, usual);
+    const char* name = table.text_at(symbol.st_name);
+    const Elf64_Sym* hook = hooks.find(name, true);
+    if (hook == nullptr || !passes_us_by(load<std::uint64_t>(pointer_to(slot)))) continue;
+    if (is_only_libcs(name)) {
+      set_slot(slot, ours.l_addr + hook->st_value);
+    } else if (is_of_rdma_core(object) && !frees(name)) {
+      if (const std::uint64_t usual = usual_binding(name)) set_slot(slot, usual);
     }
   }
 }
 
-[[gnu::noinline]] void bind_if_rdma_core(const link_map& object) {
-  if (!is_of_rdma_core(object) || fabric_directory() == nullptr) return;
+[[gnu::noinline]] SOFTHCA_EVERYDAY void bind_again(const link_map& object) {
+  if (fabric_directory() == nullptr) return;
   const int saved = errno;
   bind_imports(object, DT_JMPREL, DT_PLTRELSZ);
   bind_imports(object, DT_RELA, DT_RELASZ);
@@ -139,5 +170,5 @@ using namespace softhca::preload;
 // NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
 SOFTHCA_HOOK void __gmon_start__() {
   const link_map* object = late_object_at(softhca::address_of(__builtin_return_address(0)));
-  if (object != nullptr) bind_if_rdma_core(*object);
+  if (object != nullptr) bind_again(*object);
 }

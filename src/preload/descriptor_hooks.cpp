@@ -92,9 +92,13 @@ SOFTHCA_EVERYDAY int duplicated(int from, int to) {
 
 template <class Duplicate>
 int duplicate_onto(int from, int to, Duplicate duplicate) {
+  if (guarded(from)) return not_open();
   if (!guarded(to)) return duplicated(from, duplicate());
-  errno = EBUSY;
-  return -1;
+  if (vacate_descriptor(to) != 0) return -1;
+  // The old copy has kept the number from others.
+  UniqueFd old(to);
+  if (duplicate() < 0) return -1;
+  return duplicated(from, old.release());
 }
 
 /// Closes what lies between the library's own descriptors.

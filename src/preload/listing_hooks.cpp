@@ -1,5 +1,6 @@
 // Hooks for reading directories. Listings of the junctions gain the fabric's entries.
 #include <dirent.h>
+#include <dlfcn.h>
 #include <glob.h>
 #include <sys/stat.h>
 
@@ -192,10 +193,11 @@ void prepare_to_seek(DIR* stream, long position) {
   }
 }
 
-/// Appends a copy of `entry` to an array that the program will free.
+/// Appends a copy of `entry` to an array that the program will free. It may have an allocator of
+/// its own, which a call of `realloc` or `free` from here would pass by, since those are our hooks.
 template <class Entry>
 bool append_copy(Entry**& entries, int& count, const Entry& entry) {
-  auto* grown = static_cast<Entry**>(std::realloc(entries, (count + 1) * sizeof(void*)));
+  auto* grown = static_cast<Entry**>(::reallocarray(entries, count + 1, sizeof(void*)));
   if (grown == nullptr) return false;
   entries = grown;
   entries[count] = static_cast<Entry*>(std::malloc(entry.d_reclen));
@@ -220,8 +222,9 @@ int scan_junction(const Junction& junction, Entry*** result, int (*wanted)(const
   }
   ::closedir(stream);
   if (!complete) {
-    while (count > 0) std::free(entries[--count]);
-    std::free(entries);
+    const auto release = reinterpret_cast<void (*)(void*)>(::dlsym(RTLD_DEFAULT, "free"));
+    while (count > 0) release(entries[--count]);
+    release(entries);
     errno = ENOMEM;
     return -1;
   }

@@ -172,6 +172,20 @@ long detach(std::uint64_t address, const Call& call) {
   return discarding(segment, {Cause::unmapped}, always, call);
 }
 
+void relocate(AddressRange range, const std::function<AddressRange()>& call) {
+  RegisteredPages* pages = registered_in(range);
+  if (pages != nullptr) pages->freeze(range);
+  const AddressRange now = call();
+  if (pages == nullptr) return;
+  const AddressRange kept{range.begin, range.begin + std::min(range.size(), now.size())};
+  pages->thaw(kept, now.begin);
+  pages->thaw({kept.end, range.end}, 0);
+}
+
+void trimmed(AddressRange range) {
+  if (RegisteredPages* pages = registered_in(range)) pages->protect(range, PROT_NONE);
+}
+
 bool uses_protection_keys() { return has_protection_keys.load(); }
 
 }  // namespace softhca::preload::mapping_changes

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <functional>
 
+#include "memory/key_table.hpp"
+
 namespace softhca::preload::mapping_changes {
 
 using Call = std::function<long()>;
@@ -18,6 +20,12 @@ long advise(std::uint64_t address, std::uint64_t size, int advice, const Call& c
 /// `key` is a protection key, or -1.
 long protect(std::uint64_t address, std::uint64_t size, int protection, int key, const Call& call);
 long detach(std::uint64_t address, const Call& call);
+
+/// For a call that may move the pages and cut off their end. It returns where they lie afterwards.
+void relocate(memory::AddressRange range, const std::function<memory::AddressRange()>& call);
+/// The heap has lost these pages, so a pointer there would crash. Keys keep the addresses, as if it
+/// had not: MPICH's registration cache misses this, and uses them when the heap has grown again.
+void trimmed(memory::AddressRange range);
 
 /// Whether the program has ever tied memory to a protection key.
 bool uses_protection_keys();

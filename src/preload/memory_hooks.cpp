@@ -49,6 +49,10 @@ long as_number(const void* mapped) { return static_cast<long>(address_of(mapped)
     case SYS_shmdt: return mapping_changes::detach(a, call);
     case SYS_mlockall: return lock_programs_memory(small(a));
     case SYS_userfaultfd: return note_userfaultfd(), call();
+#ifdef SYS_dup2
+    case SYS_dup2: return ::dup2(small(a), small(b));
+#endif
+    case SYS_dup3: return ::dup3(small(a), small(b), small(c));
     case SYS_close_range: return ::close_range(small(a), small(b), small(c));
     default: return descriptors::is_internal(small(a)) ? ::close(small(a)) : call();
   }
@@ -57,13 +61,7 @@ long as_number(const void* mapped) { return static_cast<long>(address_of(mapped)
 }  // namespace
 
 // UCX and Open MPI overwrite the code that dlsym finds under these names. It has to be libc's, or
-// we would miss the program's calls, and they would miss libc's own. A version that is not the
-// default one binds the program's calls, and dlsym passes it over.
-#ifdef __x86_64__
-#define SOFTHCA_LIBC_VERSION "GLIBC_2.2.5"
-#else
-#define SOFTHCA_LIBC_VERSION "GLIBC_2.17"
-#endif
+// we would miss the program's calls, and they would miss libc's own.
 asm(".symver softhca_mmap, mmap@" SOFTHCA_LIBC_VERSION);
 asm(".symver softhca_mmap, mmap64@" SOFTHCA_LIBC_VERSION);
 asm(".symver softhca_munmap, munmap@" SOFTHCA_LIBC_VERSION);
@@ -164,6 +162,10 @@ SOFTHCA_HOOK long softhca_syscall(long number, long a, long b, long c, long d, l
     case SYS_shmdt:
     case SYS_mlockall:
     case SYS_userfaultfd:
+#ifdef SYS_dup2
+    case SYS_dup2:
+#endif
+    case SYS_dup3:
     case SYS_close:
     case SYS_close_range: return watched_syscall(number, a, b, c, d, e, f);
     case SYS_openat:

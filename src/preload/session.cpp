@@ -144,7 +144,7 @@ Result<> Session::attach() {
   if (reply.descriptors.size() > 2) {
     // Like the session, they last as long as the process.
     auto* network = new fabric::UdpSocket(hide(std::move(reply.descriptors[2])));
-    network_socket_ = network->descriptor();
+    network_socket_ = &network->owned_descriptor();
     new engine::Wire(*engine_, *network);
   }
   // Any other thread may end long before the process does.
@@ -186,16 +186,47 @@ void Session::restore_descriptors() {
   if (!lost(look_ups_.get()) ||
       descriptors::restore(look_ups_.get(),
                            control::connect_to(fabric_directory()).value_or(UniqueFd()))) {
-    restore(control::Request::find_fabric, {}, {fabric_.file(), wake_.get(), network_socket_});
+    restore(
+        control::Request::find_fabric, {},
+        {fabric_.file(), wake_.get(), network_socket_ != nullptr ? network_socket_->get() : -1});
     spaces_->for_each([&](ProcessId process, const memory::Space& space) {
       restore(control::Request::find_process, to_bytes(process),
               {space.handles().shared_file.get(), space.handles().memory_file.get()});
     });
   }
-  if (lost(map_->descriptor())) {
-    descriptors::restore(map_->descriptor(), open_own_maps());
+  if (const int maps = map_->descriptor().get(); lost(maps)) {
+    descriptors::restore(maps, open_own_maps());
   }
   errno = saved;
+}
+
+Result<> Session::vacate(int number) {
+  {
+    const std::lock_guard commands(mutex());
+    const std::scoped_lock lock(writers_mutex_, look_up_mutex_);
+    UniqueFd copy = hide(duplicate(number));
+    if (!copy) return refuse_with_errno();
+    const auto renumber = [&](const UniqueFd& fd) {
+      // An assignment would close the old one.
+      if (fd.get() == number) std::construct_at(const_cast<UniqueFd*>(&fd), copy.release());
+    };
+    for (const UniqueFd* fd : {&commands_, &mailbox_.bell(), &look_ups_, &wake_,
+                               &fabric_.owned_file(), &map_->descriptor(), network_socket_}) {
+      if (fd != nullptr) renumber(*fd);
+    }
+    mailbox_.renumber_socket(commands_.get());
+    for (const auto& [channel, writer] : channel_writers_) renumber(writer);
+    spaces_->for_each([&](ProcessId /*process*/, const memory::Space& space) {
+      renumber(space.handles().shared_file);
+      renumber(space.handles().memory_file);
+    });
+    // Another thread has only just got it. Linux gives the same for such a race.
+    if (copy) return refuse(reasons::SystemError{EBUSY});
+  }
+  // Whoever has read the old number is posting, or holds the lock of the keys' pages.
+  spaces_->commons().leases[ProcessTable::slot_of(spaces_->locker().self)].await_other_threads();
+  registered_pages_->has_pages_in(memory::all_addresses);
+  return {};
 }
 
 void Session::follow_pages(Holding& holding, const std::vector<memory::Area>& areas) {

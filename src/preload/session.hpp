@@ -84,6 +84,9 @@ class Session final : private engine::Surroundings, private memory::Directory {
   Result<control::Message> look_up(const control::Message& request);
   /// Gets back the descriptors that the program has closed without a call that a hook sees.
   void restore_descriptors();
+  /// Goes on with a copy of one of its descriptors, whose number the program wants. The old one is
+  /// left open for the caller.
+  Result<> vacate(int number);
 
   [[nodiscard]] const memory::SpaceHandles& own() const { return own_->handles(); }
   memory::AddressMap& map() { return *map_; }
@@ -143,7 +146,8 @@ class Session final : private engine::Surroundings, private memory::Directory {
   adapter::SharedFabric fabric_;
   std::optional<memory::Spaces> spaces_;
   std::optional<engine::Engine> engine_;
-  int network_socket_ = -1;
+  /// Null unless the fabric reaches other machines.
+  UniqueFd* network_socket_ = nullptr;
   memory::Space* own_ = nullptr;
   std::optional<memory::AddressMap> map_;
   std::optional<memory::QueuePages> queue_pages_;

@@ -21,6 +21,7 @@ class SymbolTable {
   }
 
   [[nodiscard]] bool searchable() const { return hashes_ != nullptr; }
+  [[nodiscard]] bool is_libc() const { return find("gnu_get_libc_version") != nullptr; }
 
   [[nodiscard]] const char* text_at(std::uint64_t offset) const { return names_ + offset; }
   [[nodiscard]] const Elf64_Sym& symbol_at(std::uint64_t index) const { return symbols_[index]; }

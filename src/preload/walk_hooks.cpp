@@ -1,7 +1,8 @@
-// libc's nftw does not go through the hooks. A walk that starts among the fabric's files is made in
-// the tree, and the program is told the paths that it would expect.
+// libc's nftw and ftw do not go through the hooks. A walk that starts among the fabric's files is
+// made in the tree, and the program is told the paths that it would expect.
 #include <ftw.h>
 
+#include <bit>
 #include <string_view>
 
 #include "preload/next.hpp"
@@ -52,4 +53,16 @@ SOFTHCA_HOOK int nftw(const char* path, Visitor visitor, int descriptors, int fl
 
 SOFTHCA_HOOK int nftw64(const char* path, __nftw64_func_t visitor, int descriptors, int flags) {
   return nftw(path, reinterpret_cast<Visitor>(visitor), descriptors, flags);
+}
+
+/// Its visitor ignores the last argument, and in the tree the two walks are alike.
+SOFTHCA_HOOK int ftw(const char* path, __ftw_func_t visitor, int descriptors) {
+  return with_real_path(path, [=](const char* real) {
+    if (real == path) return SOFTHCA_NEXT(ftw)(path, visitor, descriptors);
+    return nftw(path, std::bit_cast<Visitor>(visitor), descriptors, 0);
+  });
+}
+
+SOFTHCA_HOOK int ftw64(const char* path, __ftw64_func_t visitor, int descriptors) {
+  return ftw(path, reinterpret_cast<__ftw_func_t>(visitor), descriptors);
 }

@@ -1,12 +1,16 @@
 // Corners in which the right answer is whatever Linux gives.
+#include <fcntl.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 
 #include <bit>
 #include <fstream>
 #include <future>
+#include <thread>
 
 #include "programs/support/features.hpp"
 #include "programs/support/rdma_cm.hpp"
+#include "programs/support/target.hpp"
 #include "programs/support/transcript.hpp"
 
 namespace programs::like_linux_test {
@@ -207,6 +211,47 @@ TEST_IN_CHILD(AProgram, MayDuplicateOntoRoundNumbers) {
     EXPECT_EQ(::dup2(STDERR_FILENO, number), number);
   }
   expect_delivery(pair.a, pair.b, 1);
+}
+
+/// Those that are open, though `close` does not find them.
+std::vector<int> hidden_descriptors() {
+  std::vector<int> hidden;
+  for (int number = 512; number < 2048; ++number) {
+    if (::fcntl(number, F_GETFD) >= 0 && ::close(number) != 0) hidden.push_back(number);
+  }
+  return hidden;
+}
+
+TEST_IN_CHILD(AProgram, MayDuplicateOntoAnyNumberWhileAnotherThreadPosts) {
+  Target target;
+  const Pair pair;
+  const Mapping memory(page);
+  target.exercise(memory.bytes());
+  const std::jthread writer([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      ASSERT_EQ(target.side.qp.execute(
+                    {IBV_WR_RDMA_WRITE, {target.side.buffer.segment(0, 8)}, target.peer.remote()}),
+                IBV_WC_SUCCESS);
+    }
+  });
+  const int file = ::memfd_create("mine", 0);
+  const std::vector<int> numbers = hidden_descriptors();
+  ASSERT_GE(numbers.size(), 8U);
+  EXPECT_EQ(::dup2(numbers[0], 400), -1);
+  EXPECT_EQ(errno, EBADF);
+  EXPECT_EQ(::dup2(400, numbers[0]), -1);
+  EXPECT_EQ(errno, EBADF);
+  for (const int number : numbers) {
+    EXPECT_EQ(number % 2 == 0 ? ::dup2(file, number) : ::syscall(SYS_dup3, file, number, 0),
+              number);
+    EXPECT_EQ(::write(number, "x", 1), 1);
+    EXPECT_NE(pair.a.device.register_memory(memory.bytes()), nullptr);
+  }
+  Target later;
+  later.exercise(memory.bytes());
+  EXPECT_EQ(::lseek(file, 0, SEEK_END), std::ssize(numbers));
+  for (const int number : numbers) EXPECT_EQ(::close(number), 0);
+  later.exercise(memory.bytes());
 }
 
 int error_of_new_id(const cm::Channel& channel) {

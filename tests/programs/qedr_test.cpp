@@ -133,6 +133,36 @@ TEST_P(Qedr, GivesAnSrqItsPlaceBackForAReceiveOfAQpThatHasBeenReset) {
   }
 }
 
+TEST_P(Qedr, GivesAnSrqItsPlacesBackWhenAQpIsDestroyedWithItsReceivesUnread) {
+  const auto srq = local->device.create_srq(2);
+  const auto post = [&] {
+    ibv_recv_wr receive{}, *bad = nullptr;
+    return ibv_post_srq_recv(srq.get(), &receive, &bad);
+  };
+  for (int round = 0; round < 5; ++round) {
+    QueuePair qp(local->device, {.srq = srq.get()});
+    qp.connect(qp.address());
+    for (int place = 0; place < 2; ++place) ASSERT_EQ(post(), 0) << round;
+    ASSERT_NE(post(), 0);
+    for (int place = 0; place < 2; ++place) ASSERT_EQ(qp.execute({}), IBV_WC_SUCCESS);
+  }
+}
+
+TEST_P(Qedr, DestroysAQpThroughErrWhichWakesAnArmedCqIfThereIsWorkToFlush) {
+  const Device& device = local->device;
+  for (const bool posts : {false, true}) {
+    const auto channel = own(ibv_create_comp_channel(device.context()));
+    const auto cq = own(ibv_create_cq(device.context(), 8, nullptr, channel.get(), 0));
+    QueuePair qp(device, {.send_cq = cq.get(), .receive_cq = cq.get()});
+    qp.connect(qp.address());
+    if (posts) qp.receive({}, 1);
+    must(ibv_req_notify_cq(cq.get(), 1));
+    qp.destroy();
+    EXPECT_EQ(readable(channel->fd, 0ms), posts);
+    EXPECT_TRUE(stays_empty(cq.get()));
+  }
+}
+
 TEST_P(Qedr, NeverHandsOutACompletionOfAQpThatHasBeenResetOrDestroyed) {
   const Device& device = local->device;
   const auto cq = device.create_cq();

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #define REQUIRE(condition) ((condition) ? (void)0 : (perror(#condition), exit(1)))
@@ -32,9 +33,24 @@ static void connect_to_itself(struct ibv_qp* qp) {
                              IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC));
 }
 
-void write_to_itself(void) {
-  static char bytes[2][size];
-  memset(bytes[0], 0x5a, size);
+#ifdef OWN_ALLOCATOR
+// As a plug-in may bring one. glibc's `free` would abort on these blocks.
+void* calloc(size_t count, size_t each) {
+  static _Alignas(16) char arena[1 << 20];
+  static size_t used = 16;
+  char* block = &arena[used];
+  used += (count * each + 31) / 16 * 16;
+  REQUIRE(used < sizeof arena);
+  return block;
+}
+void free(void* block) { (void)block; }
+#endif
+
+static void write_from(char* bytes, void (*discard)(void*)) {
+  static char target[size], expected[size];
+  memset(bytes, 0x5a, size);
+  memset(expected, 0x5a, size);
+  memset(target, 0, size);
   struct ibv_device** devices = ibv_get_device_list(NULL);
   REQUIRE(devices != NULL && devices[0] != NULL);
   struct ibv_context* context = ibv_open_device(devices[0]);
@@ -42,24 +58,39 @@ void write_to_itself(void) {
   struct ibv_pd* pd = ibv_alloc_pd(context);
   struct ibv_cq* cq = ibv_create_cq(context, 4, NULL, NULL, 0);
   REQUIRE(pd != NULL && cq != NULL);
-  struct ibv_mr* mr = ibv_reg_mr(pd, bytes, sizeof bytes, access_flags);
+  struct ibv_mr* from = ibv_reg_mr(pd, bytes, size, 0);
+  struct ibv_mr* to = ibv_reg_mr(pd, target, size, access_flags);
   struct ibv_qp_init_attr shape = {
       .send_cq = cq, .recv_cq = cq, .cap = {1, 1, 1, 1}, .qp_type = IBV_QPT_RC, .sq_sig_all = 1};
   struct ibv_qp* qp = ibv_create_qp(pd, &shape);
-  REQUIRE(mr != NULL && qp != NULL);
+  REQUIRE(from != NULL && to != NULL && qp != NULL);
   connect_to_itself(qp);
 
-  struct ibv_sge source = {(uintptr_t)bytes[0], size, mr->lkey};
+  struct ibv_sge source = {(uintptr_t)bytes, size, from->lkey};
+  if (discard != NULL) discard(bytes);
   struct ibv_send_wr request = {.sg_list = &source,
                                 .num_sge = 1,
                                 .opcode = IBV_WR_RDMA_WRITE,
-                                .wr.rdma = {(uintptr_t)bytes[1], mr->rkey}};
+                                .wr.rdma = {(uintptr_t)target, to->rkey}};
   struct ibv_send_wr* refused;
   REQUIRE(ibv_post_send(qp, &request, &refused) == 0);
   struct ibv_wc completion;
   while (ibv_poll_cq(cq, 1, &completion) == 0) continue;
-  REQUIRE(completion.status == IBV_WC_SUCCESS && memcmp(bytes[0], bytes[1], size) == 0);
+  REQUIRE(completion.status == IBV_WC_SUCCESS && memcmp(target, expected, size) == 0);
   puts("all is well");
+}
+
+void write_to_itself(void) {
+  static char bytes[size];
+  write_from(bytes, NULL);
+}
+
+static void unmap(void* bytes) { munmap(bytes, size); }
+
+void write_from_what_it_has_given_back(void) {
+  REQUIRE(access("/sys/class/infiniband/mlx4_0", F_OK) == 0);
+  write_from(mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), unmap);
+  write_from(malloc(64 << 20), free);
 }
 
 static void* outlive(void* main_thread) {

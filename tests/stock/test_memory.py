@@ -39,3 +39,16 @@ def test_a_random_program_sees_the_same_with_regions(allocator, as_root, program
     if "[  SKIPPED ]" in output and os.environ.get("CI") != "true":
         pytest.skip("io_uring is forbidden here")
     assert "[  PASSED  ] 1 test." in output, output
+
+
+def test_glibcs_checking_allocator_gets_its_own_blocks_back(fabric, compile_c):
+    environment = {"LD_PRELOAD": "libc_malloc_debug.so.0", "MALLOC_CHECK_": "3"}
+    assert fabric.run(compile_c("gcc", "late_user.c", "-libverbs"),
+                      env=environment) == "all is well\n"
+
+
+def test_on_demand_paging_heeds_protection_without_process_vm_writev(make_fabric, program_tests,
+                                                                     compile_c):
+    output = make_fabric("rxe").run(compile_c("gcc", "refusing.c"), program_tests,
+                                                 "--gtest_filter=OnDemandPaging.*")
+    assert "[       OK ] OnDemandPaging.FollowsWhatIsMappedAtTheMoment" in output, output

@@ -191,6 +191,13 @@ for function, start in (libc.nftw, b"/sys/class/infiniband"), (libc.nftw64, b"in
     assert function(start, visit, 4, 1) == 0
     assert seen == {top: b"infiniband", top + b"/mlx4_0": b"mlx4_0"}
 """,
+    "ftw": """
+for function in libc.ftw, libc.ftw64:
+    seen = []
+    visit = ctypes.CFUNCTYPE(ctypes.c_int, c_char_p)(lambda path: seen.append(path) or 0)
+    assert function(DEVICE + b"/ports/1/pkeys", visit, 4) == 0
+    assert len(seen) == 129 and DEVICE + b"/ports/1/pkeys/0" in seen
+""",
     "syscall": """
 from platform import machine
 OPENAT2, how = 437, create_string_buffer(24)

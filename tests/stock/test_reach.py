@@ -84,6 +84,22 @@ ctypes.CDLL("{plug_in}", os.RTLD_DEEPBIND).write_to_itself()""") == "all is well
     assert fabric.traffic().received_bytes >= 100000
 
 
+@pytest.mark.parametrize("binding", ["lazy", "now"])
+def test_such_a_plug_in_sees_sysfs_and_its_keys_keep_their_pages(fabric, compile_c, binding):
+    plug_in = compile_c("gcc", "late_user.c", "-shared", "-fPIC", f"-Wl,-z,{binding}", "-libverbs")
+    output = fabric.run(sys.executable, "-c", f"""import ctypes, os
+dlopen = ctypes.CDLL(None).dlopen
+dlopen(b"{plug_in}", os.RTLD_DEEPBIND | os.RTLD_LAZY)
+ctypes.CDLL("{plug_in}").write_from_what_it_has_given_back()""")
+    assert output.count("all is well") == 2 and "keeps the pages" in output
+
+
+def test_such_a_plug_in_keeps_its_own_allocator(fabric, compile_c):
+    plug_in = compile_c("gcc", "late_user.c", "-shared", "-fPIC", "-DOWN_ALLOCATOR", "-libverbs")
+    assert fabric.run(sys.executable, "-c", f"""import ctypes, os
+ctypes.CDLL("{plug_in}", os.RTLD_DEEPBIND).write_to_itself()""") == "all is well\n"
+
+
 def test_dlmopen_is_explained_and_still_searches_the_callers_path(fabric):
     (fabric.home / "lib").mkdir()
     for arguments, source in (

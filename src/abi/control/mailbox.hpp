@@ -63,6 +63,7 @@ class MailboxClient {
   Result<Message> call(const Message& request);
   [[nodiscard]] bool daemon_has_gone();
   [[nodiscard]] UniqueFd& bell() { return bell_; }
+  void renumber_socket(int socket) { socket_ = socket; }
 
  private:
   [[nodiscard]] MailboxPage& page() const { return *reinterpret_cast<MailboxPage*>(page_.data()); }

@@ -7,6 +7,7 @@
 #include "abi/uverbs/model_calls.hpp"
 #include "adapter/named_rings.hpp"
 #include "adapter/queue_pair.hpp"
+#include "engine/destroying.hpp"
 
 namespace softhca::uverbs {
 namespace {
@@ -354,6 +355,9 @@ class Handlers {
     SOFTHCA_LET(object, context_.find(request.handle, request.kind));
     if (&object->context() != &context_) return destroy_imported(*object);
     const std::optional<std::uint64_t> doorbells = sole_doorbell_page(*object);
+    if (request.kind == ObjectKind::queue_pair) {
+      engine::pass_through_error(call_.core, adapter_, static_cast<QueuePair*>(object)->core());
+    }
     SOFTHCA_LET(delivered, context_.destroy(*object));
     if (doorbells) give_back_page(context_, *doorbells);
     static_cast<void>(context_.take_reclaimed(request.handle, request.kind));

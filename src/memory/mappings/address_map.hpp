@@ -39,7 +39,7 @@ class AddressMap {
   /// Refuses memory that an adapter could not pin. `memory_file` is /proc/self/mem.
   Result<std::vector<Area>> pinnable_areas(AddressRange bytes, bool writable, int memory_file);
 
-  [[nodiscard]] int descriptor() const { return maps_.get(); }
+  [[nodiscard]] UniqueFd& descriptor() { return maps_; }
 
  private:
   bool query(AddressRange range, std::vector<Area>& areas);

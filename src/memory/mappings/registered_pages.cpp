@@ -182,6 +182,7 @@ void RegisteredPages::thaw_locked(AddressRange range, std::uint64_t address,
                                   std::optional<Cause> aside) {
   for (Region* region : regions_in(range)) {
     edit(*region, [&](std::vector<PageExtent>& extents) {
+      split_at(extents, range.end);
       for (PageExtent& extent : extents) {
         if (!extent.present().overlaps(range) || !std::exchange(extent.frozen, false)) continue;
         extent.address = address == 0 ? 0 : address + (extent.address - range.begin);

@@ -28,8 +28,11 @@ class Codec final : public adapter::Codec {
   void write_completion(const RingView& ring, std::uint32_t index, const transport::Cqe& cqe,
                         const adapter::CompletionContext& context) const override;
   [[nodiscard]] bool completion_written(const RingView& ring, std::uint32_t index) const override;
-  void void_completions(const RingView& ring, std::uint32_t produced, std::uint64_t handle,
-                        adapter::QpEnd end) const override;
+  void free_srq_places(memory::Space& owner, std::uint64_t srq, const adapter::Ring& ring,
+                       std::uint32_t count) const override;
+  [[nodiscard]] std::uint32_t void_completions(const RingView& ring, std::uint32_t produced,
+                                               std::uint64_t handle,
+                                               adapter::QpEnd end) const override;
   [[nodiscard]] Notify take_arm_request(const RingView& cq) const override;
   [[nodiscard]] std::uint32_t switch_completions(const RingView& from, const RingView& to,
                                                  std::uint32_t produced) const override;

@@ -82,21 +82,42 @@ bool Codec::completion_written(const RingView& ring, std::uint32_t index) const 
 
 /// libqedr would follow the handle into freed memory. It steps over a receive of an XRC SRQ that
 /// it does not know, and no SRQ has number 0.
-void Codec::void_completions(const RingView& ring, std::uint32_t produced, std::uint64_t handle,
-                             adapter::QpEnd end) const {
+std::uint32_t Codec::void_completions(const RingView& ring, std::uint32_t produced,
+                                      std::uint64_t handle, adapter::QpEnd end) const {
+  std::uint32_t shared = 0;
   CqPlace place = place_of(ring, produced);
   for (std::uint32_t left = std::min(completions_unread(ring, produced), ring.count); left != 0;
        --left) {
     place.go_back(ring);
     const auto entry = load<CompletionEntry>(element_at(ring, place.position()));
-    // Only by reading such an entry does libqedr give the SRQ its place back.
-    const bool stays =
-        end == adapter::QpEnd::reset && entry.tail.type() == CompletionType::shared_receive;
-    if (entry.handle != handle || stays) continue;
+    const bool from_srq = entry.tail.type() == CompletionType::shared_receive;
+    // A reset leaves what libqedr needs to read such an entry.
+    if (entry.handle != handle || (from_srq && end == adapter::QpEnd::reset)) continue;
+    if (from_srq) ++shared;
     const CompletionTail nobodys{
         .flags = static_cast<std::uint8_t>(CompletionTail::flags_of(CompletionType::xrc_receive) |
                                            place.toggle())};
     publish(place.tail_in(ring), std::bit_cast<std::uint32_t>(nobodys));
+  }
+  return shared;
+}
+
+/// libqedr counts a place as taken until it has read its entry, so the SRQ gets that many more.
+/// Its struct is private. The size is known by the address that follows it, and never written.
+void Codec::free_srq_places(memory::Space& owner, std::uint64_t srq, const adapter::Ring& ring,
+                            std::uint32_t count) const {
+  struct Sizes {
+    std::uint32_t segments, requests;
+    std::uint64_t chain;
+  } sizes{};
+  constexpr std::uint64_t most_before = 512;
+  for (std::uint64_t at = srq; at < srq + most_before; at += alignof(Sizes)) {
+    const memory::LocalBytes local{reinterpret_cast<std::byte*>(&sizes), sizeof sizes};
+    if (owner.read(at, local) != memory::Reached::yes) return;
+    if (sizes.chain != ring.entries) continue;
+    sizes.requests += count;
+    owner.write(at, {local.data, offsetof(Sizes, chain)});
+    return;
   }
 }
 

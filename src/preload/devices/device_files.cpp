@@ -384,6 +384,14 @@ ssize_t read_file(int fd, const OpenFile& file, void* bytes, std::size_t size) {
   }
 }
 
+int vacate_descriptor(int fd) {
+  return static_cast<int>(as_system_call([&]() -> Result<int> {
+    Session* session = Session::current();
+    if (session == nullptr) return refuse(reasons::SystemError{EBUSY});
+    return session->vacate(fd).map([] { return 0; });
+  }));
+}
+
 void close_orphans() {
   const int saved = errno;
   as_system_call([]() -> Result<int> {

@@ -27,6 +27,9 @@ ssize_t read_file(int fd, const OpenFile& file, void* bytes, std::size_t size);
 /// Has the daemon close the files that have lost their last descriptor. Keeps errno.
 void close_orphans();
 
+/// See Session::vacate. Returns 0 or -1.
+int vacate_descriptor(int fd);
+
 /// Gives the program the descriptor of the file that `reply` brings. With the session's mutex held.
 Result<int> adopt_file(Session& session, control::Message& reply, OpenFile file);
 

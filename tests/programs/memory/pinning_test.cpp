@@ -1,5 +1,6 @@
 // A key follows its pages, as it does where they are pinned.
 #include <fcntl.h>
+#include <malloc.h>
 #include <sys/shm.h>
 #include <sys/syscall.h>
 
@@ -150,6 +151,91 @@ TEST_IN_CHILD(AKey, ReachesWhatIsAllocatedWhereABlockWasFreed) {
   ASSERT_EQ(again.data(), region->addr);
   target.exercise(*region, again);
   std::free(again.data());
+}
+
+/// Large enough for glibc to give it a mapping of its own, whatever it has learnt.
+constexpr std::size_t large = 40 * MiB;
+
+Bytes start_of(void* block) { return {static_cast<std::uint8_t*>(block), size}; }
+
+std::uint8_t* pointer_to_page(Bytes bytes) {
+  return bytes.data() - reinterpret_cast<std::uintptr_t>(bytes.data()) % page;
+}
+
+TEST_IN_CHILD(AKey, KeepsThePagesOfALargeBlockThatIsFreed) {
+  start_transcript();
+  for (const std::size_t alignment : {std::size_t{16}, page, MiB}) {
+    Target target;
+    const Bytes freed = start_of(std::aligned_alloc(alignment, large));
+    fill(freed, 1);
+    const auto region = target.expose(freed);
+    std::free(freed.data());
+    EXPECT_EQ(::msync(pointer_to_page(freed), page, MS_ASYNC), -1);
+    ASSERT_EQ(target.side.qp.execute(
+                  {IBV_WR_RDMA_WRITE, {segment_of(*region, 0, size)}, target.peer.remote()}),
+              IBV_WC_SUCCESS);
+    EXPECT_TRUE(target.peer.holds(0, size, 1));
+
+    const Bytes next = start_of(std::aligned_alloc(alignment, large));
+    ASSERT_EQ(target.peer_writes(remote_of(*region), size, 2), IBV_WC_SUCCESS);
+    EXPECT_TRUE(target.peer_reads(remote_of(*region), size, 2));
+    EXPECT_TRUE(is_zero(next));
+    std::free(next.data());
+  }
+  expect_told({"was unmapped", "keeps the pages"});
+}
+
+TEST_IN_CHILD(AKey, FollowsALargeBlockThatReallocMovesAndLosesWhatThatCutsOff) {
+  start_transcript();
+  Target target;
+  const Bytes first = start_of(std::malloc(large));
+  const auto region = target.expose({first.data(), large});
+  // So that it cannot grow in place, unless something else lies there already.
+  static_cast<void>(::mmap(pointer_to_page(first) + large + page, page, PROT_NONE,
+                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0));
+  const Bytes grown = start_of(std::realloc(first.data(), 2 * large));
+  ASSERT_NE(grown.data(), region->addr);
+  ASSERT_EQ(target.peer_writes(remote_of(*region), size, 1), IBV_WC_SUCCESS);
+  EXPECT_TRUE(holds(grown, 1));
+
+  const Bytes cut = start_of(std::realloc(grown.data(), large / 2));
+  ASSERT_EQ(target.peer_writes(remote_of(*region), size, 2), IBV_WC_SUCCESS);
+  EXPECT_TRUE(holds(cut, 2));
+  EXPECT_EQ(times_told(), 0U);
+  const Bytes regrown = start_of(std::realloc(cut.data(), large));
+  EXPECT_EQ(target.peer_writes(remote_of(*region) + (large - size), size, 3),
+            IBV_WC_REM_ACCESS_ERR);
+  EXPECT_TRUE(is_zero({regrown.data() + large - size, size}));
+  std::free(regrown.data());
+}
+
+TEST(AKey, FailsWhileTheHeapIsTrimmedBelowItAndReachesWhatIsAllocatedThereLater) {
+  for (const bool by_free : {true, false}) {
+    in_child([&] {
+      start_transcript();
+      Target target;
+      const Pair pair;
+      ::mallopt(M_MMAP_MAX, 0);
+      ::mallopt(M_TRIM_THRESHOLD, by_free ? 0 : 4 * large);
+      // The provider's own structs must not come to lie above the block.
+      std::vector<char> room(size);
+      auto* const block = static_cast<std::uint8_t*>(std::malloc(large));
+      room = std::vector<char>();
+      const Bytes middle(block + large / 2, size);
+      const auto region = target.expose(middle);
+      const auto own = pair.a.device.register_memory(middle);
+      std::free(block);
+      if (!by_free) ::malloc_trim(0);
+      ASSERT_LT(::sbrk(0), region->addr);
+      EXPECT_EQ(pair.a.qp.execute(
+                    {IBV_WR_RDMA_WRITE, {segment_of(*own, 0, size)}, pair.b.buffer.remote()}),
+                IBV_WC_LOC_PROT_ERR);
+      expect_told({"has unmapped"});
+
+      const std::vector<char> next(large);
+      target.exercise(*region, middle);
+    });
+  }
 }
 
 TEST_IN_CHILD(AKey, KeepsASystemVSegmentThatIsDetached) {
