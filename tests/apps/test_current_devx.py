@@ -10,19 +10,13 @@ from test_ucx import UCP_BATCH, run_batch
 each_adapter = pytest.mark.parametrize("adapter", ["mlx5", "mlx5,ports=eth", "mlx5,devx=off"])
 
 
-def needed_by(adapter):
-    """Without DEVX, UCX's fence reads with a key that it has never registered."""
-    return {"UCX_FENCE_MODE": "weak"} if "devx=off" in adapter else {}
-
-
 @each_adapter
 @pytest.mark.parametrize("transports", ["^sm,tcp", "dc_x"])
 def test_ucx_moves_tags_puts_gets_and_atomics(
         make_fabric, installation, adapter, transports):  # noqa: F811
     prefix, _ = installation("openmpi")
     fabric = make_fabric(adapter)
-    environment = {"PATH": f"{prefix}/bin:/usr/bin:/bin", "UCX_TLS": transports,
-                   **needed_by(adapter)}
+    environment = {"PATH": f"{prefix}/bin:/usr/bin:/bin", "UCX_TLS": transports}
     assert_carried(fabric, run_batch(fabric, UCP_BATCH, env=environment))
 
 
@@ -35,7 +29,7 @@ def test_every_word_arrives(
     prefix, program = installation(name)
     fabric = make_fabric(adapter)
     output = fabric.run(prefix / "bin/mpiexec", "-n", RANKS, program, *PARTS,
-                        env=environment | needed_by(adapter), timeout=120)
+                        env=environment, timeout=120)
     assert without_strict_mode(output).splitlines() == [
         f"{part}: correct on {RANKS} ranks" for part in PARTS]
     assert_carried(fabric, least_bytes)

@@ -1,6 +1,8 @@
 // A consumer that scribbles over its rings, records and doorbells between honest posts. Its QPs may
 // fail, and another consumer of the adapter must notice nothing.
 // Sources: the daemon
+#include "adapter/regions.hpp"
+#include "base/big_endian.hpp"
 #include "embedded/states.hpp"
 #include "fuzz/fuzz.hpp"
 #include "fuzz/script.hpp"
@@ -20,13 +22,16 @@ struct Consumer {
         cq(adapter.create_cq().value()),
         memory(domain.allocate(memory_size).value()),
         address(adapter.port(1)->address_of(*adapter.port(1)).value()) {
-    if (shared) srq = domain.create_srq({.requests = 8, .segments = 2}).value_or(srq);
+    const bool dc = type == QpType::dc_initiator;
+    if (shared || dc) srq = domain.create_srq({.requests = 8, .segments = 2}).value_or(srq);
     const auto make = [&](QpType asked) {
-      return domain.create_qp(
-          {.type = asked, .send_cq = cq, .srq = srq, .capacity = {8, srq ? 0U : 8U, 2, 2}});
+      return domain.create_qp({.type = asked,
+                               .send_cq = cq,
+                               .srq = asked == QpType::dc_initiator ? SharedReceiveQueue{} : srq,
+                               .capacity = {8, srq ? 0U : 8U, 2, 2}});
     };
     if (!make(type)) type = make(QpType::rc) ? QpType::rc : QpType::srd;
-    for (QueuePair& qp : qps) qp = make(type).value();
+    qps = {make(type).value(), make(is_dc(type) ? QpType::dc_target : type).value()};
     for (const int side : {0, 1}) {
       check(qps[side].make_ready({.address = address,
                                   .destination = qps[1 - side].number(),
@@ -54,14 +59,45 @@ struct Consumer {
   std::array<QueuePair, 2> qps;
 };
 
+/// Over the consumer's memory. The embedded API has none, and scribbled WQEs may use or change it.
+struct IndirectKey {
+  explicit IndirectKey(const Consumer& consumer) {
+    adapter::ProtectionDomain& domain = consumer.domain.state().get();
+    const Segment all = consumer.memory.segment(0, memory_size);
+    const std::array<memory::KeyPart, 2> parts{
+        {{all.address + 100, 100, 0, all.key}, {all.address, memory_size, 0, all.key}}};
+    key =
+        domain.context()
+            .create<adapter::IndirectKey>(domain, adapter::IndirectKeyOptions{.capacity = 16,
+                                                                              .valid = true,
+                                                                              .changeable = true,
+                                                                              .access = full_access,
+                                                                              .length = memory_size,
+                                                                              .parts = parts})
+            .value();
+  }
+  IndirectKey(const IndirectKey&) = delete;
+  ~IndirectKey() {
+    check(key->context().destroy(*key).map([](auto) {}));
+  }
+
+  adapter::IndirectKey* key;
+};
+
 /// The driver in this process believes its own memory, so it is shown the honest bytes.
 class Scribbler {
  public:
   void scribble(Script& script, memory::AddressRange range) {
     if (range.empty()) return;
     const std::uint64_t at = range.begin + script.take<std::uint16_t>() % range.size();
-    const ByteView bytes =
-        script.bytes(std::min<std::size_t>(1 + script.below(16), range.end - at));
+    write(at, script.bytes(std::min<std::size_t>(1 + script.below(16), range.end - at)));
+  }
+  /// Chance would never come upon a good key.
+  void plant(Script& script, memory::AddressRange range, std::uint32_t key) {
+    const std::uint64_t word = script.take<std::uint16_t>() % (range.size() / sizeof key);
+    write(range.begin + word * sizeof key, bytes_in(Be32(key)));
+  }
+  void write(std::uint64_t at, ByteView bytes) {
     honest_.emplace_back(pointer_to(at), Bytes(pointer_to(at), pointer_to(at) + bytes.size()));
     std::ranges::copy(bytes, pointer_to(at));
   }
@@ -75,7 +111,8 @@ class Scribbler {
   std::vector<std::pair<std::byte*, Bytes>> honest_;
 };
 
-void misbehave(Script& script, const Fabric& fabric, const Consumer& consumer) {
+void misbehave(Script& script, const Fabric& fabric, const Consumer& consumer,
+               std::uint32_t indirect_key) {
   engine::Core& core = fabric.state().core();
   adapter::Adapter& adapter = core.adapters().front();
   adapter::QpRecord& sender = consumer.qps[0].state().record();
@@ -97,12 +134,13 @@ void misbehave(Script& script, const Fabric& fabric, const Consumer& consumer) {
   Scribbler scribbler;
   while (!script.over()) {
     const adapter::Ring& ring = rings[script.below(rings.size())];
-    switch (script.below(8)) {
+    switch (script.below(9)) {
       case 0: core.engine().ring(adapter.state(), sender); break;
       case 1: fabric.advance(1ms); break;
       case 2: core.engine().arm(adapter.state(), cq, Notify::none); break;
       case 3: scribbler.scribble(script, ring.record_range()); break;
       case 4: (void)core.engine().unrung_request(adapter.state(), sender); break;
+      case 6: scribbler.plant(script, sender.send_ring.entry_range(), indirect_key); break;
       case 5:
         if (consumer.qps[0].type() == QpType::srd) {
           scribbler.scribble(script, adapter::flights_after(sender.send_ring));
@@ -123,7 +161,7 @@ void misbehave(Script& script, const Fabric& fabric, const Consumer& consumer) {
 
 void fuzz(ByteView input) {
   constexpr std::array models{"mlx4", "qedr", "mthca", "rxe", "mlx5", "efa"};
-  constexpr std::array types{QpType::rc, QpType::uc, QpType::ud};
+  constexpr std::array types{QpType::rc, QpType::uc, QpType::ud, QpType::dc_initiator};
   Script script(input);
   const auto fabric =
       Fabric::create({.adapters = {{.model = models[script.below(models.size())]}}}).value();
@@ -132,6 +170,8 @@ void fuzz(ByteView input) {
   const QpType type = types[script.below(types.size())];
   const Consumer scribbling(adapter, type, script.below(2) == 1 && type != QpType::uc);
 
+  const IndirectKey indirect(scribbling);
+
   // The pages that a provider maps from the device file.
   const adapter::Model& model = fabric.state().core().adapters().front().model();
   if (model.doorbell_bytes() != 0) {
@@ -139,7 +179,7 @@ void fuzz(ByteView input) {
     std::ranges::copy(input.first(std::min(input.size(), pages.size())), pages.data());
     model.take_doorbells(pages.data());
   }
-  misbehave(script, fabric, scribbling);
+  misbehave(script, fabric, scribbling, indirect.key->key());
 
   require(std::ranges::count(bystander.memory.bytes(), std::byte{}) == memory_size,
           "another domain's memory is untouched");

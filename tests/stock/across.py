@@ -58,7 +58,8 @@ def udaddy(hosts, row=IPV4):
     hosts.assert_carried(3 * 10 * 1000, 3 * 10 * 1000)
 
 
-def open_mpi(hosts, program, parts, ranks_per_host=1, loss=0):
+def open_mpi(hosts, program, parts, ranks_per_host=1, loss=0, device="mlx4_0",
+             transports="rc_verbs,ud_verbs"):
     """mpirun is on the server. In place of ssh, a script enters the client and its fabric."""
     here, there = hosts.server.fabric, hosts.client.fabric
     agent = here.home / "enter-client"
@@ -73,7 +74,7 @@ def open_mpi(hosts, program, parts, ranks_per_host=1, loss=0):
     output = here.run(
         "mpirun.openmpi", "--allow-run-as-root", "--bind-to", "none", "--host", places,
         *(word for pair in parameters.items() for word in ("--mca", *pair)),
-        "-x", "UCX_TLS=rc_verbs,ud_verbs,self", "-x", "UCX_NET_DEVICES=mlx4_0:1", program, *parts,
+        "-x", f"UCX_TLS={transports},self", "-x", f"UCX_NET_DEVICES={device}:1", program, *parts,
         timeout=300)
     assert output.splitlines() == [f"{part}: correct on {2 * ranks_per_host} ranks"
                                    for part in parts]

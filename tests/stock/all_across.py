@@ -78,6 +78,22 @@ def test_another_model_talks_to_mlx4(hosts, adapter):
     across.rping(hosts, loss=2)
 
 
+@each_link
+@pytest.mark.parametrize("command", [*PERFTEST, "ib_write_bw -c XRC", "ib_read_bw --odp"])
+def test_perftest_on_mlx5(hosts, command, loss):
+    hosts.lose(loss)
+    across.perftest(hosts.listen("mlx5,ports=eth"), *command.split(), loss=loss)
+
+
+@each_link
+@pytest.mark.parametrize("adapter", ["mlx5,ports=eth", "mlx5,ports=eth,devx=off"])
+def test_open_mpi_posts_directly_on_mlx5(hosts, compile_c, adapter, loss):
+    hosts.lose(loss)
+    across.open_mpi(hosts.listen(adapter), compile_c("mpicc.openmpi", "mpi_checks.c"),
+                    ["collectives", "memory", "one-sided"], loss=loss, device="mlx5_0",
+                    transports="rc_x,ud_x")
+
+
 def test_xrc_connects_by_rdma_cm(hosts):
     outputs = hosts.listen().over_rdma_cm(["rdma_xserver", "-c", "x"],
                                           ["rdma_xclient", "-c", "x", "-s", hosts.address()])

@@ -125,6 +125,15 @@ CASES = [
          models=("mlx4", "mthca", "rxe")),
     Case("adapters", "mixes_roce_versions", "warning [portability]",
          ["QP {a} speaks RoCE v1, and its peer, QP {b}, RoCE v2"], models=("qedr",)),
+    Case("direct", "stores_for_unmapped_memory", "finding [lost-memory]",
+         [r"write \(direct verbs\) on QP {a} uses memory that was unmapped", "posted before:"],
+         "status=0", models=("mlx5",), hurried=True),
+    Case("direct", "stores_over_read", "finding [fence]",
+         [r"on QP {a} may overwrite the peer's memory before RDMA read", "read=a"], "read=b",
+         models=("mlx5",), hurried=True),
+    Case("direct", "reuses_stored_buffer", "finding [send-buffer]",
+         [r"\(direct verbs\) on QP {a} changed between", "written=x"], "written=a",
+         models=("mlx5",), hurried=True),
     Case("memory", "leaks", "warning [leaks]",
          [r"exits with [78] objects", r"QPs? \({a}", "CQs? ", r"memory regions? \(lkey {lkey}"],
          frame="open_end"),
@@ -134,8 +143,9 @@ CASES = [
 @pytest.fixture(scope="module")
 def programs(compile_c):
     # Unoptimised, so that each function has its frame.
-    return {name: compile_c("cc", f"strict/{name}.c", "-O0", "-libverbs")
-            for name in ("memory", "timing", "adapters")}
+    libraries = {"memory": [], "timing": [], "adapters": [], "direct": ["-lmlx5", "-luct", "-lucs"]}
+    return {name: compile_c("cc", f"strict/{name}.c", "-O0", "-libverbs", *others)
+            for name, others in libraries.items()}
 
 
 @pytest.fixture(scope="module")

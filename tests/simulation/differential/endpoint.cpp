@@ -76,11 +76,17 @@ void Endpoint::create_queues(const Model& model) {
     responder = must(xrcd.create_target());
     return;
   }
+  if (is_dc(script_.type)) {
+    requester = must(pd_.create_qp(options));
+    options.type = QpType::dc_target;
+    options.dc_key = dc_key;
+  }
   if (script_.srq) {
     options.srq = srq = must(pd_.create_srq({queue_depth, script_.sges}));
     options.capacity.receive_requests = 0;
   }
-  requester = responder = must(pd_.create_qp(options));
+  responder = must(pd_.create_qp(options));
+  if (!requester) requester = responder;
   if (script_.multicast) must(responder.attach(group));
   if (script_.type == QpType::raw_packet) {
     flow_ = must(responder.steer({.kind = FlowKind::all_default, .port = 1}));

@@ -18,6 +18,7 @@ class Endpoint {
 
   /// The group that the QPs of a multicast script are attached to.
   static constexpr Gid group{{0xff, 0x0e, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1}};
+  static constexpr std::uint64_t dc_key = 0x1122334455667788;
 
   [[nodiscard]] std::uint32_t key(Key which) const { return keys_[raw(which)]; }
   [[nodiscard]] std::vector<Segment> segments(const SgList& list) const;
@@ -34,7 +35,7 @@ class Endpoint {
   /// Both are the same if the script has one CQ.
   CompletionQueue send_cq, receive_cq;
   SharedReceiveQueue srq;
-  /// Both are the same QP, except for XRC.
+  /// Both are the same QP, except for XRC and DC.
   QueuePair requester, responder;
   /// Completion events since somebody last cleared this.
   std::uint32_t notifications = 0;

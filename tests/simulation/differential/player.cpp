@@ -88,12 +88,12 @@ class Player {
     if (step.only_if_broken && in_rts(ends_[0]) && in_rts(ends_[1])) return;
     for (const Endpoint& end : ends_) {
       must(end.requester.modify({.state = QpState::reset}));
-      if (xrc()) must(end.responder.modify({.state = QpState::reset}));
+      if (two_qps()) must(end.responder.modify({.state = QpState::reset}));
     }
     for (const Side side : {0, 1}) {
       const Endpoint& peer = ends_[peer_of(side)];
       make_ready(side, ends_[side].requester, peer.responder, step);
-      if (xrc()) make_ready(side, ends_[side].responder, peer.requester, step);
+      if (two_qps()) make_ready(side, ends_[side].responder, peer.requester, step);
     }
     if (step.warm_up) {
       for (const Side side : {0, 1}) {
@@ -122,7 +122,7 @@ class Player {
     observe();
   }
 
-  [[nodiscard]] bool xrc() const { return script_.type == QpType::xrc_initiator; }
+  [[nodiscard]] bool two_qps() const { return script_.has_two_qps(); }
   [[nodiscard]] Qkey qkey() const {
     return script_.type == QpType::gsi ? gsi_qkey : testbed::test_qkey;
   }
@@ -132,7 +132,7 @@ class Player {
   }
   [[nodiscard]] bool in_rts(const Endpoint& end) const {
     return end.requester.query().state == QpState::rts &&
-           (!xrc() || end.responder.query().state == QpState::rts);
+           end.responder.query().state == (is_dc(script_.type) ? QpState::rtr : QpState::rts);
   }
 
   void make_ready(Side side, const QueuePair& qp, const QueuePair& peer, const Connect& step) {
@@ -199,8 +199,10 @@ class Player {
                      .signaled = request.signaled,
                      .solicited = request.solicited,
                      .fenced = request.fenced};
-    if (is_datagram(script_.type)) made.to = destination(side, request.misdirected);
-    if (xrc()) made.srq = Srqn{raw(peer.srq.number()) ^ (request.misdirected ? 0x800 : 0)};
+    if (is_datagram(script_.type) || is_dc(script_.type))
+      made.to = destination(side, request.misdirected);
+    if (script_.type == QpType::xrc_initiator)
+      made.srq = Srqn{raw(peer.srq.number()) ^ (request.misdirected ? 0x800 : 0)};
     if (opcode == compare_and_swap && request.compare_matches) {
       std::memcpy(&made.compare, &peer.memory[request.remote.offset], sizeof made.compare);
     }
@@ -216,9 +218,10 @@ class Player {
     return made;
   }
 
-  [[nodiscard]] Destination destination(Side side, bool wrong_qkey) const {
+  [[nodiscard]] Destination destination(Side side, bool wrong_key) const {
     Destination to{addresses_[side], ends_[peer_of(side)].responder.number(),
-                   wrong_qkey ? Qkey{1} : qkey()};
+                   wrong_key ? Qkey{1} : qkey()};
+    to.dc_key = wrong_key ? 1 : Endpoint::dc_key;
     if (script_.multicast) {
       to.qp = multicast_qpn;
       to.address.lid = first_multicast_lid;
@@ -321,14 +324,14 @@ class Player {
     Endpoint& end = ends_[side];
     while (const std::optional<Event> event = end.adapter.take_event()) {
       out_ << "event at " << name_of_side(side) << ": " << word_for(event->type)
-           << (xrc() && event->qp == end.responder.number() ? " of the target\n" : "\n");
+           << (two_qps() && event->qp == end.responder.number() ? " of the target\n" : "\n");
       if (coverage_ != nullptr) coverage_->events.insert(event->type);
     }
     if (const std::uint32_t count = std::exchange(end.notifications, 0); count != 0) {
       out_ << "event at " << name_of_side(side) << ": " << count << " of its CQs\n";
     }
     out_ << "state at " << name_of_side(side) << ": " << word_for(end.requester.query().state);
-    if (xrc()) out_ << ", target " << word_for(end.responder.query().state);
+    if (two_qps()) out_ << ", target " << word_for(end.responder.query().state);
     out_ << '\n';
   }
 

@@ -47,8 +47,8 @@ class Generator {
                                 : one_of({Mtu::bytes_256, Mtu::bytes_512, Mtu::bytes_1024});
     }
     script_.sges = std::min(one_of({1U, 2U, 4U, 16U}), model_.max_sges);
-    script_.srq = type == QpType::xrc_initiator ||
-                  ((type == QpType::rc || type == QpType::ud) && percent(50));
+    script_.srq =
+        script_.has_two_qps() || ((type == QpType::rc || type == QpType::ud) && percent(50));
     script_.one_cq = percent(50);
     script_.signal_all = percent(20);
     script_.multicast = type == QpType::ud && percent(25);
@@ -94,6 +94,8 @@ class Generator {
     Connect step{.only_if_broken = only_if_broken};
     if (is_connected(script_.type) && percent(12)) {
       step.flaw = one_of({stays_in_init, stays_in_rtr, other_psn, other_mtu});
+      // A DC target has no PSN, and ends at RTR.
+      if (is_dc(script_.type)) step.flaw = other_mtu;
     }
     for (Access& access : step.access) access = percent(15) ? some_access() : remote_access;
     // Some wrap round.

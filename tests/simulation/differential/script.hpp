@@ -15,7 +15,7 @@ namespace softhca::differential {
 struct Model {
   std::string name;
   LinkLayer link_layer;
-  /// `xrc_initiator` stands for both ends of XRC. A type that is named twice runs twice as often.
+  /// An initiator stands for both ends. A type that is named twice runs twice as often.
   std::vector<QpType> qp_types;
   std::uint32_t max_sges;
   /// Those that it has besides sends, writes, reads and atomics.
@@ -67,7 +67,7 @@ struct Request {
   /// The immediate, or an atomic's operand.
   std::uint32_t value = 0;
   bool compare_matches = false;
-  /// It names a Q_Key or an XRC SRQ that the peer does not have.
+  /// It names a Q_Key, a DC key or an XRC SRQ that the peer does not have.
   bool misdirected = false;
   bool signaled = true, solicited = false, fenced = false;
 };
@@ -140,6 +140,8 @@ struct Script {
   std::uint8_t service_level = 0;
   std::vector<Step> steps;
 
+  /// Each side has an initiator and a target.
+  [[nodiscard]] bool has_two_qps() const { return type == QpType::xrc_initiator || is_dc(type); }
   /// qedr's QP1 has no more than one.
   [[nodiscard]] std::uint32_t receive_sges() const { return is_special(type) ? 1 : sges; }
   /// SRD has no path MTU, and cuts reads and writes into packets of 8 KiB.

@@ -76,7 +76,7 @@ class TwoFabrics final : public Network {
     return side == 0 ? machines_.fabric_a : machines_.fabric_b;
   }
   [[nodiscard]] bool carries(const Script& script) const override {
-    return script.type != QpType::raw_packet && !script.multicast;
+    return script.type != QpType::raw_packet && !is_dc(script.type) && !script.multicast;
   }
   void run_for(Duration duration) override {
     machines_.run_until([&, end = machines_.now() + duration] { return machines_.now() > end; });
@@ -109,7 +109,7 @@ const std::vector<Model>& all_models() {
   using enum LinkLayer;
   using enum Opcode;
   using enum QpType;
-  constexpr QpType xrc = xrc_initiator;
+  constexpr QpType xrc = xrc_initiator, dc = dc_initiator;
   static const std::vector of_mlx4{bind_window, local_invalidate, send_with_invalidate, large_send,
                                    no_op};
   static const std::vector of_mlx5{bind_window, local_invalidate, send_with_invalidate, no_op};
@@ -122,8 +122,8 @@ const std::vector<Model>& all_models() {
       {"qedr", ethernet, {rc, rc, rc, rc, rc, rc, rc, gsi}, 4, {}},
       {"mthca", infiniband, {rc, rc, rc, rc, rc, uc, uc, ud, ud, gsi, smi}, 16, {}},
       {"rxe", ethernet, {rc, rc, rc, rc, rc, uc, uc, ud, ud, gsi}, 16, of_rxe},
-      {"mlx5", infiniband, {rc, rc, rc, rc, xrc, xrc, uc, uc, ud, ud, gsi, smi}, 16, of_mlx5},
-      {"mlx5", ethernet, {rc, rc, rc, rc, xrc, xrc, uc, uc, ud, ud, gsi, raw_packet}, 16, of_mlx5},
+      {"mlx5", infiniband, {rc, rc, rc, dc, xrc, xrc, uc, uc, ud, ud, gsi, smi}, 16, of_mlx5},
+      {"mlx5", ethernet, {rc, rc, rc, dc, xrc, xrc, uc, uc, ud, ud, gsi, raw_packet}, 16, of_mlx5},
       {"efa", ethernet, {srd, srd, srd, ud}, 2, {}, true},
   };
   return models;
