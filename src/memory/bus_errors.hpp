@@ -19,7 +19,7 @@ void forget_mask();
 [[gnu::tls_model("initial-exec")]] inline thread_local constinit sigjmp_buf* landing = nullptr;
 
 template <class Access>
-[[gnu::noinline]] bool survive(Access access) {
+[[gnu::noinline]] bool survive(const Access& access) {
   sigjmp_buf here;
   sigjmp_buf* const outer = landing;
   if (sigsetjmp(here, 0) != 0) {
@@ -38,7 +38,7 @@ template <class Access>
 
 /// Runs `access`, which owns nothing. False if it met the end of a file, or could have.
 template <class Access>
-bool touch(bool may_fault, Access access) {
+bool touch(bool may_fault, const Access& access) {
   if (may_fault) return bus_errors::can_be_caught() && bus_errors::survive(access);
   access();
   return true;

@@ -127,7 +127,7 @@ Result<> Reach::resolve_indirect(const KeyEntry& indirect, KeyUse use, Access wa
   SOFTHCA_TRY(check_parts(indirect, {address, address + length}, check, 0));
   const Run run = first_run(indirect, address);
   if (run.length >= length && run.key->kind == KeyKind::region) {
-    extent = extent_in(*run.key, *space, run.iova, length);
+    find_extent(*run.key, *space, run.iova, length, extent);
   } else if (wanted == Access::remote_atomic) {
     return refuse(reasons::KeyRefused{use, KeyFault::bad_layout, wanted, indirect.key.load(),
                                       address, length});

@@ -30,11 +30,12 @@ inline Extent extent_of(const void* bytes, std::size_t length) {
   return {.direct = pointer_to(address_of(bytes)), .length = static_cast<std::uint32_t>(length)};
 }
 
-/// Of bytes that the region covers. `space` is its owner's.
-inline Extent extent_in(const KeyEntry& region, Space& space, std::uint64_t iova,
-                        std::uint32_t length) {
+/// Of bytes that the region covers. `space` is its owner's. It is filled in place, since copying a
+/// struct that was just stored field by field stalls until all earlier stores are done.
+inline void find_extent(const KeyEntry& region, Space& space, std::uint64_t iova,
+                        std::uint32_t length, Extent& extent) {
   const std::uint64_t address = region.address + (iova - region.iova);
-  Extent extent{nullptr, length, false, false, &space, address, &region};
+  extent = {nullptr, length, false, false, &space, address, &region};
   const Way way = region.way.load();
   if (way == Way::own_pointer && space.is_own() && region.extent_count.load() == 0) {
     extent.direct = pointer_to(address);
@@ -42,7 +43,6 @@ inline Extent extent_in(const KeyEntry& region, Space& space, std::uint64_t iova
   } else if (way == Way::pointer && length <= Space::contiguous_bytes) {
     extent.direct = space.queue(address);
   }
-  return extent;
 }
 
 /// `length` bytes of a list of extents, from `offset` on. It owns nothing.
@@ -123,10 +123,9 @@ inline Copied copy_at_once(const Payload& to, const Payload& from, Order order) 
 /// Copies `from`; `to` is at least as long. Earlier sends to either side land first.
 inline Copied copy(const Payload& to, const Payload& from, Order order = Order::any) {
   if (from.length == 0) return Copied::yes;
-  for (Space* space : {to.extents->space, from.extents->space}) {
-    if (space != nullptr && !space->place_waiting()) [[unlikely]] {
-      return Copied::busy;
-    }
+  const auto is_clear = [](Space* space) { return space == nullptr || space->place_waiting(); };
+  if (!is_clear(to.extents->space) || !is_clear(from.extents->space)) [[unlikely]] {
+    return Copied::busy;
   }
   return copy_at_once(to, from, order);
 }

@@ -60,7 +60,9 @@ SOFTHCA_BULKY constinit std::array<std::byte, 32 * std::size_t{1024}> zeroes{}, 
   if (run.key->kind == KeyKind::indirect) run = first_run(*run.key, run.iova);
   const auto length = static_cast<std::uint32_t>(std::min(run.length, extent.length - start));
   if (run.key->kind == KeyKind::region) {
-    return piece_of(extent_in(*run.key, *extent.space, run.iova, length), 0);
+    Extent inner;
+    find_extent(*run.key, *extent.space, run.iova, length, inner);
+    return piece_of(inner, 0);
   }
   return {.length = std::min<std::size_t>(length, sink.size()),
           .pointer = extent.written ? sink.data() : zeroes.data()};

@@ -139,7 +139,7 @@ class Reach {
   bool locate(const KeyEntry& region, std::uint64_t iova, std::uint32_t length, Extent& extent) {
     Space* space = executor_.spaces.find(region.owner);
     if (space == nullptr) return false;
-    extent = extent_in(region, *space, iova, length);
+    find_extent(region, *space, iova, length, extent);
     return true;
   }
 

@@ -28,10 +28,10 @@ Transfer::Transfer(const Piece& piece, std::size_t length, Kind kind) {
   if (piece.exposed) start(piece.space->home(), piece.object, piece.offset, length, kind);
 }
 
-[[gnu::cold, gnu::noinline]] bool Transfer::find_slot(const Spaces& executor, TransferTable& table,
-                                                      std::uint64_t holder) {
-  slot_ = nullptr;
-  return wait_until(executor.locker(), [&] {
+[[gnu::cold, gnu::noinline]] TransferSlot* Transfer::find_slot(const Spaces& executor,
+                                                               TransferTable& table,
+                                                               std::uint64_t holder) {
+  const bool found = wait_until(executor.locker(), [&] {
     for (std::uint32_t index = 0; index < table.slots.size(); ++index) {
       std::uint32_t used = table.slots_used.load();
       while (used <= index && !table.slots_used.compare_exchange_weak(used, index + 1)) {
@@ -42,21 +42,22 @@ Transfer::Transfer(const Piece& piece, std::size_t length, Kind kind) {
           slot.holder.compare_exchange_strong(former, holder)) {
         slot.ticket.store(0);
         preferred_slot = index;
-        slot_ = &slot;
         return true;
       }
     }
     return false;
   });
+  return found ? &table.slots[preferred_slot] : nullptr;
 }
 
 /// A write that began before the table was ordered has ticket 0, and so goes first.
-[[gnu::noinline]] bool Transfer::await_turn(const Spaces& executor, TransferTable& table) {
+[[gnu::noinline]] bool Transfer::await_turn(const Spaces& executor, TransferTable& table,
+                                            TransferSlot& slot) {
   if (!table.ordered.load()) table.ordered.store(true);
   const std::uint64_t ticket = ++table.tickets;
-  slot_->ticket.store(ticket, std::memory_order_release);
-  const std::uint64_t own = slot_->holder.load();
-  const AddressRange bytes{slot_->begin.load(), slot_->end.load()};
+  slot.ticket.store(ticket, std::memory_order_release);
+  const std::uint64_t own = slot.holder.load();
+  const AddressRange bytes{slot.begin.load(), slot.end.load()};
   const auto goes_first = [&](const TransferSlot& other) {
     const std::uint64_t holder = other.holder.load();
     if (holder == 0 || !same_object(holder, own) || kind_in(holder) == Kind::read ||
@@ -68,7 +69,7 @@ Transfer::Transfer(const Piece& piece, std::size_t length, Kind kind) {
            executor.commons().processes.running(process_in(holder));
   };
   return std::ranges::all_of(slots_in_use(table), [&](const TransferSlot& other) {
-    return &other == slot_ || wait_until(executor.locker(), [&] { return !goes_first(other); });
+    return &other == &slot || wait_until(executor.locker(), [&] { return !goes_first(other); });
   });
 }
 

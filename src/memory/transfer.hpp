@@ -61,18 +61,20 @@ class Transfer {
     slot_ = &table.slots[preferred_slot];
     if (table.slots_used.load(std::memory_order_relaxed) <= preferred_slot ||
         !slot_->holder.compare_exchange_strong(free, holder)) [[unlikely]] {
-      may_go_ = find_slot(executor, table, holder);
+      slot_ = find_slot(executor, table, holder);
+      may_go_ = slot_ != nullptr;
       if (!may_go_) return;
     }
     slot_->begin.store(offset, std::memory_order_relaxed);
     // A fence: whoever still finds no range here has drawn its ticket before we look for ours.
     slot_->end.store(offset + length);
     if (kind == Kind::atomic || (kind == Kind::write && table.ordered.load())) [[unlikely]] {
-      may_go_ = await_turn(executor, table);
+      may_go_ = await_turn(executor, table, *slot_);
     }
   }
-  bool find_slot(const Spaces& executor, TransferTable& table, std::uint64_t holder);
-  bool await_turn(const Spaces& executor, TransferTable& table);
+  static TransferSlot* find_slot(const Spaces& executor, TransferTable& table,
+                                 std::uint64_t holder);
+  static bool await_turn(const Spaces& executor, TransferTable& table, TransferSlot& slot);
 
   /// A thread keeps to one slot, so that its cache line stays where it is.
   [[gnu::tls_model("initial-exec")]] static inline thread_local std::uint32_t preferred_slot = 0;

@@ -44,8 +44,10 @@ Found pop(const QueueView& view, SrqRecord& srq, Srqn number, const RingView& ri
   srq.intent.before = cursor.consumed;
   srq.intent.hold = hold;
   srq.intent.qp.store(raw(qp.connection.parameters.number), std::memory_order_release);
-  srq.cursor.store({cursor.consumed + 1, codec.next_shared_slot(ring, cursor.slot)},
-                   std::memory_order_release);
+  const std::uint32_t next = codec.next_shared_slot(ring, cursor.slot);
+  srq.cursor.store({cursor.consumed + 1, next}, std::memory_order_release);
+  // It has to come from the consumer's cache.
+  if (srq.posted - cursor.consumed > 1) __builtin_prefetch(ring.entry(next));
   qp.receiving.hold.store(hold, std::memory_order_release);
   srq.intent.qp.store(0, std::memory_order_release);
   codec.report_progress(ring, cursor.consumed + 1);

@@ -69,9 +69,10 @@ class ReceiveQueue final : public transport::ReceiveQueue {
 
   bool deliver(const memory::Extent& target, ByteView header, const memory::Payload& payload,
                const transport::Cqe& cqe) override {
+    // A copy of the payload, or the caller's whole burst would have to stay in memory.
     return view_.cq.record->takes_slots.load(std::memory_order_relaxed) && payload.length != 0 &&
            target.direct == nullptr && mode_.type != QpType::xrc_target &&
-           put_in_slot(view_, target, header, payload, cqe);
+           put_in_slot(view_, target, header, payload.slice(0, payload.length), cqe);
   }
 
   /// False if the CQ is busy.

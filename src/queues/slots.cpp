@@ -148,7 +148,7 @@ class Emptier {
   bool empty(SlotRing& ring, std::uint32_t position, bool maybe_done) {
     Slot& slot = ring.at(position);
     const auto adapters = environment_.fabric().adapters();
-    AdapterState& adapter = adapters[slot.adapter % adapters.size()];
+    AdapterState& adapter = adapters[std::min<std::size_t>(slot.adapter, adapters.size() - 1)];
     CqRecord& cq = adapter.cq(slot.cq);
     transport::Cqe cqe = slot.cqe;
     if (cq.owner != receiver_ || raw(cqe.opcode) > raw(Opcode::flush)) return true;
@@ -204,7 +204,7 @@ class Emptier {
 
 [[gnu::noinline, gnu::flatten]] bool put_in_slot(const QueueView& view,
                                                  const memory::Extent& target, ByteView header,
-                                                 memory::Payload payload,
+                                                 const memory::Payload& payload,
                                                  const transport::Cqe& cqe) {
   const Environment& environment = *view.environment;
   QpRecord& qp = *view.qp;

@@ -19,7 +19,7 @@ inline constexpr std::uint32_t longest_slot_message = 16U << 10;
 /// For the holder of the QP's receiving lock. Takes over the bytes for `target`, and the CQE of the
 /// receive that the QP holds. `header` goes just before the target. If false, nothing has changed.
 bool put_in_slot(const QueueView& view, const memory::Extent& target, ByteView header,
-                 memory::Payload payload, const transport::Cqe& cqe);
+                 const memory::Payload& payload, const transport::Cqe& cqe);
 /// Finishes the step of a sender that has died in that call. False while a lock is busy.
 bool recover_slots(const Environment& environment, ProcessId receiver);
 
