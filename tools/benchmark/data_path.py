@@ -18,6 +18,12 @@ def traffic(name: str, kind: str, *arguments: object) -> Probe:
     return Probe(name, sample)
 
 
+def embedded(kind: str, size: int) -> Probe:
+    """The µs of one "send", "write" or "read" through the embedded API."""
+    return Probe(f"embedded {kind}", lambda rig: figure(
+        r"^([\d.]+) us", rig.run(own_program("embedded"), kind, str(size))))
+
+
 def on_shared_files(program: str, size: int, iterations: int, *options: str) -> Probe:
     """perftest, with each end's buffer in a file of /dev/shm."""
     def sample(rig: Rig) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from data_path import on_fabric, traffic
+from data_path import embedded, on_fabric, traffic
 from probes import Probe, perftest, rate_of
 
 #: Sizes that nothing is tuned for, and how many messages of each are sent.
@@ -34,5 +34,8 @@ def pairs_of(size: int, count: int) -> Iterator[tuple[str, Probe, Probe]]:
     # perftest posts with ibv_wr_* on this model.
     yield ("wr", on_fabric("ibv_wr_*", send, "--adapter=mlx5"),
            on_fabric("ibv_post_send", stream("send", "--use_old_post_send"), "--adapter=mlx5"))
+    yield "embedded", rate_of(embedded("send", size)), send
+    # With the usual 67 ms, a few lost NAKs would take nearly all of the time.
+    impatient = perftest("ib_send_bw", size, count // 2, "--qp-timeout=8")
     for name, option in FABRICS.items():
-        yield name, on_fabric(name, perftest("ib_send_bw", size, count // 10), option), send
+        yield name, on_fabric(name, impatient, option), send

@@ -1,4 +1,5 @@
-# The benchmark's own programs: NAME.cpp becomes build/bin/bench-NAME. They know nothing of softhca.
+# The benchmark's own programs: NAME.cpp becomes build/bin/bench-NAME. Only bench-embedded
+# knows of softhca.
 
 add_custom_target(benchmark_programs)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
@@ -9,3 +10,4 @@ foreach(source ${sources})
   target_link_libraries(bench-${name} PRIVATE ibverbs)
   add_dependencies(benchmark_programs bench-${name})
 endforeach()
+target_link_libraries(bench-embedded PRIVATE softhca::softhca)

@@ -38,8 +38,7 @@ class Adapter {
   }
 
   [[nodiscard]] ibv_mr* region(char* start, std::size_t size) const {
-    ibv_mr* made =
-        ibv_reg_mr(domain_, start, size, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
+    ibv_mr* made = ibv_reg_mr(domain_, start, size, IBV_ACCESS_LOCAL_WRITE | remote_access);
     require(made != nullptr, "ibv_reg_mr");
     return made;
   }
@@ -66,7 +65,7 @@ class Adapter {
   void connect(ibv_qp* qp, std::uint32_t peer) const {
     ibv_qp_attr wanted{.path_mtu = IBV_MTU_1024,
                        .dest_qp_num = peer,
-                       .qp_access_flags = IBV_ACCESS_REMOTE_WRITE,
+                       .qp_access_flags = remote_access,
                        .ah_attr = self_,
                        .max_rd_atomic = 1,
                        .max_dest_rd_atomic = 1,
@@ -88,6 +87,8 @@ class Adapter {
   }
 
  private:
+  static constexpr int remote_access = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
+
   std::uint8_t port_;
   ibv_ah_attr self_{};
   ibv_pd* domain_ = nullptr;

@@ -3,6 +3,7 @@
 //   bench-control connect PORT              the microseconds of one round
 //   bench-control cq PORT ENTRIES           of making and destroying a CQ
 //   bench-control churn PORT THREADS        of a QP's life with one write, while all threads do so
+//   bench-control exit PORT COUNT           of a short process with one QP, beside COUNT QPs
 //   bench-control fork PORT MIB             of a fork with 1 GiB in use, and so much registered
 //   bench-control register PORT COUNT       of one round beside COUNT regions, and a second thread
 //   bench-control regions|qps PORT COUNT    the microseconds for each of COUNT that live at once
@@ -10,6 +11,7 @@
 #include <malloc.h>
 #include <sys/wait.h>
 
+#include <array>
 #include <string_view>
 #include <thread>
 #include <vector>
@@ -70,7 +72,29 @@ double churn(const Adapter& adapter, std::size_t threads) {
          lives;
 }
 
+/// The daemon clears up after each process while the next one waits for it.
+double short_lives(std::uint8_t port, std::size_t count) {
+  std::array<int, 2> ready{};
+  require(::pipe(ready.data()) == 0, "pipe");
+  const Peer holder([&] {
+    const Adapter adapter(port);
+    for (std::size_t i = 0; i < count; ++i) static_cast<void>(adapter.connected_qp());
+    require(::write(ready[1], "", 1) == 1, "write");
+    ::pause();
+  });
+  ::close(ready[1]);
+  char sign = 0;
+  require(::read(ready[0], &sign, 1) == 1, "the other process");
+  return fastest(10, [&] {
+    const pid_t child = ::fork();
+    if (child == 0) ::_exit(Adapter(port).connected_qp() == nullptr ? 1 : 0);
+    int status = 0;
+    require(::waitpid(child, &status, 0) == child && status == 0, "a short process");
+  });
+}
+
 double measure(std::string_view what, std::uint8_t port, std::size_t count) {
+  if (what == "exit") return short_lives(port, count);
   const Adapter adapter(port);
   if (what == "churn") return churn(adapter, count);
   if (what == "cq") {
@@ -116,7 +140,7 @@ int main(int argc, char** argv) {
   const bool single = argc == 3 && what == "connect";
   const bool many =
       argc == 4 && (what == "regions" || what == "qps" || what == "cq" || what == "churn");
-  const bool beside = argc == 4 && (what == "register" || what == "fork");
+  const bool beside = argc == 4 && (what == "register" || what == "fork" || what == "exit");
   const std::size_t count = argc == 4 ? std::strtoull(argv[3], nullptr, 10) : 1;
   if (!(single || beside || (many && count != 0)) ||
       count > (what == "fork" || what == "churn" ? 1024 : most_objects)) {

@@ -1,8 +1,9 @@
 // Traffic between two processes in shapes that perftest lacks. Each prints one message's
 // microseconds.
 //   bench-traffic pingpong PORT BYTES             one way, on buffers from malloc
-//   bench-traffic writes PORT BYTES [polled|gathered]
-//       a stream of writes, whose target may be polling, or which have 16 SGEs each
+//   bench-traffic writes|reads PORT BYTES [polled|gathered]
+//       a stream of them, with gaps between their bytes. Their target may be polling, or they have
+//       16 SGEs each
 //   bench-traffic stream PORT BYTES WORKING_SET   sends through so many bytes; the receiver reads
 //   bench-traffic writers PORT THREADS [contexts]
 //       8-byte writes to shared files. Each thread has a QP, and with `contexts` a context too.
@@ -132,15 +133,16 @@ double pingpong(std::uint8_t port, std::size_t size) {
   });
 }
 
-double writes(std::uint8_t port, std::size_t size, std::string_view how) {
+double one_sided(ibv_wr_opcode opcode, std::uint8_t port, std::size_t size, std::string_view how) {
+  const std::size_t stride = size + 8;
   return in_two_processes([&](int socket, bool leads) {
     const Adapter adapter(port);
     End end =
-        ordinary_end(adapter, socket, signal_every * size, how == "gathered" ? most_segments : 1);
+        ordinary_end(adapter, socket, signal_every * stride, how == "gathered" ? most_segments : 1);
     while (!leads) how == "polled" ? void(end.receive()) : void(::pause());
     std::size_t sent = 0;
     return fastest((size < 4096 ? 100 : 4) * signal_every,
-                   [&] { end.post(IBV_WR_RDMA_WRITE, sent++ % signal_every * size, size); });
+                   [&] { end.post(opcode, sent++ % signal_every * stride, size); });
   });
 }
 
@@ -218,8 +220,9 @@ int main(int argc, char** argv) {
   double seconds = 0;
   if (in_range && word(1) == "pingpong") {
     seconds = bench::pingpong(port, number(3));
-  } else if (in_range && word(1) == "writes") {
-    seconds = bench::writes(port, number(3), word(4));
+  } else if (in_range && (word(1) == "writes" || word(1) == "reads")) {
+    seconds = bench::one_sided(word(1) == "reads" ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE, port,
+                               number(3), word(4));
   } else if (in_range && word(1) == "stream") {
     seconds = bench::stream(port, number(3), number(4));
   } else if (in_range && word(1) == "writers" && number(3) <= 64) {
