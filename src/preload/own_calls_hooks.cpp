@@ -18,12 +18,13 @@ extern "C" void* libc_memset(void* to, int value, size_t size, size_t room) noex
 // A sanitizer hooks these, and would take the adapter's copies for the program's. It does not see
 // our locks, so it would report races.
 
-extern "C" SOFTHCA_EVERYDAY void* __wrap_memmove(void* to, const void* from, size_t size) {
+extern "C" SOFTHCA_EVERYDAY void* __wrap_memmove(void* to, const void* from, size_t size) noexcept {
   libc_bcopy(from, to, size);
   return to;
 }
 
-extern "C" [[gnu::alias("__wrap_memmove")]] void* __wrap_memcpy(void*, const void*, size_t);
+extern "C" [[gnu::alias("__wrap_memmove")]] void* __wrap_memcpy(void*, const void*,
+                                                                size_t) noexcept;
 
 extern "C" SOFTHCA_EVERYDAY void* __wrap_memset(void* to, int value, size_t size) {
   return libc_memset(to, value, size, size);
