@@ -53,9 +53,11 @@ Result<> Processes::serve(const Caller& caller, Message& request, Message& reply
     case Request::find_process: return find_process(core_, named, reply);
     case Request::find_file:
       return find_file(core_, load_prefix<memory::FileId>(request.body), reply);
-    case Request::is_stopped:
-      reply.body = to_bytes(is_stopped(pid_of(named).value_or(0)));
+    case Request::is_stopped: {
+      const std::optional<int> pid = pid_of(named);
+      reply.body = to_bytes(pid ? is_stopped(*pid) : !core_.fabric().processes().running(named));
       return {};
+    }
     case Request::empty_slots:
       if (!core_.engine().site().place_waiting(named)) reply.header.error = EBUSY;
       return {};
