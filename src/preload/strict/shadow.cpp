@@ -15,12 +15,14 @@ std::string Posted::title() const {
   const std::string_view what = role == Role::receive_target      ? "receive"
                                 : transport::traits(opcode).sends ? "send"
                                                                   : explain::operation_name(opcode);
-  return std::string(what) + " (wr_id " +
-         (id <= largest_decimal_id ? std::to_string(id) : hex(id)) + ") on " +
+  const std::string wr_id = id <= largest_decimal_id ? std::to_string(id) : hex(id);
+  return std::string(what) + (direct ? " (direct verbs) on " : " (wr_id " + wr_id + ") on ") +
          (qp_number != Qpn{} ? "QP " + hex(raw(qp_number)) : "an SRQ");
 }
 
-std::string Posted::origin() const { return "\nposted at:" + site.backtrace(); }
+std::string Posted::origin() const {
+  return (direct ? "\nposted before:" : "\nposted at:") + site.backtrace();
+}
 
 std::string ShadowQp::name() const { return "QP " + hex(raw(number)); }
 
