@@ -65,9 +65,10 @@ void forbid_userfaultfd() {
   must(::prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter));
 }
 
+/// A child asks, since a process that has made one gets all its later regions faulted in.
 bool has_userfaultfd() {
-  const auto made = static_cast<int>(::syscall(SYS_userfaultfd, 1));
-  return made >= 0 && ::close(made) == 0;
+  const Child child([](const Pipe& parent) { parent.send(::syscall(SYS_userfaultfd, 1) >= 0); });
+  return child.receive<bool>();
 }
 
 long times_woken(pid_t pid) {

@@ -122,8 +122,12 @@ const std::vector<Model>& all_models() {
       {"qedr", ethernet, {rc, rc, rc, rc, rc, rc, rc, gsi}, 4, {}},
       {"mthca", infiniband, {rc, rc, rc, rc, rc, uc, uc, ud, ud, gsi, smi}, 16, {}},
       {"rxe", ethernet, {rc, rc, rc, rc, rc, uc, uc, ud, ud, gsi}, 16, of_rxe},
-      {"mlx5", infiniband, {rc, rc, rc, dc, xrc, xrc, uc, uc, ud, ud, gsi, smi}, 16, of_mlx5},
-      {"mlx5", ethernet, {rc, rc, rc, dc, xrc, xrc, uc, uc, ud, ud, gsi, raw_packet}, 16, of_mlx5},
+      {"mlx5", infiniband, {rc, rc, rc, rc, dc, xrc, xrc, uc, uc, ud, ud, gsi, smi}, 16, of_mlx5},
+      {"mlx5",
+       ethernet,
+       {rc, rc, rc, rc, dc, xrc, xrc, uc, uc, ud, ud, gsi, raw_packet},
+       16,
+       of_mlx5},
       {"efa", ethernet, {srd, srd, srd, ud}, 2, {}, true},
   };
   return models;
