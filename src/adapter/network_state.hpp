@@ -70,12 +70,18 @@ struct NetworkState {
   /// The latest acknowledgement of QPs, by their number; for the reader. A program may end as soon
   /// as it has its last message, and its peer would ask in vain if this one was lost.
   struct Given {
-    Instant at;
+    /// Zero if there is none.
+    std::atomic<Instant> at;
     Acknowledgement acknowledgement;
   };
   std::array<Given, 256> latest;
 
   Given& latest_of(Qpn qp) { return latest[raw(qp) % latest.size()]; }
+  /// The number's next connection may use the same PSNs, and its packets are no duplicates.
+  void forget_latest(Qpn qp) {
+    Given& given = latest_of(qp);
+    if (given.acknowledgement.route.addressing.source_qp == qp) given.at.store({});
+  }
 };
 
 }  // namespace softhca::adapter

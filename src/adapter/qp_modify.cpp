@@ -174,6 +174,9 @@ void QpCore::apply_paths(const QpChange& change) {
 
 void QpCore::enter(QpState from, QpState to) {
   QpRecord& qp = record();
+  if (to <= QpState::init) {
+    adapter_.site().fabric.state().network.forget_latest(qp.connection.parameters.number);
+  }
   if (to == QpState::reset) {
     report_events();
     report_traffic();

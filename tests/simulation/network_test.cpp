@@ -201,6 +201,18 @@ TEST_F(Network, AQpThatHasJustGoneRepeatsItsLastAcknowledgementAndGivesNoOther) 
   EXPECT_EQ(await(a).at(0).status, Status::retries_exceeded);
 }
 
+TEST_F(Network, AQpThatIsResetTakesNoPacketOfItsNextConnectionForADuplicate) {
+  const Pair both = pair();
+  b.receive(both.b, 1, 2);
+  must(both.a.post_send({.segments = a.at(0, 8)}));
+  EXPECT_THAT(await(a), all_succeed());
+  for (const QueuePair& qp : {both.a, both.b}) must(qp.modify({.state = QpState::reset}));
+  connect(both);
+  must(both.b.modify({.state = QpState::error}));
+  must(both.a.post_send({.segments = a.at(0, 8)}));
+  EXPECT_EQ(await(a).at(0).status, Status::retries_exceeded);
+}
+
 TEST_F(Network, AnAcknowledgementWaitsForASenderThatHasLostItsCoreButNotForAStoppedOne) {
   const Locker& locker = fabric_a.state().core().engine().site().locker;
   const Pair held = pair(), other = pair();

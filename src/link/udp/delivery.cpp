@@ -216,7 +216,9 @@ void Inbox::owe_acknowledgement(Outbox& outbox, const Addressee& to, Psn psn, st
   owed_ = {&qp,
            {udp_route_of(*to.adapter, qp, route), psn, qp.receiving.state.message_count},
            (owed_ ? owed_->packets : 0) + packets};
-  endpoint_.state().latest_of(qp.connection.parameters.number) = {now, owed_->acknowledgement};
+  auto& [at, latest] = endpoint_.state().latest_of(qp.connection.parameters.number);
+  latest = owed_->acknowledgement;
+  at.store(now, std::memory_order_relaxed);
 }
 
 Outcome Inbox::receive_datagram(const Arrival& arrival, const Burst& burst,

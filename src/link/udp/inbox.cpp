@@ -228,9 +228,11 @@ bool Inbox::finish_batch(Outbox& outbox, Instant now) {
                                                                    const Arrival& arrival,
                                                                    Instant now) const {
   const wire::Packet& packet = arrival.head;
-  const auto& [at, given] = endpoint_.state().latest_of(packet.destination_qp);
+  const auto& [given_at, given] = endpoint_.state().latest_of(packet.destination_qp);
+  const Instant at = given_at.load();
   const adapter::UdpRoute& route = given.route;
-  if (now - at < linger_time && route.addressing.source_qp == packet.destination_qp &&
+  if (at != Instant{} && now - at < linger_time &&
+      route.addressing.source_qp == packet.destination_qp &&
       route.addressing.service == packet.service && !wire::is_response(packet.operation) &&
       route.path.destination == batch_.path.source && packet.psn <= given.psn &&
       given.psn - packet.psn < most_repeated && arrival.wants_ack) {
