@@ -22,7 +22,8 @@ inline std::uint32_t packets_of(const Parameters& parameters, const SendWqe& wqe
 }
 
 /// `count` packets of a checked WQE, from `first` on. `psn` is that of its first packet. For a
-/// read, `extents` is where the response goes.
+/// read, `extents` is where the whole response goes. All of the local buffers are checked, so that
+/// a request's status does not depend on how it is cut.
 inline Result<> build_burst(const Connection& connection, const SendWqe& wqe, Psn psn,
                             std::uint32_t first, std::uint32_t count, memory::Reach& reach,
                             Extents& extents, Burst& burst) {
@@ -30,20 +31,21 @@ inline Result<> build_burst(const Connection& connection, const SendWqe& wqe, Ps
   fill_headers(connection, wqe, psn + first, burst);
   burst.qkey = qkey_for(parameters, wqe.target.datagram);
   burst.offset = 0;
+  const std::uint32_t length = burst.total_length;
   if (!traits(wqe.opcode).sends) {
     burst.mtu = piece_size(parameters);
     burst.offset = first * burst.mtu;
-    burst.total_length = std::min(burst.total_length - burst.offset, count * burst.mtu);
+    burst.total_length = std::min(length - burst.offset, count * burst.mtu);
     burst.address = RemoteAddress{raw(wqe.remote_address) + burst.offset};
     burst.rkey = wqe.rkey;
     burst.packets = count;
     if (wqe.opcode == Opcode::read) {
-      return rc::check_scatter(parameters, wqe, burst.offset, burst.total_length, reach, extents);
+      return rc::check_scatter(parameters, wqe, 0, length, reach, extents);
     }
     if (first + count != packets_of(parameters, wqe)) burst.opcode = Opcode::write;
   }
-  burst.payload = {extents.data(), 0, burst.total_length};
-  return gather(parameters, wqe, reach, burst.offset, burst.total_length, extents.data());
+  burst.payload = {extents.data(), burst.offset, burst.total_length};
+  return gather(parameters, wqe, reach, 0, length, extents.data());
 }
 
 /// Makes a flight of a request that has succeeded, and whose CQE has met a busy CQ.

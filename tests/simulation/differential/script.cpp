@@ -97,6 +97,7 @@ class Generator {
       // A DC target has no PSN, and ends at RTR.
       if (is_dc(script_.type)) step.flaw = other_mtu;
     }
+    mtus_may_differ_ = step.flaw == other_mtu || (only_if_broken && mtus_may_differ_);
     for (Access& access : step.access) access = percent(15) ? some_access() : remote_access;
     // Some wrap round.
     step.psn = percent(30) ? Psn() - below(20) : Psn(below(1U << 24));
@@ -118,7 +119,8 @@ class Generator {
       added.fenced = fence || percent(10);
       // A response that cannot be placed fails its request late. Without a fence, timing would
       // decide whether the peer has executed the next request by then.
-      if (fetches(added.opcode) && !surely_writable(added.local)) fence = true;
+      if (fetches(added.opcode) && (mtus_may_differ_ || !surely_writable(added.local)))
+        fence = true;
       if (takes_receive(added.opcode) && !mistake()) {
         step.receives.push_back(receive(length_of(added.local)));
       }
@@ -285,6 +287,7 @@ class Generator {
   Script script_;
   /// The chance of each mistake, in percent.
   std::uint32_t mistakes_ = 0;
+  bool mtus_may_differ_ = false;
   std::array<std::array<bool, 2>, 2> bound_{};
 };
 
