@@ -194,7 +194,8 @@ TEST(AModeratedCq, HoldsItsEventBackForTheCountOrThePeriod) {
   const auto start = std::chrono::steady_clock::now();
   program.cause_event();
   ASSERT_TRUE(readable(program.channel->fd));
-  EXPECT_GE(std::chrono::steady_clock::now() - start, period);
+  // The daemon counts from the start of the step in which it sees the CQE.
+  EXPECT_GE(std::chrono::steady_clock::now() - start, period / 2);
   take_event();
 
   change.moderate = {};

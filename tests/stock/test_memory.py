@@ -50,5 +50,5 @@ def test_glibcs_checking_allocator_gets_its_own_blocks_back(fabric, compile_c):
 def test_on_demand_paging_heeds_protection_without_process_vm_writev(make_fabric, program_tests,
                                                                      compile_c):
     output = make_fabric("rxe").run(compile_c("gcc", "refusing.c"), program_tests,
-                                                 "--gtest_filter=OnDemandPaging.*")
+                                    "--gtest_filter=OnDemandPaging.*")
     assert "[       OK ] OnDemandPaging.FollowsWhatIsMappedAtTheMoment" in output, output
