@@ -10,6 +10,9 @@ namespace softhca::memory {
 struct ComingLines {
   const std::byte* first = nullptr;
   const std::byte* last = nullptr;
+  /// The peer's next receive WQE, which the post reads. A peer with a full ring reposts into the
+  /// same line before it replies, so this is asked for when a message arrives.
+  const std::byte* receive = nullptr;
 
   void ask_for() const {
     if (first == nullptr) return;

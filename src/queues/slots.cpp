@@ -269,7 +269,9 @@ class Emptier {
   prefetch_to_write(coming);
   prefetch_to_write(coming + sizeof(Slot) / 2);
   const auto* next = reinterpret_cast<const std::byte*>(&ring->at(position + 1));
-  memory::coming_lines = {next, next + sizeof(Slot) - 1};
+  memory::coming_lines = {
+      next, next + sizeof(Slot) - 1,
+      view.ring && !held.from_srq ? view.ring.entry(held.position + 1) : nullptr};
   return true;
 }
 
@@ -281,6 +283,7 @@ bool recover_slots(const Environment& environment, ProcessId receiver) {
 
 [[gnu::noinline, gnu::flatten]] bool empty_slots(const Environment& environment,
                                                  ProcessId receiver) {
+  __builtin_prefetch(memory::coming_lines.receive);
   memory::Space& space = *environment.site().spaces.find(receiver);
   ReceiveSlots& slots = space.slots();
   const Locked locked(slots.emptying, environment.site().locker);

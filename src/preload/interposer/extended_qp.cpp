@@ -1,4 +1,5 @@
 // The ibv_wr_* calls of an ibv_qp_ex. The provider's lock guards the batch from start to complete.
+#include "memory/coming_lines.hpp"
 #include "preload/interposer/context.hpp"
 #include "preload/interposer/doorbells.hpp"
 #include "preload/interposer/refusals.hpp"
@@ -56,6 +57,7 @@ int wr_complete(ibv_qp_ex* qp) {
 
 /// The calls that follow it write to the send queue.
 void wr_start(ibv_qp_ex* qp) {
+  memory::coming_lines.ask_for();
   // A child that no fork handler saw gets its own queues first.
   static_cast<void>(Session::current());
   ibv_qp_ex& provider = extended_qps.find(qp)->provider;
