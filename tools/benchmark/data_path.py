@@ -45,3 +45,9 @@ def on_fabric(name: str, probe: Probe, *options: str) -> Probe:
 
 def on_model(model: str, probe: Probe) -> Probe:
     return on_fabric(model, probe, f"--adapter={model}")
+
+
+def direct_post(*arguments: str) -> Probe:
+    """The µs of a direct post after a pause; see programs/direct.cpp."""
+    return on_model("mlx5", Probe("direct post", lambda rig: figure(
+        r"^([\d.]+) us", rig.run(*rig.inside, own_program("direct"), "1", *arguments))))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from control_path import memory_among, round_of, time_among
-from data_path import on_model, on_shared_files, traffic
+from data_path import direct_post, on_model, on_shared_files, traffic
 from limits import limit_rate, limit_time
 from middleware import mpi_on, ucx_on
 from network import perftest_across, segmented_udp, ucx_tcp_latency
@@ -86,6 +86,8 @@ MEASURES = [
       for name, unit, sends, bound in [
           ("latency", MICROSECONDS, ("ib_send_lat", 32, ROUND_TRIPS), {"at_most": 1.3}),
           ("rate", MESSAGE_RATE, ("ib_send_bw", 32, SMALL_MESSAGES), {"at_least": 1 / 1.3})]),
+    Measure("direct-post", MICROSECONDS, direct_post(), at_most=100),
+    Measure("direct-post-polling", MICROSECONDS, direct_post("polling"), at_most=2000),
     Measure("write-rate-1000-qps", MESSAGE_RATE,
             on_shared_files("ib_write_bw", 40, 3000, "-q", "1000"), WRITE_RATE, at_least=0.5),
     Measure("write-rate-2-threads", MESSAGE_RATE, rate_of(traffic("2 threads", "writers", 2)),
