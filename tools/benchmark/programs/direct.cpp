@@ -40,8 +40,9 @@ double median_start(std::uint8_t port) {
   const ibv_mr* region = adapter.region(bytes, 2);
   const auto address = reinterpret_cast<std::uint64_t>(bytes);
 
-  std::array<double, 15> seconds{};
-  for (std::uint16_t index = 0; index < seconds.size(); ++index) {
+  constexpr std::uint16_t posts = 15;
+  std::array<double, posts> seconds{};
+  for (std::uint16_t index = 0; index < posts; ++index) {
     // Pauses of one length would keep step with the daemon's looks.
     std::this_thread::sleep_for(std::chrono::microseconds(30'000 + 137 * index));
     auto* wqe = reinterpret_cast<Write*>(static_cast<char*>(rings.sq.buf) +
