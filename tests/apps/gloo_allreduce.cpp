@@ -1,11 +1,11 @@
 // One rank of Gloo's ring all-reduce, which checks each sum. Arguments: RANK RANKS DEVICE FOLDER.
 #include <gloo/allreduce_ring.h>
-#include <gloo/barrier_all_to_all.h>
 #include <gloo/rendezvous/context.h>
 #include <gloo/rendezvous/file_store.h>
 #include <gloo/transport/ibverbs/device.h>
 
 #include <cstdio>
+#include <cstdlib>
 #include <string>
 #include <vector>
 
@@ -19,7 +19,6 @@ int main(int count, char** arguments) {
 
   std::vector<int> numbers(size);
   gloo::AllreduceRing<int> sum(context, {numbers.data()}, size);
-  gloo::BarrierAllToAll barrier(context);
   for (int round = 0; round < 5; ++round) {
     for (int i = 0; i < size; ++i) numbers[i] = (i + round) * (rank + 1);
     sum.run();
@@ -27,6 +26,11 @@ int main(int count, char** arguments) {
       if (numbers[i] != (i + round) * ranks * (ranks + 1) / 2) return 1;
     }
   }
-  barrier.run();
   std::puts("correct");
+  std::fflush(stdout);
+  // Gloo's collectives and barriers do not wait for their last sends, and their destructors abort
+  // if one has not completed. So the ranks meet in the store, and destroy nothing.
+  store.set("done" + std::to_string(rank), {'1'});
+  for (int other = 0; other < ranks; ++other) store.wait({"done" + std::to_string(other)});
+  std::_Exit(0);
 }
