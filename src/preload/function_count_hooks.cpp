@@ -122,7 +122,10 @@ SOFTHCA_HOOK int fflush_unlocked(FILE* stream) {
 }
 
 SOFTHCA_HOOK int fclose(FILE* stream) {
-  if (!writes_function_count(stream) || fflush(stream) == 0) return SOFTHCA_NEXT(fclose)(stream);
+  // `tee` flushes first, and heeds only what closing says.
+  if (!writes_function_count(stream) || (fflush(stream) == 0 && ::ferror(stream) == 0)) {
+    return SOFTHCA_NEXT(fclose)(stream);
+  }
   const int error = errno;
   SOFTHCA_NEXT(fclose)(stream);
   errno = error;

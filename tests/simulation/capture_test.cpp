@@ -28,6 +28,8 @@ class Capture : public testing::Test {
     Lines lines;
     for (std::array<char, 1000> line; std::fgets(line.data(), line.size(), output) != nullptr;) {
       std::string& text = lines.emplace_back(line.data());
+      // tshark 4.4 puts one before each separator inside a field.
+      std::erase(text, '\\');
       text.erase(text.find_last_not_of(" \n") + 1);
     }
     EXPECT_EQ(::pclose(output), 0) << command;
@@ -57,20 +59,20 @@ std::vector<int> send_every_kind(const Testbed& bed, PortNumber port,
   };
 
   std::vector<int> opcodes;
-  for (const auto& [type, base] :
+  for (const auto& kind :
        {std::pair{QpType::rc, 0x00}, {QpType::uc, 0x20}, {QpType::xrc_initiator, 0xa0}}) {
+    const QpType type = kind.first;
     const QueuePair from = a.qp(type);
     const QueuePair to = type == QpType::xrc_initiator ? must(xrc.create_target()) : b.qp(type);
     connect(from, to);
-    const auto expect = [&, base = base, type = type](Opcode opcode, std::uint32_t length,
-                                                      const std::vector<int>& packets) {
+    const auto expect = [&](Opcode opcode, std::uint32_t length, const std::vector<int>& packets) {
       const ReceiveRequest receive{1, b.at(0, 4096)};
       if (transport::traits(opcode).consumes_receive) {
         must(type == QpType::xrc_initiator ? srq.post_receive(receive) : to.post_receive(receive));
       }
       EXPECT_EQ(post(from, opcode, length), Status::success);
       for (const int packet : packets) {
-        if (packet != 17 || type != QpType::uc) opcodes.push_back(base + packet);
+        if (packet != 17 || type != QpType::uc) opcodes.push_back(kind.second + packet);
       }
     };
     expect(Opcode::send, 3000, {0, 1, 2, 17});

@@ -49,6 +49,13 @@ def without_strict_mode(output):
     return re.sub(r"^softhca: strict (warning|mode) .*\n(  .*\n)*", "", output, flags=re.M)
 
 
+def version_of(package):
+    """Of a Debian package, as in (4, 1). The tests run on Debian 12 and 13."""
+    shown = subprocess.run(["dpkg-query", "--show", "--showformat=${Version}", package],
+                           check=True, capture_output=True, text=True).stdout
+    return tuple(map(int, re.match(r"(\d+)\.(\d+)", shown).groups()))
+
+
 def free_port():
     """A TCP port that nobody uses."""
     with socket.socket() as probe:

@@ -6,7 +6,7 @@ test_mlx5.py has UCX without DEVX.
 import pytest
 from harness import correct_programs
 from test_mlx5 import assert_carried, perftest
-from test_mpi import BYTES_PER_PAIR, mca
+from test_mpi import BYTES_PER_PAIR, FOR_MPICH, FOR_UCX, mca
 from test_ucx import UCP_BATCH, UCT_BATCH, run_batch
 
 WITH, WITHOUT = "mlx5", "mlx5,devx=off"
@@ -46,8 +46,10 @@ def test_mpi_runs_over_the_adapter(make_fabric, compile_c, adapter, library, lau
     """Debian's Open MPI has UCX switched off, and ranks would meet in shared memory."""
     fabric = make_fabric(adapter)
     parts = ["collectives", "memory", "one-sided"]
+    env = ({"UCX_TLS": "^sm", "MPIR_CVAR_NOLOCAL": "1"} | (FOR_UCX if adapter == WITHOUT else {})
+           | (FOR_MPICH if library == "mpich" else {}))
     output = fabric.run(*launcher, "-n", 2, compile_c(f"mpicc.{library}", "mpi_checks.c"), *parts,
-                        env={"UCX_TLS": "^sm", "MPIR_CVAR_NOLOCAL": "1"}, timeout=120)
+                        env=env, timeout=120)
     assert output.splitlines() == [f"{part}: correct on 2 ranks" for part in parts]
     assert_carried(fabric, 2 * BYTES_PER_PAIR)
 

@@ -4,13 +4,15 @@ import re
 
 import pytest
 from clusters import make_cluster, namespaces  # noqa: F401
-from harness import correct_programs, each_rdma_core, free_port, without_strict_mode
+from harness import correct_programs, each_rdma_core, free_port, version_of, without_strict_mode
 from test_capture import dissect
 from test_mpi import BYTES_PER_PAIR, mca
 from test_pingpong import ROUNDS, assert_has, devinfo
 
 # Peers on one machine would meet in shared memory.
 LIBFABRIC = {"FI_EFA_ENABLE_SHM_TRANSFER": "0"}
+# From 2.1 on, the first fabric is efa-direct, whose messages are single sends.
+LONG_MESSAGES = ["-f", "efa"] if version_of("libfabric-bin") >= (2, 1) else []
 
 
 @pytest.fixture
@@ -27,9 +29,10 @@ def counters(fabric, device="efa_0"):
     return fabric.adapter(device)["ports"][0]["hw_counters"]
 
 
-def fi_pingpong(fabric, endpoint, size, program="fi_pingpong", env=(), iterations=10):
+def fi_pingpong(fabric, endpoint, size, *options, env=(), iterations=10):
     tcp_port = free_port()
-    command = [program, "-p", "efa", "-e", endpoint, "-c", "-S", size, "-I", iterations]
+    command = ["fi_pingpong", "-p", "efa", "-e", endpoint, "-c", "-S", size, "-I", iterations,
+               *options]
     outputs = fabric.pair([*command, "-B", tcp_port], [*command, "-P", tcp_port, "127.0.0.1"],
                           tcp_port, LIBFABRIC | dict(env))
     for output in map(without_strict_mode, outputs):
@@ -57,7 +60,8 @@ def test_devinfo_and_sysfs_show_an_efa(make_fabric):
 def test_each_failure_has_its_status_and_explanation_and_spares_the_qp(efa, checks, rdma_core):
     output = efa.run(checks, "statuses")
     # The status of the ibv_wc, and its vendor_err. libefa 44 makes GENERAL_ERR of two of them.
-    unknown_peer, rkey = ("11 14", "10 7") if "LD_LIBRARY_PATH" in rdma_core else ("21 14", "21 7")
+    is_44 = "LD_LIBRARY_PATH" not in rdma_core and version_of("ibverbs-providers") < (45, 0)
+    unknown_peer, rkey = ("21 14", "21 7") if is_44 else ("11 14", "10 7")
     assert re.findall(r"^([\w ]+): (\d+ \d+)$", output, re.M) == [
         ("no receive", "13 10"), ("lkey", "4 5"), ("too long", "1 6"), ("no QP", "15 9"),
         ("short receive", "9 11"), ("its receiver", "1 6"), ("unknown peer", unknown_peer),
@@ -147,21 +151,20 @@ def test_perftest_runs_on_srd(efa, command, size, counter):
 @correct_programs
 @pytest.mark.parametrize("endpoint, size", [("rdm", 64), ("rdm", 1 << 20), ("dgram", 8000)])
 def test_libfabric_carries_checked_data(efa, endpoint, size):
-    fi_pingpong(efa, endpoint, size)
+    fi_pingpong(efa, endpoint, size, *(LONG_MESSAGES if size > 8000 else []))
 
 
 def test_libfabric_loses_nothing_to_faults(efa):
     for fault in ("drop=5%", "duplicate=10%", "reorder=20%"):
         efa.command("fault", "add", fault)
-    fi_pingpong(efa, "rdm", 100_000, iterations=5)
+    fi_pingpong(efa, "rdm", 100_000, *LONG_MESSAGES, iterations=5)
     assert counters(efa)["retrans_pkts"] > 0
 
 
 @correct_programs
 def test_open_mpi_runs_over_libfabric(make_fabric, compile_c):
     fabric, ranks = make_fabric("efa"), 2
-    parameters = mca(oob_tcp_if_include="lo", pml="cm", mtl="ofi", btl="self",
-                     mtl_ofi_provider_include="efa")
+    parameters = mca(pml="cm", mtl="ofi", btl="self", mtl_ofi_provider_include="efa")
     output = fabric.run("mpirun.openmpi", "--oversubscribe", "--bind-to", "none", *parameters,
                         "-n", ranks, compile_c("mpicc.openmpi", "mpi_checks.c"), "collectives",
                         env=LIBFABRIC, timeout=120)

@@ -163,7 +163,8 @@ class Terminal:
         earlier = self.listeners() if command.endswith("&") else None
         # Another shell reads the lines that follow, and `exit` hands them back.
         enters_or_leaves = command.endswith(" bash") or command == "exit"
-        line = command if enters_or_leaves else f"{{ {command}\n}} </dev/null"
+        # A reader's input is a terminal, and ucx_perftest looks at that.
+        line = command if enters_or_leaves else f"{{ {command}\n}} </dev/ptmx"
         self.shell.process.stdin.write(
             f'{line}\nlast=$?; echo "<ended $last>"; (exit $last)\n'.encode())
         self.shell.process.stdin.flush()

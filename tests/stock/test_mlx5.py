@@ -6,7 +6,7 @@ import re
 import across
 import pytest
 from harness import correct_programs, each_rdma_core, free_port
-from test_mpi import BYTES_PER_PAIR, PARTS, mca
+from test_mpi import BYTES_PER_PAIR, FOR_UCX, PARTS, mca
 from test_ucx import UCP_BATCH, UCT_BATCH, assert_no_complaint, run_batch
 from two_hosts import IPV4
 
@@ -121,7 +121,8 @@ def test_open_mpi_runs_on_what_ucx_picks(make_fabric, compile_c):
     """Debian's configuration turns UCX off."""
     fabric = make_fabric(INFINIBAND)
     output = fabric.run("mpirun.openmpi", "--oversubscribe", *mca(pml="ucx", osc="ucx"), "-n", 2,
-                        compile_c("mpicc.openmpi", "mpi_checks.c"), *PARTS, env={"UCX_TLS": "^sm"})
+                        compile_c("mpicc.openmpi", "mpi_checks.c"), *PARTS,
+                        env={"UCX_TLS": "^sm"} | FOR_UCX)
     assert output.splitlines() == [f"{part}: correct on 2 ranks" for part in PARTS]
     assert_carried(fabric, 2 * BYTES_PER_PAIR)
 

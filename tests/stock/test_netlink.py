@@ -1,6 +1,7 @@
 """RDMA netlink, as iproute2's `rdma` and rdma-core use it."""
 
 import json
+import re
 
 from harness import each_rdma_core, free_port
 
@@ -54,6 +55,8 @@ def test_dev_and_link_agree_with_sysfs(make_fabric):
     first, second = rdma(fabric, "dev")
     guid, lid = fabric.run("sh", "-c", "cd /sys/class/infiniband/mlx4_0; cat node_guid ports/1/lid"
                            ).split()
+    # Only newer releases of iproute2 show it.
+    assert first.pop("protocol", "ib") == "ib"
     assert first == {"ifindex": 0, "ifname": "mlx4_0", "node_type": "ca", "fw": "2.42.5000",
                      "node_guid": guid, "sys_image_guid": guid}
     assert second["ifname"] == "rxe0"
@@ -120,7 +123,8 @@ def test_statistic_has_the_hardware_counters(fabric):
 
 def test_changes_are_refused_as_for_a_user_without_privileges(fabric):
     assert "not permitted" in fabric.run("rdma", "dev", "set", "mlx4_0", "name", "x", status=None)
-    assert fabric.run("rdma", "system").split() == ["netns", "shared", "copy-on-fork", "on"]
+    assert re.fullmatch(r"netns shared (monitor off )?copy-on-fork on\s*",
+                        fabric.run("rdma", "system"))
 
 
 def test_garbage_and_a_client_that_never_reads_harm_nobody(fabric):

@@ -1,6 +1,7 @@
 """rdma-core's own tests, as Debian ships them, with the list of those that pass pinned.
 
-A configuration's list is rdma_core_suite/NAME.txt. A run with SOFTHCA_PIN=1 writes it anew.
+A configuration's list is rdma_core_suite/NAME.txt. A run with SOFTHCA_PIN=1 writes it anew. The
+lists are of release 44. Of a later one, those that it still has must not be skipped.
 """
 
 import gzip
@@ -12,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
+from harness import version_of
 from isolation import isolated_fabric
 
 DEBIAN_COPY = Path("/usr/share/doc/rdma-core/tests")
@@ -80,4 +82,5 @@ def test_none_fails_and_the_pinned_ones_pass(configuration, suite, installed_sof
         pinned.write_text("".join(f"{name}\n" for name in sorted(those("passed"))))
     expected = set(pinned.read_text().split())
     assert {name: why for name, why in those("skipped").items() if name in expected} == {}
-    assert those("passed").keys() == expected
+    if version_of("python3-pyverbs") < (45, 0):
+        assert those("passed").keys() == expected

@@ -113,7 +113,7 @@ def test_mckey_reaches_two_receivers(make_fabric, rdma_core, link, gid):
 def test_cmtime_makes_and_ends_more_connections_than_a_backlog_holds(fabric):
     count = 1100
     limit = ["prlimit", f"--nofile={3 * count}:"]
-    start_server(fabric, *limit, "cmtime", env=QUIET)
+    start_server(fabric, *limit, "cmtime", "-c", count, env=QUIET)
     output = fabric.run(*limit, "cmtime", "-s", LOOPBACK, "-c", count, env=QUIET)
     assert "disconnect" in output and "error" not in output and "failure" not in output
     # REQ, REP, RTU, DREQ and DREP.

@@ -2,7 +2,7 @@
 
 import pytest
 from harness import INFINIBAND
-from test_mpi import OPENIB, UCX, mca, over_ucx
+from test_mpi import OPENIB, UCX, has_openib, mca, over_ucx
 from test_perftest import PROGRAMS, run_perftest
 from test_ucx import assert_carried, run_batch
 
@@ -38,13 +38,13 @@ def test_ucx_draws_no_finding(fabric):
     assert_carried(fabric, INFINIBAND, run_batch(fabric, batch, env=env))
 
 
-@pytest.mark.parametrize("parameters", [UCX, OPENIB | {"btl_openib_if_include": "mlx4_0:1"}],
-                         ids=["ucx", "openib"])
+@pytest.mark.parametrize("parameters", [
+    UCX, pytest.param(OPENIB | {"btl_openib_if_include": "mlx4_0:1"}, marks=has_openib)],
+    ids=["ucx", "openib"])
 def test_open_mpi_draws_no_finding(fabric, compile_c, parameters):
     parts = ["collectives", "memory", "one-sided"]
-    output = fabric.run("mpirun.openmpi", "--oversubscribe", "--bind-to", "none",
-                        *mca(oob_tcp_if_include="lo", **parameters), "-n", 2,
-                        compile_c("mpicc.openmpi", "mpi_checks.c"), *parts,
+    output = fabric.run("mpirun.openmpi", "--oversubscribe", "--bind-to", "none", *mca(**parameters),
+                        "-n", 2, compile_c("mpicc.openmpi", "mpi_checks.c"), *parts,
                         env=over_ucx(INFINIBAND), timeout=120)
     assert all(f"{part}: correct on 2 ranks" in output for part in parts), output
     assert fabric.traffic(INFINIBAND).received_bytes > 1 << 20

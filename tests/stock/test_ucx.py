@@ -8,6 +8,8 @@ from harness import INFINIBAND, ROCE, Traffic, correct_programs, each_port, free
 pytestmark = correct_programs
 
 ITERATIONS = 20
+# One that is built with MPI expects to run under mpirun, unless its input is a terminal.
+PERFTEST = ["sh", "-c", 'exec ucx_perftest "$@" </dev/ptmx', "sh"]
 UCP_TESTS = {
     "tag_lat": [8, 5000], "tag_bw": [8, 5000, 1 << 20], "tag_sync_lat": [8],
     "stream_bw": [5000], "ucp_am_bw": [8, 100000], "ucp_put_bw": [8, 5000, 1 << 20],
@@ -35,7 +37,7 @@ def run_batch(fabric, batch, *options, env=()):
     file.write_text("".join(f"row{row} -t {test} -s {size} {flags}\n"
                             for row, (test, size, flags) in enumerate(batch)))
     file.chmod(0o644)
-    server, client = fabric.both_ends("ucx_perftest", "-f", "-n", ITERATIONS, "-w", 1, *options,
+    server, client = fabric.both_ends(*PERFTEST, "-f", "-n", ITERATIONS, "-w", 1, *options,
                                       client=("-b", file), server=("-b", file), env=env)
     assert_no_complaint(server, client)
     assert len(re.findall(rf"row\d+\s+{ITERATIONS} ", client)) == len(batch), client
@@ -86,7 +88,8 @@ def test_with_every_transport_on_offer_ucx_uses_the_adapter_to_notice_failed_pee
     assert sum(fabric.traffic(port).received_bytes for port in (INFINIBAND, ROCE)) >= payload
 
 
-def test_a_client_connects_through_rdmacm_and_checks_its_data(fabric):
+def test_a_client_connects_through_rdmacm_and_checks_its_data(default_fabric):
+    fabric = default_fabric
     env = {"UCX_TLS": "rc_verbs,ud_verbs", "UCX_SOCKADDR_TLS_PRIORITY": "rdmacm"}
     size, count = 200000, 50
     options = ("-p", free_port(), "-q", "-d", f"{size}:{size}")
@@ -96,7 +99,8 @@ def test_a_client_connects_through_rdmacm_and_checks_its_data(fabric):
                         "127.0.0.1", env=env)
     assert_no_complaint(output, server.output)
     assert "Client exit with status 'OK'" in output
-    assert sum(fabric.traffic(port).received_bytes for port in (INFINIBAND, ROCE)) >= size * count
+    assert sum(fabric.traffic(device=device).received_bytes
+               for device in ("mlx4_0", "mlx4_1")) >= size * count
 
 
 @pytest.mark.parametrize("libraries", ["-lc -lucm", "-lucm -lc"])

@@ -46,7 +46,7 @@ def mpi_on(transport: str, size: int, rounds: int) -> Probe:
                           "btl_tcp_if_include": "lo", "osc": "^ucx"}
         command = [*prefix, "mpirun.openmpi", "--allow-run-as-root", "--oversubscribe",
                    "--bind-to", "none"]
-        for name, value in {"oob_tcp_if_include": "lo", **parameters}.items():
+        for name, value in parameters.items():
             command += ["--mca", name, value]
         first, second = (["-n", "1", "taskset", "--cpu-list", str(cpu), str(program), str(size),
                           str(rounds)] for cpu in rig.cpus)

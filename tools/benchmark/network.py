@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from limits import limit_rate
-from probes import Probe, figure, perftest_figure
+from probes import UCX_PERFTEST, Probe, figure, perftest_figure
 from rig import SOFTHCA, Rig
 
 ADDRESSES = ("192.0.2.1", "192.0.2.2")
@@ -74,7 +74,7 @@ def ucx_tcp_latency(size: int, iterations: int) -> Probe:
                         "sh", "env", "UCX_TLS=tcp", f"UCX_NET_DEVICES={INTERFACE}"]
             output = pair_across(
                 rig, [[*host, *over_tcp] for host in hosts],
-                ["ucx_perftest", "-t", "tag_lat", "-s", str(size), "-n", str(iterations),
+                [*UCX_PERFTEST, "-t", "tag_lat", "-s", str(size), "-n", str(iterations),
                  "-w", str(iterations // 10), "-f", "-v"])
         return figure(r"^\d+,([\d.]+),", output)
     return Probe("UCX TCP tag_lat", sample)

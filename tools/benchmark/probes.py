@@ -11,6 +11,8 @@ from pathlib import Path
 from rig import SOFTHCA, Failure, Rig, free_port
 
 MIB = 1 << 20
+# One that is built with MPI expects to run under mpirun, unless its input is a terminal.
+UCX_PERFTEST = ["sh", "-c", 'exec ucx_perftest "$@" </dev/ptmx', "sh"]
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ def perftest(program: str, size: int, iterations: int, *options: str) -> Probe:
 
 def ucx_figure(rig: Rig, prefix: list[str], test: str, size: int, iterations: int) -> float:
     """The same figures as `perftest` gives."""
-    output = rig.pair(prefix, ["ucx_perftest", "-t", test, "-s", str(size), "-n", str(iterations),
+    output = rig.pair(prefix, [*UCX_PERFTEST, "-t", test, "-s", str(size), "-n", str(iterations),
                                "-w", str(min(iterations // 10, 10_000)), "-f", "-v"])
     if test.endswith("_lat"):
         return figure(r"^\d+,([\d.]+),", output)

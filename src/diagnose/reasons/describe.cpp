@@ -1,7 +1,7 @@
 // One line for each reason.
 #include <fmt/format.h>
 
-#include <system_error>
+#include <cstring>
 #include <utility>
 
 #include "base/complaint.hpp"
@@ -103,7 +103,7 @@ string words(TransactionMarked /*r*/) {
 string words(TunnelClosed r) {
   return "the physical function's QP1 on port " + std::to_string(r.port) + " is not ready";
 }
-string words(SystemError r) { return std::generic_category().message(r.number); }
+string words(SystemError r) { return std::strerror(r.number); }
 string words(Busy /*r*/) { return "the object is being used this instant"; }
 string words(KeyRefused r) {
   return format("{} {:#x} {} ({} bytes at {:#x}, needing {})",
@@ -229,7 +229,7 @@ string words(AddressUnreachable r) {
 }
 string words(CannotListen r) {
   const string where = r.address.empty() ? "" : " of " + explain::address_text(r.address);
-  string why = std::generic_category().message(r.number);
+  string why = std::strerror(r.number);
   if (r.number == EADDRINUSE) {
     why =
         "it is in use, probably by Soft-RoCE (see 'rdma link') or by another fabric; end that, "
@@ -256,9 +256,9 @@ string words(NotRoceV2 r) {
       explain::address_text(r.address));
 }
 string words(SendFailed r) {
-  return format("the machine's network cannot send to {}: {}", explain::address_text(r.address),
-                r.number == EMSGSIZE ? "the packet is larger than the route's MTU"
-                                     : std::generic_category().message(r.number));
+  return format(
+      "the machine's network cannot send to {}: {}", explain::address_text(r.address),
+      r.number == EMSGSIZE ? "the packet is larger than the route's MTU" : std::strerror(r.number));
 }
 string words(NoAnswer r) {
   return format(

@@ -322,10 +322,15 @@ class Player {
 
   void observe_events_and_state(Side side) {
     Endpoint& end = ends_[side];
-    while (const std::optional<Event> event = end.adapter.take_event()) {
-      out_ << "event at " << name_of_side(side) << ": " << word_for(event->type)
-           << (two_qps() && event->qp == end.responder.number() ? " of the target\n" : "\n");
-      if (coverage_ != nullptr) coverage_->events.insert(event->type);
+    std::vector<Event> events;
+    while (const std::optional<Event> event = end.adapter.take_event()) events.push_back(*event);
+    // An SRQ's events are in no order with those of its QPs.
+    std::ranges::stable_partition(
+        events, [](const Event& event) { return event.type == EventType::srq_limit_reached; });
+    for (const Event& event : events) {
+      out_ << "event at " << name_of_side(side) << ": " << word_for(event.type)
+           << (two_qps() && event.qp == end.responder.number() ? " of the target\n" : "\n");
+      if (coverage_ != nullptr) coverage_->events.insert(event.type);
     }
     if (const std::uint32_t count = std::exchange(end.notifications, 0); count != 0) {
       out_ << "event at " << name_of_side(side) << ": " << count << " of its CQs\n";
