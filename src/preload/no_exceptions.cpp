@@ -25,6 +25,7 @@ namespace std {
 [[gnu::weak]] void __throw_bad_function_call() { abort(); }
 [[gnu::weak]] void __throw_length_error(const char* /*what*/) { abort(); }
 [[gnu::weak]] void __throw_logic_error(const char* /*what*/) { abort(); }
+[[gnu::weak]] void __throw_out_of_range(const char* /*what*/) { abort(); }
 [[gnu::weak]] void __throw_out_of_range_fmt(const char* /*format*/, ...) { abort(); }
 [[gnu::weak]] void __throw_system_error(int /*error*/) { abort(); }
 

@@ -70,7 +70,7 @@ def open_mpi(hosts, program, parts, ranks_per_host=1, loss=0, device="mlx4_0",
     agent.chmod(0o755)
     parameters = {"plm_rsh_agent": agent, "oob_tcp_if_include": INTERFACE, "pml": "ucx",
                   "osc": "ucx", "btl": "self", "pml_ucx_tls": "any", "pml_ucx_devices": "any"}
-    places = ",".join(f"{host.addresses[IPV4]}:{ranks_per_host}" for host in hosts)
+    places = ",".join(f"{host.name}:{ranks_per_host}" for host in hosts)
     output = here.run(
         "mpirun.openmpi", "--allow-run-as-root", "--bind-to", "none", "--host", places,
         *(word for pair in parameters.items() for word in ("--mca", *pair)),

@@ -36,7 +36,9 @@ CONFIGURATIONS = [
             "it answers through port 1, wherever the IP address is, and here that is port 2"}),
     Configuration("mlx4-ethernet", "mlx4,ports=eth"),
     Configuration("mlx5", "mlx5", vendor="mlx5"),
-    Configuration("mlx5-ethernet", "mlx5,ports=eth", vendor="mlx5"),
+    Configuration("mlx5-ethernet", "mlx5,ports=eth", vendor="mlx5", excluded={
+        "test_mlx5_dr.Mlx5DrTest.test_flow_meter":
+            "release 56 fails on an adapter that has no meters, where others skip"}),
     Configuration("mthca", "mthca"),
     Configuration("rxe", "rxe"),
     Configuration("efa", "efa", vendor="efa"),

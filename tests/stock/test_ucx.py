@@ -4,6 +4,7 @@ import re
 
 import pytest
 from harness import INFINIBAND, ROCE, Traffic, correct_programs, each_port, free_port
+from test_mpi import FOR_UCX
 
 pytestmark = correct_programs
 
@@ -38,7 +39,8 @@ def run_batch(fabric, batch, *options, env=()):
                             for row, (test, size, flags) in enumerate(batch)))
     file.chmod(0o644)
     server, client = fabric.both_ends(*PERFTEST, "-f", "-n", ITERATIONS, "-w", 1, *options,
-                                      client=("-b", file), server=("-b", file), env=env)
+                                      client=("-b", file), server=("-b", file),
+                                      env=FOR_UCX | dict(env))
     assert_no_complaint(server, client)
     assert len(re.findall(rf"row\d+\s+{ITERATIONS} ", client)) == len(batch), client
     return ITERATIONS * sum(size for _, size, _ in batch)
@@ -76,31 +78,33 @@ def test_ucx_sleeps_on_completion_channels(fabric):
     assert_carried(fabric, INFINIBAND, run_batch(fabric, batch, env=env))
 
 
-def test_ucx_prefers_the_adapter_to_tcp(fabric):
-    env = {"UCX_TLS": "^sm", "UCX_NET_DEVICES": "mlx4_0:1,mlx4_0:2,lo"}
-    payload = run_batch(fabric, [("tag_bw", 8, ""), ("tag_bw", 1 << 20, "")], env=env)
-    assert sum(fabric.traffic(port).received_bytes for port in (INFINIBAND, ROCE)) >= payload
+def received_by_both(fabric):
+    return sum(fabric.traffic(device=device).received_bytes for device in ("mlx4_0", "mlx4_1"))
 
 
-def test_with_every_transport_on_offer_ucx_uses_the_adapter_to_notice_failed_peers(fabric):
-    env = {"UCX_NET_DEVICES": "mlx4_0:1,mlx4_0:2,lo"}
-    payload = run_batch(fabric, [("tag_bw", 1000, "-e")], env=env)
-    assert sum(fabric.traffic(port).received_bytes for port in (INFINIBAND, ROCE)) >= payload
+def test_ucx_prefers_the_adapter_to_tcp(default_fabric):
+    env = {"UCX_TLS": "^sm", "UCX_NET_DEVICES": "mlx4_0:1,mlx4_1:1,lo"}
+    payload = run_batch(default_fabric, [("tag_bw", 8, ""), ("tag_bw", 1 << 20, "")], env=env)
+    assert received_by_both(default_fabric) >= payload
+
+
+def test_with_every_transport_on_offer_ucx_uses_the_adapter_to_notice_failed_peers(default_fabric):
+    env = {"UCX_NET_DEVICES": "mlx4_0:1,mlx4_1:1,lo"}
+    payload = run_batch(default_fabric, [("tag_bw", 1000, "-e")], env=env)
+    assert received_by_both(default_fabric) >= payload
 
 
 def test_a_client_connects_through_rdmacm_and_checks_its_data(default_fabric):
-    fabric = default_fabric
     env = {"UCX_TLS": "rc_verbs,ud_verbs", "UCX_SOCKADDR_TLS_PRIORITY": "rdmacm"}
     size, count = 200000, 50
     options = ("-p", free_port(), "-q", "-d", f"{size}:{size}")
-    server = fabric.start("io_demo", *options, env=env)
+    server = default_fabric.start("io_demo", *options, env=env)
     server.wait_for_output("started listener")
-    output = fabric.run("io_demo", *options, "-o", "read,write", "-i", count, "-w", 4, "-c", 1,
-                        "127.0.0.1", env=env)
+    output = default_fabric.run("io_demo", *options, "-o", "read,write", "-i", count, "-w", 4,
+                                "-c", 1, "127.0.0.1", env=env)
     assert_no_complaint(output, server.output)
     assert "Client exit with status 'OK'" in output
-    assert sum(fabric.traffic(device=device).received_bytes
-               for device in ("mlx4_0", "mlx4_1")) >= size * count
+    assert received_by_both(default_fabric) >= size * count
 
 
 @pytest.mark.parametrize("libraries", ["-lc -lucm", "-lucm -lc"])

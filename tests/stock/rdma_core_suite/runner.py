@@ -5,8 +5,10 @@ Usage: runner.py SUITE_FOLDER REPORT_FILE VENDOR [EXCLUDED_TEST...]
 Of the tests for one vendor's adapters, only those for VENDOR are run.
 """
 
+import gc
 import importlib
 import json
+import os
 import random
 import re
 import sys
@@ -34,6 +36,8 @@ def outcome_of(case):
 def main():
     folder, report, vendor, *excluded = sys.argv[1:]
     sys.argv[1:] = []
+    # Collecting a cycle, also at exit, pyverbs may close a context before its CQs, and then crash.
+    gc.disable()
     sys.path[:0] = [folder, str(Path(folder).parent)]
     importlib.import_module("args_parser").parser.parse_args()
     outcomes = {}
@@ -49,6 +53,7 @@ def main():
             print(name, flush=True)
             outcomes[name] = ("excluded", "") if name in excluded else outcome_of(case)
     Path(report).write_text(json.dumps(outcomes))
+    os._exit(0)
 
 
 if __name__ == "__main__":
