@@ -4,6 +4,7 @@ import random
 import re
 import shlex
 
+from test_mpi import lines_of_ranks
 from two_hosts import INTERFACE, IPV4, IPV6, LINK_LOCAL
 
 
@@ -76,8 +77,8 @@ def open_mpi(hosts, program, parts, ranks_per_host=1, loss=0, device="mlx4_0",
         *(word for pair in parameters.items() for word in ("--mca", *pair)),
         "-x", f"UCX_TLS={transports},self", "-x", f"UCX_NET_DEVICES={device}:1", program, *parts,
         timeout=300)
-    assert output.splitlines() == [f"{part}: correct on {2 * ranks_per_host} ranks"
-                                   for part in parts]
+    assert lines_of_ranks(output) == [f"{part}: correct on {2 * ranks_per_host} ranks"
+                                      for part in parts]
     # What the largest MPI_Allgather and MPI_Alltoall alone send from each rank to another.
     hosts.assert_carried(2 * 400003 * 8, 2 * 400003 * 8, loss)
 

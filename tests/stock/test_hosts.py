@@ -7,7 +7,7 @@ import re
 import pytest
 from clusters import each_machine
 from harness import NOBODY, UNPRIVILEGED, free_port
-from test_mpi import BYTES_PER_PAIR, FOR_MPICH, UCX, mca
+from test_mpi import BYTES_PER_PAIR, FOR_MPICH, UCX, lines_of_ranks, mca
 
 HOSTS = ["host1", "host2", "host3"]
 PYTHON = "/usr/bin/python3"
@@ -289,8 +289,8 @@ def test_a_checked_all_to_all_runs_on_64_hosts(make_cluster, compile_c):
 def test_mpi_uses_the_adapters_between_hosts(cluster, compile_c, library, launcher):
     program = compile_c(f"mpicc.{library}", "mpi_checks.c")
     env = {"SHELL": "/bin/sh"} | (FOR_MPICH if library == "mpich" else {})
-    assert cluster.run(*launcher, program, "collectives", env=env) == (
-        "collectives: correct on 3 ranks\n")
+    assert lines_of_ranks(cluster.run(*launcher, program, "collectives", env=env)) == [
+        "collectives: correct on 3 ranks"]
     assert min(map(cluster.received, HOSTS)) >= 2 * BYTES_PER_PAIR
 
 

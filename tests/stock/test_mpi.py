@@ -1,6 +1,7 @@
 """Open MPI and MPICH run mpi_checks.c with more ranks than cores, all of it over the adapter."""
 
 import os
+import re
 
 import pytest
 from harness import INFINIBAND, ROCE, Traffic, correct_programs, each_port, version_of
@@ -20,6 +21,11 @@ has_openib = pytest.mark.skipif(version_of("openmpi-bin") >= (5, 0),
 
 def mca(**parameters):
     return [word for name, value in parameters.items() for word in ("--mca", name, value)]
+
+
+def lines_of_ranks(output):
+    """Open MPI warns if its `ssh` has started before it could give that a process group."""
+    return re.sub(r"^.* Warning: setpgid.*\n", "", output, flags=re.M).splitlines()
 
 
 def over_ucx(port, transports="rc_verbs,ud_verbs"):
