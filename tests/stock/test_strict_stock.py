@@ -43,8 +43,8 @@ def test_ucx_draws_no_finding(fabric):
     ids=["ucx", "openib"])
 def test_open_mpi_draws_no_finding(fabric, compile_c, parameters):
     parts = ["collectives", "memory", "one-sided"]
-    output = fabric.run("mpirun.openmpi", "--oversubscribe", "--bind-to", "none", *mca(**parameters),
-                        "-n", 2, compile_c("mpicc.openmpi", "mpi_checks.c"), *parts,
-                        env=over_ucx(INFINIBAND), timeout=120)
+    output = fabric.run("mpirun.openmpi", "--oversubscribe", "--bind-to", "none",
+                        *mca(**parameters), "-n", 2, compile_c("mpicc.openmpi", "mpi_checks.c"),
+                        *parts, env=over_ucx(INFINIBAND), timeout=120)
     assert all(f"{part}: correct on 2 ranks" in output for part in parts), output
     assert fabric.traffic(INFINIBAND).received_bytes > 1 << 20
