@@ -325,8 +325,9 @@ class Player {
     std::vector<Event> events;
     while (const std::optional<Event> event = end.adapter.take_event()) events.push_back(*event);
     // An SRQ's events are in no order with those of its QPs.
-    std::ranges::stable_partition(
-        events, [](const Event& event) { return event.type == EventType::srq_limit_reached; });
+    std::stable_partition(events.begin(), events.end(), [](const Event& event) {
+      return event.type == EventType::srq_limit_reached;
+    });
     for (const Event& event : events) {
       out_ << "event at " << name_of_side(side) << ": " << word_for(event.type)
            << (two_qps() && event.qp == end.responder.number() ? " of the target\n" : "\n");
