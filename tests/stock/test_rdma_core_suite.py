@@ -18,6 +18,7 @@ from isolation import isolated_fabric
 
 DEBIAN_COPY = Path("/usr/share/doc/rdma-core/tests")
 PINNED = Path(__file__).with_name("rdma_core_suite")
+IS_44 = version_of("python3-pyverbs") < (45, 0)
 
 
 @dataclass
@@ -36,7 +37,7 @@ CONFIGURATIONS = [
             "it answers through port 1, wherever the IP address is, and here that is port 2"}),
     Configuration("mlx4-ethernet", "mlx4,ports=eth"),
     Configuration("mlx5", "mlx5", vendor="mlx5"),
-    Configuration("mlx5-ethernet", "mlx5,ports=eth", vendor="mlx5", excluded={
+    Configuration("mlx5-ethernet", "mlx5,ports=eth", vendor="mlx5", excluded={} if IS_44 else {
         "test_mlx5_dr.Mlx5DrTest.test_flow_meter":
             "release 56 fails on an adapter that has no meters, where others skip"}),
     Configuration("mthca", "mthca"),
@@ -84,5 +85,5 @@ def test_none_fails_and_the_pinned_ones_pass(configuration, suite, installed_sof
         pinned.write_text("".join(f"{name}\n" for name in sorted(those("passed"))))
     expected = set(pinned.read_text().split())
     assert {name: why for name, why in those("skipped").items() if name in expected} == {}
-    if version_of("python3-pyverbs") < (45, 0):
+    if IS_44:
         assert those("passed").keys() == expected
