@@ -1,5 +1,7 @@
 // A series of ioctl messages, of the core's methods and a model's own. DEVX commands are among
-// them. Sources: the daemon
+// them.
+//
+// Sources: the daemon
 #include "abi/uverbs/methods.hpp"
 
 #include <rdma/mlx5_user_ioctl_cmds.h>
