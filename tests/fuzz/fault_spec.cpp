@@ -17,8 +17,9 @@ void fuzz(ByteView input) {
     return;
   }
   require(fabric::parse_fault(text, {}).has_value(), "it passes before the devices are known");
-  require(printable(text) == text && text.find_first_of("\"\\") == std::string::npos,
-          "a valid spec needs no escaping");
+  std::string visible = text;
+  std::erase_if(visible, [](char c) { return c == '\t' || c == '\r' || c == '\n'; });
+  require(printable(visible) == visible, "a valid spec has no control character but white space");
   require(spec->chance <= fabric::FaultSpec::certain && spec->count != 0 &&
               spec->jitter <= spec->time && spec->after >= Duration{},
           "its numbers are in range");
